@@ -1,0 +1,51 @@
+# Each target installs what it needs first, and again whenever pyproject.toml changes.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# PyTorch pins its own Triton, so the benchmark cannot share the tests' environment.
+BENCH_VENV := .venv-bench
+
+export ORT_DISABLE_TELEMETRY := 1
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test lint format bench clean
+
+demo: $(VENV)/installed-core
+	$(BIN)/python examples/digits/demo.py
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest --numprocesses auto $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(BENCH_VENV)/installed
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) $(BENCH_VENV) build dist
+
+$(VENV)/pyvenv.cfg $(BENCH_VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+$(VENV)/installed-core: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-test $(VENV)/installed-dev: $(VENV)/installed-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# --no-deps keeps openvino-telemetry out.
+$(BENCH_VENV)/installed: pyproject.toml | $(BENCH_VENV)/pyvenv.cfg
+	$(BENCH_VENV)/bin/pip install --quiet --editable '.[bench,cuda]'
+	$(BENCH_VENV)/bin/pip install --quiet --no-deps openvino
+	touch $@
