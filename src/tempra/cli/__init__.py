@@ -1,0 +1,59 @@
+"""The `tempra` command.
+
+Every subcommand is loaded to answer `--help`, so each imports NumPy, Rich and the library inside
+its function, not at the top of its file.
+"""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from tempra._version import __version__
+from tempra.cli.build import build
+from tempra.cli.run import run
+from tempra.errors import Error
+
+USER_MISTAKE = 2
+
+app = typer.Typer(
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(build)
+app.command()(run)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"tempra {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile ONNX models into engines for the CPU or an NVIDIA GPU, and run them."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="tempra")
+    except Error as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    from tempra.cli.terminal import complain
+
+    complain("error", message)
+    sys.exit(USER_MISTAKE)
