@@ -1,0 +1,91 @@
+"""`Context.enqueue` beside `torch.compile`, in alternating rounds on one GPU.
+
+All the peers compile at once, then sit idle. Only then are Tempra's engines built and timed, one
+at a time, so that nothing else is using the GPU. Memory must hold every case together.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+
+from benchmarks.cases import TEMPRA, Case, Result
+from benchmarks.console import note
+from benchmarks.gpu_runners import TempraRunner, TorchRunner
+from benchmarks.workers import Worker, WorkerError
+
+ROUNDS = 21
+METHOD = (
+    "FP16. Milliseconds of device time for one CUDA graph replay, with inputs and outputs on the "
+    "device: the median round. PyTorch is given its images in FP16 and channels-last; Tempra "
+    "takes and returns the ONNX file's FP32 tensors."
+)
+DEFAULT_PEER = "torch.compile"
+AUTOTUNED_PEER = "max-autotune"
+_MODES = {DEFAULT_PEER: None, AUTOTUNED_PEER: "max-autotune-no-cudagraphs"}
+
+Workers = dict[str, Worker]
+
+
+def measure(
+    cases: Sequence[Case],
+    peers: Sequence[str],
+    rounds: int,
+    timeout: float,
+    peer_deadline: float,
+    export: Callable[[], None],
+) -> Iterator[Result]:
+    """Peers need no ONNX file, so `export` runs while they compile."""
+    with ExitStack() as stack:
+        deadline = time.monotonic() + peer_deadline
+        contests: list[tuple[Result, Workers]] = [(Result(case), {}) for case in cases]
+        for result, workers in contests:
+            for peer in peers:
+                workers[peer] = stack.enter_context(Worker(TorchRunner, result.case, _MODES[peer]))
+        export()
+        for result, workers in contests:
+            workers[TEMPRA] = stack.enter_context(Worker(TempraRunner, result.case))
+
+        for result, workers in contests:
+            for peer in peers:
+                _await_ready(result, workers, peer, max(0, deadline - time.monotonic()))
+            _await_ready(result, workers, TEMPRA, timeout)
+
+        for result, workers in contests:
+            _contest(result, workers, rounds, timeout)
+            yield result
+            for worker in workers.values():
+                worker.close()
+
+
+def _await_ready(result: Result, workers: Workers, name: str, seconds: float) -> None:
+    try:
+        workers[name].wait(seconds)
+    except WorkerError as error:
+        result.failures[name] = str(error)
+        note(f"{result.case}: {name} failed: {error}")
+    else:
+        if name != TEMPRA:
+            note(f"{result.case}: {name} is ready")
+
+
+def _contest(result: Result, workers: Workers, rounds: int, timeout: float) -> None:
+    def ask(name: str, method: str) -> float | None:
+        """A runner's answer, or None once it has failed."""
+        if name in result.failures:
+            return None
+        try:
+            return workers[name].call(method, seconds=timeout)
+        except WorkerError as error:
+            result.failures[name] = str(error)
+            return None
+
+    result.build_seconds = ask(TEMPRA, "build")
+    for _ in range(rounds):
+        for name in workers:
+            if (milliseconds := ask(name, "time_round")) is not None:
+                result.rounds.setdefault(name, []).append(milliseconds)
+    result.milliseconds = {name: statistics.median(times) for name, times in result.rounds.items()}
+    # Checked last, so that the replays that were timed are the ones judged.
+    if (error := ask(TEMPRA, "error")) is not None:
+        result.record_error(error)
