@@ -1,0 +1,1 @@
+"""From kernels to machine code, one package for each kind of device."""

@@ -1,0 +1,158 @@
+"""A computation: named inputs and outputs, the values between them, and guards on shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tempra.errors import ModelError, ShapeError
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.dims import Dim, Shape
+from tempra.graph.dtypes import I64, Array, DType
+from tempra.graph.folding import constant_of, elements_of, fold
+from tempra.graph.functions import convert
+from tempra.graph.meaning import Sizes, meaning
+from tempra.graph.types import Guard, TensorType
+from tempra.graph.value import Value
+
+MOST_ELEMENTS = 2**40
+
+
+class Graph:
+    def __init__(self, weights: Mapping[str, Array]) -> None:
+        self.inputs: dict[str, Value] = {}
+        self.outputs: dict[str, Value] = {}
+        self.guards: dict[Dim, Guard] = {}
+        self.weights = weights
+        self.pinned: set[str] = set()  # the weights whose contents the program depends on
+        self.nodes: tuple[str, ...] = ()  # the ONNX nodes that new values are credited to
+        self._live: set[Value] = set()
+
+    # Building
+
+    def apply(self, op: p.Op, *inputs: Value) -> Value:
+        kind = op.infer(self.require, *(x.type for x in inputs))
+        if dims.bounds(kind.size)[0] > MOST_ELEMENTS:
+            raise ShapeError(f"a tensor of {kind} is too large: the limit is 2^40 elements")
+        constants = [x.op for x in inputs if isinstance(x.op, p.Constant)]
+        foldable = len(constants) == len(inputs) and not isinstance(op, p.Source)
+        if foldable and (folded := fold(op, constants, kind)):
+            return Value(self, folded, (), kind)
+        return Value(self, op, inputs, kind)
+
+    def constant(self, values: Any, dtype: DType | None = None) -> Value:
+        array = np.asarray(values) if dtype is None else convert(np.asarray(values), dtype)
+        return self.apply(constant_of(array, TensorType(array.dtype, array.shape)))
+
+    def dimensions(self, sizes: Dim | Shape) -> Value:
+        """A dimension as an int64 scalar, or several as a vector."""
+        array = np.array(sizes, object)
+        return self.apply(constant_of(array, TensorType(I64, array.shape)))
+
+    def iota(self, extent: Dim) -> Value:
+        return self.apply(p.Iota(extent))
+
+    def require(self, holds: Dim, message: str, *shapes: Shape) -> None:
+        if holds == 0:
+            raise ShapeError(message.format(*map(list, shapes)))
+        if not dims.at_most(1, holds):
+            self.guards.setdefault(holds, Guard(holds, ", ".join(self.nodes), message, shapes))
+
+    @contextmanager
+    def crediting(self, nodes: Iterable[str]) -> Iterator[None]:
+        before, self.nodes = self.nodes, tuple(dict.fromkeys(nodes))
+        try:
+            yield
+        finally:
+            self.nodes = before
+
+    def set_output(self, name: str, value: Value) -> None:
+        self.outputs[name] = value
+        self._attach(value)
+
+    # Reading
+
+    def __iter__(self) -> Iterator[Value]:
+        """The values that the outputs depend on, each after its inputs."""
+        return iter(ancestors(self.outputs.values()))
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._live
+
+    def contents(self, value: Value) -> Array:
+        """The elements of a value that is known at build time. The weights behind it are pinned."""
+        if isinstance(value.op, p.Constant):
+            return elements_of(value.op)
+        if not value.is_constant:
+            raise ModelError(
+                f"{value.name!r} must be known at build time, but depends on an input's values",
+                hint="export the model with that tensor as a constant",
+            )
+        self.pinned |= {x.op.name for x in ancestors([value]) if isinstance(x.op, p.Weight)}
+        return self.evaluate([value], {}, dims.typical)[0]
+
+    def evaluate(self, values: list[Value], feeds: Mapping[str, Array], size: Sizes) -> list[Array]:
+        """The NumPy meaning of some values."""
+        results: dict[Value, Array] = {}
+        for value in ancestors(values):
+            match value.op:
+                case p.Input(name=name):
+                    result = feeds[name]
+                case p.Weight(name=name):
+                    result = self.weights[name]
+                case p.Constant(elements=tuple(elements)):
+                    result = np.reshape([size(dim) for dim in elements], elements_of(value.op).shape)
+                case p.Constant():
+                    result = elements_of(value.op)
+                case op:
+                    result = meaning(op, [results[x] for x in value.inputs], size)
+            results[value] = result.astype(value.dtype, copy=False)
+        return [results[value] for value in values]
+
+    # Editing
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Make everything that uses `old` use `new`, and drop what is then unused."""
+        assert old.type == new.type, f"{old} cannot be replaced by {new}"
+        users, old.users = old.users, []
+        self._attach(new)
+        for user in users:
+            user.inputs = tuple(new if x is old else x for x in user.inputs)
+        new.users += users
+        new.name = new.name or old.name
+        self.outputs = {name: new if x is old else x for name, x in self.outputs.items()}
+        self._detach(old)
+
+    def _attach(self, root: Value) -> None:
+        for value in ancestors([root], stop=self._live.__contains__):
+            self._live.add(value)
+            for operand in value.inputs:
+                operand.users.append(value)
+
+    def _detach(self, root: Value) -> None:
+        unused = [root]
+        while unused:
+            value = unused.pop()
+            if value in self._live and not value.users and not value.is_output:
+                self._live.remove(value)
+                for operand in value.inputs:
+                    operand.users.remove(value)
+                    unused.append(operand)
+
+
+def ancestors(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
+    """The roots and what they depend on, depth first and without recursion, short of `stop`."""
+    order, seen = [], set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order.append(value)
+        elif value not in seen and not (stop and stop(value)):
+            seen.add(value)
+            stack += [(value, True), *((x, False) for x in reversed(value.inputs))]
+    return order

@@ -1,0 +1,137 @@
+"""What each primitive computes, in NumPy. This serves constant folding and tests, never a run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tempra.errors import ModelError
+from tempra.graph import primitives as p
+from tempra.graph import scalar
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import Array, computed_as, extremes
+from tempra.graph.functions import FUNCTIONS, compute, convert
+
+Sizes = Callable[[Dim], int]
+
+
+def meaning(op: p.Op, inputs: Sequence[Array], size: Sizes) -> Array:
+    """The result of `op`. `size` gives the values of dimensions."""
+    with np.errstate(all="ignore"):
+        return np.asarray(_meaning(op, list(inputs), size))
+
+
+def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
+    match op, inputs:
+        case p.Iota(extent), []:
+            return np.arange(size(extent), dtype=np.int64)
+        case p.Map(function), _:
+            if function in ("div", "rem") and inputs[1].dtype.kind != "f" and not inputs[1].all():
+                raise ModelError("integer division by zero")
+            return compute(function, *inputs)
+        case p.Cast(dtype), [x]:
+            return convert(x, dtype)
+        case p.Reshape(shape), [x]:
+            return x.reshape([size(dim) for dim in shape])
+        case p.Transpose(perm), [x]:
+            return x.transpose(perm)
+        case p.Broadcast(shape), [x]:
+            return np.broadcast_to(x, np.broadcast_shapes(x.shape, [size(dim) for dim in shape]))
+        case p.Slice(axis, start, count, step), [x]:
+            return x.take(size(start) + step * np.arange(size(count)), axis)
+        case p.Concat(axis), _:
+            return np.concatenate(inputs, axis)
+        case p.Pad(), [x, *fill]:
+            return _pad(x, [*map(size, op.before)], [*map(size, op.after)], op.mode, *fill)
+        case p.Gather(axis), [x, *indices]:
+            try:
+                return x[(*[slice(None)] * axis, *indices, ...)]
+            except IndexError as error:
+                raise ModelError(str(error)) from None
+        case p.Reduce(function, axes), [x]:
+            return _reduce(function, x, axes).astype(x.dtype)
+        case p.Softmax(axis), [x]:
+            return _softmax(_wide(x), axis).astype(x.dtype)
+        case p.Normalize(axes, epsilon, centred), [x]:
+            wide = _wide(x) - (_wide(x).mean(axes, keepdims=True) if centred else 0)
+            return (wide / np.sqrt((wide**2).mean(axes, keepdims=True) + epsilon)).astype(x.dtype)
+        case p.Pool(function, windows), [x]:
+            fill = 0 if function == "add" else extremes(x.dtype)[0]
+            stacked = np.stack([view for _, view in _taps(x, windows, size, fill)])
+            return _reduce(function, stacked, (0,))[0].astype(x.dtype)
+        case p.MatMul(), [a, b]:
+            return (_wide(a) @ _wide(b)).astype(a.dtype)
+        case p.Conv(windows, groups), [x, weights]:
+            return _convolve(_wide(x), _wide(weights), windows, groups, size).astype(x.dtype)
+        case p.Attention(score, zero_if_undefined), [q, k, v, *extras]:
+            scores = _pointwise(score, [_wide(q) @ _wide(k).swapaxes(-1, -2), *extras])
+            weights = _softmax(scores, -1)
+            weights = np.nan_to_num(weights) if zero_if_undefined else weights
+            return (weights @ _wide(v)).astype(q.dtype)
+    raise AssertionError(f"{op} has no meaning of its own")
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(computed_as(x.dtype))
+
+
+def _reduce(function: str, x: Array, axes: tuple[int, ...]) -> Array:
+    ufunc: Any = FUNCTIONS[function].meaning
+    start = scalar.known(scalar.identity(function, x.dtype))
+    return np.asarray(ufunc.reduce(_wide(x), axes, keepdims=True, initial=start))
+
+
+def _softmax(x: Array, axis: int) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+def _pad(x: Array, before: list[int], after: list[int], mode: Any, fill: Any = None) -> Array:
+    if not before:
+        return x
+    pads = list(zip(before, after, strict=True))
+    options = {"constant_values": fill} if mode == "constant" else {}
+    x = np.pad(x, np.maximum(pads, 0), mode, **options)
+    return x[tuple(slice(max(-a, 0), n - max(-b, 0)) for n, (a, b) in zip(x.shape, pads, strict=True))]
+
+
+def _taps(
+    x: Array, windows: Sequence[p.Window], size: Sizes, fill: float
+) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """For each tap of the window, the element that it reads for every output."""
+    before = [size(window.before) for window in windows]
+    after = [size(window.reach) - n for window, n in zip(windows, x.shape[2:], strict=True)]
+    padded = _pad(x, [0, 0, *before], [0, 0, *after], "constant", fill)
+    for tap in itertools.product(*(range(window.size) for window in windows)):
+        view = padded
+        for axis, (window, t) in enumerate(zip(windows, tap, strict=True), 2):
+            view = view.take(np.arange(size(window.outputs)) * window.stride + t * window.dilation, axis)
+        yield tap, view
+
+
+def _convolve(x: Array, w: Array, windows: Sequence[p.Window], groups: int, size: Sizes) -> Array:
+    total: Any = 0
+    for tap, view in _taps(x, windows, size, 0):
+        grouped = view.reshape(len(x), groups, w.shape[1], *view.shape[2:])
+        filters = w[(..., *tap)].reshape(groups, len(w) // groups, w.shape[1])
+        total = total + np.einsum("ngc...,gkc->ngk...", grouped, filters)
+    return np.asarray(total).reshape(len(x), len(w), *total.shape[3:])
+
+
+def _pointwise(expression: scalar.Scalar, arguments: Sequence[Array]) -> Array:
+    values: dict[scalar.Scalar, Array] = {}
+    for node in scalar.walk(expression):
+        operands = [values[operand] for operand in node.operands]
+        match node:
+            case scalar.Argument(number=number):
+                values[node] = convert(arguments[number], node.dtype)
+            case scalar.Apply(function="cast"):
+                values[node] = convert(operands[0], node.dtype)
+            case scalar.Apply(function=function):
+                values[node] = compute(function, *operands)
+            case _:
+                values[node] = np.asarray(scalar.known(node))
+    return values[expression]

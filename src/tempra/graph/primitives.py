@@ -1,0 +1,329 @@
+"""The operations that graphs are made of, and the type that each gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tempra.errors import ModelError, ShapeError
+from tempra.graph import dims
+from tempra.graph.dims import Dim, Shape
+from tempra.graph.dtypes import BOOL, I64, DType, is_float
+from tempra.graph.functions import FUNCTIONS, result_type
+from tempra.graph.scalar import Scalar
+from tempra.graph.types import Require, TensorType, broadcast, unify
+
+
+@dataclass(frozen=True)
+class Op:
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+
+# Sources
+
+
+@dataclass(frozen=True)
+class Source(Op):
+    type: TensorType
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Input(Source):
+    name: str
+
+
+@dataclass(frozen=True)
+class Weight(Source):
+    """An initializer. Passes do not see its contents, so that it can be replaced later."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Constant(Source):
+    """A small tensor known at build time: its bytes, or for integers, symbolic elements."""
+
+    elements: bytes | tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, ..., extent - 1."""
+
+    extent: Dim
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return TensorType(I64, (self.extent,))
+
+
+# Pointwise
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """A scalar function of inputs that broadcast together."""
+
+    function: str
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        operands = inputs[1:] if self.function == "select" else inputs
+        dtype = _common_type(*operands)
+        if dtype.kind not in FUNCTIONS[self.function].kinds:
+            raise ModelError(f"{self.function} is not defined for {dtype}")
+        if self.function == "select" and inputs[0].dtype != BOOL:
+            raise ModelError(f"the condition must be bool, not {inputs[0].dtype}")
+        shape = broadcast([x.shape for x in inputs], require)
+        return TensorType(result_type(self.function, dtype), shape)
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: DType
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return TensorType(self.dtype, inputs[0].shape)
+
+
+# Data movement
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    shape: Shape
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        same_size = dims.is_equal(x.size, dims.product(self.shape))
+        require(same_size, "cannot reshape {} to {}", x.shape, self.shape)
+        return TensorType(x.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    perm: tuple[int, ...]
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        if sorted(self.perm) != list(range(x.rank)):
+            raise ShapeError(f"perm {list(self.perm)} does not permute the axes of {x}")
+        return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.perm))
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    shape: Shape
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        return TensorType(x.dtype, broadcast([x.shape, self.shape], require))
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """`count` elements along one axis, from `start`, `step` apart. All of them lie inside."""
+
+    axis: int
+    start: Dim
+    count: Dim
+    step: int = 1
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        return TensorType(x.dtype, replaced(x.shape, self.axis, self.count))
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        first, *others = inputs
+        shape = list(first.shape)
+        for x in others:
+            message = f"cannot join {{}} and {{}} along axis {self.axis}"
+            require(int(x.rank == first.rank), message, first.shape, x.shape)
+            for axis, size in enumerate(x.shape):
+                if axis == self.axis:
+                    shape[axis] += size
+                else:
+                    shape[axis] = unify(shape[axis], size, require, message, first.shape, x.shape)
+        return TensorType(_common_type(*inputs), tuple(shape))
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Pads input 0, where the mode needs a value with the scalar input 1. Negative pads crop."""
+
+    before: Shape
+    after: Shape
+    mode: Literal["constant", "edge", "reflect", "wrap"]
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        x = inputs[0]
+        shape = tuple(map(dims.total, zip(self.before, x.shape, self.after, strict=True)))
+        for size, padded in zip(x.shape, shape, strict=True):
+            require(dims.is_at_most(0, padded), "cannot crop {} to {}", x.shape, shape)
+            if self.mode != "constant":
+                has_source = dims.is_at_most(1, size) + dims.is_equal(padded, 0)
+                require(has_source, "cannot pad the empty {} with its own elements", x.shape)
+        return TensorType(_common_type(*inputs), shape)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """x[:, ..., :, i, j, ...] with `axis` leading slices, for index tensors that broadcast together.
+
+    Negative indices count from the end, and one that is out of range is an error.
+    """
+
+    axis: int
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        x, *indices = inputs
+        if wrong := [index for index in indices if index.dtype.kind != "i"]:
+            raise ModelError(f"indices must be signed integers, not {wrong[0].dtype}")
+        end = self.axis + len(indices)
+        if end > x.rank:
+            raise ShapeError(f"cannot index {end} axes of {x}")
+        picked = broadcast([index.shape for index in indices], require)
+        result = TensorType(x.dtype, (*x.shape[: self.axis], *picked, *x.shape[end:]))
+        has_source = dims.is_at_most(1, x.size) + dims.is_equal(result.size, 0)
+        require(has_source, "cannot pick elements from the empty {}", x.shape)
+        return result
+
+
+# Reductions. The reduced axes stay, with size 1.
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    function: Literal["add", "mul", "max", "min"]
+    axes: tuple[int, ...]
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        return TensorType(x.dtype, tuple(1 if i in self.axes else d for i, d in enumerate(x.shape)))
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return TensorType(_float_type(*inputs), inputs[0].shape)
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """(x - mean) / sqrt(variance + epsilon) over `axes`; without `centred`, the mean counts as 0."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+    centred: bool = True
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return TensorType(_float_type(*inputs), inputs[0].shape)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window sliding along one axis: output i, tap t reads i * stride + t * dilation - before."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: Dim
+    outputs: Dim
+
+    def source(self, output: Dim, tap: Dim) -> Dim:
+        return output * self.stride + tap * self.dilation - self.before
+
+    @property
+    def reach(self) -> Dim:
+        """One past the last position that is read."""
+        return self.source(self.outputs - 1, self.size - 1) + 1
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """A reduction of each window over the last axes. Positions outside the input are skipped."""
+
+    function: Literal["add", "max"]
+    windows: tuple[Window, ...]
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        return TensorType(x.dtype, (*x.shape[:2], *(window.outputs for window in self.windows)))
+
+
+# Products. Each back end has a tiled template for these.
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """[..., rows, depth] by [..., depth, columns]. The leading axes broadcast."""
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        a, b = inputs
+        message = "cannot multiply {} by {}: the inner dimensions differ"
+        unify(a.shape[-1], b.shape[-2], require, message, a.shape, b.shape)
+        batch = broadcast([a.shape[:-2], b.shape[:-2]], require)
+        return TensorType(_common_type(a, b), (*batch, a.shape[-2], b.shape[-1]))
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """[batch, channels, *space] by [filters, channels / groups, *taps], padded with zeros."""
+
+    windows: tuple[Window, ...]
+    groups: int
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        x, weights = inputs
+        filters, channels = weights.shape[:2]
+        if self.groups < 1 or filters % self.groups != 0:
+            raise ShapeError(f"cannot split {filters} filters into {self.groups} groups")
+        message = f"the channels of {{}} do not fit weights of {{}} in {self.groups} group(s)"
+        unify(x.shape[1], channels * self.groups, require, message, x.shape, weights.shape)
+        space = (window.outputs for window in self.windows)
+        return TensorType(_float_type(x, weights), (x.shape[0], filters, *space))
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(score(q @ k.T, *extras)) @ v, for inputs q, k, v, *extras with one batch shape.
+
+    In `score`, argument 0 is a dot product, and argument i the element of the i-th extra that is
+    broadcast to it. With `zero_if_undefined`, a row whose softmax is NaN has weights of zero.
+    """
+
+    score: Scalar
+    zero_if_undefined: bool
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        q, k, v = inputs[:3]
+        return TensorType(_float_type(q, k, v), (*q.shape[:-1], v.shape[-1]))
+
+
+VIEWS = (Reshape, Transpose, Broadcast, Slice)
+PRODUCTS = (MatMul, Conv, Attention)
+
+
+def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _common_type(*inputs: TensorType) -> DType:
+    if len({x.dtype for x in inputs}) > 1:
+        raise ModelError(f"the element types differ: {', '.join(map(str, inputs))}")
+    return inputs[0].dtype
+
+
+def _float_type(*inputs: TensorType) -> DType:
+    if not is_float(dtype := _common_type(*inputs)):
+        raise ModelError(f"expected floating-point numbers, not {dtype}")
+    return dtype

@@ -1,0 +1,191 @@
+"""A tensor in a graph, with the methods that importers and rewrite rules build graphs from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tempra.errors import ShapeError
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.dims import Dim, Shape
+from tempra.graph.dtypes import DType
+from tempra.graph.folding import elements_of
+from tempra.graph.types import TensorType, normalized_axis
+
+if TYPE_CHECKING:
+    from tempra.graph.graph import Graph
+
+Operand: TypeAlias = "Value | float | Dim"
+
+
+class Value:
+    """The result of one primitive."""
+
+    def __init__(self, graph: Graph, op: p.Op, inputs: Sequence[Value], kind: TensorType) -> None:
+        self.graph, self.op, self.inputs, self.type = graph, op, tuple(inputs), kind
+        self.users: list[Value] = []  # once for each use, and only those that outputs depend on
+        self.nodes = graph.nodes  # the ONNX nodes that it came from
+        self.name = ""  # of the ONNX tensor that it equals, if there is one
+        # Whether it depends on weights and constants alone, and so can be computed at load.
+        self.is_constant: bool = not _varies(op, kind) and all(x.is_constant for x in inputs)
+
+    def __repr__(self) -> str:
+        return f"<{self.name or type(self.op).__name__} {self.type}>"
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def size(self) -> Dim:
+        return self.type.size
+
+    @property
+    def is_output(self) -> bool:
+        return self in self.graph.outputs.values()
+
+    @property
+    def only_user(self) -> Value | None:
+        return self.users[0] if len(set(self.users)) == 1 and not self.is_output else None
+
+    @property
+    def number(self) -> Any:
+        """The value of every element, if this is a numeric constant of one element."""
+        if isinstance(self.op, p.Constant) and isinstance(self.op.elements, bytes) and self.size == 1:
+            return elements_of(self.op).item()
+        return None
+
+    def axis(self, axis: int) -> int:
+        return normalized_axis(axis, self.rank)
+
+    def is_map(self, function: str) -> bool:
+        return self.op == p.Map(function)
+
+    def apply(self, op: p.Op, *others: Value) -> Value:
+        return self.graph.apply(op, self, *others)
+
+    def like(self, operand: Operand) -> Value:
+        """A number or a dimension as a scalar of this type."""
+        if isinstance(operand, dims.Expr):
+            return self.graph.dimensions(operand).cast(self.dtype)
+        return operand if isinstance(operand, Value) else self.graph.constant(operand, self.dtype)
+
+    # Pointwise
+
+    def map(self, function: str, *others: Operand) -> Value:
+        return self.apply(p.Map(function), *map(self.like, others))
+
+    def cast(self, dtype: DType) -> Value:
+        return self if dtype == self.dtype else self.apply(p.Cast(dtype))
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        typed = next(x for x in (if_true, if_false) if isinstance(x, Value))
+        return self.apply(p.Map("select"), typed.like(if_true), typed.like(if_false))
+
+    def clip(self, low: Operand, high: Operand) -> Value:
+        return self.map("max", low).map("min", high)
+
+    def __add__(self, other: Operand) -> Value:
+        return self.map("add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.map("sub", other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.map("mul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.map("div", other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.like(other) / self
+
+    def __neg__(self) -> Value:
+        return self.map("neg")
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.map("lt", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.like(other).map("lt", self)
+
+    def __and__(self, other: Operand) -> Value:
+        return self.map("and", other)
+
+    def __invert__(self) -> Value:
+        return self.map("not")
+
+    # Data movement
+
+    def reshape(self, *shape: Dim) -> Value:
+        return self if shape == self.shape else self.apply(p.Reshape(shape))
+
+    def transpose(self, *perm: int) -> Value:
+        return self if perm == tuple(range(self.rank)) else self.apply(p.Transpose(perm))
+
+    def swap_last(self) -> Value:
+        return self.transpose(*range(self.rank - 2), self.rank - 1, self.rank - 2)
+
+    def broadcast_to(self, *shape: Dim) -> Value:
+        return self if shape == self.shape else self.apply(p.Broadcast(shape))
+
+    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+        axis = self.axis(axis)
+        whole = (start, count, step) == (0, self.shape[axis], 1)
+        return self if whole else self.apply(p.Slice(axis, start, count, step))
+
+    def concat(self, axis: int, *others: Value) -> Value:
+        return self.apply(p.Concat(self.axis(axis)), *others) if others else self
+
+    def along(self, axis: int, rank: int) -> Value:
+        """A vector shaped to broadcast along one axis of a tensor of that rank."""
+        return self.reshape(self.size, *[1] * (rank - axis - 1))
+
+    def without(self, axes: Iterable[int]) -> Value:
+        dropped = self.axes(axes)
+        return self.reshape(*(dim for axis, dim in enumerate(self.shape) if axis not in dropped))
+
+    def axes(self, axes: Iterable[int]) -> tuple[int, ...]:
+        chosen = sorted(map(self.axis, axes))
+        if len(set(chosen)) < len(chosen):
+            raise ShapeError(f"an axis is repeated in {chosen}")
+        return tuple(chosen)
+
+    # Reductions and products
+
+    def reduce(self, function: Any, axes: Iterable[int]) -> Value:
+        chosen = tuple(axis for axis in self.axes(axes) if self.shape[axis] != 1)
+        return self.apply(p.Reduce(function, chosen)) if chosen else self
+
+    def mean(self, axes: Iterable[int]) -> Value:
+        chosen = self.axes(axes)
+        return self.reduce("add", chosen) / dims.product(self.shape[axis] for axis in chosen)
+
+    def __matmul__(self, other: Value) -> Value:
+        return self.apply(p.MatMul(), other)
+
+
+def _varies(op: p.Op, kind: TensorType) -> bool:
+    """Whether an operation can give different results for the same inputs from run to run."""
+    match op:
+        case p.Input() | p.Constant(elements=tuple()):
+            return True
+        case p.Slice(start=start):
+            sizes: Shape = (start,)
+        case p.Pad(before=before):
+            sizes = before
+        case _:
+            sizes = ()
+    return not all(isinstance(dim, int) for dim in (*kind.shape, *sizes))

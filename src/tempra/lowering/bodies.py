@@ -1,0 +1,232 @@
+"""What one element of each primitive is. Nothing here names a device, a tile or a thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tempra.graph import dims, scalar
+from tempra.graph import primitives as p
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import I64, is_float
+from tempra.graph.scalar import Fault, Scalar, apply, select
+from tempra.graph.value import Value
+from tempra.lowering.lazy import Lazy, Position, pointwise, unflatten
+
+Body = Callable[..., Lazy]
+_BODIES: dict[type[p.Op], Body] = {}
+
+
+def body_of(value: Value, operands: Sequence[Lazy]) -> Lazy:
+    return _BODIES[type(value.op)](value.op, value, *operands)
+
+
+def lowering(op: type[p.Op]) -> Callable[[Body], Body]:
+    """Register a function of the primitive, the value that it gives, and its operands."""
+    return lambda body: _BODIES.setdefault(op, body)
+
+
+# Pointwise
+
+
+@lowering(p.Iota)
+def iota(op: p.Iota, out: Value) -> Lazy:
+    return pointwise(out.shape, lambda at: scalar.index(at[0]))
+
+
+@lowering(p.Map)
+def scalar_function(op: p.Map, out: Value, *operands: Lazy) -> Lazy:
+    values = [operand.broadcast_to(*out.shape).value for operand in operands]
+    if op.function in ("div", "rem") and not is_float(out.dtype):
+        return Lazy(out.shape, _divide_integers(op.function, out, *values), out.dtype)
+    return Lazy(out.shape, apply(op.function, *values), out.dtype)
+
+
+def _divide_integers(function: str, out: Value, a: Scalar, b: Scalar) -> Scalar:
+    """Processors trap on a divisor of 0, and on the lowest integer over -1. Neither reaches them."""
+    fault = Fault(", ".join(out.nodes), "integer division by zero")
+    is_zero = apply("eq", b, 0)
+    b = select(is_zero, 1, scalar.check(fault, b, is_zero))
+    if b.dtype.kind == "u":
+        return apply(function, a, b)
+    negates = apply("eq", b, -1)
+    result = apply(function, a, select(negates, 1, b))
+    return select(negates, apply("neg", result), result)
+
+
+@lowering(p.Cast)
+def cast(op: p.Cast, out: Value, x: Lazy) -> Lazy:
+    return pointwise(out.shape, lambda at: x[at].to(op.dtype))
+
+
+# Data movement
+
+
+@lowering(p.Reshape)
+def reshape(op: p.Reshape, out: Value, x: Lazy) -> Lazy:
+    return x.reshaped(*op.shape)
+
+
+@lowering(p.Transpose)
+def transpose(op: p.Transpose, out: Value, x: Lazy) -> Lazy:
+    return x.transposed(*op.perm)
+
+
+@lowering(p.Broadcast)
+def broadcast(op: p.Broadcast, out: Value, x: Lazy) -> Lazy:
+    return x.broadcast_to(*out.shape)
+
+
+@lowering(p.Slice)
+def strided_slice(op: p.Slice, out: Value, x: Lazy) -> Lazy:
+    return x.view(out.shape, lambda at: p.replaced(at, op.axis, op.start + at[op.axis] * op.step))
+
+
+@lowering(p.Concat)
+def concat(op: p.Concat, out: Value, *pieces: Lazy) -> Lazy:
+    def element(at: Position) -> Scalar:
+        index, end = at[op.axis], out.shape[op.axis]
+        result = scalar.const(0, pieces[0].value.dtype)
+        for piece in reversed(pieces):
+            end -= piece.shape[op.axis]
+            here = scalar.inside(index - end, piece.shape[op.axis])
+            result = scalar.guarded(here, piece[p.replaced(at, op.axis, index - end)], result)
+        return result
+
+    widest = max((piece.dtype for piece in pieces), key=lambda dtype: dtype.itemsize)
+    return pointwise(out.shape, element, widest)
+
+
+@lowering(p.Pad)
+def pad(op: p.Pad, out: Value, x: Lazy, fill: Lazy | None = None) -> Lazy:
+    def source(index: Dim, size: Dim) -> Dim:
+        if dims.within(index, size):
+            return index
+        if op.mode == "edge":
+            return dims.minimum(dims.maximum(index, 0), size - 1)
+        if op.mode == "wrap":
+            return index % size
+        period = dims.maximum(2 * size - 2, 1)
+        return dims.minimum(index % period, period - index % period)
+
+    if fill is not None:
+        return replace(x.padded(op.before, out.shape, fill.value), dtype=out.dtype)
+    return x.view(
+        out.shape,
+        lambda at: [source(i - b, n) for i, b, n in zip(at, op.before, x.shape, strict=True)],
+    )
+
+
+@lowering(p.Gather)
+def gather(op: p.Gather, out: Value, x: Lazy, *indices: Lazy) -> Lazy:
+    picked = slice(op.axis, op.axis + out.rank - len(x.shape) + len(indices))
+
+    def checked(axis: int, index: Scalar) -> Dim:
+        size, name = x.shape[axis], out.inputs[1 + axis - op.axis].name
+        origin = f" in {name!r}".replace("{", "{{").replace("}", "}}") if name else ""
+        message = f"index {{value}}{origin} is out of range for an axis of size {{limit}}"
+        length = scalar.index(size)
+        valid = apply("le", scalar.index(-size), index) & apply("lt", index, length)
+        index = scalar.check(Fault(", ".join(out.nodes), message, size), index, ~valid)
+        return scalar.indirect(select(valid, select(apply("lt", index, 0), index + length, index), 0), size)
+
+    def source(at: Position) -> list[Dim]:
+        values = [index.broadcast_to(*out.shape[picked])[at[picked]].to(I64) for index in indices]
+        middle = [checked(axis, value) for axis, value in enumerate(values, op.axis)]
+        return [*at[: op.axis], *middle, *at[picked.stop :]]
+
+    return x.view(out.shape, source)
+
+
+# Reductions
+
+
+def reduced(function: str, x: Lazy, axes: Sequence[int], body: Callable[[Scalar], Scalar]) -> Scalar:
+    """`body` of each element, combined over some axes, as a function of the other axes."""
+    sizes = tuple(x.shape[axis] for axis in axes)
+
+    def element(flat: Dim) -> Scalar:
+        moving = dict(zip(axes, unflatten(flat, sizes), strict=True))
+        return body(x[[moving.get(axis, kept.dim) for axis, kept in enumerate(x.axes)]])
+
+    return scalar.reduce(function, dims.product(sizes), element)
+
+
+@lowering(p.Reduce)
+def reduce(op: p.Reduce, out: Value, x: Lazy) -> Lazy:
+    return Lazy(out.shape, reduced(op.function, x, op.axes, lambda item: item), out.dtype)
+
+
+@lowering(p.Softmax)
+def softmax(op: p.Softmax, out: Value, x: Lazy) -> Lazy:
+    peak = reduced("max", x, [op.axis], lambda item: item)
+    total = reduced("add", x, [op.axis], lambda item: apply("exp", item - peak))
+    return Lazy(out.shape, apply("exp", x.value - peak) * apply("div", 1, total), out.dtype)
+
+
+@lowering(p.Normalize)
+def normalize(op: p.Normalize, out: Value, x: Lazy) -> Lazy:
+    count = scalar.index(dims.product(x.shape[axis] for axis in op.axes)).to(x.value.dtype)
+    mean = reduced("add", x, op.axes, lambda item: item) / count
+
+    def centred(item: Scalar) -> Scalar:
+        return item - mean if op.centred else item
+
+    # The squares are of centred values: E[x^2] - E[x]^2 would cancel badly under a large mean.
+    variance = reduced("add", x, op.axes, lambda item: centred(item) * centred(item)) / count
+    scale = apply("div", 1, apply("sqrt", variance + op.epsilon))
+    return Lazy(out.shape, centred(x.value) * scale, out.dtype)
+
+
+def over_taps(function: str, windows: Sequence[p.Window], body: Callable[[Position], Scalar]) -> Scalar:
+    sizes = tuple(window.size for window in windows)
+    return scalar.reduce(function, dims.product(sizes), lambda tap: body(unflatten(tap, sizes)))
+
+
+def under_window(windows: Sequence[p.Window], output: Sequence[Dim], tap: Sequence[Dim]) -> list[Dim]:
+    return [w.source(index, t) for w, index, t in zip(windows, output, tap, strict=True)]
+
+
+@lowering(p.Pool)
+def pool(op: p.Pool, out: Value, x: Lazy) -> Lazy:
+    nothing = scalar.identity(op.function, x.value.dtype)
+
+    def element(at: Position) -> Scalar:
+        def item(tap: Position) -> Scalar:
+            return x.at_or([*at[:2], *under_window(op.windows, at[2:], tap)], nothing)
+
+        return over_taps(op.function, op.windows, item)
+
+    return pointwise(out.shape, element, out.dtype)
+
+
+# Products that no template takes, such as those of integers
+
+
+@lowering(p.MatMul)
+def matmul(op: p.MatMul, out: Value, a: Lazy, b: Lazy) -> Lazy:
+    a, b = (x.broadcast_to(*out.shape[:-2], *x.shape[-2:]) for x in (a, b))
+
+    def element(at: Position) -> Scalar:
+        *batch, row, column = at
+        return scalar.reduce("add", a.shape[-1], lambda k: a[*batch, row, k] * b[*batch, k, column])
+
+    return pointwise(out.shape, element, out.dtype)
+
+
+@lowering(p.Conv)
+def conv(op: p.Conv, out: Value, x: Lazy, weights: Lazy) -> Lazy:
+    filters, channels, *_ = weights.shape
+
+    def element(at: Position) -> Scalar:
+        image, k, *pixel = at
+        first = k // (filters // op.groups) * channels
+
+        def product(flat: Dim) -> Scalar:
+            c, *tap = unflatten(flat, weights.shape[1:])
+            source = [image, first + c, *under_window(op.windows, pixel, tap)]
+            return x.at_or(source, 0) * weights[k, c, *tap]
+
+        return scalar.reduce("add", dims.product(weights.shape[1:]), product)
+
+    return pointwise(out.shape, element, out.dtype)

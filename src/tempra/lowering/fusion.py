@@ -1,0 +1,181 @@
+"""Decide which tensors are stored, and so which kernels there are.
+
+Values are visited in order, and each is inlined into its users unless that would repeat work.
+Each product is emitted at the end of its epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from tempra.graph import primitives as p
+from tempra.graph.buffer import Buffer, Role
+from tempra.graph.dtypes import F16, F32
+from tempra.graph.graph import Graph
+from tempra.graph.value import Value
+from tempra.lowering.bodies import body_of
+from tempra.lowering.constants import constant_formula
+from tempra.lowering.kernels import TOTAL, Loop, Store
+from tempra.lowering.lazy import Lazy, inverse, stored_in, strides_of
+from tempra.lowering.products import has_template, product_kernel, result_order
+from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
+from tempra.lowering.schedule import Schedule
+
+CHEAP = 5  # up to this cost, computing an element again beats storing it and loading it
+CHEAP_FOR_A_ROW = 16  # normalizations read a row three times, but from the cache
+MOST_PARTS = 160  # of an inlined formula; it bounds compile time and the depth of recursion
+
+
+def lower(graph: Graph, half: Collection[Value] = (), half_products: Collection[Value] = ()) -> Schedule:
+    """`half` are the values to store as float16, and `half_products` multiply in float16."""
+    return _Fusion(graph, half, half_products).run()
+
+
+def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
+    return Buffer(role, name, value.dtype, value.size)
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, half: Collection[Value], half_products: Collection[Value]) -> None:
+        self.graph, self.half, self.half_products = graph, half, half_products
+        self.schedule = Schedule()
+        self.position = {value: place for place, value in enumerate(graph)}
+        self.formulas: dict[Value, Lazy] = {}
+
+    def run(self) -> Schedule:
+        epilogues = find_epilogues([v for v in self.position if has_template(v)], self.position)
+        ends = {epilogue.end: epilogue for epilogue in epilogues}
+        absorbed = {member for epilogue in epilogues for member in epilogue.routes}
+        for value in self.position:
+            outputs = self.output_buffers(value)
+            if value in ends:
+                self.formulas[value] = self.emit_product(ends[value], outputs)
+            elif value not in absorbed:
+                self.formulas[value] = self.inline(value)
+                if not outputs and self.is_worth_storing(value):
+                    self.store(value)
+            for buffer in outputs:
+                self.write_output(value, buffer)
+        return self.schedule
+
+    # Loops
+
+    def inline(self, value: Value) -> Lazy:
+        match value.op:
+            case p.Input(name=name):
+                return stored_in(interface_buffer(Role.INPUT, name, value), value.shape)
+            case p.Weight(name=name):
+                buffer = Buffer(Role.WEIGHT, name, self.graph.weights[name].dtype, value.size)
+                return stored_in(buffer, value.shape)
+            case p.Constant():
+                return constant_formula(value.op, self.schedule)
+        lazy = self.body(value, [self.operand(value, x) for x in value.inputs])
+        if lazy.repeats_reductions:
+            lazy = self.body(value, [self.without_reductions(value, x) for x in value.inputs])
+        return lazy
+
+    def body(self, value: Value, operands: list[Lazy]) -> Lazy:
+        lazy = body_of(value, operands)
+        nodes = _joined(*(operand.nodes for operand in operands), value.nodes)
+        return replace(lazy, nodes=nodes, dtype=F16 if value in self.half else lazy.dtype)
+
+    def operand(self, user: Value, value: Value) -> Lazy:
+        """The formula of `value`, stored first if inlining it into `user` would repeat work."""
+        lazy = self.formulas[value]
+        if lazy.access or not lazy.loads and not lazy.reductions and lazy.cost <= CHEAP:
+            return lazy
+        if value.is_constant and not user.is_constant:
+            return self.store(value)
+        match user.op:
+            case p.Gather() | p.Pool() | p.MatMul() | p.Conv() | p.Attention():
+                repeats = not _is_cheap(lazy)
+            case p.Softmax() | p.Normalize():
+                repeats = lazy.cost > CHEAP_FOR_A_ROW
+            case p.Map() | p.Broadcast():  # a reduction's results are shared by hoisting
+                repeats = value.size != user.size and not lazy.reductions and not _is_cheap(lazy)
+            case p.Concat() | p.Pad():
+                repeats = bool(lazy.reductions)
+            case _:
+                repeats = False
+        return self.store(value) if repeats else lazy
+
+    def without_reductions(self, user: Value, value: Value) -> Lazy:
+        return self.store(value) if self.formulas[value].reductions else self.operand(user, value)
+
+    def is_worth_storing(self, value: Value) -> bool:
+        lazy = self.formulas[value]
+        if len(lazy.parts) > MOST_PARTS or lazy.repeats_reductions:
+            return True
+        if len(set(value.users)) < 2 or _is_cheap(lazy):
+            return False
+        meets_again = single_exits(value, self.position, lambda user: not has_template(user))
+        return next(meets_again, None) is None
+
+    def store(self, value: Value) -> Lazy:
+        self.formulas[value] = self.schedule.store(self.formulas[value])
+        return self.formulas[value]
+
+    # Outputs
+
+    def output_buffers(self, value: Value) -> list[Buffer]:
+        names = [name for name, output in self.graph.outputs.items() if output is value]
+        return [interface_buffer(Role.OUTPUT, name, value) for name in names]
+
+    def write_output(self, value: Value, buffer: Buffer) -> None:
+        lazy, written = self.formulas[value], stored_in(buffer, value.shape)
+        if lazy.value is not written.value:
+            self.schedule.add(Loop(Store.strided(buffer, strides_of(value.shape), lazy)))
+        if not lazy.access and not value.is_constant:
+            self.formulas[value] = written
+
+    # Products
+
+    def emit_product(self, epilogue: Epilogue, outputs: list[Buffer]) -> Lazy:
+        """Add the kernel, and give the formula of the epilogue's end as a view of its result."""
+        product, end, route = epilogue.product, epilogue.end, epilogue.routes[epilogue.end]
+        factors = 3 if isinstance(product.op, p.Attention) else 2
+        operands = [self.formulas[x] for x in product.inputs[:factors]]
+        operands += [self.without_reductions(product, x) for x in product.inputs[factors:]]
+        values = self.epilogue_formula(epilogue)
+        if outputs and not end.is_constant:
+            store = Store.strided(outputs[0], strides_of(end.shape), values)
+            result = stored_in(outputs[0], end.shape)
+            store = store.viewed(lambda lazy: _back_along(route, lazy))
+        else:
+            buffer = self.schedule.buffer(values.dtype, product.size, constant=end.is_constant)
+            strides = strides_of(product.shape, result_order(product))
+            store = Store.strided(buffer, strides, _back_along(route, values))
+            result = stored_in(buffer, product.shape, strides)
+            for view in route:
+                result = body_of(view, [result])
+        precision = F16 if product in self.half_products or product.dtype == F16 else F32
+        self.schedule.add(product_kernel(product.op, operands, store, precision))
+        return result
+
+    def epilogue_formula(self, epilogue: Epilogue) -> Lazy:
+        product, *members = epilogue.routes
+        dtype = F16 if product in self.half else product.dtype
+        inner = {product: Lazy(product.shape, TOTAL, dtype, product.nodes)}
+        for member in members:
+            operands = [inner.get(x) or self.without_reductions(member, x) for x in member.inputs]
+            inner[member] = self.body(member, operands)
+        return inner[epilogue.end]
+
+
+def _back_along(route: Route, lazy: Lazy) -> Lazy:
+    """Undo reshapes and transposes, to see a tensor in the shape of the product behind it."""
+    for view in reversed(route):
+        if isinstance(view.op, p.Transpose):
+            lazy = lazy.transposed(*inverse(view.op.perm))
+        else:
+            lazy = lazy.reshaped(*view.inputs[0].shape)
+    return lazy
+
+
+def _is_cheap(lazy: Lazy) -> bool:
+    return not lazy.reductions and lazy.cost <= CHEAP and len(lazy.parts) <= MOST_PARTS // 4
+
+
+def _joined(*groups: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(node for group in groups for node in group))

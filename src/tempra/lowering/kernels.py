@@ -1,0 +1,133 @@
+"""What a back end is asked to compile: a loop nest, or one of three tiled products.
+
+The operands of a product are formulas. Usually they are views of buffers, but the back end
+decides whether to read them in place, store them in a layout of its own, or compute them inside
+its template. Epilogues and scores never hold reductions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tempra.graph import dims, scalar
+from tempra.graph.buffer import Buffer
+from tempra.graph.dims import Dim, Shape
+from tempra.graph.dtypes import F32, I64, DType
+from tempra.graph.primitives import Window
+from tempra.graph.scalar import Scalar
+from tempra.lowering.lazy import Lazy, offset_of, position_in
+
+TOTAL = scalar.Argument(F32, 0)  # in an epilogue or a score, the sum of products
+
+
+@dataclass(frozen=True)
+class Store:
+    """buffer[offset] = value, at each position of a shape. No two positions share an offset."""
+
+    buffer: Buffer
+    offsets: Lazy
+    values: Lazy
+
+    @staticmethod
+    def strided(buffer: Buffer, strides: Shape, values: Lazy) -> Store:
+        offset = scalar.index(offset_of(position_in(values.shape), strides))
+        return Store(buffer, Lazy(values.shape, offset, I64), values)
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    def at(self, position: Sequence[Dim]) -> tuple[Dim, Scalar]:
+        """The offset and the value, already of the buffer's type."""
+        offset = self.offsets[position]
+        assert isinstance(offset, scalar.Index)
+        return offset.dim, self.values[position].to(self.buffer.dtype)
+
+    def stride(self, axis: int) -> Dim | None:
+        return dims.stride(self.at(position_in(self.shape))[0], self.values.axes[axis])
+
+    def viewed(self, view: Callable[[Lazy], Lazy]) -> Store:
+        """The same work over another shape: `view` reshapes or transposes."""
+        return Store(self.buffer, view(self.offsets), view(self.values))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    result: Store
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        """What it reads, besides whatever the result's own formula reads."""
+        return ()
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        formulas = (*self.operands, self.result.values)
+        return tuple(dict.fromkeys(node for formula in formulas for node in formula.nodes))
+
+    @property
+    def runs_at_load(self) -> bool:
+        return self.result.buffer.is_constant
+
+
+@dataclass(frozen=True)
+class Loop(Kernel):
+    """Pointwise work, views, gathers and reductions: the result's formula is all there is."""
+
+
+@dataclass(frozen=True)
+class Matmul(Kernel):
+    """result[b, m, n] = epilogue(sum(a[b, m, k] * b[b, k, n] for k))."""
+
+    a: Lazy
+    b: Lazy
+    precision: DType  # of the multiplied operands; sums are always float32
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.a, self.b
+
+
+@dataclass(frozen=True)
+class Convolution(Kernel):
+    """result[n, *pixel, k] = epilogue(sum(x[n, *source, c] * weights[k, *tap, c] for tap, c)).
+
+    Channels come last, and `c` runs over the group of filter `k`. There may be any number of
+    spatial axes. The shape of the weights is static.
+    """
+
+    x: Lazy
+    weights: Lazy
+    windows: tuple[Window, ...]
+    groups: int
+    precision: DType
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.x, self.weights
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weights.shape[0] == self.groups == self.x.shape[-1]
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    """result[b, i, e] = epilogue(sum(softmax(scores[b, i, :])[j] * v[b, j, e] for j)).
+
+    In `scores[b, i, j]`, TOTAL is sum(q[b, i, d] * k[b, j, d] for d). Head sizes are static.
+    Scores may be -inf, or as low as the lowest float32. A row of -inf alone gives NaN, as softmax
+    does; with `zero_if_undefined`, any row whose softmax is NaN gives zeros.
+    """
+
+    q: Lazy
+    k: Lazy
+    v: Lazy
+    scores: Lazy
+    zero_if_undefined: bool
+    precision: DType
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.q, self.k, self.v, self.scores

@@ -1,0 +1,109 @@
+"""Put matrix products, convolutions and attention into the standard forms of `kernels`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tempra.graph import dims, scalar
+from tempra.graph import primitives as p
+from tempra.graph.dtypes import F16, F32, DType
+from tempra.graph.value import Value
+from tempra.lowering.bodies import under_window
+from tempra.lowering.kernels import TOTAL, Attention, Convolution, Kernel, Matmul, Store
+from tempra.lowering.lazy import Lazy, Position, position_in, unflatten
+
+
+def has_template(value: Value) -> bool:
+    if not isinstance(value.op, p.PRODUCTS) or value.dtype not in (F16, F32):
+        return False
+    if any(0 in x.shape for x in value.inputs) and not isinstance(value.op, p.Attention):
+        return False
+    return not isinstance(value.op, p.Conv) or value.inputs[1].type.is_static
+
+
+def result_order(product: Value) -> tuple[int, ...]:
+    """The order of the result's axes in memory, which is the one that its users usually want."""
+    axes = tuple(range(product.rank))
+    if isinstance(product.op, p.Conv):
+        return _channels_last(product.rank)
+    if isinstance(product.op, p.Attention) and product.rank >= 4:  # heads side by side
+        return (*axes[:-3], axes[-2], axes[-3], axes[-1])
+    return axes
+
+
+def product_kernel(op: p.Op, operands: Sequence[Lazy], result: Store, precision: DType) -> Kernel:
+    if isinstance(op, p.Conv):
+        return _convolution(op, operands[0], operands[1], result, precision)
+    if isinstance(op, p.Attention):
+        return _attention(op, operands, result, precision)
+    return _matmul(operands[0], operands[1], result, precision)
+
+
+def patches(x: Lazy, windows: Sequence[p.Window]) -> Lazy:
+    """x[n, *space, c] as a matrix [1, n * pixels, taps * c], with zeros for the padding."""
+    images, *_, channels = x.shape
+    rows = (images, *(window.outputs for window in windows))
+    depth = (*(window.size for window in windows), channels)
+
+    def element(at: Position) -> scalar.Scalar:
+        (image, *pixel), (*tap, channel) = unflatten(at[1], rows), unflatten(at[2], depth)
+        return x.at_or([image, *under_window(windows, pixel, tap), channel], 0)
+
+    shape = (1, dims.product(rows), dims.product(depth))
+    return replace(x, shape=shape, value=element(position_in(shape)))
+
+
+def as_matmul(conv: Convolution) -> Matmul:
+    """A convolution of one group as the product of its patches and its filters."""
+    a, filters = patches(conv.x, conv.windows), conv.weights.shape[0]
+    b = conv.weights.reshaped(1, filters, a.shape[2]).transposed(0, 2, 1)
+    result = conv.result.viewed(lambda lazy: lazy.reshaped(1, a.shape[1], filters))
+    return Matmul(result, a, b, conv.precision)
+
+
+def _matmul(a: Lazy, b: Lazy, result: Store, precision: DType) -> Matmul:
+    *batch, rows, columns = result.shape
+    a = a.broadcast_to(*batch, *a.shape[-2:])
+    if all(size == 1 for size in b.shape[:-2]):  # one matrix for the whole batch: more rows
+        count, rows = 1, dims.product([*batch, rows])
+    else:
+        count, b = dims.product(batch), b.broadcast_to(*batch, *b.shape[-2:])
+    return Matmul(
+        result.viewed(lambda lazy: lazy.reshaped(count, rows, columns)),
+        a.reshaped(count, rows, a.shape[-1]),
+        b.reshaped(count, b.shape[-2], columns),
+        precision,
+    )
+
+
+def _convolution(op: p.Conv, x: Lazy, weights: Lazy, result: Store, precision: DType) -> Kernel:
+    perm = _channels_last(len(x.shape))
+    result = result.viewed(lambda lazy: lazy.transposed(*perm))
+    x, weights = x.transposed(*perm), weights.transposed(*perm)
+    conv = Convolution(result, x, weights, op.windows, op.groups, precision)
+    is_pointwise = all(
+        window.size == 1 and window.before == 0 and dims.at_most(window.reach, size)
+        for window, size in zip(op.windows, x.shape[1:-1], strict=True)
+    )
+    return as_matmul(conv) if is_pointwise and op.groups == 1 else conv
+
+
+def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store, precision: DType) -> Kernel:
+    def flat(lazy: Lazy) -> Lazy:
+        return lazy.reshaped(dims.product(lazy.shape[:-2]), *lazy.shape[-2:])
+
+    q, k, v, *extras = operands
+    shape = (*q.shape[:-1], k.shape[-2])
+    arguments = [TOTAL, *(extra.broadcast_to(*shape).value for extra in extras)]
+    score = scalar.transform(
+        op.score, lambda part: arguments[part.number] if isinstance(part, scalar.Argument) else part
+    )
+    scores = Lazy(shape, score, F32, tuple(node for extra in extras for node in extra.nodes))
+    return Attention(
+        result.viewed(flat), flat(q), flat(k), flat(v), flat(scores), op.zero_if_undefined, precision
+    )
+
+
+def _channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)

@@ -1,0 +1,87 @@
+"""Kernels in the order that they run, and the buffers between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tempra.graph import dims, scalar
+from tempra.graph.buffer import Buffer, Role
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import Array, DType
+from tempra.lowering.kernels import Kernel, Loop, Store
+from tempra.lowering.lazy import Lazy, stored_in, strides_of
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []
+        self.literals: dict[str, Array] = {}
+        self._numbers = itertools.count()
+        self._stored: dict[tuple[Lazy, tuple[int, ...]], Lazy] = {}
+
+    def restart(self) -> list[Kernel]:
+        """Take the kernels out, for a back end to add them again in forms of its own."""
+        kernels, self.kernels, self._stored = self.kernels, [], {}
+        return kernels
+
+    def add(self, kernel: Kernel) -> None:
+        if 0 not in kernel.result.shape:
+            self.kernels.append(kernel)
+
+    def buffer(self, dtype: DType, size: Dim, *, constant: bool = False) -> Buffer:
+        role = Role.PREPARED if constant else Role.ACTIVATION
+        return Buffer(role, f"t{next(self._numbers)}", dtype, size)
+
+    def literal(self, values: Array) -> Lazy:
+        buffer = Buffer(Role.LITERAL, f"t{next(self._numbers)}", values.dtype, values.size)
+        self.literals[buffer.name] = values
+        return stored_in(buffer, values.shape)
+
+    def store(self, lazy: Lazy, order: Sequence[int] | None = None, dtype: DType | None = None) -> Lazy:
+        """Compute a tensor into a new dense buffer, at load if it can be, and give a view of that.
+
+        `order` lists the axes from the outermost in. By default it follows what the formula
+        reads, and then an axis along which the value does not change takes no room.
+        """
+        lazy = replace(lazy, dtype=dtype or lazy.dtype)
+        if order is None:
+            varies = lazy.value.variables
+            compact = tuple(axis.extent if axis in varies else 1 for axis in lazy.axes)
+            if compact != lazy.shape:
+                return self.store(replace(lazy, shape=compact)).broadcast_to(*lazy.shape)
+            order = natural_order(lazy)
+        key = replace(lazy, nodes=()), tuple(order)
+        if key not in self._stored:
+            buffer = self.buffer(lazy.dtype, dims.product(lazy.shape), constant=lazy.is_constant)
+            strides = strides_of(lazy.shape, order)
+            self.add(Loop(Store.strided(buffer, strides, lazy)))
+            self._stored[key] = stored_in(buffer, lazy.shape, strides)
+        return self._stored[key]
+
+    def dense(self, lazy: Lazy, dtype: DType) -> Lazy:
+        """A tensor as a whole row-major buffer of that type, copied only if it is not one."""
+        access = lazy.access
+        if access and access.dtype == dtype and lazy.value is stored_in(access.buffer, lazy.shape).value:
+            return lazy
+        return self.store(lazy, range(len(lazy.shape)), dtype)
+
+
+def natural_order(lazy: Lazy) -> tuple[int, ...]:
+    """The order of axes in memory of the first activation that the formula reads in full."""
+    axes = range(len(lazy.shape))
+    moving = [axis for axis in axes if lazy.shape[axis] != 1]
+    for load in lazy.loads:
+        strides = {axis: _typical_stride(load, lazy.axes[axis]) for axis in moving}
+        if not load.buffer.is_constant and all(strides.values()):
+            return tuple(sorted(axes, key=lambda axis: -strides.get(axis, 0)))
+    return tuple(axes)
+
+
+def _typical_stride(load: scalar.Load, axis: dims.Axis) -> int:
+    stride = dims.stride(load.offset, axis)
+    if stride is None or not all(isinstance(v, dims.Symbol) for v in dims.variables(stride)):
+        return 0
+    # At a size of 1, two axes would tie.
+    return abs(dims.evaluate(stride, lambda symbol: max(symbol.typical, 2)))

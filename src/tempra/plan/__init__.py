@@ -1,0 +1,1 @@
+"""The program that an engine runs, and the file that holds it."""

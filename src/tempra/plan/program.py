@@ -1,0 +1,124 @@
+"""A compiled program: kernels, buffers and steps. It knows nothing of operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tempra.graph.buffer import Buffer, Role
+from tempra.graph.dims import Dim, Shape, Symbol
+from tempra.graph.dtypes import I64, Array
+from tempra.graph.scalar import Fault
+from tempra.graph.types import Guard
+
+# Raise this whenever stored programs could be misread, or were compiled by a compiler with a
+# known fault. Engines with another ABI are rebuilt from their durable half.
+ABI = 1
+
+ALIGNMENT = 256  # of every buffer that the runtime allocates, in bytes
+
+# A failed check writes one more than its index in `Code.faults`, then the offending value.
+STATUS = Buffer(Role.STATE, "status", I64, 2)
+
+Range = tuple[int, int, int | None]  # min, opt, max
+Profile = Mapping[str, Range]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machines that a program runs on."""
+
+    device: str  # "cpu" or "cuda"
+    name: str  # such as "avx2" or "sm_90"
+    features: tuple[str, ...] = ()  # what a processor must have
+
+
+@dataclass(frozen=True)
+class Function:
+    """An entry point in one of the program's binaries."""
+
+    binary: int
+    name: str
+    # On a GPU:
+    threads: int = 1
+    shared_bytes: int = 0
+    scratch_pointers: int = 0  # null pointers that Triton expects after the arguments
+    waits_itself: bool = False  # it may start before the kernel before it has finished
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A descriptor through which a GPU's copy engine moves boxes of a strided tensor."""
+
+    buffer: Buffer
+    offset: Dim
+    shape: Shape
+    strides: Shape
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One way to do a step, good at the shapes where `when` is not 0."""
+
+    function: Function
+    arguments: tuple[Buffer | TensorMap | Dim, ...]
+    blocks: Dim  # independent pieces of work
+    when: Dim = 1
+    workspace: Dim = 0  # on a CPU, bytes of scratch memory for each thread
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel. It runs as the first launch that applies, and not at all with no blocks."""
+
+    kind: str
+    nodes: tuple[str, ...]  # the ONNX nodes whose work it does
+    launches: tuple[Launch, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        arguments = (argument for launch in self.launches for argument in launch.arguments)
+        found = (a.buffer if isinstance(a, TensorMap) else a for a in arguments)
+        return list(dict.fromkeys(a for a in found if isinstance(a, Buffer)))
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a back end makes of a schedule."""
+
+    binaries: tuple[bytes, ...]
+    prepare: tuple[Step, ...]  # run once, at load; these use no activations and no free dimensions
+    steps: tuple[Step, ...]
+    faults: tuple[Fault, ...]
+    guards: tuple[Guard, ...] = ()  # limits of the generated code itself
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An activation starts where the highest of the earlier placements `above` ends."""
+
+    buffer: Buffer
+    above: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. Its buffer is row-major, and has the model's name for it."""
+
+    buffer: Buffer
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Program:
+    target: Target
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    symbols: tuple[Symbol, ...]  # each is the size of at least one axis of an input
+    profiles: tuple[Profile, ...]
+    guards: tuple[Guard, ...]
+    literals: Mapping[str, Array]
+    code: Code
+    placements: tuple[Placement, ...]

@@ -1,0 +1,1 @@
+"""Running a program. Nothing here imports onnx or Triton."""

@@ -1,0 +1,88 @@
+"""Check what callers pass as inputs and outputs, and convert it where no meaning is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tempra.errors import InputError, ShapeError, choose_from
+from tempra.graph.dtypes import Array, DType
+from tempra.plan.program import Port
+
+
+def in_order(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
+    """One feed for each input, in the model's order."""
+    names = [port.buffer.name for port in ports]
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"feeds must map input names to arrays, not be a {type(feeds).__name__}",
+                         hint=f"the inputs are {names}")
+    check_names("input", names, feeds)
+    if missing := [name for name in names if name not in feeds]:
+        raise InputError(f"no value was given for input {', '.join(map(repr, missing))}")
+    return [feeds[name] for name in names]
+
+
+def check_names(kind: str, names: Sequence[str], given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in names:
+            raise InputError(f"the model has no {kind} {name!r}", hint=choose_from(name, names))
+
+
+def host_input(port: Port, feed: Any) -> Array:
+    """A feed as an aligned row-major array of the input's type."""
+    name, dtype = port.buffer.name, port.buffer.dtype
+    try:
+        exports = hasattr(feed, "__dlpack__") and not isinstance(feed, np.ndarray)
+        array = np.from_dlpack(feed) if exports else np.asarray(feed)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"input {name!r} is not an array in host memory: {error}") from error
+    if array.dtype != dtype and not _keeps_meaning(array, dtype):
+        raise InputError(
+            f"input {name!r} must be {dtype}, and converting these {array.dtype} values could change them",
+            hint=f"if that is what you want, pass it as array.astype(np.{dtype})",
+        )
+    return np.require(array, dtype, ["C", "A", "E"])
+
+
+def host_output(port: Port, target: Any, shape: tuple[int, ...]) -> Array:
+    """An array that the caller wants an output written to, checked but never copied."""
+    if not isinstance(target, np.ndarray) and hasattr(target, "__dlpack__"):
+        try:
+            target = np.from_dlpack(target)
+        except (BufferError, RuntimeError) as error:
+            raise InputError(f"output {port.buffer.name!r} is not in host memory: {error}") from error
+    if not isinstance(target, np.ndarray) or not target.flags.carray:
+        raise InputError(f"output {port.buffer.name!r} must be a writable, contiguous array")
+    check_output(port, target.dtype, target.shape, shape)
+    return target
+
+
+def check_output(port: Port, dtype: DType, given: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if (dtype, given) != (port.buffer.dtype, shape):
+        raise ShapeError(
+            f"output {port.buffer.name!r} is {port.buffer.dtype}{list(shape)} for these inputs, "
+            f"but the array given for it is {dtype}{list(given)}"
+        )
+
+
+def check_apart(ports: Sequence[Port], spans: Sequence[tuple[int, int]], inputs: int) -> None:
+    """Refuse outputs that overlap any other tensor. `spans` are (address, bytes), inputs first."""
+    for later in range(inputs, len(spans)):
+        start, size = spans[later]
+        for earlier, (other, other_size) in enumerate(spans[:later]):
+            if size and other_size and start < other + other_size and other < start + size:
+                names = ports[later].buffer.name, ports[earlier].buffer.name
+                raise InputError(f"output {names[0]!r} shares memory with {names[1]!r}",
+                                 hint="give each output an array of its own")
+
+
+def _keeps_meaning(array: Array, dtype: DType) -> bool:
+    if array.dtype.kind not in "biuf":
+        return False
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    if array.dtype.kind == "f" and array.size:  # rounding is expected, overflow is not
+        return dtype.kind == "f" and bool((np.isinf(converted) == np.isinf(array)).all())
+    return bool((converted == array).all() and (converted.astype(array.dtype) == array).all())

@@ -1,0 +1,124 @@
+"""From the shapes of the inputs to everything that depends on them, checked before any kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tempra.errors import InputError, ShapeError
+from tempra.graph import dims
+from tempra.graph.buffer import Buffer
+from tempra.graph.dims import Dim, Shape
+from tempra.plan.program import ALIGNMENT, Launch, Port, Profile, Program, Step
+
+MOST_BYTES = 2**46  # of one tensor
+
+
+class Sizes:
+    """The values of a program's dimensions in one run."""
+
+    def __init__(self, symbols: dict[str, int]) -> None:
+        self.symbols = symbols
+        self._known: dict[Dim, int] = {}
+
+    def __call__(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        if dim not in self._known:
+            self._known[dim] = dims.evaluate(dim, lambda symbol: self.symbols[symbol.name])
+        return self._known[dim]
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(map(self, shape))
+
+    def bytes(self, buffer: Buffer) -> int:
+        return self(buffer.size) * buffer.dtype.itemsize
+
+    def launches(self, steps: Sequence[Step]) -> list[Launch]:
+        """For each step that has work at these sizes, the launch that does it."""
+        chosen = (next(x for x in step.launches if self(x.when)) for step in steps)
+        return [launch for launch in chosen if self(launch.blocks) > 0]
+
+
+def resolve(program: Program, profiles: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> Sizes:
+    """Check the inputs' shapes against each other, one of some profiles, and the guards."""
+    sizes, sources = _bind(program.inputs, shapes)
+    misfits = [_misfit(program.profiles[number], sizes) for number in profiles]
+    if None not in misfits:
+        raise _outside_profiles(program, dict(zip(profiles, misfits, strict=True)), sizes, sources)
+    for guard in program.guards:
+        if not sizes(guard.holds):
+            message = guard.message.format(*(list(sizes.shape(shape)) for shape in guard.shapes))
+            raise ShapeError(f"{guard.node}: {message}", hint=f"the inputs have {_listed(sizes)}")
+    for port in program.outputs:
+        if sizes.bytes(port.buffer) > MOST_BYTES:
+            raise ShapeError(f"output {port.buffer.name!r} is too large with {_listed(sizes)}")
+    return sizes
+
+
+def arrange(program: Program, sizes: Sizes) -> tuple[dict[Buffer, int], int]:
+    """The offset of each activation in the arena, and the arena's size."""
+    offsets: dict[Buffer, int] = {}
+    ends: list[int] = []
+    for placement in program.placements:
+        offsets[placement.buffer] = start = max([ends[n] for n in placement.above], default=0)
+        ends.append(start + aligned(sizes.bytes(placement.buffer)))
+    if (size := max(ends, default=0)) > MOST_BYTES:
+        raise ShapeError(f"the activations are too large with {_listed(sizes)}")
+    return offsets, size
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def fault_error(program: Program, sizes: Sizes, code: int, value: int) -> InputError:
+    """The error for what a failed check wrote to the status buffer."""
+    fault = program.code.faults[code - 1]
+    return InputError(f"{fault.node}: {fault.message.format(value=value, limit=sizes(fault.limit))}")
+
+
+def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> tuple[Sizes, dict[str, str]]:
+    symbols: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        name = port.buffer.name
+        misfit = f"input {name!r} has shape {list(shape)}, but the model takes {list(port.shape)}"
+        if len(shape) != len(port.shape):
+            raise ShapeError(misfit, hint=f"give it rank {len(port.shape)}")
+        for axis, (size, dim) in enumerate(zip(shape, port.shape, strict=True)):
+            if isinstance(dim, int):
+                if size != dim:
+                    raise ShapeError(misfit, hint=f"axis {axis} must have size {dim}")
+                continue
+            source = f"input {name!r} has {dim} = {size} (axis {axis})"
+            if symbols.setdefault(str(dim), size) != size:
+                raise ShapeError(f"{source}, but {sources[str(dim)]}", hint="they must agree")
+            sources.setdefault(str(dim), source)
+    return Sizes(symbols), sources
+
+
+def _misfit(profile: Profile, sizes: Sizes) -> str | None:
+    """The name of a dimension that lies outside a profile, if one does."""
+    for name, (low, _, high) in profile.items():
+        if sizes.symbols[name] < low or (high is not None and sizes.symbols[name] > high):
+            return name
+    return None
+
+
+def _outside_profiles(
+    program: Program, misfits: dict[int, str | None], sizes: Sizes, sources: dict[str, str]
+) -> ShapeError:
+    lines = []
+    for number, name in misfits.items():
+        assert name is not None
+        low, _, high = program.profiles[number][name]
+        span = f"{low} or more" if high is None else f"{low} to {high}"
+        lines.append(f"{sources[name]}, but profile {number} was built for {span}")
+    fitting = [n for n, profile in enumerate(program.profiles) if _misfit(profile, sizes) is None]
+    if fitting:
+        return ShapeError("\n".join(lines), hint=f"use engine.context(profile={fitting[0]})")
+    return ShapeError("\n".join(lines), hint=f"rebuild with a profile that includes {_listed(sizes)}")
+
+
+def _listed(sizes: Sizes) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in sizes.symbols.items())
