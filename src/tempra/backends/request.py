@@ -18,3 +18,4 @@ class Request:
     optimization_level: int  # 0 times nothing
     timings: MutableMapping[str, float]  # the timing cache: seconds, under the back end's own keys
     progress: Progress
+    ordinal: int | None = None  # of a device here that runs the target, to time kernels on

@@ -485,7 +485,9 @@ def _rejoined(dim: Dim) -> Dim | None:
         x, base, factor = low.left, low.right, _coefficient(dim, low)
         above = x // base
         pairs = [(above, x)]
-        pairs += [(c.dim, x % (c.right * base)) for c in calls if (c.function, c.left) == ("%", above)]
+        pairs += [
+            (c.dim, x % (c.right * base)) for c in calls if (c.function, c.left) == ("%", above)
+        ]
         for high, whole in pairs:
             joined = dim + factor * (whole - high * base - low.dim)
             if sum(isinstance(atom, Call) for atom in atoms(joined)) < len(calls):

@@ -63,7 +63,9 @@ def fold(op: p.Op, inputs: Sequence[p.Constant], result: TensorType) -> p.Consta
     if not any(symbolic) or (moves_data and not (isinstance(op, p.Gather) and any(symbolic[1:]))):
         return constant_of(meaning(op, arrays, dims.typical), result)
     arrays = [a if a.dtype == object else a.astype(np.int64).astype(object) for a in arrays]
-    values = _fold_symbolic(op, arrays, inputs[-1].type) if result.dtype in (I64, I32, BOOL) else None
+    values = (
+        _fold_symbolic(op, arrays, inputs[-1].type) if result.dtype in (I64, I32, BOOL) else None
+    )
     return None if values is None else constant_of(np.asarray(values, object), result)
 
 

@@ -105,7 +105,9 @@ class Graph:
                 case p.Weight(name=name):
                     result = self.weights[name]
                 case p.Constant(elements=tuple(elements)):
-                    result = np.reshape([size(dim) for dim in elements], elements_of(value.op).shape)
+                    result = np.reshape(
+                        [size(dim) for dim in elements], elements_of(value.op).shape
+                    )
                 case p.Constant():
                     result = elements_of(value.op)
                 case op:
@@ -115,8 +117,8 @@ class Graph:
 
     # Editing
 
-    def replace(self, old: Value, new: Value) -> None:
-        """Make everything that uses `old` use `new`, and drop what is then unused."""
+    def replace(self, old: Value, new: Value) -> list[Value]:
+        """Make everything that uses `old` use `new`. Gives the values that are then unused."""
         assert old.type == new.type, f"{old} cannot be replaced by {new}"
         users, old.users = old.users, []
         self._attach(new)
@@ -125,7 +127,7 @@ class Graph:
         new.users += users
         new.name = new.name or old.name
         self.outputs = {name: new if x is old else x for name, x in self.outputs.items()}
-        self._detach(old)
+        return list(self._detach(old))
 
     def _attach(self, root: Value) -> None:
         for value in ancestors([root], stop=self._live.__contains__):
@@ -133,12 +135,13 @@ class Graph:
             for operand in value.inputs:
                 operand.users.append(value)
 
-    def _detach(self, root: Value) -> None:
+    def _detach(self, root: Value) -> Iterator[Value]:
         unused = [root]
         while unused:
             value = unused.pop()
             if value in self._live and not value.users and not value.is_output:
                 self._live.remove(value)
+                yield value
                 for operand in value.inputs:
                     operand.users.remove(value)
                     unused.append(operand)

@@ -95,7 +95,9 @@ def _pad(x: Array, before: list[int], after: list[int], mode: Any, fill: Any = N
     pads = list(zip(before, after, strict=True))
     options = {"constant_values": fill} if mode == "constant" else {}
     x = np.pad(x, np.maximum(pads, 0), mode, **options)
-    return x[tuple(slice(max(-a, 0), n - max(-b, 0)) for n, (a, b) in zip(x.shape, pads, strict=True))]
+    return x[
+        tuple(slice(max(-a, 0), n - max(-b, 0)) for n, (a, b) in zip(x.shape, pads, strict=True))
+    ]
 
 
 def _taps(
@@ -108,7 +110,9 @@ def _taps(
     for tap in itertools.product(*(range(window.size) for window in windows)):
         view = padded
         for axis, (window, t) in enumerate(zip(windows, tap, strict=True), 2):
-            view = view.take(np.arange(size(window.outputs)) * window.stride + t * window.dilation, axis)
+            view = view.take(
+                np.arange(size(window.outputs)) * window.stride + t * window.dilation, axis
+            )
         yield tap, view
 
 

@@ -409,11 +409,21 @@ def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
                 return if_true if if_false is const(0, if_true.dtype) else None
         case "and" | "or", (a, b) if a.dtype == BOOL:
             neutral, final = (TRUE, FALSE) if function == "and" else (FALSE, TRUE)
-            return final if final in (a, b) else a if b in (a, neutral) else b if a is neutral else None
+            return (
+                final
+                if final in (a, b)
+                else a
+                if b in (a, neutral)
+                else b
+                if a is neutral
+                else None
+            )
         case _, (Index(dim=a), Index(dim=b)):
             return _simplified_indices(function, a, b)
         case "mul" | "div", (a, b) if b is const(1, b.dtype):
             return a
+        case "mul", (a, b) if a is const(1, a.dtype):
+            return b
     return None
 
 

@@ -60,7 +60,11 @@ class Value:
     @property
     def number(self) -> Any:
         """The value of every element, if this is a numeric constant of one element."""
-        if isinstance(self.op, p.Constant) and isinstance(self.op.elements, bytes) and self.size == 1:
+        if (
+            isinstance(self.op, p.Constant)
+            and isinstance(self.op.elements, bytes)
+            and self.size == 1
+        ):
             return elements_of(self.op).item()
         return None
 

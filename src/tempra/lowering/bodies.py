@@ -128,7 +128,9 @@ def gather(op: p.Gather, out: Value, x: Lazy, *indices: Lazy) -> Lazy:
         length = scalar.index(size)
         valid = apply("le", scalar.index(-size), index) & apply("lt", index, length)
         index = scalar.check(Fault(", ".join(out.nodes), message, size), index, ~valid)
-        return scalar.indirect(select(valid, select(apply("lt", index, 0), index + length, index), 0), size)
+        return scalar.indirect(
+            select(valid, select(apply("lt", index, 0), index + length, index), 0), size
+        )
 
     def source(at: Position) -> list[Dim]:
         values = [index.broadcast_to(*out.shape[picked])[at[picked]].to(I64) for index in indices]
@@ -141,7 +143,9 @@ def gather(op: p.Gather, out: Value, x: Lazy, *indices: Lazy) -> Lazy:
 # Reductions
 
 
-def reduced(function: str, x: Lazy, axes: Sequence[int], body: Callable[[Scalar], Scalar]) -> Scalar:
+def reduced(
+    function: str, x: Lazy, axes: Sequence[int], body: Callable[[Scalar], Scalar]
+) -> Scalar:
     """`body` of each element, combined over some axes, as a function of the other axes."""
     sizes = tuple(x.shape[axis] for axis in axes)
 
@@ -178,12 +182,16 @@ def normalize(op: p.Normalize, out: Value, x: Lazy) -> Lazy:
     return Lazy(out.shape, centred(x.value) * scale, out.dtype)
 
 
-def over_taps(function: str, windows: Sequence[p.Window], body: Callable[[Position], Scalar]) -> Scalar:
+def over_taps(
+    function: str, windows: Sequence[p.Window], body: Callable[[Position], Scalar]
+) -> Scalar:
     sizes = tuple(window.size for window in windows)
     return scalar.reduce(function, dims.product(sizes), lambda tap: body(unflatten(tap, sizes)))
 
 
-def under_window(windows: Sequence[p.Window], output: Sequence[Dim], tap: Sequence[Dim]) -> list[Dim]:
+def under_window(
+    windows: Sequence[p.Window], output: Sequence[Dim], tap: Sequence[Dim]
+) -> list[Dim]:
     return [w.source(index, t) for w, index, t in zip(windows, output, tap, strict=True)]
 
 

@@ -29,7 +29,9 @@ def constant_formula(constant: Constant, schedule: Schedule) -> Lazy:
     if values.tobytes() == np.full_like(values, first).tobytes():
         return pointwise(values.shape, lambda at: scalar.const(first, dtype))
     if (steps := _progression(values)) is not None:
-        return pointwise(values.shape, lambda at: scalar.index(int(first) + offset_of(at, steps)).to(dtype))
+        return pointwise(
+            values.shape, lambda at: scalar.index(int(first) + offset_of(at, steps)).to(dtype)
+        )
     return schedule.literal(values)
 
 

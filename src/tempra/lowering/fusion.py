@@ -27,7 +27,9 @@ CHEAP_FOR_A_ROW = 16  # normalizations read a row three times, but from the cach
 MOST_PARTS = 160  # of an inlined formula; it bounds compile time and the depth of recursion
 
 
-def lower(graph: Graph, half: Collection[Value] = (), half_products: Collection[Value] = ()) -> Schedule:
+def lower(
+    graph: Graph, half: Collection[Value] = (), half_products: Collection[Value] = ()
+) -> Schedule:
     """`half` are the values to store as float16, and `half_products` multiply in float16."""
     return _Fusion(graph, half, half_products).run()
 
@@ -37,7 +39,9 @@ def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, half: Collection[Value], half_products: Collection[Value]) -> None:
+    def __init__(
+        self, graph: Graph, half: Collection[Value], half_products: Collection[Value]
+    ) -> None:
         self.graph, self.half, self.half_products = graph, half, half_products
         self.schedule = Schedule()
         self.position = {value: place for place, value in enumerate(graph)}

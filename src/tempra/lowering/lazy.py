@@ -96,7 +96,9 @@ class Lazy:
             value = value.arguments[0]
         plain = isinstance(value, Load) and value.mask is scalar.TRUE
         is_view = plain and computed_as(value.dtype) == self.value.dtype
-        return value if is_view and isinstance(value, Load) and not value.position.operands else None
+        return (
+            value if is_view and isinstance(value, Load) and not value.position.operands else None
+        )
 
     def stride(self, axis: int) -> Dim | None:
         """For a view of a buffer, how far apart its elements are along an axis, if evenly."""
@@ -128,7 +130,9 @@ class Lazy:
         )
 
 
-def pointwise(shape: Shape, element: Callable[[Position], Scalar], dtype: DType | None = None) -> Lazy:
+def pointwise(
+    shape: Shape, element: Callable[[Position], Scalar], dtype: DType | None = None
+) -> Lazy:
     value = element(position_in(shape))
     return Lazy(shape, value.to(computed_as(value.dtype)), dtype or value.dtype)
 

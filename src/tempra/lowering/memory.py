@@ -33,7 +33,9 @@ def place_activations(steps: Sequence[Step]) -> tuple[Placement, ...]:
     offset: dict[Buffer, int] = {}
     for buffer in sorted(uses, key=lambda buffer: -size[buffer]):
         start = 0
-        for low, high in sorted((offset[b], offset[b] + size[b]) for b in neighbours(buffer) if b in offset):
+        for low, high in sorted(
+            (offset[b], offset[b] + size[b]) for b in neighbours(buffer) if b in offset
+        ):
             if start + size[buffer] <= low:
                 break
             start = max(start, high)

@@ -40,25 +40,28 @@ def product_kernel(op: p.Op, operands: Sequence[Lazy], result: Store, precision:
     return _matmul(operands[0], operands[1], result, precision)
 
 
-def patches(x: Lazy, windows: Sequence[p.Window]) -> Lazy:
-    """x[n, *space, c] as a matrix [1, n * pixels, taps * c], with zeros for the padding."""
-    images, *_, channels = x.shape
+def patches(x: Lazy, windows: Sequence[p.Window], groups: int = 1) -> Lazy:
+    """x[n, *space, c] as matrices [group, n * pixels, taps * c], with zeros for the padding."""
+    images, channels = x.shape[0], x.shape[-1] // groups
     rows = (images, *(window.outputs for window in windows))
     depth = (*(window.size for window in windows), channels)
 
     def element(at: Position) -> scalar.Scalar:
         (image, *pixel), (*tap, channel) = unflatten(at[1], rows), unflatten(at[2], depth)
-        return x.at_or([image, *under_window(windows, pixel, tap), channel], 0)
+        return x.at_or([image, *under_window(windows, pixel, tap), at[0] * channels + channel], 0)
 
-    shape = (1, dims.product(rows), dims.product(depth))
+    shape = (groups, dims.product(rows), dims.product(depth))
     return replace(x, shape=shape, value=element(position_in(shape)))
 
 
 def as_matmul(conv: Convolution) -> Matmul:
-    """A convolution of one group as the product of its patches and its filters."""
-    a, filters = patches(conv.x, conv.windows), conv.weights.shape[0]
-    b = conv.weights.reshaped(1, filters, a.shape[2]).transposed(0, 2, 1)
-    result = conv.result.viewed(lambda lazy: lazy.reshaped(1, a.shape[1], filters))
+    """A convolution as the product of its patches and its filters, with a batch of its groups."""
+    a = patches(conv.x, conv.windows, conv.groups)
+    (groups, rows, depth), filters = a.shape, conv.weights.shape[0] // conv.groups
+    b = conv.weights.reshaped(groups, filters, depth).transposed(0, 2, 1)
+    result = conv.result.viewed(
+        lambda lazy: lazy.reshaped(rows, groups, filters).transposed(1, 0, 2)
+    )
     return Matmul(result, a, b, conv.precision)
 
 
@@ -89,7 +92,9 @@ def _convolution(op: p.Conv, x: Lazy, weights: Lazy, result: Store, precision: D
     return as_matmul(conv) if is_pointwise and op.groups == 1 else conv
 
 
-def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store, precision: DType) -> Kernel:
+def _attention(
+    op: p.Attention, operands: Sequence[Lazy], result: Store, precision: DType
+) -> Kernel:
     def flat(lazy: Lazy) -> Lazy:
         return lazy.reshaped(dims.product(lazy.shape[:-2]), *lazy.shape[-2:])
 
@@ -100,8 +105,18 @@ def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store, precisi
         op.score, lambda part: arguments[part.number] if isinstance(part, scalar.Argument) else part
     )
     scores = Lazy(shape, score, F32, tuple(node for extra in extras for node in extra.nodes))
+    if shape[-1] != shape[-2]:  # with no keys the sum is empty, not undefined
+        total = scalar.select(scalar.less(0, shape[-1]), TOTAL, 0)
+        values = replace(result.values, value=scalar.replace(result.values.value, {TOTAL: total}))
+        result = replace(result, values=values)
     return Attention(
-        result.viewed(flat), flat(q), flat(k), flat(v), flat(scores), op.zero_if_undefined, precision
+        result.viewed(flat),
+        flat(q),
+        flat(k),
+        flat(v),
+        flat(scores),
+        op.zero_if_undefined,
+        precision,
     )
 
 

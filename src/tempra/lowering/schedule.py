@@ -39,7 +39,9 @@ class Schedule:
         self.literals[buffer.name] = values
         return stored_in(buffer, values.shape)
 
-    def store(self, lazy: Lazy, order: Sequence[int] | None = None, dtype: DType | None = None) -> Lazy:
+    def store(
+        self, lazy: Lazy, order: Sequence[int] | None = None, dtype: DType | None = None
+    ) -> Lazy:
         """Compute a tensor into a new dense buffer, at load if it can be, and give a view of that.
 
         `order` lists the axes from the outermost in. By default it follows what the formula
@@ -63,7 +65,11 @@ class Schedule:
     def dense(self, lazy: Lazy, dtype: DType) -> Lazy:
         """A tensor as a whole row-major buffer of that type, copied only if it is not one."""
         access = lazy.access
-        if access and access.dtype == dtype and lazy.value is stored_in(access.buffer, lazy.shape).value:
+        if (
+            access
+            and access.dtype == dtype
+            and lazy.value is stored_in(access.buffer, lazy.shape).value
+        ):
             return lazy
         return self.store(lazy, range(len(lazy.shape)), dtype)
 

@@ -19,10 +19,14 @@ class Context(ABC):
     """
 
     @abstractmethod
-    def run(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def run(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         """Run the model and wait. Each output is written to its array in `outputs`, or a new one."""
 
-    def enqueue(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None) -> None:
+    def enqueue(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None
+    ) -> None:
         """Queue a run on a CUDA stream, by default the context's own, without waiting.
 
         Every input and output is a device tensor, which must stay alive until the run is done.

@@ -16,8 +16,10 @@ def in_order(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
     """One feed for each input, in the model's order."""
     names = [port.buffer.name for port in ports]
     if not isinstance(feeds, Mapping):
-        raise InputError(f"feeds must map input names to arrays, not be a {type(feeds).__name__}",
-                         hint=f"the inputs are {names}")
+        raise InputError(
+            f"feeds must map input names to arrays, not be a {type(feeds).__name__}",
+            hint=f"the inputs are {names}",
+        )
     check_names("input", names, feeds)
     if missing := [name for name in names if name not in feeds]:
         raise InputError(f"no value was given for input {', '.join(map(repr, missing))}")
@@ -52,7 +54,9 @@ def host_output(port: Port, target: Any, shape: tuple[int, ...]) -> Array:
         try:
             target = np.from_dlpack(target)
         except (BufferError, RuntimeError) as error:
-            raise InputError(f"output {port.buffer.name!r} is not in host memory: {error}") from error
+            raise InputError(
+                f"output {port.buffer.name!r} is not in host memory: {error}"
+            ) from error
     if not isinstance(target, np.ndarray) or not target.flags.carray:
         raise InputError(f"output {port.buffer.name!r} must be a writable, contiguous array")
     check_output(port, target.dtype, target.shape, shape)
@@ -74,8 +78,10 @@ def check_apart(ports: Sequence[Port], spans: Sequence[tuple[int, int]], inputs:
         for earlier, (other, other_size) in enumerate(spans[:later]):
             if size and other_size and start < other + other_size and other < start + size:
                 names = ports[later].buffer.name, ports[earlier].buffer.name
-                raise InputError(f"output {names[0]!r} shares memory with {names[1]!r}",
-                                 hint="give each output an array of its own")
+                raise InputError(
+                    f"output {names[0]!r} shares memory with {names[1]!r}",
+                    hint="give each output an array of its own",
+                )
 
 
 def _keeps_meaning(array: Array, dtype: DType) -> bool:

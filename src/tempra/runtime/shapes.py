@@ -74,7 +74,9 @@ def aligned(size: int) -> int:
 def fault_error(program: Program, sizes: Sizes, code: int, value: int) -> InputError:
     """The error for what a failed check wrote to the status buffer."""
     fault = program.code.faults[code - 1]
-    return InputError(f"{fault.node}: {fault.message.format(value=value, limit=sizes(fault.limit))}")
+    return InputError(
+        f"{fault.node}: {fault.message.format(value=value, limit=sizes(fault.limit))}"
+    )
 
 
 def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> tuple[Sizes, dict[str, str]]:
@@ -117,7 +119,9 @@ def _outside_profiles(
     fitting = [n for n, profile in enumerate(program.profiles) if _misfit(profile, sizes) is None]
     if fitting:
         return ShapeError("\n".join(lines), hint=f"use engine.context(profile={fitting[0]})")
-    return ShapeError("\n".join(lines), hint=f"rebuild with a profile that includes {_listed(sizes)}")
+    return ShapeError(
+        "\n".join(lines), hint=f"rebuild with a profile that includes {_listed(sizes)}"
+    )
 
 
 def _listed(sizes: Sizes) -> str:

@@ -1,0 +1,24 @@
+"""Tempra compiles an ONNX model into an engine of fused, tuned native kernels, and runs it."""
+
+from typing import TYPE_CHECKING, Any
+
+from tempra._version import __version__
+from tempra.errors import Error
+
+if TYPE_CHECKING:
+    from tempra.api import Binding, Context, Engine, build, load
+
+__all__ = ["Binding", "Context", "Engine", "Error", "__version__", "build", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # NumPy loads only when the API is used, so that `tempra --help` answers at once.
+    if name not in __all__:
+        raise AttributeError(f"module 'tempra' has no attribute {name!r}")
+    from tempra import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,84 @@
+"""`tempra.build`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tempra.api.engine import Engine, check_threads
+from tempra.errors import InputError, choose_from
+from tempra.plan.engine_file import EngineFile, StoredProgram
+from tempra.plan.program import Target
+from tempra.runtime.devices import CPU, FIRST_GPU, Device
+
+if TYPE_CHECKING:
+    import onnx
+
+PRECISIONS = ("fp32", "fp16")
+OPTIMIZATION_LEVELS = range(6)
+
+
+def build(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    device: str | None = None,
+    precision: str = "fp32",
+    threads: int | None = None,
+    profiles: Sequence[Mapping[str, Any]] | None = None,
+    optimization_level: int = 3,
+    timing_cache: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Engine:
+    """Compile an ONNX model into an engine.
+
+    Args:
+        model: A path, the bytes of a file, or a `ModelProto`.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if one is usable.
+        precision: "fp32" or "fp16". Inputs and outputs keep the model's own types.
+        threads: The most CPU threads that one run uses. By default, all that the process may.
+        profiles: Each maps a dimension's name to (min, opt, max), or an input's name to three
+            shapes. A dimension that is left out may have any size.
+        optimization_level: 0 to 5: how many GPU kernels are timed. 0 times none.
+        timing_cache: A file that keeps those timings for later builds.
+        target: Compile for another machine, such as "sm_90" or "avx512".
+        progress: Called with a phase's name, and how many of how many of its items are done.
+    """
+    from tempra.builder import pipeline
+    from tempra.builder import timing_cache as timings_file
+    from tempra.importer.source import read_source
+
+    check_threads(threads)
+    if str(precision).lower() not in PRECISIONS:
+        raise InputError(
+            f"precision {precision!r} is not supported", hint=choose_from("", PRECISIONS)
+        )
+    if optimization_level not in OPTIMIZATION_LEVELS:
+        raise InputError(f"optimization_level must be from 0 to 5, not {optimization_level!r}")
+    place = Device.named(device) if device is not None else _default_device(target)
+    machine = target_of(place, target)
+    durable = pipeline.durable_half(
+        read_source(model), precision.lower(), profiles, int(optimization_level)
+    )
+    with timings_file.timing_cache(timing_cache) as timings:
+        timer = place.ordinal if place.runs(machine) else None
+        durable, program = pipeline.compile_program(durable, machine, timer, timings, progress)
+    return Engine(EngineFile(durable, (StoredProgram.of(program),)), program, place, threads)
+
+
+def target_of(device: Device, name: str | None = None) -> Target:
+    """The target of that name, or else the one that suits the device best."""
+    from tempra.builder.pipeline import backend
+
+    if name is None and device.kind == "cuda":
+        name = device.gpu_target().name
+    found: Target = backend(device.kind).find_target(name and name.lower())
+    return found
+
+
+def _default_device(target: str | None) -> Device:
+    if target is not None:
+        return FIRST_GPU if target.lower().startswith("sm_") else CPU
+    return FIRST_GPU if importlib.util.find_spec("triton") and FIRST_GPU.is_usable else CPU

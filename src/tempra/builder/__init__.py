@@ -1,0 +1,1 @@
+"""The pipeline from an ONNX model to a program, with its profiles and caches."""

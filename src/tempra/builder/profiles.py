@@ -1,0 +1,113 @@
+"""Optimization profiles: from what the user wrote to a range for every free dimension."""
+
+from __future__ import annotations
+
+import logging
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tempra.errors import InputError, choose_from, located
+from tempra.graph.dims import Dim, Symbol
+from tempra.importer.model import Declared
+from tempra.plan.program import Profile, Range
+
+log = logging.getLogger("tempra")
+
+# The optimum assumed for a dimension that no profile mentions.
+_BATCH, _IMAGE_SIDE, _LENGTH = 1, 224, 128
+
+
+def complete_profiles(
+    given: Sequence[Mapping[str, Any]] | None, inputs: Mapping[str, Declared]
+) -> tuple[Profile, ...]:
+    if isinstance(given, Mapping) or not all(isinstance(p, Mapping) for p in given or ()):
+        raise InputError(
+            "profiles must be a list of mappings", hint='such as [{"batch": (1, 8, 64)}]'
+        )
+    profiles = []
+    for number, profile in enumerate(given or [{}]):
+        with located(f"profile {number}"):
+            ranges = _ranges(profile, inputs)
+        assumed = {
+            name: size for name, size in _assumed_optima(inputs).items() if name not in ranges
+        }
+        if assumed:
+            listed = ", ".join(f"{name} = {size}" for name, size in assumed.items())
+            log.info(
+                "profile %d takes any size of %s, and is tuned for %s", number, [*assumed], listed
+            )
+        profiles.append(
+            {n: ranges.get(n, (0, size, None)) for n, size in _assumed_optima(inputs).items()}
+        )
+    return tuple(profiles)
+
+
+def dimensions(profiles: Sequence[Profile]) -> dict[str, Dim]:
+    """Each free dimension as a symbol that spans all the profiles, or as the one size they allow."""
+    found: dict[str, Dim] = {}
+    for name, (_, typical, _) in profiles[0].items():
+        lows, _, highs = zip(*(profile[name] for profile in profiles), strict=True)
+        low, high = min(lows), math.inf if None in highs else max(highs)
+        found[name] = low if low == high else Symbol(name, low, high, typical).dim
+    return found
+
+
+def _assumed_optima(inputs: Mapping[str, Declared]) -> dict[str, int]:
+    optima: dict[str, int] = {}
+    for declared in inputs.values():
+        is_image = len(declared.shape) == 4
+        for axis, dim in enumerate(declared.shape):
+            if isinstance(dim, str):
+                optima.setdefault(
+                    dim, _BATCH if axis == 0 else _IMAGE_SIDE if is_image else _LENGTH
+                )
+    return optima
+
+
+def _ranges(profile: Mapping[str, Any], inputs: Mapping[str, Declared]) -> dict[str, Range]:
+    free = _assumed_optima(inputs)
+    ranges: dict[str, Range] = {}
+    for key, entry in profile.items():
+        if key not in free and key not in inputs:
+            raise InputError(
+                f"the model has no free dimension or input {key!r}",
+                hint=choose_from(key, [*free, *inputs]),
+            )
+        for name, span in [(key, entry)] if key in free else _along_axes(key, entry, inputs[key]):
+            checked = _range(name, span)
+            if ranges.setdefault(name, checked) != checked:
+                raise InputError(f"{name} is given both as {ranges[name]} and as {checked}")
+    return ranges
+
+
+def _along_axes(name: str, shapes: Any, declared: Declared) -> list[tuple[str, Any]]:
+    try:
+        low, optimum, high = shapes
+        axes = list(zip(declared.shape, zip(low, optimum, high, strict=True), strict=True))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"input {name!r} needs three shapes like {list(declared.shape)}, not {shapes!r}",
+            hint="give its smallest, its usual and its largest shape",
+        ) from None
+    for axis, (dim, span) in enumerate(axes):
+        if isinstance(dim, int) and set(span) != {dim}:
+            raise InputError(
+                f"axis {axis} of input {name!r} is fixed at {dim}, and cannot be {span}"
+            )
+    return [(dim, span) for dim, span in axes if isinstance(dim, str)]
+
+
+def _range(name: str, span: Any) -> Range:
+    try:
+        low, optimum, high = span
+        low, optimum = operator.index(low), operator.index(optimum)
+        high = None if high is None else operator.index(high)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{name} needs three whole numbers (min, opt, max), not {span!r}"
+        ) from None
+    if not 0 <= low <= optimum <= (optimum if high is None else high):
+        raise InputError(f"{name} = {span!r} is out of order", hint="give 0 <= min <= opt <= max")
+    return low, optimum, high

@@ -1,0 +1,1 @@
+"""ONNX operators as short functions over primitives. Opsets end here."""

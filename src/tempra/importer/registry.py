@@ -1,0 +1,113 @@
+"""The table of operators. An importer's signature is the operator's schema.
+
+Positional parameters are inputs, and keyword-only ones are attributes. A parameter annotated
+`Dims`, `Ints`, `Floats` or `Number` gets the contents of its input, and may also be given by the
+attribute of its name, as older opsets do. The keywords `graph` and `outputs` get the graph and the
+node's number of outputs. An attribute that nothing reads is an error.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import onnx_ir as ir
+
+from tempra.errors import ModelError
+from tempra.graph.dims import Shape
+from tempra.graph.dtypes import SUPPORTED, DType
+from tempra.graph.graph import Graph
+from tempra.graph.value import Value
+
+Dims: TypeAlias = Shape  # may hold expressions, such as (batch, sequence + 1)
+Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Number: TypeAlias = float
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Importer:
+    function: Callable[..., Any]
+    since: int
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def __call__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, Any],
+        outputs: int,
+    ) -> tuple[Value, ...]:
+        parameters = self.signature.parameters
+        if unknown := [name for name in attributes if name not in parameters]:
+            raise ModelError(f"attribute {unknown[0]!r} is not supported")
+        extras = {"graph": graph, "outputs": outputs}
+        keywords = {**attributes, **{k: v for k, v in extras.items() if k in parameters}}
+        try:
+            bound = self.signature.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise ModelError(
+                f"its inputs and attributes do not fit the operator: {error}"
+            ) from None
+        for name, given in bound.arguments.items():
+            bound.arguments[name] = _as_annotated(parameters[name], given)
+        results = self.function(*bound.args, **bound.kwargs)
+        return (results,) if isinstance(results, Value) else tuple(results)
+
+
+OPERATORS: dict[str, list[Importer]] = {}
+
+
+def importer(*names: str, since: int = 1) -> Callable[[Function], Function]:
+    """Register a function as the meaning of some operators from an opset on."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            OPERATORS.setdefault(name, []).append(Importer(function, since))
+        return function
+
+    return register
+
+
+def find_importer(operator: str, opset: int) -> Importer | None:
+    defined = [entry for entry in OPERATORS.get(operator, ()) if entry.since <= opset]
+    return max(defined, key=lambda entry: entry.since, default=None)
+
+
+def element_type(code: int) -> DType:
+    """The type for one of ONNX's codes."""
+    names = {kind.value: kind for kind in ir.DataType if kind != ir.DataType.UNDEFINED}
+    if code not in names or names[code].numpy() not in SUPPORTED:
+        raise ModelError(f"element type {names.get(code, code)} is not supported")
+    return names[code].numpy()
+
+
+def one_of(name: str, given: Any, choices: Mapping[Any, Any]) -> Any:
+    if given not in choices:
+        raise ModelError(f"{name} = {given!r} is not supported", hint=f"Tempra has {list(choices)}")
+    return choices[given]
+
+
+def _as_annotated(parameter: inspect.Parameter, given: Any) -> Any:
+    if given is None:
+        if parameter.default is parameter.empty:
+            raise ModelError(f"the input {parameter.name!r} is missing")
+        return parameter.default
+    kind = str(parameter.annotation).removesuffix(" | None")
+    if not isinstance(given, Value) or kind not in ("Dims", "Ints", "Floats", "Number"):
+        return given
+    elements = tuple(given.graph.contents(given).ravel().tolist())
+    if kind != "Dims" and not all(isinstance(x, (int, float)) for x in elements):
+        raise ModelError(
+            f"{parameter.name} = {list(elements)} must not depend on the inputs' shapes"
+        )
+    if kind == "Number" and len(elements) != 1:
+        raise ModelError(f"{parameter.name} must have one element, not {len(elements)}")
+    return elements[0] if kind == "Number" else elements

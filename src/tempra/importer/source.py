@@ -1,0 +1,124 @@
+"""Read an ONNX model, and part its graph from its weights."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common as passes
+
+from tempra.errors import InputError, ModelError, located
+from tempra.graph.dtypes import Array
+from tempra.graph.folding import MOST_ELEMENTS
+
+_IMPOSTORS = {
+    b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
+    b"<!doctype html": ("an HTML web page", "download the raw file instead"),
+    b"<html": ("an HTML web page", "download the raw file instead"),
+    b"pk\x03\x04": (
+        "a zip archive, such as a PyTorch checkpoint",
+        "export it with torch.onnx.export",
+    ),
+    b"tempra engine": ("a Tempra engine", "open it with tempra.load"),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    model: bytes  # ONNX, in which each initializer is external and has no location
+    weights: dict[str, Array]
+
+
+def read_source(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Source:
+    """Weights are copied, so the model's files may change or vanish afterwards."""
+    if isinstance(model, onnx.ModelProto):
+        return _part(model, None)
+    if isinstance(model, (bytes, bytearray, memoryview)):
+        return _part(_parse(bytes(model)), None)
+    if not isinstance(model, (str, os.PathLike)):
+        raise InputError(
+            f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}"
+        )
+    with located(str(model)):
+        try:
+            data = Path(model).read_bytes()
+        except OSError as error:
+            raise ModelError(f"cannot read the model: {error.strerror}") from error
+        return _part(_parse(data), Path(model).absolute().parent)
+
+
+def flat_model(source: Source) -> ir.Model:
+    """The model, with its local functions inlined and its nodes in order."""
+    model = _deserialize(onnx.load_from_string(source.model))
+    try:
+        if model.functions:
+            passes.InlinePass()(model)
+        model.graph.sort()
+    except (ValueError, ir.passes.PassError, ir.passes.InvariantError) as error:
+        raise ModelError(f"the graph is malformed: {error.__cause__ or error}") from error
+    return model
+
+
+def _parse(data: bytes) -> onnx.ModelProto:
+    if not data:
+        raise ModelError("the model is empty (0 bytes)", hint="download or export it again")
+    for start, (what, hint) in _IMPOSTORS.items():
+        if data[:256].lstrip().lower().startswith(start):
+            raise ModelError(f"this is {what}, not an ONNX model", hint=hint)
+    try:
+        return onnx.load_from_string(data)
+    except DecodeError as error:
+        raise ModelError(
+            "cannot parse this as an ONNX model",
+            hint="it is truncated, corrupt, of another format, or nests subgraphs too deeply",
+        ) from error
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    try:
+        return ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ModelError(f"the graph is malformed: {cause}") from error
+
+
+def _part(proto: onnx.ModelProto, folder: Path | None) -> Source:
+    if not proto.graph.output:
+        raise ModelError("the model has no graph, or its graph has no outputs")
+    model = _deserialize(proto)
+    for node in model.graph:
+        tensor = node.attributes.get_tensor("value") if node.op_type == "Constant" else None
+        if isinstance(tensor, ir.ExternalTensor):
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(_contents(tensor, folder)))
+    passes.LiftConstantsToInitializersPass(size_limit=MOST_ELEMENTS + 1)(model)
+    weights = {}
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        with located(f"initializer {name!r}"):
+            weights[name] = _contents(tensor, folder)
+        shape = ir.Shape(weights[name].shape)
+        value.const_value = ir.ExternalTensor("", None, None, tensor.dtype, shape=shape, name=name)
+    return Source(ir.serde.serialize_model(model).SerializeToString(), weights)
+
+
+def _contents(tensor: ir.TensorProtocol, folder: Path | None) -> Array:
+    if tensor.dtype == ir.DataType.STRING:
+        raise ModelError("tensors of strings are not supported")
+    where = ""
+    if isinstance(tensor, ir.ExternalTensor):
+        where = f" from {os.fspath(tensor.location)!r}"
+        if folder is None:
+            raise ModelError(f"its data would be read{where}", hint="pass the model as a path")
+        tensor.base_dir = folder
+    try:
+        return np.array(tensor.numpy(), order="C")
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read its data{where}: {error}") from error

@@ -1,0 +1,1 @@
+"""Graph rewrites. They see weights as opaque values, and name no device."""

@@ -1,0 +1,102 @@
+"""Recognize attention, however it is spelled, so that its scores never reach memory."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+
+from tempra.graph import primitives as p
+from tempra.graph import scalar
+from tempra.graph.dtypes import F16, F32, computed_as
+from tempra.graph.scalar import Scalar
+from tempra.graph.value import Value
+from tempra.passes.rewrite import Declined, Outcome, rule
+
+MOST_HEAD_SIZE = 256  # the templates keep a tile of results in registers
+MOST_SCORE_STEPS = 12
+
+
+@rule(p.MatMul)
+def fuse_attention(value: Value) -> Outcome:
+    """softmax(f(q @ k.T, ...)) @ v is attention, for any chain `f` of pointwise steps."""
+    weights, v = value.inputs
+    softmax, guard = _behind_nan_guard(weights)
+    if softmax.op != p.Softmax(softmax.rank - 1) or not (chain := _chain_to(softmax.inputs[0])):
+        return None
+    inside = {value, *guard, softmax, *chain}
+    if any(x.is_output or not inside.issuperset(x.users) for x in inside - {value}):
+        return Declined("the scores or the probabilities are also used elsewhere")
+    (q, q_factors), (keys, k_factors) = map(_unscaled, chain[0].inputs)
+    if not all(size in range(1, MOST_HEAD_SIZE + 1) for size in (q.shape[-1], v.shape[-1])):
+        return Declined(f"heads must have a fixed size of at most {MOST_HEAD_SIZE}")
+    if {x.dtype for x in (*chain, softmax)} - {F16, F32} or q.dtype != v.dtype:
+        return Declined("only float32 and float16 are fused")
+    if softmax.shape[:-1] != value.shape[:-1]:
+        return Declined("the probabilities are shared by several values")
+    score, extras = _score(chain, q_factors + k_factors)
+    if inside.intersection(extras):
+        return Declined("the scores are combined with themselves")
+    q, k, v = (x.broadcast_to(*value.shape[:-2], *x.shape[-2:]) for x in (q, keys.swap_last(), v))
+    has_guard = any(x.is_map("select") for x in guard)
+    return q.apply(p.Attention(score, has_guard), k, v, *extras)
+
+
+def _behind_nan_guard(weights: Value) -> tuple[Value, list[Value]]:
+    """x, and the values on the way, in any casts of `where(isnan(x), 0, x)` or of plain `x`."""
+    passed = []
+    while True:
+        if isinstance(weights.op, p.Cast):
+            passed.append(weights)
+            (weights,) = weights.inputs
+        elif weights.is_map("select") and _is_nan_guard(*weights.inputs):
+            passed += [weights, weights.inputs[0], weights.inputs[0].inputs[0]]
+            weights = weights.inputs[2]
+        else:
+            return weights, passed
+
+
+def _is_nan_guard(condition: Value, zero: Value, x: Value) -> bool:
+    if not condition.is_map("not") or zero.number != 0 or zero.rank > x.rank:
+        return False
+    (equal,) = condition.inputs
+    return equal.is_map("eq") and equal.inputs == (x, x)
+
+
+def _chain_to(scores: Value, steps: int = MOST_SCORE_STEPS) -> list[Value]:
+    """A product and the pointwise steps from it to `scores`, or nothing."""
+    if isinstance(scores.op, p.MatMul):
+        return [scores]
+    if steps and isinstance(scores.op, (p.Map, p.Cast)):
+        for operand in scores.inputs:
+            if operand.shape == scores.shape and (chain := _chain_to(operand, steps - 1)):
+                return [*chain, scores]
+    return []
+
+
+def _unscaled(x: Value) -> tuple[Value, list[Value]]:
+    """Exporters scale q and k before their product. Scaling the scores instead saves a pass."""
+    if x.is_map("mul"):
+        for plain, factor in (x.inputs, x.inputs[::-1]):
+            if factor.size == 1 and plain.shape == x.shape:
+                return plain, [factor.reshape()]
+    return x, []
+
+
+def _score(chain: list[Value], factors: list[Value]) -> tuple[Scalar, list[Value]]:
+    """The chain as a scalar expression, and the tensors that it reads besides the product."""
+    extras: list[Value] = []
+
+    def operand(x: Value) -> Scalar:
+        if x.number is not None:
+            return scalar.const(x.number, computed_as(x.dtype))
+        extras.append(x)
+        return scalar.Argument(computed_as(x.dtype), len(extras))
+
+    scale = functools.reduce(operator.mul, map(operand, factors), scalar.const(1, F32))
+    score = scalar.Argument(F32, 0) * scale
+    for previous, step in itertools.pairwise(chain):
+        if isinstance(step.op, p.Map):
+            operands = [score if x is previous else operand(x) for x in step.inputs]
+            score = scalar.apply(step.op.function, *operands)
+    return score, extras

@@ -1,0 +1,58 @@
+"""Merge products that share an operand, such as those for queries, keys and values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.value import Value
+from tempra.passes.rewrite import Outcome, rule
+
+
+@dataclass(frozen=True)
+class _Projection:
+    result: Value
+    weights: Value
+    bias: Value | None
+
+
+@rule(p.MatMul)
+def merge_projections(value: Value) -> Outcome:
+    """x @ A + a and x @ B + b are slices of x @ [A B] + [a b].
+
+    Only projections whose results are merely viewed are merged: any other would lose its epilogue.
+    """
+    x = value.inputs[0]
+    found = [_projection(user) for user in dict.fromkeys(x.users) if user.inputs[0] is x]
+    parts = [part for part in found if part]
+    if len(parts) < 2 or x.is_constant:
+        return None
+    merged = x @ parts[0].weights.concat(1, *(part.weights for part in parts[1:]))
+    if any(part.bias for part in parts):
+        zero = x.like(0)
+        first, *others = [part.bias or zero.broadcast_to(part.weights.shape[1]) for part in parts]
+        merged = merged + first.concat(0, *others)
+    widths = [part.weights.shape[1] for part in parts]
+    return {
+        part.result: merged.slice(-1, dims.total(widths[:n]), widths[n])
+        for n, part in enumerate(parts)
+    }
+
+
+def _projection(product: Value) -> _Projection | None:
+    if not isinstance(product.op, p.MatMul):
+        return None
+    weights, result, bias = product.inputs[1], product, None
+    if (user := product.only_user) and user.is_map("add"):
+        other = user.inputs[user.inputs[0] is product]
+        if other.is_constant and other.shape == product.shape[-1:]:
+            result, bias = user, other
+    is_viewed = not result.is_output and all(
+        isinstance(user.op, (p.Reshape, p.Transpose, p.Attention)) for user in result.users
+    )
+    return (
+        _Projection(result, weights, bias)
+        if is_viewed and weights.is_constant and weights.rank == 2
+        else None
+    )
