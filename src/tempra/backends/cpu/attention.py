@@ -1,0 +1,140 @@
+"""Fused attention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tempra.backends.cpu.approximations import normal_exp
+from tempra.backends.cpu.emitter import computed
+from tempra.backends.cpu.operands import as_view, depth_loops, finished, rows_in_place
+from tempra.backends.cpu.routine import Routine, Task
+from tempra.backends.cpu.tiles import Left, RowBlocks, Rows, Tile, best_tile, multiply
+from tempra.graph import dims, scalar
+from tempra.graph.buffer import Buffer
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import F32
+from tempra.graph.scalar import Scalar, apply, select
+from tempra.lowering.kernels import TOTAL, Attention
+from tempra.lowering.lazy import Lazy
+from tempra.lowering.schedule import Schedule
+
+_QUERIES = 24  # in a block: whole tiles of any height, whose scores stay in the nearest caches
+_SKEW = 16  # floats between rows of scores, so that they fall into different cache sets
+
+
+@dataclass(frozen=True)
+class FusedAttention(Task):
+    """result[b, i, e] = epilogue(sum(softmax(scores[b, i, :])[j] * v[b, j, e] for j)).
+
+    A thread packs one head's keys and values into its scratch memory, and takes the queries a block
+    at a time: scores, their exponentials, and the weighted sum, which is divided at the very end.
+    Lanes run along the keys, as masks do in memory. No scores leave the thread's cache.
+    """
+
+    kind = "attention"
+
+    q: Lazy
+    k: Lazy
+    v: Lazy
+    scores: Lazy
+    zero_if_undefined: bool
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.q, self.k, self.v, self.scores
+
+    def emit(self, f: Routine) -> None:
+        (heads, queries, depth), (_, length, width) = self.q.shape, self.v.shape
+        keys = _Panels(f, self.k.transposed(0, 2, 1))
+        values = _Panels(f, self.v)
+        stride = keys.tile.panels(length) * keys.tile.columns + _SKEW
+        weights = _Weights(f, f.scratch(_QUERIES * stride), stride, length)
+        count = dims.ceildiv(queries, _QUERIES)
+        cycles = _QUERIES * length * (depth + width + 32) // (2 * f.machine.lanes)
+
+        for (head,), start, stop in f.share((heads,), count, cycles):
+            with f.unless_done(head):
+                keys.pack(head)
+                values.pack(head)
+            for number in f.loop(stop, start):
+                first = f.let(number * _QUERIES)
+                height = f.let(dims.minimum(queries - first, _QUERIES))
+
+                left = rows_in_place(self.q, head, first)
+                for row, j, total in keys.multiplied(left, first, height, queries):
+                    score = scalar.replace(self.scores[head, first + row, j], {TOTAL: total})
+                    f.store(weights.buffer, row * stride + j, score)
+                weights.exponentiate(height)
+                for row, e, total in values.multiplied(weights.as_left, first, height, queries):
+                    scale = scalar.load(weights.scales, row)
+                    total *= scale
+                    if self.zero_if_undefined:
+                        total = select(apply("eq", scale, scale), total, 0)
+                    f.store(*finished(self.result, (head, first + row, e), total))
+
+
+class _Panels:
+    """One head of right[head, k, n], packed in scratch memory."""
+
+    def __init__(self, f: Routine, right: Lazy) -> None:
+        self.f, self.right = f, right
+        _, self.depth, self.columns = right.shape
+        self.tile: Tile = best_tile(f.machine, self.columns)
+        self.size = self.depth * self.tile.columns
+        self.buffer = f.scratch(self.tile.panels(self.columns) * self.size)
+
+    def pack(self, head: Dim) -> None:
+        f, columns = self.f, self.tile.columns
+        for panel, width in f.pieces(self.columns, columns):
+            for k in f.loop(self.depth):
+                for start in range(0, columns, self.tile.lanes):
+                    n = start + f.lanes()
+                    value = self.right[head, k, panel * columns + n]
+                    value = scalar.guarded(scalar.less(n, width), value, 0)
+                    f.store(self.buffer, panel * self.size + k * columns + n, value)
+
+    def multiplied(
+        self, left: Left, first: Dim, height: Dim, queries: Dim
+    ) -> Iterator[tuple[Dim, Dim, Scalar]]:
+        f, rows = self.f, Rows(first, height, RowBlocks(queries, _QUERIES, self.tile))
+        for panel, width in f.pieces(self.columns, self.tile.columns):
+            right = f.address(self.buffer, panel * self.size)
+            for row, column, total in multiply(f, left, rows, right, width, prefetches=False):
+                yield row, panel * self.tile.columns + column, total
+
+
+class _Weights:
+    """A block's scores, and then their exponentials with the reciprocal of each row's sum."""
+
+    def __init__(self, f: Routine, buffer: Buffer, stride: Dim, length: Dim) -> None:
+        self.f, self.buffer, self.stride, self.length = f, buffer, stride, length
+        self.peaks, self.scales = f.scratch(_QUERIES), f.scratch(_QUERIES)
+        self.as_left = Left(buffer, lambda row: row * stride, ((length, 1),))
+
+    def exponentiate(self, height: Dim) -> None:
+        """In two loops over the rows, so that no exponential waits for its row's maximum."""
+        f = self.f
+        for row in f.loop(height):
+            peak = f.fold("max", F32, self.length, partial(self._score, row))
+            f.store(self.peaks, row, computed(peak))
+        for row in f.loop(height):
+            total = computed(f.fold("add", F32, self.length, partial(self._exponential, row)))
+            f.store(self.scales, row, select(apply("eq", total, 0), 0, apply("div", 1, total)))
+
+    def _score(self, row: Dim, j: Dim) -> Scalar:
+        return scalar.load(self.buffer, row * self.stride + j)
+
+    def _exponential(self, row: Dim, j: Dim) -> Scalar:
+        shifted = self._score(row, j) - scalar.load(self.peaks, row)
+        weight = computed(normal_exp(self.f, self.f.value(shifted)), j)
+        self.f.store(self.buffer, row * self.stride + j, weight)
+        return weight
+
+
+def add_attention(schedule: Schedule, attention: Attention) -> None:
+    q = attention.q if depth_loops(attention.q) else schedule.store(attention.q, range(3), F32)
+    k, v = as_view(schedule, attention.k), as_view(schedule, attention.v)
+    scores, zeroes = attention.scores, attention.zero_if_undefined
+    schedule.add(FusedAttention(attention.result, q, k, v, scores, zeroes))

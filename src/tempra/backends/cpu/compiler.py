@@ -1,0 +1,64 @@
+"""From a schedule to object code and the steps that call it."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import replace
+
+from tempra.backends.cpu.machines import Machine, machine_of
+from tempra.backends.cpu.objects import compile_object
+from tempra.backends.cpu.renaming import anonymous
+from tempra.backends.cpu.routine import ENTRY, Routine, Task
+from tempra.backends.cpu.tactics import choose_tasks
+from tempra.backends.cpu.team import team_module
+from tempra.backends.request import Request
+from tempra.graph.buffer import Buffer
+from tempra.graph.scalar import Fault
+from tempra.lowering.schedule import Schedule
+from tempra.plan.program import Code, Function, Launch, Step
+
+
+def compile_schedule(schedule: Schedule, request: Request) -> Code:
+    """Binary 0 is the thread team, and each other one is a kernel."""
+    compiler = _Compiler(machine_of(request.target))
+    tasks = choose_tasks(schedule, compiler.machine)
+    prepare: list[Step] = []
+    steps: list[Step] = []
+    for done, task in enumerate(tasks):
+        request.progress("compiling", done, len(tasks))
+        (prepare if task.runs_at_load else steps).append(compiler.step(task))
+    request.progress("compiling", len(tasks), len(tasks))
+    return Code(tuple(compiler.binaries), tuple(prepare), tuple(steps), tuple(compiler.faults))
+
+
+class _Compiler:
+    """Kernels that differ only in their buffers are emitted once, and equal code is compiled once."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.binaries = [compile_object(team_module(machine), machine)]
+        self.faults: list[Fault] = []
+        self._launches: dict[Task, Launch] = {}
+        self._functions: dict[str, Function] = {}
+
+    def step(self, task: Task) -> Step:
+        form, buffers = anonymous(task)
+        if form not in self._launches:
+            self._launches[form] = self._launch(form)
+        launch = self._launches[form]
+        arguments = (buffers.get(x, x) if isinstance(x, Buffer) else x for x in launch.arguments)
+        return Step(task.kind, task.nodes, (replace(launch, arguments=tuple(arguments)),))
+
+    def _launch(self, task: Task) -> Launch:
+        f = Routine(self.machine, self.faults)
+        f.fuses = task.is_product
+        task.emit(f)
+        function = self._function(f.module(flushes=task.is_product))
+        return Launch(function, tuple(f.parameters), f.blocks, workspace=4 * f.scratch_size)
+
+    def _function(self, source: str) -> Function:
+        name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+        if name not in self._functions:
+            self._functions[name] = Function(len(self.binaries), name)
+            self.binaries.append(compile_object(source.replace(ENTRY, f"@{name}"), self.machine))
+        return self._functions[name]

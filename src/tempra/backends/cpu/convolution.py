@@ -1,0 +1,84 @@
+"""Dense and grouped convolution, as a product whose left operand is never gathered into patches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.matmul import TiledProduct
+from tempra.backends.cpu.operands import as_view, depth_loops, packed
+from tempra.backends.cpu.tiles import best_tile
+from tempra.graph import dims
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import F32
+from tempra.lowering.bodies import under_window
+from tempra.lowering.kernels import Convolution
+from tempra.lowering.lazy import Lazy, Position, unflatten
+from tempra.lowering.schedule import Schedule, natural_order
+
+_FEW_CHANNELS = 8  # up to this many, an image is read plane by plane if that is how it lies
+
+
+@dataclass(frozen=True)
+class DirectConvolution(TiledProduct):
+    """A row is a pixel, and the batch is the group. The depth's loops walk the window in place.
+
+    The image carries its padding, so no load is masked. With channels last, a row of the window is
+    one contiguous run.
+    """
+
+    kind = "convolution"
+
+
+def add_convolution(schedule: Schedule, machine: Machine, conv: Convolution) -> None:
+    x, groups = as_view(schedule, conv.x), conv.groups
+    filters, *taps, channels = conv.weights.shape
+    rank = len(x.shape)
+    by_planes = natural_order(x)[-1] != rank - 1 and dims.at_most(channels * groups, _FEW_CHANNELS)
+    order = (0, rank - 1, *range(1, rank - 1)) if by_planes else tuple(range(rank))
+    depth_order = [axis - 1 for axis in order[1:]]
+
+    left = _windows(x, conv, depth_order)
+    is_contiguous = by_planes or x.stride(rank - 1) == 1
+    if _pads(conv) or not is_contiguous or depth_loops(left) is None:
+        before = (0, *(window.before for window in conv.windows), 0)
+        space = (dims.maximum(window.reach + window.before, 0) for window in conv.windows)
+        x = schedule.store(x.padded(before, (x.shape[0], *space, x.shape[-1])), order, F32)
+        left = _windows(x, conv, depth_order, shift=before[1:-1])
+
+    each = filters // groups
+    weights = conv.weights.reshaped(groups, each, *taps, channels)
+    weights = weights.transposed(0, *(2 + axis for axis in depth_order), 1)
+    tile = best_tile(machine, each)
+    right = packed(
+        schedule, weights.reshaped(groups, dims.product(taps) * channels, each), tile.columns
+    )
+    result = conv.result.viewed(
+        lambda y: y.reshaped(left.shape[1], groups, each).transposed(1, 0, 2)
+    )
+    schedule.add(DirectConvolution(result, left, right, tile))
+
+
+def _pads(conv: Convolution) -> bool:
+    return not all(
+        dims.at_most(window.before, 0) and dims.at_most(window.reach, size)
+        for window, size in zip(conv.windows, conv.x.shape[1:-1], strict=True)
+    )
+
+
+def _windows(
+    x: Lazy, conv: Convolution, depth_order: Sequence[int], shift: Sequence[Dim] | None = None
+) -> Lazy:
+    """x as [group, pixel, *depth]. The depth is the taps and the channel, in the given order."""
+    sizes, pixels = conv.weights.shape[1:], conv.result.shape[:-1]
+
+    def source(at: Position) -> list[Dim]:
+        group, row, *depth = at
+        image, *pixel = unflatten(row, pixels)
+        *tap, channel = (depth[depth_order.index(axis)] for axis in range(len(sizes)))
+        space = under_window(conv.windows, pixel, tap)
+        moved = [a + b for a, b in zip(space, shift, strict=True)] if shift else space
+        return [image, *moved, group * sizes[-1] + channel]
+
+    return x.view((conv.groups, dims.product(pixels), *(sizes[n] for n in depth_order)), source)

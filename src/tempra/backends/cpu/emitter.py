@@ -1,0 +1,235 @@
+"""Scalar expressions as vector code. An expression is a vector where it depends on a `Lane`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from tempra.backends.cpu import access, functions
+from tempra.backends.cpu.access import Place
+from tempra.backends.cpu.casts import cast, element_of, stored_element_of
+from tempra.backends.cpu.indices import Indexer, Lane, is_bound, lane_among
+from tempra.backends.cpu.ir import Value, Variable, constant
+from tempra.backends.cpu.machines import Machine
+from tempra.graph import dims, scalar
+from tempra.graph.buffer import Buffer, Role
+from tempra.graph.dims import Atom, Dim
+from tempra.graph.dtypes import BOOL, F16, F32, DType
+from tempra.graph.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Reduce, Scalar
+from tempra.plan.program import STATUS
+
+WORKSPACE = Value("%workspace", "ptr")
+_LINE = 16  # floats in a cache line
+MOST_UNROLLED = 9  # the taps of a 3 by 3 window, whose offsets then become constants
+_CHAINS = 4  # vectors that a reduction keeps apart, so that it does not wait on each addition
+_RUN = 1024  # additions into one partial sum, which bounds the growth of rounding errors
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(Scalar):
+    """A register, as part of an expression."""
+
+    value: Value
+    lane: Lane | None
+
+    @cached_property
+    def variables(self) -> frozenset[Atom]:
+        return frozenset({self.lane} if self.lane else ())
+
+
+def computed(value: Value, position: Dim = 0, dtype: DType = F32) -> Scalar:
+    """`value`, whose lanes are those of `position`."""
+    return Computed(dtype, value, lane_among(dims.variables(position)))
+
+
+class Emitter(Indexer):
+    """Equal expressions are computed once in a block, so no block may read what it later writes."""
+
+    def __init__(self, machine: Machine, faults: list[Fault]) -> None:
+        super().__init__(machine)
+        self.faults = faults  # of the whole program
+        self.fuses = False  # whether a product and a sum may be rounded just once
+        self.scratch_size: Dim = _LINE  # in floats; the first line is for `Routine.unless_done`
+        self._scratch: dict[Buffer, Dim] = {}
+
+    def value(self, expression: Scalar) -> Value:
+        if expression not in self.known:
+            self.known[expression] = self._evaluate(expression)
+        return self.known[expression]
+
+    def atom(self, atom: Atom) -> Value:
+        return self.value(atom.scalar) if isinstance(atom, Indirect) else super().atom(atom)
+
+    def hoist(self, expression: Scalar) -> None:
+        """Compute the reductions that the loops still to come would repeat. LLVM moves the rest."""
+        for part in scalar.walk(expression):
+            if isinstance(part, Reduce) and all(map(is_bound, scalar.free_axes(part))):
+                self.value(part)
+
+    # Memory
+
+    def scratch(self, size: Dim) -> Buffer:
+        """Floats of the thread's own, which last until the step is over."""
+        buffer = Buffer(Role.STATE, f"scratch{len(self._scratch)}", F32, size)
+        self._scratch[buffer] = self.scratch_size
+        self.scratch_size += dims.ceildiv(size, _LINE) * _LINE
+        return buffer
+
+    def address(self, buffer: Buffer, offset: Dim) -> Value:
+        base = WORKSPACE if buffer in self._scratch else self.parameter(buffer)
+        offset += self._scratch.get(buffer, 0)
+        fixed = sum(factor for monomial, factor in dims.terms(offset) if not monomial)
+        element = stored_element_of(buffer.dtype)
+        return self.advanced(
+            self.advanced(base, self.index(offset - fixed), element), fixed, element
+        )
+
+    def store(self, buffer: Buffer, offset: Dim, expression: Scalar) -> None:
+        lane = lane_among(dims.variables(offset) | expression.variables)
+        value = self.value(expression)
+        if buffer.dtype == BOOL:
+            value = self.convert("zext", value, "i8")
+        access.store(self, self._place(buffer, offset, lane), value, self.live_mask(lane))
+
+    def _load(self, load: Load) -> Value:
+        mask = None if load.mask is scalar.TRUE else self.value(load.mask)
+        lane = lane_among((load if mask and mask.lanes > 1 else load.position).variables)
+        place = self._place(load.buffer, load.offset, lane)
+        value = access.load(self, place, self._both(mask, self.live_mask(lane)))
+        return self.compare("ne", value, 0) if load.dtype == BOOL else value
+
+    def _place(self, buffer: Buffer, offset: Dim, lane: Lane | None) -> Place:
+        element = stored_element_of(buffer.dtype)
+        if lane is None:
+            return Place(self.address(buffer, offset), element, 1)
+        varying = dims.total(
+            dims.product([factor, *(atom.dim for atom in monomial)])
+            for monomial, factor in dims.terms(offset)
+            if any(lane in atom.variables for atom in monomial)
+        )
+        offsets = None if varying is lane.dim else self.splat(self.index(varying), lane.extent)
+        return Place(self.address(buffer, offset - varying), element, lane.extent, offsets)
+
+    def _both(self, a: Value | None, b: Value | None) -> Value | None:
+        return self.binary("and", a, b) if a and b else a or b
+
+    # Expressions
+
+    def _evaluate(self, expression: Scalar) -> Value:
+        match expression:
+            case Computed(value=value):
+                return value
+            case Const(dtype=dtype, array=array):
+                number = array.view("i2") if dtype == F16 else array
+                return constant(number.item(), element_of(dtype))
+            case Index(dim=dim):
+                return self.index(dim)
+            case Load():
+                return self._load(expression)
+            case Check():
+                return self._check(expression)
+            case Reduce():
+                return self._reduce(expression)
+            case Apply(function="lt", arguments=(Index(dim=a), Index(dim=b))):
+                return self.is_less(a, b)
+            case Apply(function="cast", arguments=(x,)):
+                return cast(self, self.value(x), x.dtype, expression.dtype)
+        assert isinstance(expression, Apply), expression
+        operands = [self.value(argument) for argument in expression.arguments]
+        dtype = expression.arguments[-1].dtype
+        return functions.apply(self, expression.function, dtype, operands, fuses=self.fuses)
+
+    def _check(self, check: Check) -> Value:
+        """The first failure of a run writes the status. The kernel goes on with a safe value."""
+        if check.fault not in self.faults:
+            self.faults.append(check.fault)
+        code = self.parameter(self.faults.index(check.fault) + 1)
+        value, failed = self.value(check.value), self.value(check.failed)
+        if live := self.live_mask(lane_among(check.variables)):
+            failed = self.binary("and", failed, live)
+        lanes = max(value.lanes, failed.lanes, 2)
+        flags = self.compute(f"bitcast {self.splat(failed, lanes)} to i{lanes}", f"i{lanes}")
+        with self.when(self.compare("ne", flags, 0)):
+            status = self.parameter(STATUS)
+            swap = self.compute(f"cmpxchg {status}, i64 0, {code} monotonic monotonic", "{i64, i1}")
+            with self.when(self.compute(f"extractvalue {swap}, 1", "i1")):
+                first = self.compute(f"call {flags.type} @llvm.cttz({flags}, i1 0)", flags.element)
+                values = self.splat(cast(self, value, check.dtype, STATUS.dtype), lanes)
+                culprit = self.compute(f"extractelement {values}, {first}", "i64")
+                self.write(self.address(STATUS, 1), culprit)
+        return value
+
+    # Reductions
+
+    def _reduce(self, reduction: Reduce) -> Value:
+        function, dtype, extent = reduction.function, reduction.dtype, reduction.axis.extent
+
+        def element(at: Dim) -> Scalar:
+            return scalar.substitute(reduction.body, {reduction.axis: at})
+
+        self.hoist(reduction.body)
+        lane = lane_among(reduction.variables)
+        total = _Total(self, function, dtype, lane.extent if lane else 1)
+        if isinstance(extent, int) and extent <= MOST_UNROLLED:
+            for at in range(extent):
+                total.include(self.value(element(at)))
+        elif lane:
+            total.include_each(extent, lambda at: self.value(element(at)))
+        else:
+            return self.fold(function, dtype, extent, element)
+        return total.variable.get()
+
+    def fold(
+        self, function: str, dtype: DType, extent: Dim, element: Callable[[Dim], Scalar]
+    ) -> Value:
+        """Combine `element` at each position along an axis into one scalar, by vectors."""
+        lanes = self.machine.lanes
+        width = _CHAINS * lanes
+        total = _Total(self, function, dtype, lanes)
+        if extent // width != 0:
+            wide = _Total(self, function, dtype, width)
+            wide.include_each(
+                extent // width, lambda n: self.value(element(n * width + self.lanes(width=width)))
+            )
+            total.include(wide.narrowed(lanes))
+        for at in self.vectors(extent % width):
+            value = self.value(element(extent // width * width + at))
+            live = self.live_mask(lane_among(dims.variables(at)))
+            total.include(self.select(live, value, total.nothing) if live else value)
+        return total.narrowed(1)
+
+
+class _Total:
+    """The running result of a reduction, in each lane."""
+
+    def __init__(self, emitter: Emitter, function: str, dtype: DType, lanes: int) -> None:
+        self.emitter, self.function, self.dtype = emitter, function, dtype
+        self.nothing = emitter.value(scalar.identity(function, dtype))
+        self.variable: Variable = emitter.variable(emitter.splat(self.nothing, lanes))
+
+    def include(self, value: Value) -> None:
+        self.variable.set(self._combined([self.variable.get(), value]))
+
+    def include_each(self, count: Dim, value: Callable[[Dim], Value]) -> None:
+        f = self.emitter
+        if (self.function, self.dtype) != ("add", F32) or dims.at_most(count, _RUN):
+            for at in f.loop(count):
+                self.include(value(at))
+            return
+        for start in f.loop(count, step=_RUN):
+            run = _Total(f, self.function, self.dtype, self.variable.lanes)
+            for at in f.loop(dims.minimum(start + _RUN, count), start):
+                run.include(value(at))
+            self.include(run.variable.get())
+
+    def narrowed(self, lanes: int) -> Value:
+        value = self.variable.get()
+        while value.lanes > lanes:
+            half = value.lanes // 2
+            halves = (range(half), range(half, value.lanes))
+            value = self._combined([self.emitter.shuffle(value, picks) for picks in halves])
+        return value
+
+    def _combined(self, values: list[Value]) -> Value:
+        return functions.apply(self.emitter, self.function, self.dtype, values)

@@ -1,0 +1,236 @@
+"""LLVM IR, written as text: typed values, instructions and structured control flow."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tempra.backends.cpu.machines import Machine
+
+BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A register or a constant. With one lane it is a scalar."""
+
+    name: str
+    element: str
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return type_of(self.element, self.lanes)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+Operand: TypeAlias = "Value | float"
+
+
+def type_of(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def constant(number: float, element: str) -> Value:
+    if element not in ("float", "double"):
+        return Value(str(int(number)), element)
+    if element == "float":  # written as the double of the same value
+        (number,) = struct.unpack("f", struct.pack("f", number))
+    return Value(f"0x{struct.pack('>d', number).hex()}", element)
+
+
+def integers(numbers: Sequence[int], element: str) -> Value:
+    return Value(f"<{_listed(constant(n, element) for n in numbers)}>", element, len(numbers))
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A stack slot, which LLVM turns into a register."""
+
+    builder: Builder
+    slot: Value
+    element: str
+    lanes: int
+
+    def get(self) -> Value:
+        return self.builder.read(self.slot, self.element, self.lanes)
+
+    def set(self, value: Value) -> None:
+        self.builder.write(self.slot, self.builder.splat(value, self.lanes))
+
+
+class Builder:
+    """The body of one function. Numbers and scalars stretch to fit the vectors beside them."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.declarations: dict[str, None] = {}
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def definition(self, signature: str, parameters: Iterable[object], attributes: str = "") -> str:
+        header = f"define {signature}({_listed(parameters)}) nounwind {attributes} {{"
+        return "\n".join([header, *self._slots, *self._lines, "ret void", "}", ""])
+
+    def fresh(self, element: str, lanes: int = 1) -> Value:
+        return Value(f"%v{next(self._numbers)}", element, lanes)
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def compute(self, instruction: str, element: str, lanes: int = 1) -> Value:
+        result = self.fresh(element, lanes)
+        self.do(f"{result.name} = {instruction}")
+        return result
+
+    # Arithmetic
+
+    def matched(self, *operands: Operand) -> list[Value]:
+        values = [x for x in operands if isinstance(x, Value)]
+        element, lanes = values[0].element, max(value.lanes for value in values)
+        typed = (x if isinstance(x, Value) else constant(x, element) for x in operands)
+        return [self.splat(x, lanes) for x in typed]
+
+    def binary(self, operation: str, a: Operand, b: Operand) -> Value:
+        x, y = self.matched(a, b)
+        return self.compute(f"{operation} {x}, {y.name}", x.element, x.lanes)
+
+    def compare(self, predicate: str, a: Operand, b: Operand) -> Value:
+        x, y = self.matched(a, b)
+        kind = "fcmp" if x.element in ("float", "double") else "icmp"
+        return self.compute(f"{kind} {predicate} {x}, {y.name}", "i1", x.lanes)
+
+    def select(self, condition: Value, a: Operand, b: Operand) -> Value:
+        x, y = (self.splat(value, condition.lanes) for value in self.matched(a, b))
+        return self.compute(f"select {condition}, {x}, {y}", x.element, x.lanes)
+
+    def convert(self, operation: str, x: Value, element: str) -> Value:
+        if x.element == element:
+            return x
+        return self.compute(f"{operation} {x} to {type_of(element, x.lanes)}", element, x.lanes)
+
+    def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """An intrinsic whose operands and result are all of one type."""
+        values = self.matched(*operands)
+        first = values[0]
+        call = f"call {first.type} @llvm.{name}({_listed(values)})"
+        return self.compute(call, first.element, first.lanes)
+
+    def external(self, name: str, result: str, *arguments: Value) -> Value:
+        """Call a function of the process, such as one of the C library's."""
+        self.declarations[f"declare {result} @{name}({_listed(a.type for a in arguments)})"] = None
+        call = f"call {result} @{name}({_listed(arguments)})"
+        if result != "void":
+            return self.compute(call, result)
+        self.do(call)
+        return Value("poison", result)
+
+    # Vectors
+
+    def splat(self, x: Value, lanes: int) -> Value:
+        if x.lanes >= lanes:
+            return x
+        if x.is_constant:
+            return Value(f"splat ({x})", x.element, lanes)
+        single = f"insertelement {type_of(x.element, lanes)} poison, {x}, i32 0"
+        return self.shuffle(self.compute(single, x.element, lanes), [0] * lanes)
+
+    def shuffle(self, x: Value, picks: Sequence[int]) -> Value:
+        if len(picks) == 1:
+            return self.lane(x, picks[0])
+        instruction = f"shufflevector {x}, {x.type} poison, {integers(picks, 'i32')}"
+        return self.compute(instruction, x.element, len(picks))
+
+    def lane(self, x: Value, number: int) -> Value:
+        return x if x.lanes == 1 else self.compute(f"extractelement {x}, i32 {number}", x.element)
+
+    def lanewise(self, function: Callable[..., Value], *operands: Value) -> Value:
+        """Apply a function of scalars to each lane in turn."""
+        lanes = max(x.lanes for x in operands)
+        parts = [function(*(self.lane(x, n) for x in operands)) for n in range(lanes)]
+        if lanes == 1:
+            return parts[0]
+        result = Value("poison", parts[0].element, lanes)
+        for n, part in enumerate(parts):
+            result = self.compute(f"insertelement {result}, {part}, i32 {n}", part.element, lanes)
+        return result
+
+    # Memory
+
+    def advanced(self, pointer: Value, count: Value | int, element: str = "float") -> Value:
+        step = constant(count, "i64") if isinstance(count, int) else count
+        if step.name == "0":
+            return pointer
+        instruction = f"getelementptr {element}, {pointer}, {step}"
+        return self.compute(instruction, "ptr", max(pointer.lanes, step.lanes))
+
+    def read(self, pointer: Value, element: str, lanes: int = 1) -> Value:
+        instruction = f"load {type_of(element, lanes)}, {pointer}, align {BYTES.get(element, 1)}"
+        return self.compute(instruction, element, lanes)
+
+    def write(self, pointer: Value, value: Value) -> None:
+        self.do(f"store {value}, {pointer}, align {BYTES.get(value.element, 1)}")
+
+    def prefetch(self, pointer: Value) -> None:
+        """Ask for a line in the second-level cache. Any address is safe."""
+        self.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 2, i32 1)")
+
+    def variable(self, initial: Value) -> Variable:
+        slot = self.fresh("ptr")
+        self._slots.append(f"{slot.name} = alloca {initial.type}")
+        variable = Variable(self, slot, initial.element, initial.lanes)
+        variable.set(initial)
+        return variable
+
+    # Control flow. A generator stands for a loop: the body of the `for` over it is the loop's.
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        inside, after = self._label(), self._label()
+        self.do(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
+        yield
+        self.do(f"br label %{after}\n{after}:")
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """Both sides of a branch: the first runs where the condition holds."""
+        then, otherwise, after = self._label(), self._label(), self._label()
+        self.do(f"br {condition}, label %{then}, label %{otherwise}\n{then}:")
+        yield True
+        self.do(f"br label %{after}\n{otherwise}:")
+        yield False
+        self.do(f"br label %{after}\n{after}:")
+
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        head = self._label()
+        self.do(f"br label %{head}\n{head}:")
+        with self.when(condition()):
+            yield
+            self.do(f"br label %{head}\n{self._label()}:")
+
+    def count(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+        counter = self.variable(start)
+        for _ in self.repeat(lambda: self.compare("slt", counter.get(), stop)):
+            current = counter.get()
+            yield current
+            counter.set(self.binary("add nsw", current, step))
+
+    def leave(self) -> None:
+        self.do(f"ret void\n{self._label()}:")
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))

@@ -1,0 +1,70 @@
+"""The processors that code is generated for."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass, replace
+
+import llvmlite.binding as llvm
+
+from tempra.errors import DeviceError, InputError, choose_from
+from tempra.plan.program import Target
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What decides the shape of the code, and the instructions that it may use."""
+
+    lanes: int  # floats in a vector register
+    tiles: tuple[tuple[int, int], ...]  # the register tiles of products, as rows by vectors
+    cache: int  # bytes of private cache that a core can be counted on to have
+    features: tuple[str, ...]  # by LLVM's names
+
+    @property
+    def is_arm(self) -> bool:
+        return "neon" in self.features
+
+    @property
+    def converts_halves(self) -> bool:
+        return self.is_arm or "f16c" in self.features
+
+
+_SSE4 = ("sse4.2", "popcnt")
+_AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+
+# Best first. A tile's sums, one row of the right operand and one element of the left must fit the
+# registers: there are 32 with AVX-512 and NEON, and otherwise 16. Without FMA, products need one.
+MACHINES = {
+    "avx512": Machine(16, ((6, 4), (8, 3), (8, 2)), 2**20, _AVX512),
+    "avx2": Machine(8, ((4, 3), (6, 2)), 2**19, _AVX2),
+    "sse4": Machine(4, ((4, 2),), 2**18, _SSE4),
+    "neon": Machine(4, ((4, 4), (6, 3), (8, 2)), 2**19, ("neon",)),
+}
+
+
+def find_target(name: str | None) -> Target:
+    """The target of that name, or else the best one for this host."""
+    if name is None:
+        name = _best_here()
+    if name not in MACHINES:
+        raise InputError(f"there is no CPU target {name!r}", hint=choose_from(name, MACHINES))
+    return Target("cpu", name, MACHINES[name].features)
+
+
+def machine_of(target: Target) -> Machine:
+    """The name gives the shapes and the features give the instructions, so tests can mix them."""
+    return replace(MACHINES[target.name], features=target.features)
+
+
+def _best_here() -> str:
+    if platform.machine() in ("aarch64", "arm64"):
+        return "neon"
+    present = llvm.get_host_cpu_features()
+    for name, machine in MACHINES.items():
+        if all(present.get(feature) for feature in machine.features):
+            return name
+    raise DeviceError(
+        f"Tempra cannot generate code for this {platform.machine()} processor",
+        hint="it needs x86-64 with SSE4.2, or 64-bit ARM",
+    )

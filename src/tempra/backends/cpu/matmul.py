@@ -1,0 +1,105 @@
+"""Matrix products, and everything that can be seen as one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tempra.backends.cpu.loops import Loops
+from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.operands import depth_loops, finished, packed, rows_in_place, start_of
+from tempra.backends.cpu.routine import Routine, Task
+from tempra.backends.cpu.tiles import Left, RowBlocks, Rows, Tile, best_tile, multiply
+from tempra.graph import dims, scalar
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import F32
+from tempra.lowering.kernels import TOTAL, Matmul, Store
+from tempra.lowering.lazy import Lazy, position_in
+from tempra.lowering.schedule import Schedule
+
+_CHEAP = 8  # the cost up to which each thread computes the rows that it needs of an operand
+_SHALLOW = 16  # the depth up to which a strided operand still stays in the first-level cache
+_SMALL_BLOCK_BYTES = 2**14
+
+
+@dataclass(frozen=True)
+class TiledProduct(Task):
+    """result[b, m, n] = epilogue(sum(left[b, m, *k] * right[b, n // columns, k, n % columns])).
+
+    An item of work is a block of rows by one panel. The block stays in the cache while the panels
+    stream past it. A `staged` left operand is a formula, computed a block at a time into scratch.
+    """
+
+    kind = "matmul"
+
+    left: Lazy
+    right: Lazy
+    tile: Tile
+    staged: bool = False
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.left, self.right
+
+    def emit(self, f: Routine) -> None:
+        (count, total, columns), tile = self.result.shape, self.tile
+        blocks = RowBlocks(total, self._most_rows(f.machine), tile)
+        cycles = blocks.height * (tile.cycles(self.right.shape[2]) + self.result.values.cost + 2)
+        for (b, number), start, stop in f.share(
+            (count, blocks.count), tile.panels(columns), cycles
+        ):
+            self.emit_block(f, b, blocks.block(f, number), start, stop)
+
+    def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
+        """The panels from `start` to `stop`, or to the end, for one block of rows."""
+        left = self._stage(f, b, rows) if self.staged else rows_in_place(self.left, b, rows.first)
+        prefetches = not self._fits_cache(f.machine)
+        for panel, width in f.pieces(self.result.shape[2], self.tile.columns, start, stop):
+            right = f.address(*start_of(self.right, (b, panel)))
+            for row, column, total in multiply(f, left, rows, right, width, prefetches=prefetches):
+                position = b, rows.first + row, panel * self.tile.columns + column
+                f.store(*finished(self.result, position, total))
+
+    def _stage(self, f: Routine, b: Dim, rows: Rows) -> Left:
+        _, total, depth = self.left.shape
+        stride = dims.ceildiv(depth, f.machine.lanes) * f.machine.lanes
+        block = f.scratch(rows.among.most * stride)
+        with f.unless_done(b * total + rows.first):
+            for row in f.loop(rows.count):
+                for k in f.vectors(depth):
+                    f.store(block, row * stride + k, self.left[b, rows.first + row, k])
+        return Left(block, lambda row: row * stride, ((depth, 1),))
+
+    def _fits_cache(self, machine: Machine) -> bool:
+        """Whether the weights stay in the private cache from one block to the next."""
+        return 4 * dims.typical(dims.product(self.right.shape[1:])) <= machine.cache // 4
+
+    def _most_rows(self, machine: Machine) -> int:
+        row_bytes = 4 * max(dims.typical(self.right.shape[2]), 1)
+        if self._fits_cache(machine):  # then the block can stay in the first-level cache
+            rows = min(max(_SMALL_BLOCK_BYTES // row_bytes, 24), 48)
+        else:  # at least enough rows to pay for fetching the weights again
+            rows = min(max(machine.cache // row_bytes, 128), 256)
+        return -(-rows // self.tile.rows) * self.tile.rows
+
+
+def add_matmul(schedule: Schedule, machine: Machine, matmul: Matmul) -> None:
+    a, b = matmul.a, matmul.b
+    _, rows, columns = matmul.result.shape
+    if a.reductions or a.cost > _CHEAP:
+        a = schedule.store(a, range(3), F32)
+    # Packing pays only if each weight is used again, and tiles only if there are columns to fill.
+    if columns == 1 or (rows == 1 and not b.is_constant):
+        schedule.add(_as_reduction(matmul.result, a, schedule.store(b) if b.reductions else b))
+        return
+    depth = depth_loops(a)
+    in_place = depth is not None and (depth[0][1] == 1 or dims.at_most(a.shape[2], _SHALLOW))
+    tile = best_tile(machine, columns)
+    right = packed(schedule, b, tile.columns)
+    schedule.add(TiledProduct(matmul.result, a, right, tile, staged=not in_place))
+
+
+def _as_reduction(result: Store, a: Lazy, b: Lazy) -> Loops:
+    batch, row, column = position_in(result.shape)
+    total = scalar.reduce("add", a.shape[2], lambda k: a[batch, row, k] * b[batch, k, column])
+    value = scalar.replace(result.values.value, {TOTAL: total})
+    return Loops(replace(result, values=replace(result.values, value=value)))

@@ -1,0 +1,230 @@
+"""3 by 3 convolution by Winograd's minimal filtering, F(4x4, 3x3) or F(2x2, 3x3).
+
+A patch of n by n outputs is At [(G w Gt) * (Bt x B)] A, summed over channels: (n + 2)**2 products
+where direct convolution takes 9 n**2. One kernel transforms the input. Another does a matrix
+product for each point of the patch, and transforms the sums while they are still in the cache.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.operands import finished, packed, rows_in_place, start_of
+from tempra.backends.cpu.routine import Routine, Task
+from tempra.backends.cpu.tiles import RowBlocks, Tile, best_tile, multiply
+from tempra.graph import dims, scalar
+from tempra.graph.buffer import Buffer
+from tempra.graph.dims import Dim, Shape
+from tempra.graph.dtypes import F32
+from tempra.graph.scalar import Scalar
+from tempra.lowering.kernels import Convolution, Store
+from tempra.lowering.lazy import Lazy, position_in, stored_in, unflatten
+from tempra.lowering.schedule import Schedule
+
+Line = Sequence[Scalar]
+
+_FILTERS = {  # G, for the points 0, 1, -1, then 2, -2, and infinity
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+_LEAST_CHANNELS = 16
+_MOST_PATCHES = 32  # in a block, whose sums for every point must stay in the private cache
+_SKEW = 16  # floats between patches, so that a tile's rows fall into different cache sets
+
+# For choosing a size, in the time of one vector FMA:
+_TRANSFORM_COST = 8  # one point of one vector, on the way in or out
+_FETCH_COST = 10  # one vector of weights from memory, which overlaps with the products
+
+
+def _inputs(x: Line) -> Line:
+    """Bt x."""
+    if len(x) == 4:
+        return x[0] - x[2], x[1] + x[2], x[2] - x[1], x[3] - x[1]
+    even, odd = x[4] - x[2] * 4, x[3] - x[1] * 4
+    near, far = x[4] - x[2], x[3] - x[1]
+    first, last = (x[0] - x[2]) * 4 + near, x[5] - x[3] - far * 4
+    return first, even + odd, even - odd, near + far * 2, near - far * 2, last
+
+
+def _outputs(m: Line) -> Line:
+    """At m."""
+    plus, minus = m[1] + m[2], m[1] - m[2]
+    if len(m) == 4:
+        return m[0] + plus, minus + m[3]
+    far_plus, far_minus = m[3] + m[4], m[3] - m[4]
+    return (
+        m[0] + plus + far_plus,
+        minus + far_minus * 2,
+        plus + far_plus * 4,
+        minus + far_minus * 8 + m[5],
+    )
+
+
+def _both_ways(
+    f: Routine, transform: Callable[[Line], Line], side: int, element: Callable[[int, int], Scalar]
+) -> list[Line]:
+    """Transform the columns of a square, and then its rows."""
+    columns = []
+    for x in range(side):
+        columns.append(transform([element(y, x) for y in range(side)]))
+        for value in columns[-1]:  # now, while its operands are in registers
+            f.value(value)
+    return [transform(row) for row in zip(*columns, strict=True)]
+
+
+@dataclass(frozen=True)
+class WinogradInput(Task):
+    """result[patch, point, c] = (Bt x B)[point], where x already has its padding as a formula."""
+
+    kind = "winograd input"
+
+    x: Lazy
+    size: int
+    grid: Shape  # of patches: images, rows and columns
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return (self.x,)
+
+    def emit(self, f: Routine) -> None:
+        _, points, channels = self.result.shape
+        vectors = dims.ceildiv(channels, f.machine.lanes)
+        for (patch,), start, stop in f.share(self.result.shape[:1], vectors, 4 * points):
+            corner = tuple(map(f.let, unflatten(patch, self.grid)))
+            for channel in f.vectors(channels, start, stop):
+                self._emit_patch(f, patch, corner, channel)
+
+    def _emit_patch(self, f: Routine, patch: Dim, corner: Shape, channel: Dim) -> None:
+        (image, row, column), size = corner, self.size
+
+        def element(y: int, x: int) -> Scalar:
+            return self.x[image, row * size + y, column * size + x, channel]
+
+        for point, value in enumerate(itertools.chain(*_both_ways(f, _inputs, size + 2, element))):
+            f.store(self.result.buffer, self.result.at((patch, point, channel))[0], value)
+
+
+@dataclass(frozen=True)
+class WinogradProduct(Task):
+    """The convolution's result from left[point, patch, c] and right[panel, point, c, column]."""
+
+    kind = "winograd"
+
+    left: Lazy
+    right: Lazy
+    tile: Tile
+    size: int
+    grid: Shape
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.left, self.right
+
+    def emit(self, f: Routine) -> None:
+        (points, patches, channels), filters, tile = (
+            self.left.shape,
+            self.result.shape[3],
+            self.tile,
+        )
+        blocks = RowBlocks(patches, _MOST_PATCHES // tile.rows * tile.rows, tile)
+        stride = points * tile.columns + _SKEW
+        sums = f.scratch(blocks.most * stride)
+        cycles = blocks.height * points * tile.cycles(channels)
+        for (number,), start, stop in f.share((blocks.count,), tile.panels(filters), cycles):
+            rows = blocks.block(f, number)
+            for panel, width in f.pieces(filters, tile.columns, start, stop):
+                whole = dims.ceildiv(width, tile.lanes) * tile.lanes
+                for point in f.loop(points):
+                    left = rows_in_place(self.left, point, rows.first)
+                    right = f.address(*start_of(self.right, (panel, point)))
+                    for row, column, total in multiply(
+                        f, left, rows, right, whole, prefetches=True
+                    ):
+                        f.store(sums, row * stride + point * tile.columns + column, total)
+                for row in f.loop(rows.count):
+                    corner = tuple(map(f.let, unflatten(rows.first + row, self.grid)))
+                    for column in f.vectors(width):
+                        offset = row * stride + column
+                        self._emit_patch(f, sums, offset, corner, panel * tile.columns + column)
+
+    def _emit_patch(self, f: Routine, sums: Buffer, offset: Dim, corner: Shape, k: Dim) -> None:
+        (image, row, column), size = corner, self.size
+        _, height, width, _ = self.result.shape
+
+        def element(y: int, x: int) -> Scalar:
+            return scalar.load(sums, offset + (y * (size + 2) + x) * self.tile.columns)
+
+        def inside(patch: Dim, step: int, extent: Dim) -> Scalar:
+            is_whole = step == 0 or extent % size == 0
+            return scalar.TRUE if is_whole else scalar.less(patch * size + step, extent)
+
+        for y, totals in enumerate(_both_ways(f, _outputs, size + 2, element)):
+            with f.when(f.value(inside(row, y, height))):
+                for x, total in enumerate(totals):
+                    with f.when(f.value(inside(column, x, width))):
+                        position = image, row * size + y, column * size + x, k
+                        f.store(*finished(self.result, position, total))
+
+
+def winograd_size(conv: Convolution) -> int | None:
+    """The side of the patches that should be quickest, unless direct convolution is."""
+    filters, *taps, channels = map(dims.typical, conv.weights.shape)
+    is_plain = all(window.stride == window.dilation == 1 for window in conv.windows)
+    if (
+        taps != [3, 3]
+        or not is_plain
+        or conv.groups > 1
+        or min(filters, channels) < _LEAST_CHANNELS
+    ):
+        return None
+    if not conv.weights.is_constant or conv.runs_at_load:
+        return None
+
+    def cost(size: int | None) -> float:
+        patches = dims.typical(dims.product(_grid(conv, size or 1)))
+        points = (size + 2) ** 2 if size else 9
+        transforms = _TRANSFORM_COST * patches * (channels + filters) if size else 0
+        return points * (max(patches, _FETCH_COST) * channels * filters + transforms)
+
+    return min((None, *_FILTERS), key=cost)
+
+
+def add_winograd(schedule: Schedule, machine: Machine, conv: Convolution, size: int) -> None:
+    x, (filters, _, _, channels) = conv.x, conv.weights.shape
+    if x.stride(3) != 1:
+        x = schedule.store(x, range(4), F32)
+    grid, points = _grid(conv, size), (size + 2) ** 2
+    before = (0, *(window.before for window in conv.windows), 0)
+    x = x.padded(before, (grid[0], grid[1] * size + 2, grid[2] * size + 2, channels))
+
+    shape = (dims.product(grid), points, channels)
+    strides = (points * channels + _SKEW, channels, 1)
+    buffer = schedule.buffer(F32, shape[0] * strides[0])
+    nothing = Lazy(shape, scalar.const(0, F32), F32)
+    schedule.add(WinogradInput(Store.strided(buffer, strides, nothing), x, size, grid))
+
+    tile = best_tile(machine, filters)
+    left = stored_in(buffer, shape, strides).transposed(1, 0, 2)
+    right = _transformed_weights(schedule, conv.weights, size, tile)
+    schedule.add(WinogradProduct(conv.result, left, right, tile, size, grid))
+
+
+def _grid(conv: Convolution, size: int) -> Shape:
+    images, height, width, _ = conv.result.shape
+    return images, dims.ceildiv(height, size), dims.ceildiv(width, size)
+
+
+def _transformed_weights(schedule: Schedule, weights: Lazy, size: int, tile: Tile) -> Lazy:
+    """G w Gt as [panel, point, c, column]. Packing comes first, so that this reads in order."""
+    filters, _, _, channels = weights.shape
+    w = packed(schedule, weights.reshaped(filters, 9 * channels).transposed(1, 0), tile.columns)
+    factors = schedule.literal(np.kron(_FILTERS[size], _FILTERS[size]).astype(F32))
+    shape = (w.shape[0], factors.shape[0], channels, tile.columns)
+    panel, point, c, column = position_in(shape)
+    terms = [factors[point, tap] * w[panel, tap * channels + c, column] for tap in range(9)]
+    return schedule.store(replace(w, shape=shape, value=sum(terms[1:], terms[0])), range(4))

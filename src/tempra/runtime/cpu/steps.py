@@ -1,0 +1,58 @@
+"""Steps bound to linked code. Their arguments are cells of one table, which each shape fills in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tempra.graph.buffer import Buffer
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import Array
+from tempra.plan.program import Launch, Step, TensorMap
+from tempra.runtime.cpu.library import Library
+from tempra.runtime.cpu.memory import address_of
+from tempra.runtime.cpu.team import Crew, Job
+from tempra.runtime.shapes import Sizes
+
+
+class LinkedSteps:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        library: Library,
+        constants: Mapping[Buffer, Array],
+        leading: Sequence[Buffer] = (),
+    ) -> None:
+        """The addresses of the `leading` buffers take the first cells, and are left to the caller."""
+        self._steps, self._library = steps, library
+        self._numbers: dict[Buffer | TensorMap | Dim, int] = {b: n for n, b in enumerate(leading)}
+        self._picks = {id(x): self._pick(x) for step in steps for x in step.launches}
+        self._cells = np.zeros(len(self._numbers), np.int64)
+        self._sizes: list[tuple[int, Dim]] = []
+        self._constants: list[Array] = []
+        for argument, number in list(self._numbers.items())[len(leading) :]:
+            assert not isinstance(argument, TensorMap)
+            if isinstance(argument, Buffer):
+                self._constants.append(constants[argument])
+                self._cells[number] = address_of(constants[argument])
+            else:
+                self._sizes.append((number, argument))
+
+    def cells(self, sizes: Sizes) -> Array:
+        cells = self._cells.copy()
+        for number, dim in self._sizes:
+            cells[number] = sizes(dim)
+        return cells
+
+    def job(self, crew: Crew, sizes: Sizes, cells: Array) -> Job:
+        launches = sizes.launches(self._steps)
+        steps = [
+            (self._library[x.function.name], address_of(self._picks[id(x)]), sizes(x.blocks))
+            for x in launches
+        ]
+        return Job(crew, steps, cells, max((sizes(x.workspace) for x in launches), default=0))
+
+    def _pick(self, launch: Launch) -> Array:
+        numbers = self._numbers
+        return np.array([numbers.setdefault(x, len(numbers)) for x in launch.arguments], np.int32)

@@ -1,0 +1,74 @@
+"""The process's thread team, whose code `backends.cpu.team` generates, and the jobs that it runs."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from tempra.graph.dtypes import Array
+from tempra.runtime.cpu.library import Library
+from tempra.runtime.cpu.memory import address_of, allocate
+from tempra.runtime.shapes import aligned
+
+_LINE_BYTES = 128
+_LEAST_BLOCKS = 8  # a smaller job is over before a worker could join it
+
+
+class Team:
+    """Workers run this code until the process ends, so it is linked once and never dropped."""
+
+    _linked: list[Team] = []  # noqa: RUF012
+
+    def __init__(self, binary: bytes) -> None:
+        self._library = Library([binary], ["tempra_run", "tempra_forget"])
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["tempra_run"])
+        os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(self._library["tempra_forget"]))
+
+    @classmethod
+    def shared(cls, binary: bytes) -> Team:
+        if not cls._linked:
+            cls._linked.append(cls(binary))
+        return cls._linked[0]  # the first wins a race
+
+
+class Crew:
+    """How many threads a caller may use, and the memory through which they work for it."""
+
+    def __init__(self, team: Team, threads: int, budget: int) -> None:
+        self.team, self.threads, self.budget = team, threads, budget
+        self.counters = allocate((2 + threads) * _LINE_BYTES, "the threads")
+        self.workspace = allocate(0, "scratch space")
+
+    def workspace_for(self, size: int) -> Array:
+        if self.workspace.size < size * self.threads:
+            self.workspace = allocate(size * self.threads, "scratch space")
+        return self.workspace
+
+
+class Job:
+    """Steps that are ready to run, each a function, the address of its picks, and its blocks."""
+
+    def __init__(
+        self, crew: Crew, steps: Sequence[tuple[int, int, int]], cells: Array, workspace: int
+    ) -> None:
+        blocks = [count for *_, count in steps]
+        shared = sum(count for count in blocks if count > 1)
+        threads = min(crew.threads, max(blocks)) if shared >= _LEAST_BLOCKS else 1
+        table, each = np.array(steps, np.int64), aligned(workspace)
+        scratch = crew.workspace_for(each)
+        words = np.array(
+            [
+                *(threads, crew.budget, address_of(table), len(steps), address_of(cells)),
+                *(address_of(scratch), each, address_of(crew.counters)),
+            ],
+            np.int64,
+        )
+        self._memory = words, table, cells, scratch, crew.counters
+        self._enter, self._address = crew.team.run, address_of(words)
+
+    def run(self) -> None:
+        """One native call, with the GIL released."""
+        self._enter(self._address)
