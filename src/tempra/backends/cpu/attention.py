@@ -10,7 +10,7 @@ from tempra.backends.cpu.approximations import normal_exp
 from tempra.backends.cpu.emitter import computed
 from tempra.backends.cpu.operands import as_view, depth_loops, finished, rows_in_place
 from tempra.backends.cpu.routine import Routine, Task
-from tempra.backends.cpu.tiles import Left, RowBlocks, Rows, Tile, best_tile, multiply
+from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim
@@ -100,8 +100,8 @@ class _Panels:
     ) -> Iterator[tuple[Dim, Dim, Scalar]]:
         f, rows = self.f, Rows(first, height, RowBlocks(queries, _QUERIES, self.tile))
         for panel, width in f.pieces(self.columns, self.tile.columns):
-            right = f.address(self.buffer, panel * self.size)
-            for row, column, total in multiply(f, left, rows, right, width, prefetches=False):
+            right = Right(f.address(self.buffer, panel * self.size), width, is_far=False)
+            for row, column, total in multiply(f, left, rows, right):
                 yield row, panel * self.tile.columns + column, total
 
 

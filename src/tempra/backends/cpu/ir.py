@@ -166,6 +166,15 @@ class Builder:
             result = self.compute(f"insertelement {result}, {part}, i32 {n}", part.element, lanes)
         return result
 
+    def settle(self, vectors: Sequence[Value]) -> None:
+        """Have these in registers before any later load is issued.
+
+        AVX2's largest tile takes every register, so a load that LLVM moved up would spill a sum.
+        """
+        if self.machine.lanes == 8 and "avx2" in self.machine.features:
+            constraints = ",".join("x" * len(vectors))
+            self.do(f'call void asm sideeffect "", "{constraints}"({_listed(vectors)})')
+
     # Memory
 
     def advanced(self, pointer: Value, count: Value | int, element: str = "float") -> Value:

@@ -8,7 +8,7 @@ from tempra.backends.cpu.loops import Loops
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import depth_loops, finished, packed, rows_in_place, start_of
 from tempra.backends.cpu.routine import Routine, Task
-from tempra.backends.cpu.tiles import Left, RowBlocks, Rows, Tile, best_tile, multiply
+from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
 from tempra.graph import dims, scalar
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import F32
@@ -52,10 +52,10 @@ class TiledProduct(Task):
     def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
         """The panels from `start` to `stop`, or to the end, for one block of rows."""
         left = self._stage(f, b, rows) if self.staged else rows_in_place(self.left, b, rows.first)
-        prefetches = not self._fits_cache(f.machine)
+        is_far = not self._fits_cache(f.machine)
         for panel, width in f.pieces(self.result.shape[2], self.tile.columns, start, stop):
-            right = f.address(*start_of(self.right, (b, panel)))
-            for row, column, total in multiply(f, left, rows, right, width, prefetches=prefetches):
+            right = Right(f.address(*start_of(self.right, (b, panel))), width, is_far)
+            for row, column, total in multiply(f, left, rows, right):
                 position = b, rows.first + row, panel * self.tile.columns + column
                 f.store(*finished(self.result, position, total))
 

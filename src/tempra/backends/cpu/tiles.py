@@ -6,9 +6,9 @@ in panels of [depth][tile.columns], so the loop over the depth reads it in order
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 from tempra.backends.cpu.emitter import Emitter, computed
 from tempra.backends.cpu.ir import Value, Variable, constant
@@ -46,7 +46,7 @@ class Tile:
 
 def best_tile(machine: Machine, columns: Dim) -> Tile:
     """The tile that issues the fewest FMAs and loads for each row."""
-    vectors = max(dims.ceildiv(dims.typical(columns), machine.lanes), 1)
+    vectors = max(-(-dims.typical(columns) // machine.lanes), 1)
 
     def instructions(shape: tuple[int, int]) -> float:
         height, width = shape
@@ -97,46 +97,84 @@ class Rows:
     among: RowBlocks
 
 
-def multiply(
-    f: Emitter, left: Left, rows: Rows, panel: Value, width: Dim, *, prefetches: bool
-) -> Iterator[tuple[Dim, Dim, Scalar]]:
-    """Multiply rows by the first `width` columns of a panel.
+@dataclass(frozen=True)
+class Right:
+    """The first `width` columns of a panel. If it `is_far`, whatever follows it is prefetched."""
 
-    Gives each vector of sums, still in its register, with its row in the block and its columns in
-    the panel. A deep panel is taken in slices that fit the cache, with partial sums between them.
-    With `prefetches`, the tiles share the work of fetching whatever follows the slice in memory.
+    start: Value
+    width: Dim
+    is_far: bool
+
+
+def multiply(f: Emitter, left: Left, rows: Rows, right: Right) -> Iterator[tuple[Dim, Dim, Scalar]]:
+    """Gives each row of sums as one wide vector, with its row in the block and its columns.
+
+    Sums pass through the first-level cache on their way to the epilogue. Otherwise the epilogue
+    competes for registers, and LLVM spills sums inside the loop over the depth. The width lets the
+    long chains of a function such as erf overlap.
     """
     tile = rows.among.tile
-    (extent, stride), *inner = left.depth
+    is_sliced = _slices(f.machine, left, tile) != 1
+    sums = f.scratch((rows.among.most if is_sliced else tile.rows) * tile.columns)
+
+    def place(top: Dim, row: Dim) -> Dim:
+        return (top * is_sliced + row) * tile.columns
+
+    width = _vectors(tile, right) * tile.lanes
+    for top, height in sum_tiles(f, left, rows, right, sums, place):
+        for row in f.loop(height):
+            total = f.value(scalar.load(sums, place(top, row) + f.lanes(width=width)))
+            column = f.lanes(right.width, width)
+            yield top + row, column, computed(total, column)
+
+
+def sum_tiles(
+    f: Emitter,
+    left: Left,
+    rows: Rows,
+    right: Right,
+    sums: Buffer,
+    place: Callable[[Dim, Dim], Dim],
+) -> Iterator[tuple[Dim, int]]:
+    """Write the sums for each row of each tile, in whole vectors, at `place(top, row)`.
+
+    Gives the top row and the height of each tile as it is finished. A deep panel is taken in slices
+    that fit the cache, and each slice adds to the sums of those before.
+    """
+    tile, ((extent, stride), *inner) = rows.among.tile, left.depth
     floats = dims.product(size for size, _ in inner) * tile.columns  # in a step of the outer loop
-    most = max(f.machine.cache // 2 // (4 * max(dims.typical(floats), 1)), 1)
-    slices = dims.maximum(dims.ceildiv(extent, most), 1)
-    unit = 1 if inner else _UNROLL
+    slices, unit = _slices(f.machine, left, tile), 1 if inner else _UNROLL
     length = extent if slices == 1 else dims.ceildiv(extent, slices * unit) * unit
-    partial = None if slices == 1 else f.scratch(rows.among.most * tile.columns)
 
     for number in f.loop(slices):
-        done = number * length
-        is_even = slices * length == extent
-        steps = length if is_even else dims.minimum(dims.maximum(extent - done, 0), length)
-        right = f.advanced(panel, f.index(done * floats))
-        ahead = (
-            _Prefetch(f, rows, f.advanced(right, f.index(steps * floats))) if prefetches else None
-        )
+        done, is_even = number * length, slices * length == extent
+        steps = f.let(length if is_even else dims.minimum(dims.maximum(extent - done, 0), length))
+        start = f.advanced(right.start, f.index(done * floats))
+        end = f.advanced(start, f.index(steps * floats))
+        ahead = _Prefetch(f, rows, end) if right.is_far else None
         for top, height in _tiles(f, rows):
-            starts = [
-                f.address(left.buffer, left.start(top + n) + done * stride) for n in range(height)
-            ]
-            vectors = dims.ceildiv(width, tile.lanes) if isinstance(width, int) else tile.vectors
-            sums = _Sums(
-                f, tile, starts, right, int(vectors), ahead if height == tile.rows else None
-            )
-            sums.add(((f.let(steps), stride), *inner))
-            totals = sums.totals()
-            if partial is None:
-                yield from _live_vectors(f, tile, top, totals, width)
-            else:
-                yield from _carried(f, tile, top, totals, width, partial, number, slices)
+            offsets = (left.start(top + row) + done * stride for row in range(height))
+            starts = [f.address(left.buffer, offset) for offset in offsets]
+            prefetch = ahead if height == tile.rows else None
+            registers = _Sums(f, tile, starts, start, _vectors(tile, right), prefetch)
+            registers.add(((steps, stride), *inner))
+            for row, vector, total in registers.totals():
+                offset = place(top, row) + vector * tile.lanes + f.lanes()
+                if slices != 1:
+                    total += scalar.load(sums, offset, scalar.less(0, number))
+                f.store(sums, offset, total)
+            with f.when(f.is_less(slices - 2, number)):
+                yield top, height
+
+
+def _slices(machine: Machine, left: Left, tile: Tile) -> Dim:
+    (extent, _), *inner = left.depth
+    step_bytes = 4 * tile.columns * dims.typical(dims.product(size for size, _ in inner))
+    return dims.maximum(dims.ceildiv(extent, max(machine.cache // 4 // step_bytes, 1)), 1)
+
+
+def _vectors(tile: Tile, right: Right) -> int:
+    return -(-right.width // tile.lanes) if isinstance(right.width, int) else tile.vectors
 
 
 def _tiles(f: Emitter, rows: Rows) -> Iterator[tuple[Dim, int]]:
@@ -144,59 +182,13 @@ def _tiles(f: Emitter, rows: Rows) -> Iterator[tuple[Dim, int]]:
     tile, multiple = rows.among.tile, dims.multiple(rows.among.total)
     covered: Dim = 0
     for height in dict.fromkeys((tile.rows, 2, 1)):
-        if dims.at_most(height, rows.among.total) or not isinstance(rows.among.total, int):
+        if not dims.at_most(rows.among.total, height - 1):
             count = (rows.count - covered) // height
             for number in f.loop(f.let(count)):
                 yield covered + number * height, height
             covered = f.let(covered + count * height)
         if multiple % height == 0:
             return
-
-
-def _live_vectors(
-    f: Emitter, tile: Tile, top: Dim, totals: list[list[Value]], width: Dim
-) -> Iterator[tuple[Dim, Dim, Scalar]]:
-    def vector(row: int, number: int) -> tuple[Dim, Dim, Scalar]:
-        start = number * tile.lanes
-        column = start + f.lanes(dims.minimum(width - start, tile.lanes))
-        return top + row, column, computed(totals[row][number], column)
-
-    rows, numbers = range(len(totals)), range(len(totals[0]))
-    if isinstance(width, int):
-        yield from (vector(row, number) for row in rows for number in numbers)
-        return
-    for number in numbers:
-        for _ in f.if_less(number * tile.lanes, width):
-            yield from (vector(row, number) for row in rows)
-
-
-def _carried(
-    f: Emitter,
-    tile: Tile,
-    top: Dim,
-    totals: list[list[Value]],
-    width: Dim,
-    partial: Buffer,
-    number: Dim,
-    slices: Dim,
-) -> Iterator[tuple[Dim, Dim, Scalar]]:
-    """Add the sums of the slices before. Keep the result for the next, or give it after the last."""
-
-    def place(row: int, vector: int) -> Dim:
-        return (top + row) * tile.columns + vector * tile.lanes + f.lanes()
-
-    def with_earlier(row: int, vector: int, total: Value) -> Value:
-        earlier = scalar.load(partial, place(row, vector), scalar.less(0, number))
-        return f.binary("fadd", total, f.value(earlier))
-
-    totals = [[with_earlier(r, v, x) for v, x in enumerate(row)] for r, row in enumerate(totals)]
-    for is_followed in f.either(f.is_less(number + 1, slices)):
-        if is_followed:
-            for r, row in enumerate(totals):
-                for v, total in enumerate(row):
-                    f.store(partial, place(r, v), computed(total, f.lanes()))
-        else:
-            yield from _live_vectors(f, tile, top, totals, width)
 
 
 class _Prefetch:
@@ -254,12 +246,10 @@ class _Sums:
                 for index in f.loop(extent, whole * _UNROLL):
                     self._steps(offset + index * stride, stride, 1)
 
-    def totals(self) -> list[list[Value]]:
-        def total(row: int, vector: int) -> Value:
-            parts = [sums[row][vector].get() for sums in self.sets]
-            return reduce(lambda a, b: self.f.binary("fadd", a, b), parts)
-
-        return [[total(r, v) for v in range(self.vectors)] for r in range(len(self.starts))]
+    def totals(self) -> Iterator[tuple[int, int, Scalar]]:
+        for row, vector in itertools.product(range(len(self.starts)), range(self.vectors)):
+            first, *others = (computed(s[row][vector].get(), self.f.lanes()) for s in self.sets)
+            yield row, vector, sum(others, first)
 
     def _steps(self, offset: Dim, stride: Dim, count: int) -> None:
         f, tile, right = self.f, self.tile, self.right.get()
@@ -275,4 +265,5 @@ class _Sums:
                 )
                 for weight, total in zip(weights, sums, strict=True):
                     total.set(f.intrinsic("fmuladd", element, weight, total.get()))
+                f.settle([total.get() for total in sums])
         self.right.set(f.advanced(right, count * tile.columns))

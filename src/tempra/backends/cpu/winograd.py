@@ -10,13 +10,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed, rows_in_place, start_of
 from tempra.backends.cpu.routine import Routine, Task
-from tempra.backends.cpu.tiles import RowBlocks, Tile, best_tile, multiply
+from tempra.backends.cpu.tiles import Right, RowBlocks, Tile, best_tile, sum_tiles
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Shape
@@ -135,17 +136,19 @@ class WinogradProduct(Task):
         stride = points * tile.columns + _SKEW
         sums = f.scratch(blocks.most * stride)
         cycles = blocks.height * points * tile.cycles(channels)
+
+        def place_of(point: Dim, top: Dim, row: Dim) -> Dim:
+            return (top + row) * stride + point * tile.columns
+
         for (number,), start, stop in f.share((blocks.count,), tile.panels(filters), cycles):
             rows = blocks.block(f, number)
             for panel, width in f.pieces(filters, tile.columns, start, stop):
-                whole = dims.ceildiv(width, tile.lanes) * tile.lanes
                 for point in f.loop(points):
                     left = rows_in_place(self.left, point, rows.first)
-                    right = f.address(*start_of(self.right, (panel, point)))
-                    for row, column, total in multiply(
-                        f, left, rows, right, whole, prefetches=True
-                    ):
-                        f.store(sums, row * stride + point * tile.columns + column, total)
+                    weights = f.address(*start_of(self.right, (panel, point)))
+                    right, place = Right(weights, width, is_far=True), partial(place_of, point)
+                    for _ in sum_tiles(f, left, rows, right, sums, place):
+                        pass
                 for row in f.loop(rows.count):
                     corner = tuple(map(f.let, unflatten(rows.first + row, self.grid)))
                     for column in f.vectors(width):
