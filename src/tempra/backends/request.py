@@ -4,11 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Symbol
-from tempra.plan.program import Target
+from tempra.graph.dtypes import Array
+from tempra.plan.program import Launch, Placement, Step, Target
 
 Progress = Callable[[str, int, int], None]  # the phase, and how many of how many items are done
+
+
+class Bench(Protocol):
+    """A device on which launches can be tried, on buffers of random numbers."""
+
+    name: str  # of the card
+
+    def sample(
+        self, launch: Launch, binaries: Sequence[bytes], sizes: dict[str, int], result: Buffer
+    ) -> Array:
+        """Some of the elements that a launch writes to `result`: the same ones each time."""
+
+    def seconds(
+        self,
+        steps: Sequence[Step],
+        placements: Sequence[Placement],
+        binaries: Sequence[bytes],
+        sizes: dict[str, int],
+    ) -> float:
+        """The time of one pass through the steps, when passes follow each other closely."""
 
 
 @dataclass(frozen=True)
@@ -18,4 +41,4 @@ class Request:
     optimization_level: int  # 0 times nothing
     timings: MutableMapping[str, float]  # the timing cache: seconds, under the back end's own keys
     progress: Progress
-    ordinal: int | None = None  # of a device here that runs the target, to time kernels on
+    bench: Bench | None = None  # if this machine has a GPU that runs the target

@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from tempra.backends.request import Progress, Request
+from tempra.backends.request import Bench, Progress, Request
 from tempra.errors import DeviceError
 from tempra.graph import dims
 from tempra.graph.buffer import Role
@@ -66,6 +66,7 @@ def compile_program(
         {symbol: profile[symbol.name][1] for symbol in _symbols(graph)}
         for profile in durable.settings.profiles
     ]
+    bench = _gpu_bench(ordinal) if target.device == "cuda" and ordinal is not None else None
     request = Request(
         target, optima, durable.settings.optimization_level, timings, progress, ordinal
     )
@@ -130,6 +131,12 @@ def backend(device: str) -> ModuleType:
             f"compiling for a GPU needs the package {error.name}, which is not installed",
             hint='install Tempra with its "cuda" extra: pip install ".[cuda]" in a checkout',
         ) from error
+
+
+def _gpu_bench(ordinal: int) -> Bench:
+    from tempra.runtime.cuda.bench import GpuBench
+
+    return GpuBench(ordinal)
 
 
 def _symbols(graph: Graph) -> tuple[dims.Symbol, ...]:

@@ -378,7 +378,12 @@ def substitute(root: Scalar, values: Substitution) -> Scalar:
 
 
 def guarded(condition: Scalar, value: Scalar, otherwise: Operand) -> Scalar:
-    """A select that neither touches memory nor reports faults for `value` where it is not chosen."""
+    """A select in which `value` is safe to compute even where it is not chosen."""
+    return select(condition, masked(value, condition), otherwise)
+
+
+def masked(value: Scalar, condition: Scalar) -> Scalar:
+    """`value`, but touching no memory and reporting no fault where `condition` is false."""
 
     def mask(node: Scalar) -> Scalar:
         if isinstance(node, Load):
@@ -387,7 +392,7 @@ def guarded(condition: Scalar, value: Scalar, otherwise: Operand) -> Scalar:
             return check(node.fault, node.value, node.failed & condition)
         return node
 
-    return select(condition, transform(value, mask), otherwise)
+    return transform(value, mask)
 
 
 _ON_DIMS: dict[str, Callable[[Dim, Dim], Dim]] = {
@@ -405,8 +410,8 @@ def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
                 return if_true
             if condition is FALSE:
                 return if_false
-            if isinstance(if_true, Load) and if_true.mask is condition:
-                return if_true if if_false is const(0, if_true.dtype) else None
+            if if_false is const(0, if_true.dtype) and _is_zero_unless(condition, if_true):
+                return if_true
         case "and" | "or", (a, b) if a.dtype == BOOL:
             neutral, final = (TRUE, FALSE) if function == "and" else (FALSE, TRUE)
             return (
@@ -425,6 +430,18 @@ def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
         case "mul", (a, b) if a is const(1, a.dtype):
             return b
     return None
+
+
+def _is_zero_unless(condition: Scalar, value: Scalar) -> bool:
+    if isinstance(value, Apply) and value.function == "cast":
+        value = value.arguments[0]
+    return isinstance(value, Load) and _conjuncts(condition) <= _conjuncts(value.mask)
+
+
+def _conjuncts(condition: Scalar) -> frozenset[Scalar]:
+    if isinstance(condition, Apply) and condition.function == "and":
+        return frozenset().union(*map(_conjuncts, condition.arguments))
+    return frozenset({condition})
 
 
 def _simplified_indices(function: str, a: Dim, b: Dim) -> Scalar | None:

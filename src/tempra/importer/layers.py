@@ -31,9 +31,9 @@ def gemm(
     transA: int = 0,  # noqa: N803
     transB: int = 0,  # noqa: N803
 ) -> Value:
-    if (a.rank, b.rank) != (2, 2):
-        raise ShapeError(f"expected two matrices, not {a.type} and {b.type}")
-    product = (a.swap_last() if transA else a) @ (b.swap_last() if transB else b)
+    if b.rank != 2:
+        raise ShapeError(f"its second input must be a matrix, not {b.type}")
+    product = matmul(a.swap_last() if transA and a.rank > 1 else a, b.swap_last() if transB else b)
     product = product if alpha == 1 else product * alpha
     return product if c is None or beta == 0 else product + (c if beta == 1 else c * beta)
 

@@ -19,7 +19,7 @@ from tempra.graph.value import Value
 from tempra.importer import indexing, layers, movement, pointwise, reductions  # noqa: F401
 from tempra.importer.registry import element_type, find_importer
 
-OPSETS = range(7, 29)
+OPSETS = range(7, 30)
 STANDARD = ("", "ai.onnx")
 
 

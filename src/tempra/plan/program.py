@@ -18,6 +18,7 @@ ABI = 1
 ALIGNMENT = 256  # of every buffer that the runtime allocates, in bytes
 
 # A failed check writes one more than its index in `Code.faults`, then the offending value.
+# A GPU's threads race, so there each fault has a word of its own for the value, at that same number.
 STATUS = Buffer(Role.STATE, "status", I64, 2)
 
 Range = tuple[int, int, int | None]  # min, opt, max

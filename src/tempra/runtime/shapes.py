@@ -8,7 +8,7 @@ from tempra.errors import InputError, ShapeError
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Shape
-from tempra.plan.program import ALIGNMENT, Launch, Port, Profile, Program, Step
+from tempra.plan.program import ALIGNMENT, Launch, Placement, Port, Profile, Program, Step
 
 MOST_BYTES = 2**46  # of one tensor
 
@@ -55,11 +55,11 @@ def resolve(program: Program, profiles: Sequence[int], shapes: Sequence[tuple[in
     return sizes
 
 
-def arrange(program: Program, sizes: Sizes) -> tuple[dict[Buffer, int], int]:
+def arrange(placements: Sequence[Placement], sizes: Sizes) -> tuple[dict[Buffer, int], int]:
     """The offset of each activation in the arena, and the arena's size."""
     offsets: dict[Buffer, int] = {}
     ends: list[int] = []
-    for placement in program.placements:
+    for placement in placements:
         offsets[placement.buffer] = start = max([ends[n] for n in placement.above], default=0)
         ends.append(start + aligned(sizes.bytes(placement.buffer)))
     if (size := max(ends, default=0)) > MOST_BYTES:

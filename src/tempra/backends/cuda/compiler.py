@@ -1,0 +1,115 @@
+"""Compile sources in worker processes, one for each core, and turn drafts into launches."""
+
+from __future__ import annotations
+
+import base64
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+
+from tempra.backends.cuda.generation import Draft, Source
+from tempra.backends.cuda.targets import Architecture
+from tempra.backends.request import Progress
+from tempra.errors import DeviceError
+from tempra.plan.program import Function, Launch, TensorMap
+
+MOST_WORKERS = 32
+_WORKER = "from tempra.backends.cuda.triton_adapter import serve; serve()"
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    function: Function
+    swizzles: tuple[int, ...]
+
+
+class Compiler(ExitStack):
+    """Triton holds the GIL and may crash on an odd tile, so it runs in processes of its own."""
+
+    def __init__(self, gpu: Architecture, progress: Progress) -> None:
+        super().__init__()
+        try:
+            self.version = importlib.metadata.version("triton")
+        except importlib.metadata.PackageNotFoundError:
+            raise DeviceError(
+                "compiling for a GPU needs the package triton, which is not installed",
+                hint='install Tempra with its "cuda" extra, or use device="cpu"',
+            ) from None
+        self.gpu, self.progress = gpu, progress
+        self.binaries: list[bytes] = []
+        self.failures: dict[Source, str] = {}
+        self._compiled: dict[Source, _Compiled] = {}
+        self._local = threading.local()
+        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_WORKERS))
+        self.callback(self._threads.shutdown, cancel_futures=True)
+
+    def compile(self, drafts: Iterable[Draft]) -> None:
+        sources = dict.fromkeys(draft.source for draft in drafts)
+        new = [s for s in sources if s not in self._compiled and s not in self.failures]
+        jobs = {source: self._threads.submit(self._ask, source) for source in new}
+        for done, _ in enumerate(as_completed(jobs.values()), 1):
+            self.progress("compiling", done, len(jobs))
+        for source, job in jobs.items():
+            self._keep(source, job.result())
+
+    def launch(self, draft: Draft) -> Launch:
+        compiled = self._compiled[draft.source]
+        swizzles = iter(compiled.swizzles)
+        arguments = (
+            replace(a, swizzle=next(swizzles)) if isinstance(a, TensorMap) else a
+            for a in draft.arguments
+        )
+        return Launch(compiled.function, tuple(arguments), draft.blocks, draft.when)
+
+    def _keep(self, source: Source, reply: dict) -> None:
+        if "error" in reply:
+            self.failures[source] = reply["error"]
+        elif reply["shared_bytes"] > self.gpu.shared_bytes:
+            self.failures[source] = f"it needs {reply['shared_bytes']} bytes of shared memory"
+        else:
+            self.binaries.append(base64.b64decode(reply.pop("cubin")))
+            swizzles = tuple(reply.pop("swizzles"))
+            function = Function(
+                len(self.binaries) - 1, waits_itself=self.gpu.is_hopper_or_later, **reply
+            )
+            self._compiled[source] = _Compiled(function, swizzles)
+
+    def _ask(self, source: Source) -> dict:
+        worker = getattr(self._local, "worker", None)
+        if worker is None or worker.poll() is not None:
+            worker = self._local.worker = self._start()
+        assert worker.stdin is not None and worker.stdout is not None
+        worker.stdin.write(json.dumps(asdict(source)) + "\n")
+        worker.stdin.flush()
+        line = worker.stdout.readline()
+        return (
+            json.loads(line)
+            if line
+            else {"error": f"Triton's process ended with status {worker.wait()}"}
+        )
+
+    def _start(self) -> subprocess.Popen[str]:
+        settings = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TRITON_DISABLE_LINE_INFO": "1",
+            "TRITON_INTERPRET": "0",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        worker = subprocess.Popen(
+            [sys.executable, "-P", "-c", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | settings,
+            text=True,
+        )
+        self.enter_context(worker)
+        self.callback(worker.kill)
+        return worker

@@ -1,0 +1,149 @@
+"""Put each kernel into the form that a template takes, adding copies and packed weights."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from dataclasses import replace
+
+from tempra.backends.cuda.depthwise import MOST_TAPS
+from tempra.backends.cuda.loops import loop_form
+from tempra.backends.cuda.tactic import power_of_two_below
+from tempra.graph import dims, scalar
+from tempra.graph.dtypes import DType
+from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
+from tempra.lowering.lazy import Lazy, Position, pointwise
+from tempra.lowering.products import as_matmul
+from tempra.lowering.schedule import Schedule
+
+VECTOR_BYTES = 16
+MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
+MOST_PROLOGUE_COLUMNS = 512
+MOST_CHUNKS = 16  # of a long reduction; their results are added up by whatever uses them
+
+
+def gpu_forms(schedule: Schedule) -> list[Kernel]:
+    for kernel in schedule.restart():
+        match kernel:
+            case Matmul():
+                kernel = _matmul(kernel, schedule)
+            case Convolution():
+                kernel = _convolution(kernel, schedule)
+            case Attention():
+                q, k, v = (_in_memory(x, kernel.precision, schedule) for x in kernel.operands[:3])
+                kernel = replace(kernel, q=q, k=k, v=v)
+            case Loop():
+                kernel = Loop(
+                    replace(kernel.result, values=_in_chunks(kernel.result.values, schedule))
+                )
+        schedule.add(kernel)
+    return [
+        loop_form(kernel) if isinstance(kernel, Loop) else kernel for kernel in schedule.kernels
+    ]
+
+
+def _matmul(kernel: Matmul, schedule: Schedule) -> Matmul:
+    _, rows, columns = map(dims.typical, kernel.result.shape)
+    a = _in_chunks(kernel.a, schedule)
+    is_simple = not a.reductions and not any(load.position.operands for load in a.loads)
+    is_read_rarely = columns <= MOST_PROLOGUE_COLUMNS or rows <= 16
+    if not (is_simple and (a is not kernel.a or (a.cost <= MOST_PROLOGUE_COST and is_read_rarely))):
+        a = _in_memory(a, kernel.precision, schedule)
+    return replace(kernel, a=a, b=_right_operand(kernel.b, kernel.precision, schedule))
+
+
+def _in_memory(x: Lazy, precision: DType, schedule: Schedule) -> Lazy:
+    """An operand as a view of the right type, which is contiguous along one of its matrix axes."""
+    is_ready = x.access and x.access.dtype == precision and 1 in (x.stride(1), x.stride(2))
+    return x if is_ready else schedule.store(x, range(3), precision)
+
+
+def _right_operand(b: Lazy, precision: DType, schedule: Schedule) -> Lazy:
+    """Weights are packed with each column's products together, starting on a 16-byte boundary."""
+    if not b.is_constant:
+        return _in_memory(b, precision, schedule)
+    batch, depth, columns = b.shape
+    padded = (batch, columns, _rounded_up(depth, VECTOR_BYTES // precision.itemsize))
+    packed = schedule.dense(b.transposed(0, 2, 1).padded((0, 0, 0), padded), precision)
+    return packed.view(b.shape, lambda at: (at[0], at[2], at[1]))
+
+
+def _convolution(conv: Convolution, schedule: Schedule) -> Kernel:
+    x, rank = conv.x, len(conv.x.shape)
+    is_ready = x.access and x.access.dtype == conv.precision and x.stride(rank - 1) == 1
+    is_aligned = dims.multiple(x.shape[-1]) * conv.precision.itemsize % VECTOR_BYTES == 0
+    overlaps = any(window.stride < window.size for window in conv.windows)
+    if conv.groups == 1 and not overlaps and not is_ready:  # each input is in one patch
+        matmul = as_matmul(conv)
+        return _matmul(
+            replace(matmul, a=schedule.store(matmul.a, range(3), conv.precision)), schedule
+        )
+    if conv.groups == 1 and not is_aligned:
+        conv = _with_aligned_pixels(conv, schedule)
+    elif not is_ready:
+        conv = replace(conv, x=schedule.store(x, range(rank), conv.precision))
+    if conv.is_depthwise and math.prod(window.size for window in conv.windows) <= MOST_TAPS:
+        return replace(
+            conv, weights=schedule.store(conv.weights, [*range(1, rank), 0], conv.precision)
+        )
+    matmul = as_matmul(conv)
+    return replace(matmul, b=_right_operand(matmul.b, conv.precision, schedule))
+
+
+def _with_aligned_pixels(conv: Convolution, schedule: Schedule) -> Convolution:
+    """Copy an input of few channels, such as an image, with its padding and whole vectors.
+
+    A row of the window is then one aligned run, and needs no mask. With four channels a vector is
+    two pixels, so the window gets an even width, with weights of zero.
+    """
+    (images, *_, channels), lanes = conv.x.shape, VECTOR_BYTES // conv.precision.itemsize
+    *windows, last = conv.windows
+    in_pairs = dims.at_most(2 * channels, lanes) and last.dilation == 1 and last.stride % 2 == 0
+    channels = lanes // 2 if in_pairs else _rounded_up(channels, lanes)
+    windows.append(replace(last, size=last.size + last.size % 2) if in_pairs else last)
+    *space, width = (window.reach + window.before for window in windows)
+    before = (0, *(window.before for window in windows), 0)
+    x = conv.x.padded(before, (images, *space, 2 * dims.ceildiv(width, 2), channels))
+    filters = (conv.weights.shape[0], *(window.size for window in windows), channels)
+    return replace(
+        conv,
+        x=schedule.store(x, range(len(before)), conv.precision),
+        weights=conv.weights.padded((0,) * len(before), filters),
+        windows=tuple(replace(window, before=0) for window in windows),
+    )
+
+
+def _in_chunks(lazy: Lazy, schedule: Schedule) -> Lazy:
+    """Share a long sum with few results, such as an image's mean, among more blocks."""
+    reductions = lazy.reductions
+    if len(reductions) != 1 or reductions[0].function != "add":
+        return lazy
+    (reduction,) = reductions
+    extent, results = reduction.axis.extent, max(dims.typical(dims.product(lazy.shape)), 1)
+    chunks = power_of_two_below(min(MOST_CHUNKS, dims.typical(extent) // 256, 32768 // results))
+    if chunks < 2 or any(axis not in reduction.variables for axis in lazy.axes if axis.extent != 1):
+        return lazy
+    length = dims.ceildiv(extent, chunks)
+
+    def partial_sum(at: Position) -> scalar.Scalar:
+        def item(step: dims.Dim) -> scalar.Scalar:
+            index = at[0] * length + step
+            moved = dict(zip([reduction.axis, *lazy.axes], [index, *at[1:]], strict=True))
+            return scalar.guarded(
+                scalar.less(index, extent), scalar.substitute(reduction.body, moved), 0
+            )  # type: ignore[arg-type]
+
+        return scalar.reduce("add", length, item)
+
+    shape = (chunks, *lazy.shape)
+    sums = schedule.store(
+        replace(pointwise(shape, partial_sum), nodes=lazy.nodes), range(len(shape))
+    )
+    here = [axis.dim for axis in lazy.axes]
+    total = functools.reduce(operator.add, (sums[chunk, *here] for chunk in range(chunks)))
+    return replace(lazy, value=scalar.replace(lazy.value, {reduction: total}))
+
+
+def _rounded_up(size: dims.Dim, multiple: int) -> dims.Dim:
+    return dims.ceildiv(size, multiple) * multiple

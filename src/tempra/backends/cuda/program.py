@@ -1,0 +1,111 @@
+"""From a schedule to a GPU's code: forms, tuning, variants, binaries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tempra.backends.cuda.compiler import Compiler
+from tempra.backends.cuda.forms import gpu_forms
+from tempra.backends.cuda.generation import Draft, Generator, kind_of
+from tempra.backends.cuda.targets import ARCHITECTURES
+from tempra.backends.cuda.tuning import Tuner, weights_ahead
+from tempra.backends.cuda.variants import Variant, variants_of
+from tempra.backends.cuda.writer import NARROW_LIMIT
+from tempra.backends.request import Request
+from tempra.errors import DeviceError
+from tempra.graph import dims
+from tempra.graph.buffer import Buffer
+from tempra.graph.types import Guard
+from tempra.lowering.kernels import Kernel
+from tempra.lowering.schedule import Schedule
+from tempra.plan.program import Code, Launch, Step
+
+MOST_TRIES = 6  # tactics that may fail to compile before a kernel does
+_TOO_LARGE = "at these sizes it needs 64-bit indices; give the profile a maximum that covers them"
+
+
+def compile_schedule(schedule: Schedule, request: Request) -> Code:
+    gpu = ARCHITECTURES[request.target.name]
+    generator = Generator(gpu)
+    kernels = gpu_forms(schedule)
+    at_load = [kernel for kernel in kernels if kernel.runs_at_load]
+    at_run = [kernel for kernel in kernels if not kernel.runs_at_load]
+    with Compiler(gpu, request.progress) as compiler:
+        rankings = [
+            Tuner(at_run, point, generator, compiler, request).rank() for point in request.optima
+        ]
+        plans = [
+            _Plan(kernel, None, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
+            for kernel in at_load
+        ]
+        for kernel, ahead, *ranked in zip(at_run, weights_ahead(at_run), *rankings, strict=True):
+            tuned = list(zip(request.optima, ranked, strict=True))
+            variants = variants_of(kernel, tuned, generator, request.optimization_level > 0)
+            plans.append(_Plan(kernel, ahead, variants, generator))
+        unsettled = plans
+        while unsettled:
+            compiler.compile(draft for plan in unsettled for draft in plan.drafts)
+            unsettled = [plan for plan in unsettled if plan.replace_failures(compiler)]
+        numbers: dict[int, int] = {}
+        steps = [plan.step(compiler, numbers) for plan in plans]
+    return Code(
+        binaries=tuple(compiler.binaries[number] for number in numbers),
+        prepare=tuple(steps[: len(at_load)]),
+        steps=tuple(steps[len(at_load) :]),
+        faults=tuple(generator.faults),
+        guards=tuple(_index_guards(plans)),
+    )
+
+
+class _Plan:
+    """A kernel's variants, each with the best of its tactics that has not failed to compile."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        ahead: Buffer | None,
+        variants: Sequence[Variant],
+        generator: Generator,
+    ) -> None:
+        def drafts(variant: Variant) -> Iterator[Draft]:
+            for tactic in variant.tactics[:MOST_TRIES]:
+                yield generator.draft(kernel, tactic, variant.fixed, ahead).only(variant.when)
+
+        self.kernel, self.label = kernel, ", ".join(kernel.nodes)
+        self._untried = [drafts(variant) for variant in variants]
+        self.drafts = [next(untried) for untried in self._untried]
+
+    def replace_failures(self, compiler: Compiler) -> bool:
+        failed = [n for n, draft in enumerate(self.drafts) if draft.source in compiler.failures]
+        for n in failed:
+            if (draft := next(self._untried[n], None)) is None:
+                reason = compiler.failures[self.drafts[n].source]
+                raise DeviceError(f"{self.label}: Triton cannot compile this kernel: {reason}")
+            self.drafts[n] = draft
+        return bool(failed)
+
+    def step(self, compiler: Compiler, numbers: dict[int, int]) -> Step:
+        """`numbers` renumbers the binaries, to leave out those that only tuning used."""
+
+        def renumbered(launch: Launch) -> Launch:
+            binary = numbers.setdefault(launch.function.binary, len(numbers))
+            return replace(launch, function=replace(launch.function, binary=binary))
+
+        launches = (renumbered(compiler.launch(draft)) for draft in self.drafts if draft.when != 0)
+        return Step(kind_of(self.kernel), self.kernel.nodes, tuple(launches))
+
+
+def _index_guards(plans: Sequence[_Plan]) -> Iterator[Guard]:
+    """Refuse sizes that 32-bit indices cannot reach, which only unbounded dimensions allow."""
+    labels = {
+        size: plan.label
+        for plan in reversed(plans)
+        for draft in plan.drafts
+        for size in draft.magnitudes
+    }
+    for size, label in labels.items():
+        if not dims.at_most(size, NARROW_LIMIT) and not any(
+            other != size and dims.at_most(size, other) for other in labels
+        ):
+            yield Guard(dims.is_at_most(size, NARROW_LIMIT), label, _TOO_LARGE, ())

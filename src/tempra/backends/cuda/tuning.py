@@ -1,0 +1,180 @@
+"""Choose each kernel's tactic at one profile's optimum, by timing.
+
+Equal kernels are tuned once. Candidates first run alone, and must agree with the others before they
+may win. The closest rivals then run inside the whole network, where caches are as they really are
+and neighbours overlap. Every timing goes through the cache, so a full cache repeats its choices.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from tempra.backends.cuda.compiler import Compiler
+from tempra.backends.cuda.generation import Draft, Generator, Point, Source, weights_of
+from tempra.backends.cuda.tactic import Tactic
+from tempra.backends.request import Request
+from tempra.graph.buffer import Buffer
+from tempra.graph.dtypes import Array
+from tempra.lowering.kernels import Kernel, Matmul
+from tempra.lowering.memory import place_activations
+from tempra.plan.program import Step
+
+log = logging.getLogger("tempra")
+
+CANDIDATES = (1, 3, 6, 12, 24, 48)  # for a product, by optimization level; other kernels get half
+RIVALS, CLOSE = 4, 1.25  # how many, and how near the best, are tried in the network
+GAIN = 0.999  # a rival must beat the network's time by more than noise
+TOLERANCE = 1e-2  # relative L2 error, far above any difference in rounding
+
+
+@dataclass
+class _Group:
+    """Kernels that have the same source."""
+
+    members: list[int] = field(default_factory=list)
+    drafts: dict[Tactic, Draft] = field(default_factory=dict)  # of the first member, best first
+
+
+class Tuner:
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        point: Point,
+        generator: Generator,
+        compiler: Compiler,
+        request: Request,
+    ) -> None:
+        self.kernels, self.point, self.generator = kernels, point, generator
+        self.compiler, self.request = compiler, request
+        self.sizes = {symbol.name: size for symbol, size in point.items()}
+        self.ahead = weights_ahead(kernels)
+        self._placed: dict[tuple[int, Tactic], Draft] = {}
+
+    def rank(self) -> list[list[Tactic]]:
+        """For each kernel, its tactics from the best down."""
+        ranked = [self.generator.tactics(kernel, self.point) for kernel in self.kernels]
+        if self.request.bench is None or self.request.optimization_level == 0:
+            return ranked
+        groups = self._groups(ranked)
+        drafts = [draft for group in groups for draft in group.drafts.values()]
+        self.compiler.compile(
+            d for d in drafts if self._key(d.source.key) not in self.request.timings
+        )
+        for done, group in enumerate(groups, 1):
+            self._time_alone(group)
+            self.request.progress("timing", done, len(groups))
+        if self.request.optimization_level >= 3 and all(group.drafts for group in groups):
+            self._time_together(groups)
+        for group in groups:
+            for member in group.members:
+                ranked[member] = [*group.drafts, *ranked[member]]
+        return ranked
+
+    def _groups(self, ranked: list[list[Tactic]]) -> list[_Group]:
+        groups: dict[Source, _Group] = {}
+        for number, (kernel, tactics) in enumerate(zip(self.kernels, ranked, strict=True)):
+            group = groups.setdefault(self._in_place(number, tactics[0]).source, _Group())
+            group.members.append(number)
+            if not group.drafts:
+                count = CANDIDATES[self.request.optimization_level]
+                chosen = tactics[: count if isinstance(kernel, Matmul) else count // 2 + 1]
+                group.drafts = {t: self.generator.draft(kernel, t, self.point) for t in chosen}
+        return list(groups.values())
+
+    def _time_alone(self, group: _Group) -> None:
+        """Leave the group with the candidates that are close to the best, in order."""
+        kernel, samples = self.kernels[group.members[0]], []
+
+        def measure(draft: Draft) -> float:
+            if draft.source in self.compiler.failures or draft.when == 0 or draft.blocks == 0:
+                return math.inf
+            assert self.request.bench is not None
+            launch, binaries = self.compiler.launch(draft), self.compiler.binaries
+            samples.append(
+                self.request.bench.sample(launch, binaries, self.sizes, kernel.result.buffer)
+            )
+            if not _agree(samples[0], samples[-1]):
+                log.warning(
+                    "two tactics disagree on %s; the later is left out", ", ".join(kernel.nodes)
+                )
+                return math.inf
+            return self._seconds([draft])
+
+        seconds = {
+            tactic: self._cached(draft.source.key, lambda draft=draft: measure(draft))  # type: ignore[misc]
+            for tactic, draft in group.drafts.items()
+        }
+        log.debug("%s: %s", kernel.nodes[:1], {t: round(s * 1e6, 2) for t, s in seconds.items()})
+        best = sorted((t for t in seconds if seconds[t] < math.inf), key=seconds.__getitem__)
+        group.drafts = {
+            t: group.drafts[t] for t in best[:RIVALS] if seconds[t] <= CLOSE * seconds[best[0]]
+        }
+
+    def _time_together(self, groups: list[_Group]) -> None:
+        chosen = {member: next(iter(group.drafts)) for group in groups for member in group.members}
+
+        def seconds(trial: dict[int, Tactic], round_: int) -> float:
+            drafts = [self._in_place(number, trial[number]) for number in range(len(self.kernels))]
+            key = " ".join([str(round_), *(draft.source.key for draft in drafts)])
+            return self._cached(key, lambda: self._seconds(drafts))
+
+        for done, group in enumerate(groups, 1):
+            if len(group.drafts) > 1:
+                # The holder is timed again each round, since clocks drift as the card warms up.
+                trials = {t: chosen | dict.fromkeys(group.members, t) for t in group.drafts}
+                times = {
+                    tactic: seconds(trial, done) * (GAIN if trial == chosen else 1)
+                    for tactic, trial in trials.items()
+                }
+                group.drafts = {t: group.drafts[t] for t in sorted(times, key=times.__getitem__)}
+                chosen = trials[next(iter(group.drafts))]
+            self.request.progress("timing the network", done, len(groups))
+
+    def _in_place(self, number: int, tactic: Tactic) -> Draft:
+        if (number, tactic) not in self._placed:
+            draft = self.generator.draft(
+                self.kernels[number], tactic, self.point, self.ahead[number]
+            )
+            self._placed[number, tactic] = draft
+        return self._placed[number, tactic]
+
+    def _seconds(self, drafts: Sequence[Draft]) -> float:
+        assert self.request.bench is not None
+        self.compiler.compile(drafts)
+        steps = [Step("", (), (self.compiler.launch(draft),)) for draft in drafts]
+        return self.request.bench.seconds(
+            steps, place_activations(steps), self.compiler.binaries, self.sizes
+        )
+
+    def _cached(self, what: str, measure: Callable[[], float]) -> float:
+        if (key := self._key(what)) not in self.request.timings:
+            self.request.timings[key] = measure()
+        return self.request.timings[key]
+
+    def _key(self, what: str) -> str:
+        assert self.request.bench is not None
+        return xxh3_128_hexdigest(
+            f"{self.request.bench.name} {self.compiler.version} {what}".encode()
+        )
+
+
+def weights_ahead(kernels: Sequence[Kernel]) -> list[Buffer | None]:
+    """For each kernel, the weights of the next, which can be on their way while it runs."""
+    return [*map(weights_of, kernels[1:]), None][: len(kernels)]
+
+
+def _agree(expected: Array, actual: Array) -> bool:
+    expected, actual = expected.astype(np.float64), actual.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.array_equal(finite, np.isfinite(actual)):
+        return False
+    return bool(
+        np.linalg.norm(actual[finite] - expected[finite])
+        <= TOLERANCE * np.linalg.norm(expected[finite])
+    )

@@ -1,0 +1,111 @@
+"""Load binaries, and launch them with Triton's convention for arguments."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from tempra.graph.buffer import Buffer
+from tempra.plan.program import Function, Launch, TensorMap
+from tempra.runtime.cuda.gpu import Gpu, call
+from tempra.runtime.shapes import Sizes
+
+Addresses = Callable[[Buffer], int]
+
+
+class Library:
+    """The functions of some binaries, each loaded once."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._loaded: dict[Function, Any] = {}
+
+    def load(self, function: Function, binaries: Sequence[bytes]) -> None:
+        if function not in self._loaded:
+            module = self._gpu.own(
+                self, cu.cuModuleUnload, call(cu.cuModuleLoadData, binaries[function.binary])
+            )
+            handle = call(cu.cuModuleGetFunction, module, function.name.encode())
+            most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cu.cuFuncSetAttribute, handle, most, function.shared_bytes)
+            self._loaded[function] = handle
+
+    def __getitem__(self, function: Function) -> Any:
+        return self._loaded[function]
+
+
+class BoundLaunch:
+    """A launch with the values of its arguments.
+
+    Each scalar has a 64-bit word, of which a 32-bit parameter reads the low half.
+    """
+
+    def __init__(self, launch: Launch, library: Library, sizes: Sizes, address: Addresses) -> None:
+        self.function, self.handle = launch.function, library[launch.function]
+        self.blocks = sizes(launch.blocks)
+        self.slots: list[tuple[Buffer, int]] = []  # which word holds each buffer's address
+        self._maps: dict[int, Any] = {}
+        words: list[int] = []
+        for argument in launch.arguments:
+            if isinstance(argument, TensorMap):
+                self._maps[len(words)] = _encoded(argument, sizes, address)
+                words += [0, *sizes.shape(argument.shape), *sizes.shape(argument.strides)]
+            elif isinstance(argument, Buffer):
+                self.slots.append((argument, len(words)))
+                words.append(address(argument))
+            else:
+                words.append(sizes(argument))
+        words += [0] * self.function.scratch_pointers
+        self.words = (ctypes.c_int64 * len(words))(*words)
+        first = ctypes.addressof(self.words)
+        places = [
+            self._maps[n].getPtr() if n in self._maps else first + 8 * n for n in range(len(words))
+        ]
+        self._places = (ctypes.c_void_p * len(words))(*places)
+
+    def start(self, stream: int, *, overlaps: bool = False) -> None:
+        """With `overlaps`, it may begin before the kernel before it ends, if it waits by itself."""
+        config = cu.CUlaunchConfig()
+        self._describe(config)
+        config.hStream = stream
+        if overlaps and self.function.waits_itself:
+            attribute = cu.CUlaunchAttribute()
+            attribute.id = (
+                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        call(cu.cuLaunchKernelEx, config, self.handle, ctypes.addressof(self._places), 0)
+
+    def node_parameters(self) -> Any:
+        """For updating a graph. They refer to `words`, so they follow its changes."""
+        parameters = cu.CUDA_KERNEL_NODE_PARAMS()
+        self._describe(parameters)
+        parameters.func, parameters.kernelParams = self.handle, ctypes.addressof(self._places)
+        return parameters
+
+    def _describe(self, target: Any) -> None:
+        target.gridDimX, target.gridDimY, target.gridDimZ = self.blocks, 1, 1
+        target.blockDimX, target.blockDimY, target.blockDimZ = self.function.threads, 1, 1
+        target.sharedMemBytes = self.function.shared_bytes
+
+
+def _encoded(tensor: TensorMap, sizes: Sizes, address: Addresses) -> Any:
+    item = tensor.buffer.dtype.itemsize
+    return call(
+        cu.cuTensorMapEncodeTiled,
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        len(tensor.shape),
+        address(tensor.buffer) + sizes(tensor.offset) * item,
+        [cu.cuuint64_t(sizes(size)) for size in reversed(tensor.shape)],
+        [cu.cuuint64_t(sizes(stride) * item) for stride in reversed(tensor.strides[:-1])],
+        [cu.cuuint32_t(side) for side in reversed(tensor.box)],
+        [cu.cuuint32_t(1)] * len(tensor.box),
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle(tensor.swizzle),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Builds compile in processes of their own, so in this one Triton only ever interprets.
+os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("support")
+
+from tempra.runtime.devices import FIRST_GPU  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not FIRST_GPU.is_usable:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEMPRA_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(params=["cpu", "interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """Where to run: "interpreted" is the GPU's kernels under Triton's interpreter."""
+    return request.param

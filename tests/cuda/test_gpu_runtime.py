@@ -1,0 +1,132 @@
+"""What only a real GPU can show: tuning, graphs, streams and DLPack."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.cases import Case, assert_close, f32, i64, onnx_runtime
+
+import tempra
+
+pytestmark = pytest.mark.gpu
+
+CASE = Case(
+    "e = Gather(table, ids); s = Add(e, x); h = MatMul(s, w); y0 = Relu(h); n = LayerNormalization(y0, g); y1 = MatMul(n, w)",
+    ids=i64["N", "S"].between(0, 50), x=f32["N", "S", 64], table=f32[50, 64].weight, w=f32[64, 64].weight, g=f32[64].weight,
+)  # fmt: skip
+PROFILES = [{"N": (1, 2, 4), "S": (1, 7, 64)}, {"N": (1, 64, 128), "S": (1, 64, 64)}]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return tempra.build(CASE.model(), device="cuda", profiles=PROFILES, optimization_level=1)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+def on_gpu(torch, feeds):
+    return {name: torch.from_numpy(x).cuda() for name, x in feeds.items()}
+
+
+def on_host(tensors):
+    return {name: x.cpu().numpy() for name, x in tensors.items()}
+
+
+def expected(feeds):
+    return onnx_runtime(CASE.model(), feeds)
+
+
+def test_device_inputs_give_device_outputs_that_outlive_the_run(engine, torch):
+    results = [engine.run(on_gpu(torch, CASE.feeds(run))) for run in range(3)]
+    assert_close({name: x.numpy() for name, x in results[0].items()}, expected(CASE.feeds(0)))
+    tensors = [{name: torch.from_dlpack(x) for name, x in result.items()} for result in results]
+    del results
+    gc.collect()
+    for run, result in enumerate(tensors):
+        assert result["y0"].is_cuda
+        assert_close(on_host(result), expected(CASE.feeds(run)))
+
+
+def test_results_can_be_fed_back(engine, torch):
+    feeds = CASE.feeds()
+    first = engine.run(on_gpu(torch, feeds))["y1"]
+    second = engine.run(feeds | {"x": first})
+    assert_close({k: x.numpy() for k, x in second.items()}, expected(feeds | {"x": first.numpy()}))
+
+
+def test_queued_runs_each_keep_their_own_addresses(engine, torch):
+    context, streams = engine.context(), [torch.cuda.Stream() for _ in range(2)]
+    feeds = [CASE.feeds(n % 3) | {"x": CASE.feeds(n % 3)["x"] + n} for n in range(24)]
+    inputs = [on_gpu(torch, feed) for feed in feeds]
+    outputs = [{name: torch.full_like(x["x"], torch.nan) for name in ("y0", "y1")} for x in inputs]
+    torch.cuda.synchronize()
+    for n, pair in enumerate(zip(inputs, outputs, strict=True)):
+        context.enqueue(*pair, stream=streams[n // 12].cuda_stream)
+    context.synchronize()
+    for feed, result in zip(feeds, outputs, strict=True):
+        assert_close(on_host(result), expected(feed))
+
+
+def test_misaligned_tensors_work_and_strided_ones_are_refused(engine, torch):
+    feeds = CASE.feeds()
+    inputs = on_gpu(torch, feeds)
+    shifted = [
+        torch.empty(inputs["x"].numel() + 1).cuda()[1:].view_as(inputs["x"]) for _ in range(3)
+    ]
+    outputs = dict(zip(("y0", "y1"), shifted[1:], strict=True))
+    engine.context().run(inputs | {"x": shifted[0].copy_(inputs["x"])}, outputs)
+    assert_close(on_host(outputs), expected(feeds))
+    with pytest.raises(tempra.Error, match="'x' is not contiguous"):
+        engine.run(inputs | {"x": inputs["x"].transpose(0, 1)})
+    with pytest.raises(tempra.Error, match="'x' must be float32"):
+        engine.run(inputs | {"x": inputs["x"].half()})
+
+
+def test_a_queued_fault_is_raised_by_synchronize(engine, torch):
+    context, inputs = engine.context(), on_gpu(torch, CASE.feeds())
+    inputs["ids"][1, 2] = 77
+    context.enqueue(inputs, {name: torch.empty_like(inputs["x"]) for name in ("y0", "y1")})
+    with pytest.raises(tempra.Error, match="'node0': index 77"):
+        context.synchronize()
+    assert_close(context.run(CASE.feeds()), expected(CASE.feeds()))
+
+
+def test_more_shapes_than_are_cached_from_many_threads(engine):
+    def check(number):
+        rng = np.random.default_rng(number)
+        sizes = {"N": int(rng.integers(1, 100)), "S": int(rng.integers(1, 64))}
+        feeds = {name: x.draw(rng, sizes) for name, x in CASE.inputs.items()}
+        assert_close(engine.run(feeds), expected(feeds))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, range(240)))
+
+
+def test_a_timing_cache_repeats_a_build_without_timing(tmp_path, monkeypatch):
+    def built(name):
+        options = {
+            "precision": "fp16",
+            "profiles": PROFILES[1:],
+            "timing_cache": tmp_path / "timings",
+        }
+        tempra.build(CASE.model(), device="cuda", **options).save(tmp_path / name)
+        return (tmp_path / name).read_bytes()
+
+    first = built("first")
+    monkeypatch.delattr("tempra.runtime.cuda.bench.GpuBench.seconds")
+    assert built("second") == first
+    assert_close(tempra.load(first).run(CASE.feeds()), expected(CASE.feeds()), is_rough=True)
+
+
+def test_an_engine_moves_between_the_devices(engine, tmp_path):
+    engine.save(tmp_path / "gpu.engine")
+    on_cpu = tempra.load(tmp_path / "gpu.engine", device="cpu")
+    assert_close(on_cpu.run(CASE.feeds()), expected(CASE.feeds()))
+    tempra.build(CASE.model(), device="cpu", optimization_level=0).save(tmp_path / "cpu.engine")
+    moved = tempra.load(tmp_path / "cpu.engine", device="cuda")
+    assert moved.device == "cuda:0"
+    assert_close(moved.run(CASE.feeds()), expected(CASE.feeds()))

@@ -1,0 +1,83 @@
+"""Every family of GPU kernels, in a spread of its tactics, on ragged shapes."""
+
+from dataclasses import astuple
+from unittest import mock
+
+import pytest
+from support.cases import Case, boolean, f32
+
+from tempra.backends.cuda.attention import Flash
+from tempra.backends.cuda.depthwise import Patches
+from tempra.backends.cuda.generation import Generator
+from tempra.backends.cuda.loops import ByRows, Flat
+from tempra.backends.cuda.matmul import Tiled
+from tempra.backends.cuda.matmul_streamed import Streamed, can_stream
+
+ROWS = [{"S": 150}, {"S": 1}, {"S": 256}]
+LAYERS = Case(
+    "n = LayerNormalization(x, g); h = MatMul(n, w); b = Add(h, c); a = Gelu(b); o = MatMul(a, v); y = Add(o, n)",
+    x=f32["S", 200], g=f32[200].between(0.5, 1).weight, w=f32[200, 136].weight, c=f32[136].weight, v=f32[136, 200].weight, sizes=ROWS,
+)  # fmt: skip
+CONV = Case(
+    "a = Conv<pads=[1,1,1,1], strides=[2,1]>(x, w); r = Sigmoid(a); y = Conv<pads=[1,1,1,1]>(r, v)",
+    x=f32["N", 32, "H", "W"], w=f32[24, 32, 3, 3].weight, v=f32[40, 24, 3, 3].weight,
+)  # fmt: skip
+DEPTHWISE = Case(
+    "a = Conv<group=8, pads=[1,1,1,1]>(x, w, b); s = Add(a, x); y = Conv<group=8, pads=[2,0,1,2], strides=[2,2], dilations=[1,2]>(s, v)",
+    x=f32["N", 8, "H", "W"], w=f32[8, 1, 3, 3].weight, b=f32[8].weight, v=f32[8, 1, 5, 2].weight,
+)  # fmt: skip
+ATTENTION = Case(
+    "kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); t = Mul(s, scale); m = Where(keep, t, low); p = Softmax(m); y = MatMul(p, v)",
+    q=f32[2, "S", 40], k=f32[2, "S", 40], v=f32[2, "S", 24], keep=boolean[2, 1, "S"], low=-3e38, scale=0.15, sizes=ROWS,
+)  # fmt: skip
+
+TACTICS = [
+    (LAYERS, Tiled(rows=16, columns=16, depth=16, warps=2, stages=3)),
+    (LAYERS, Tiled(rows=64, columns=32, depth=64, split=2, warps=4, stages=3)),
+    (LAYERS, Tiled(rows=128, columns=64, depth=32, warps=8, stages=2)),
+    (LAYERS, Streamed(rows=64, columns=64, depth=64, residents=2, pieces=1, warps=4, stages=3)),
+    (LAYERS, Streamed(rows=128, columns=128, depth=64, residents=1, pieces=4, warps=8, stages=3)),
+    (LAYERS, ByRows(rows=4, columns=256, warps=4)),
+    (LAYERS, ByRows(rows=8, columns=64, warps=1)),
+    (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
+    (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4)),
+    (CONV, Flat(length=2048, warps=4)),
+    (DEPTHWISE, Patches(patch=(1, 1), vector=8, warps=4)),
+    (DEPTHWISE, Patches(patch=(4, 2), vector=2, warps=4)),
+    (ATTENTION, Flash(queries=16, keys=32, warps=2, stages=2)),
+    (ATTENTION, Flash(queries=64, keys=64, warps=4, stages=2)),
+    (ATTENTION, Flash(queries=32, keys=256, warps=4)),
+]
+
+
+def forcing(tactic, used):
+    """Put a tactic first wherever its family is on offer."""
+    ranked = Generator.tactics
+
+    def tactics(self, kernel, point):
+        offered = ranked(self, kernel, point)
+        if isinstance(tactic, Streamed):
+            fits = isinstance(offered[0], (Tiled, Streamed)) and can_stream(kernel)
+        else:
+            fits = any(type(other) is type(tactic) for other in offered)
+        if fits and not kernel.runs_at_load:
+            used.append(kernel)
+            return [tactic, *offered]
+        return offered
+
+    return mock.patch.object(Generator, "tactics", tactics)
+
+
+@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("case", "tactic"), TACTICS, ids=[f"{type(t).__name__}{astuple(t)}" for _, t in TACTICS]
+)
+def test_tactic_is_right(case, tactic, precision, backend):
+    if isinstance(tactic, Streamed) and precision == "fp32":
+        pytest.skip("the copy engine is used for float16 alone")
+    used = []
+    with forcing(tactic, used):
+        # Splitting needs the variant that is specialized for the optimum.
+        case.check(backend, precision=precision, symbolic=getattr(tactic, "split", 1) == 1)
+    assert used

@@ -1,0 +1,1 @@
+"""What the tests share: small models, oracles, and Triton's interpreter as a device."""

@@ -1,0 +1,155 @@
+"""Run a GPU engine's own kernels on the CPU, under Triton's interpreter.
+
+The build is the real one, except that each binary is the kernel's source. Every access to memory
+must fall inside one of the launch's buffers, and whatever is not written holds NaN.
+"""
+
+import base64
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from unittest import mock
+
+import numpy as np
+
+import tempra
+from tempra.backends.cuda.compiler import Compiler
+from tempra.backends.cuda.triton_adapter import define
+from tempra.graph.buffer import Buffer, Role
+from tempra.plan.program import STATUS, TensorMap
+from tempra.runtime import feeds as checks
+from tempra.runtime.devices import Device
+from tempra.runtime.shapes import Sizes, arrange, fault_error, resolve
+
+
+def _source_as_binary(compiler, source):
+    binary = base64.b64encode(json.dumps(asdict(source)).encode())
+    return {"cubin": binary, "name": "kernel", "shared_bytes": 0, "swizzles": [0] * 8}
+
+
+def build_sources(model, target="sm_90", **options):
+    with (
+        mock.patch.object(Compiler, "_ask", _source_as_binary),
+        mock.patch.object(Device, "runs", return_value=False),
+    ):
+        return tempra.build(model, target=target, **options)
+
+
+class InterpretedEngine:
+    def __init__(self, model, **options):
+        engine = build_sources(model, **options)
+        self._program = program = engine._program
+        self.sources = [json.loads(binary) for binary in program.code.binaries]
+        self.constants = {STATUS: np.zeros(len(program.code.faults) + 2, np.int64)}
+        stored = {Role.WEIGHT: engine._file.durable.weights, Role.LITERAL: program.literals}
+        for step in (*program.code.prepare, *program.code.steps):
+            for buffer in step.buffers:
+                if buffer.role in stored:
+                    self.constants[buffer] = stored[buffer.role][buffer.name]
+                elif buffer.role is Role.STATE:
+                    self.constants.setdefault(
+                        buffer, np.zeros(Sizes({})(buffer.size), buffer.dtype)
+                    )
+                elif buffer.is_constant:
+                    self.constants[buffer] = _poison(Sizes({}).bytes(buffer))
+        self._execute(program.code.prepare, Sizes({}), self.constants)
+
+    def run(self, feeds):
+        program = self._program
+        tensors = checks.in_order(program.inputs, feeds)
+        inputs = [checks.host_input(*pair) for pair in zip(program.inputs, tensors, strict=True)]
+        sizes = resolve(program, range(len(program.profiles)), [x.shape for x in inputs])
+        offsets, size = arrange(program.placements, sizes)
+        arena = _poison(size)
+        memory = {buffer: arena[at : at + sizes.bytes(buffer)] for buffer, at in offsets.items()}
+        memory |= {port.buffer: x for port, x in zip(program.inputs, inputs, strict=True)}
+        memory |= {port.buffer: _poison(sizes.bytes(port.buffer)) for port in program.outputs}
+        self._execute(program.code.steps, sizes, memory | self.constants)
+        return {
+            port.buffer.name: memory[port.buffer]
+            .view(port.buffer.dtype)
+            .reshape(sizes.shape(port.shape))
+            for port in program.outputs
+        }
+
+    def _execute(self, steps, sizes, memory):
+        from support import twins
+
+        for launch in sizes.launches(steps):
+            source = self.sources[launch.function.binary]
+            pairs = zip(launch.arguments, source["types"], strict=True)
+            arguments = [_argument(argument, kind, sizes, memory) for argument, kind in pairs]
+            buffers = [x.buffer if isinstance(x, TensorMap) else x for x in launch.arguments]
+            with (
+                _confined([memory[x] for x in buffers if isinstance(x, Buffer)]),
+                np.errstate(all="ignore"),
+            ):
+                define(source["text"], twins)[(sizes(launch.blocks),)](*arguments)
+        status = memory[STATUS]
+        code, status[0] = status[0], 0
+        if code:
+            raise fault_error(self._program, sizes, code, status[code])
+
+
+def _poison(size):
+    return np.full(size, 0xFF, np.uint8)
+
+
+def _argument(argument, kind, sizes, memory):
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def typed(value, name):
+        kind = tl.str_to_ty(name, None)
+        data = np.array([value], {"i32": np.int32, "i64": np.int64}.get(name, np.uint64))
+        return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+
+    if isinstance(argument, TensorMap):
+        base = memory[argument.buffer].ctypes.data + 2 * sizes(argument.offset)
+        return interpreter.interpreter_semantic.make_tensor_descriptor(
+            typed(base, "*fp16"),
+            [typed(size, "i32") for size in sizes.shape(argument.shape)],
+            [*(typed(size, "i64") for size in sizes.shape(argument.strides[:-1])), tl.constexpr(1)],
+            [tl.constexpr(side) for side in argument.box],
+        )
+    return typed(
+        memory[argument].ctypes.data if isinstance(argument, Buffer) else sizes(argument), kind
+    )
+
+
+def _confined(arrays):
+    from triton.runtime import interpreter
+
+    starts = np.array([x.ctypes.data for x in arrays], np.uint64)
+    ends = starts + np.array([x.nbytes for x in arrays], np.uint64)
+    builder = interpreter.InterpreterBuilder
+    load, store, patch_tensor = (
+        builder.create_masked_load,
+        builder.create_masked_store,
+        interpreter._patch_lang_tensor,
+    )
+
+    def check(pointers, mask):
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)][:, None]
+        assert ((used >= starts) & (used < ends)).any(1).all(), "a kernel left its buffers"
+
+    def checked_load(self, pointers, mask, *others, **options):
+        check(pointers, mask)
+        return load(self, pointers, mask, *others, **options)
+
+    def checked_store(self, pointers, value, mask, *others, **options):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *others, **options)
+
+    def with_working_index(tensor, scope):  # Triton 3.6's own fails under NumPy 2.4
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    patches = ExitStack()
+    patches.enter_context(
+        mock.patch.multiple(
+            builder, create_masked_load=checked_load, create_masked_store=checked_store
+        )
+    )
+    patches.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", with_working_index))
+    return patches
