@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from tempra.backends.cpu.ir import Builder, Operand, Value
 
 _EXP = (1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979307, 0.00829031483)
+_COTH = (2.0, 1 / 6, -0.00277)  # r * coth(r / 2), in powers of r**2
 _LOG = (  # (log(1 + x) - x) / x**2
     *(-0.499999916, 0.333339502, -0.250017553, 0.199620718),
     *(-0.16570507, 0.149179765, -0.143075324, 0.0873484836),
@@ -35,7 +36,8 @@ _ROUNDER_BITS, _ROOT_HALF_BITS = 0x4B400000, 0x3F3504F3
 
 def exp(b: Builder, x: Value) -> Value:
     """The power of two is applied in halves, to reach the subnormals and the largest numbers."""
-    fraction, rounded = _split_exp(b, _clamped(b, x, -104, 89))
+    rest, rounded = _reduced(b, _clamped(b, x, -104, 89))
+    fraction = _polynomial(b, rest, _EXP)
     power = b.binary("sub", b.convert("bitcast", rounded, "i32"), _ROUNDER_BITS + _BIAS)
     half = b.binary("ashr", power, 1)
     for part in (half, b.binary("sub", power, half)):
@@ -45,14 +47,18 @@ def exp(b: Builder, x: Value) -> Value:
 
 def normal_exp(b: Builder, x: Value) -> Value:
     """A quicker exp, which is 0 below -87.7 and infinite above 88.4."""
-    fraction, rounded = _split_exp(b, _clamped(b, x, -88, 89))
+    rest, rounded = _reduced(b, _clamped(b, x, -88, 89))
     scale = _from_exponent(b, b.convert("bitcast", rounded, "i32"))
-    return b.binary("fmul contract", fraction, scale)
+    return b.binary("fmul", _polynomial(b, rest, _EXP), scale)
 
 
 def sigmoid(b: Builder, x: Value) -> Value:
-    decay = normal_exp(b, b.binary("fsub", -0.0, x))
-    return b.binary("fdiv", 1, b.binary("fadd contract", decay, 1))
+    """exp(r) == (c + r) / (c - r) for c = r * coth(r / 2), and one division serves both ratios."""
+    rest, rounded = _reduced(b, _clamped(b, x, -89, 88), sign=-1)
+    c = _polynomial(b, b.binary("fmul", rest, rest), _COTH)
+    above, below = b.binary("fadd", c, rest), b.binary("fsub", c, rest)
+    scale = _from_exponent(b, b.convert("bitcast", rounded, "i32"))
+    return b.binary("fdiv", above, b.intrinsic("fmuladd", below, scale, above))
 
 
 def tanh(b: Builder, x: Value) -> Value:
@@ -80,12 +86,12 @@ def log(b: Builder, x: Value) -> Value:
     return b.select(b.compare("olt", x, 0), math.nan, result)
 
 
-def _split_exp(b: Builder, x: Value) -> tuple[Value, Value]:
-    """exp(x) / 2**n, and a float whose lowest bits are n as a biased exponent."""
-    rounded = b.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER + _BIAS)
+def _reduced(b: Builder, x: Value, sign: int = 1) -> tuple[Value, Value]:
+    """The small r in x == sign * n * log(2) + r, and a float whose lowest bits are n + bias."""
+    rounded = b.intrinsic("fmuladd", x, sign / math.log(2), _ROUNDER + _BIAS)
     n = b.binary("fsub", rounded, _ROUNDER + _BIAS)
-    rest = b.intrinsic("fmuladd", n, -_LN2_LOW, b.intrinsic("fmuladd", n, -_LN2_HIGH, x))
-    return _polynomial(b, rest, _EXP), rounded
+    rest = b.intrinsic("fmuladd", n, -sign * _LN2_HIGH, x)
+    return b.intrinsic("fmuladd", n, -sign * _LN2_LOW, rest), rounded
 
 
 def _from_exponent(b: Builder, biased: Value) -> Value:

@@ -50,7 +50,7 @@ class Emitter(Indexer):
         super().__init__(machine)
         self.faults = faults  # of the whole program
         self.fuses = False  # whether a product and a sum may be rounded just once
-        self.scratch_size: Dim = _LINE  # in floats; the first line is for `Routine.unless_done`
+        self.scratch_size: Dim = _LINE  # in floats; the first line is for `Routine.remember`
         self._scratch: dict[Buffer, Dim] = {}
 
     def value(self, expression: Scalar) -> Value:

@@ -42,7 +42,7 @@ class TiledProduct(Task):
 
     def emit(self, f: Routine) -> None:
         (count, total, columns), tile = self.result.shape, self.tile
-        blocks = RowBlocks(total, self._most_rows(f.machine), tile)
+        blocks = RowBlocks(total, self.most_rows(f.machine), tile)
         cycles = blocks.height * (tile.cycles(self.right.shape[2]) + self.result.values.cost + 2)
         for (b, number), start, stop in f.share(
             (count, blocks.count), tile.panels(columns), cycles
@@ -52,7 +52,7 @@ class TiledProduct(Task):
     def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
         """The panels from `start` to `stop`, or to the end, for one block of rows."""
         left = self._stage(f, b, rows) if self.staged else rows_in_place(self.left, b, rows.first)
-        is_far = not self._fits_cache(f.machine)
+        is_far = not self.fits_cache(f.machine)
         for panel, width in f.pieces(self.result.shape[2], self.tile.columns, start, stop):
             right = Right(f.address(*start_of(self.right, (b, panel))), width, is_far)
             for row, column, total in multiply(f, left, rows, right):
@@ -69,13 +69,13 @@ class TiledProduct(Task):
                     f.store(block, row * stride + k, self.left[b, rows.first + row, k])
         return Left(block, lambda row: row * stride, ((depth, 1),))
 
-    def _fits_cache(self, machine: Machine) -> bool:
+    def fits_cache(self, machine: Machine) -> bool:
         """Whether the weights stay in the private cache from one block to the next."""
         return 4 * dims.typical(dims.product(self.right.shape[1:])) <= machine.cache // 4
 
-    def _most_rows(self, machine: Machine) -> int:
+    def most_rows(self, machine: Machine) -> int:
         row_bytes = 4 * max(dims.typical(self.right.shape[2]), 1)
-        if self._fits_cache(machine):  # then the block can stay in the first-level cache
+        if self.fits_cache(machine):  # then the block can stay in the first-level cache
             rows = min(max(_SMALL_BLOCK_BYTES // row_bytes, 24), 48)
         else:  # at least enough rows to pay for fetching the weights again
             rows = min(max(machine.cache // row_bytes, 128), 256)

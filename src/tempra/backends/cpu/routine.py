@@ -51,12 +51,20 @@ class Routine(Emitter):
                 start = self.let(dims.maximum(first - row * width, 0))
                 yield position, start, self.let(dims.minimum(last - row * width, width))
 
+    def remember(self, key: Dim) -> None:
+        """Note what this thread's scratch memory holds, for its later calls in the same step."""
+        self.write(WORKSPACE, self.index(key + 1))
+
+    def last_was(self, key: Dim) -> Dim:
+        """1 if that is the key last remembered, and otherwise 0."""
+        is_same = self.compare("eq", self.read(WORKSPACE, "i64"), self.index(key + 1))
+        return self.named(self.convert("zext", is_same, "i64"), 2)
+
     @contextmanager
     def unless_done(self, key: Dim) -> Iterator[None]:
-        """Code that fills scratch memory, skipped if this thread last filled it for the same key."""
-        tag = self.index(key + 1)
-        with self.when(self.compare("ne", self.read(WORKSPACE, "i64"), tag)):
-            self.write(WORKSPACE, tag)
+        """Code that fills scratch memory, skipped if it is already filled for the same key."""
+        with self.when(self.is_less(self.last_was(key), 1)):
+            self.remember(key)
             yield
 
     def module(self, *, flushes: bool) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tempra.backends.cpu.attention import add_attention
+from tempra.backends.cpu.chains import chained
 from tempra.backends.cpu.convolution import add_convolution
 from tempra.backends.cpu.depthwise import add_depthwise
 from tempra.backends.cpu.loops import Loops
@@ -29,4 +30,6 @@ def choose_tasks(schedule: Schedule, machine: Machine) -> list[Task]:
                 add_attention(schedule, kernel)
             case _:
                 schedule.add(kernel)
-    return [k if isinstance(k, Task) else Loops(k.result) for k in schedule.kernels]
+    tasks = [k if isinstance(k, Task) else Loops(k.result) for k in schedule.kernels]
+    at_load = [task for task in tasks if task.runs_at_load]
+    return [*at_load, *chained([task for task in tasks if not task.runs_at_load], machine)]

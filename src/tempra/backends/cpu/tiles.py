@@ -120,10 +120,11 @@ def multiply(f: Emitter, left: Left, rows: Rows, right: Right) -> Iterator[tuple
     def place(top: Dim, row: Dim) -> Dim:
         return (top * is_sliced + row) * tile.columns
 
-    width = _vectors(tile, right) * tile.lanes
+    filled = _vectors(tile, right) * tile.lanes
+    width = 1 << (filled - 1).bit_length()  # LLVM would load other widths a float at a time
     for top, height in sum_tiles(f, left, rows, right, sums, place):
         for row in f.loop(height):
-            total = f.value(scalar.load(sums, place(top, row) + f.lanes(width=width)))
+            total = f.value(scalar.load(sums, place(top, row) + f.lanes(filled, width)))
             column = f.lanes(right.width, width)
             yield top + row, column, computed(total, column)
 
@@ -155,7 +156,8 @@ def sum_tiles(
         for top, height in _tiles(f, rows):
             offsets = (left.start(top + row) + done * stride for row in range(height))
             starts = [f.address(left.buffer, offset) for offset in offsets]
-            prefetch = ahead if height == tile.rows else None
+            is_busiest = height == tile.rows or dims.typical(rows.among.total) < tile.rows
+            prefetch = ahead if is_busiest else None
             registers = _Sums(f, tile, starts, start, _vectors(tile, right), prefetch)
             registers.add(((steps, stride), *inner))
             for row, vector, total in registers.totals():
