@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +13,6 @@ Array: TypeAlias = NDArray[Any]
 BOOL = np.dtype(np.bool_)
 I32, I64 = np.dtype(np.int32), np.dtype(np.int64)
 F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
-BF16 = np.dtype(ml_dtypes.bfloat16)
 
 FLOATS = (F16, F32, F64)
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
