@@ -86,6 +86,9 @@ def log(b: Builder, x: Value) -> Value:
     return b.select(b.compare("olt", x, 0), math.nan, result)
 
 
+APPROXIMATIONS = {"exp": exp, "log": log, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
+
+
 def _reduced(b: Builder, x: Value, sign: int = 1) -> tuple[Value, Value]:
     """The small r in x == sign * n * log(2) + r, and a float whose lowest bits are n + bias."""
     rounded = b.intrinsic("fmuladd", x, sign / math.log(2), _ROUNDER + _BIAS)

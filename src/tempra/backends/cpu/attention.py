@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from tempra.backends.cpu.approximations import normal_exp
-from tempra.backends.cpu.emitter import computed
+from tempra.backends.cpu.emitter import Write, computed
 from tempra.backends.cpu.operands import as_view, depth_loops, finished, rows_in_place
 from tempra.backends.cpu.routine import Routine, Task
-from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
+from tempra.backends.cpu.tiles import (
+    Finish,
+    Left,
+    Right,
+    RowBlocks,
+    Rows,
+    Tile,
+    best_tile,
+    multiply,
+)
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim
@@ -54,6 +62,17 @@ class FusedAttention(Task):
         count = dims.ceildiv(queries, _QUERIES)
         cycles = _QUERIES * length * (depth + width + 32) // (2 * f.machine.lanes)
 
+        def score(head: Dim, first: Dim, row: Dim, j: Dim, total: Scalar) -> Write:
+            value = scalar.replace(self.scores[head, first + row, j], {TOTAL: total})
+            return weights.buffer, row * stride + j, value
+
+        def output(head: Dim, first: Dim, row: Dim, e: Dim, total: Scalar) -> Write:
+            scale = scalar.load(weights.scales, row)
+            total *= scale
+            if self.zero_if_undefined:
+                total = select(apply("eq", scale, scale), total, 0)
+            return finished(self.result, (head, first + row, e), total)
+
         for (head,), start, stop in f.share((heads,), count, cycles):
             with f.unless_done(head):
                 keys.pack(head)
@@ -63,16 +82,11 @@ class FusedAttention(Task):
                 height = f.let(dims.minimum(queries - first, _QUERIES))
 
                 left = rows_in_place(self.q, head, first)
-                for row, j, total in keys.multiplied(left, first, height, queries):
-                    score = scalar.replace(self.scores[head, first + row, j], {TOTAL: total})
-                    f.store(weights.buffer, row * stride + j, score)
+                keys.multiply(left, first, height, queries, partial(score, head, first))
                 weights.exponentiate(height)
-                for row, e, total in values.multiplied(weights.as_left, first, height, queries):
-                    scale = scalar.load(weights.scales, row)
-                    total *= scale
-                    if self.zero_if_undefined:
-                        total = select(apply("eq", scale, scale), total, 0)
-                    f.store(*finished(self.result, (head, first + row, e), total))
+                values.multiply(
+                    weights.as_left, first, height, queries, partial(output, head, first)
+                )
 
 
 class _Panels:
@@ -95,14 +109,13 @@ class _Panels:
                     value = scalar.guarded(scalar.less(n, width), value, 0)
                     f.store(self.buffer, panel * self.size + k * columns + n, value)
 
-    def multiplied(
-        self, left: Left, first: Dim, height: Dim, queries: Dim
-    ) -> Iterator[tuple[Dim, Dim, Scalar]]:
+    def multiply(self, left: Left, first: Dim, height: Dim, queries: Dim, finish: Finish) -> None:
         f, rows = self.f, Rows(first, height, RowBlocks(queries, _QUERIES, self.tile))
         for panel, width in f.pieces(self.columns, self.tile.columns):
-            right = Right(f.address(self.buffer, panel * self.size), width, is_far=False)
-            for row, column, total in multiply(f, left, rows, right):
-                yield row, panel * self.tile.columns + column, total
+            start = f.address(self.buffer, panel * self.size)
+            multiply(
+                f, left, rows, Right(start, panel * self.tile.columns, width, is_far=False), finish
+            )
 
 
 class _Weights:

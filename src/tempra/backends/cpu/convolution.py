@@ -29,6 +29,7 @@ class DirectConvolution(TiledProduct):
     """
 
     kind = "convolution"
+    interleaves_batch = True
 
 
 def add_convolution(schedule: Schedule, machine: Machine, conv: Convolution) -> None:

@@ -21,6 +21,7 @@ from tempra.lowering.lazy import Lazy, Position, flatten
 from tempra.lowering.schedule import Schedule
 
 _STRIP_LENGTHS = (8, 7, 6, 5, 4)  # eight sums hide an FMA's latency, and leave room for 7 weights
+_TOGETHER = 4  # outputs whose epilogues fit the registers side by side
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,13 @@ class Depthwise(Task):
                     for output, tap in users[offset]:
                         factors = f.value(element), f.value(weights[tap])
                         sums[output].set(f.intrinsic("fmuladd", *factors, sums[output].get()))
-        for output, total in enumerate(sums):
-            position = (*row, strip.first + output, channel)
-            f.store(*finished(self.result, position, computed(total.get(), channel)))
+        totals = [computed(total.get(), channel) for total in sums]
+        writes = [
+            finished(self.result, (*row, strip.first + output, channel), total)
+            for output, total in enumerate(totals)
+        ]
+        for start in range(0, len(writes), _TOGETHER):
+            f.store_together(writes[start : start + _TOGETHER])
 
 
 def add_depthwise(schedule: Schedule, machine: Machine, conv: Convolution) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tempra.backends.cpu import access, functions
 from tempra.backends.cpu.access import Place
+from tempra.backends.cpu.approximations import APPROXIMATIONS
 from tempra.backends.cpu.casts import cast, element_of, stored_element_of
 from tempra.backends.cpu.indices import Indexer, Lane, is_bound, lane_among
 from tempra.backends.cpu.ir import Value, Variable, constant
@@ -18,6 +19,8 @@ from tempra.graph.dims import Atom, Dim
 from tempra.graph.dtypes import BOOL, F16, F32, DType
 from tempra.graph.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Reduce, Scalar
 from tempra.plan.program import STATUS
+
+Write = tuple[Buffer, Dim, Scalar]  # where a value is to be stored, and the value
 
 WORKSPACE = Value("%workspace", "ptr")
 _LINE = 16  # floats in a cache line
@@ -91,6 +94,24 @@ class Emitter(Indexer):
         if buffer.dtype == BOOL:
             value = self.convert("zext", value, "i8")
         access.store(self, self._place(buffer, offset, lane), value, self.live_mask(lane))
+
+    def store_together(self, writes: Sequence[Write]) -> None:
+        """Store values of one formula, with each costly function applied to them all at once.
+
+        A polynomial is one long chain, and the processor cannot look far enough ahead to overlap
+        several that follow each other. LLVM interleaves the parts of a wide vector.
+        """
+        for twins in zip(*(scalar.walk(value) for *_, value in writes), strict=False):
+            calls = [x for x in twins if isinstance(x, Apply) and x.dtype == F32]
+            names = {call.function for call in calls}
+            if len(set(calls)) == len(writes) > 1 and len(names) == 1:
+                if approximation := APPROXIMATIONS.get(names.pop()):
+                    results = self.jointly(
+                        approximation, [self.value(x.arguments[0]) for x in calls]
+                    )
+                    self.known.update(zip(calls, results, strict=True))
+        for write in writes:
+            self.store(*write)
 
     def _load(self, load: Load) -> Value:
         mask = None if load.mask is scalar.TRUE else self.value(load.mask)

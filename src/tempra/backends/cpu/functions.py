@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from tempra.backends.cpu import approximations
+from tempra.backends.cpu.approximations import APPROXIMATIONS
 from tempra.backends.cpu.casts import cast
 from tempra.backends.cpu.ir import Builder, Value
 from tempra.graph.dtypes import F16, F32, DType, is_float
@@ -17,13 +17,6 @@ _INTRINSICS = {
     "ceil": "ceil",
     "round": "roundeven",
     "sqrt": "sqrt",
-}
-_APPROXIMATIONS = {
-    "exp": approximations.exp,
-    "log": approximations.log,
-    "sigmoid": approximations.sigmoid,
-    "tanh": approximations.tanh,
-    "erf": approximations.erf,
 }
 
 
@@ -40,8 +33,8 @@ def apply(
         return _on_integers(b, name, "s" if dtype.kind == "i" else "u", *operands)
     if name in ("add", "sub", "mul"):
         return b.binary(f"f{name} contract" if fuses else f"f{name}", *operands)
-    if dtype == F32 and name in _APPROXIMATIONS:
-        return _APPROXIMATIONS[name](b, *operands)
+    if dtype == F32 and name in APPROXIMATIONS:
+        return APPROXIMATIONS[name](b, *operands)
     return _on_floats(b, name, *operands)
 
 

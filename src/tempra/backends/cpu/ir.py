@@ -146,10 +146,10 @@ class Builder:
         single = f"insertelement {type_of(x.element, lanes)} poison, {x}, i32 0"
         return self.shuffle(self.compute(single, x.element, lanes), [0] * lanes)
 
-    def shuffle(self, x: Value, picks: Sequence[int]) -> Value:
+    def shuffle(self, x: Value, picks: Sequence[int], after: Value | None = None) -> Value:
         if len(picks) == 1:
             return self.lane(x, picks[0])
-        instruction = f"shufflevector {x}, {x.type} poison, {integers(picks, 'i32')}"
+        instruction = f"shufflevector {x}, {after or x}, {integers(picks, 'i32')}"
         return self.compute(instruction, x.element, len(picks))
 
     def lane(self, x: Value, number: int) -> Value:
@@ -165,6 +165,19 @@ class Builder:
         for n, part in enumerate(parts):
             result = self.compute(f"insertelement {result}, {part}, i32 {n}", part.element, lanes)
         return result
+
+    def jointly(
+        self, function: Callable[[Builder, Value], Value], vectors: Sequence[Value]
+    ) -> list[Value]:
+        """Apply a pointwise function to vectors as one, if they are of one width."""
+        count, lanes = len(vectors), vectors[0].lanes
+        if lanes == 1 or any(x.lanes != lanes for x in vectors):
+            return [function(self, x) for x in vectors]
+        while len(vectors) > 1:
+            pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
+            vectors = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+        result = function(self, vectors[0])
+        return [self.shuffle(result, range(n * lanes, (n + 1) * lanes)) for n in range(count)]
 
     def settle(self, vectors: Sequence[Value]) -> None:
         """Have these in registers before any later load is issued.

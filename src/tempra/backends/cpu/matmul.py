@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
 
+from tempra.backends.cpu.emitter import Write
 from tempra.backends.cpu.loops import Loops
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import depth_loops, finished, packed, rows_in_place, start_of
+from tempra.backends.cpu.operands import (
+    depth_loops,
+    finished,
+    packed,
+    prefetch_epilogue,
+    rows_in_place,
+    start_of,
+)
 from tempra.backends.cpu.routine import Routine, Task
 from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
 from tempra.graph import dims, scalar
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import F32
+from tempra.graph.scalar import Scalar
 from tempra.lowering.kernels import TOTAL, Matmul, Store
 from tempra.lowering.lazy import Lazy, position_in
 from tempra.lowering.schedule import Schedule
@@ -30,6 +41,7 @@ class TiledProduct(Task):
     """
 
     kind = "matmul"
+    interleaves_batch: ClassVar[bool] = False  # whether its members lie side by side in each row
 
     left: Lazy
     right: Lazy
@@ -44,20 +56,27 @@ class TiledProduct(Task):
         (count, total, columns), tile = self.result.shape, self.tile
         blocks = RowBlocks(total, self.most_rows(f.machine), tile)
         cycles = blocks.height * (tile.cycles(self.right.shape[2]) + self.result.values.cost + 2)
-        for (b, number), start, stop in f.share(
-            (count, blocks.count), tile.panels(columns), cycles
-        ):
+        outer = (blocks.count, count) if self.interleaves_batch else (count, blocks.count)
+        for position, start, stop in f.share(outer, tile.panels(columns), cycles):
+            b, number = reversed(position) if self.interleaves_batch else position
             self.emit_block(f, b, blocks.block(f, number), start, stop)
 
     def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
         """The panels from `start` to `stop`, or to the end, for one block of rows."""
         left = self._stage(f, b, rows) if self.staged else rows_in_place(self.left, b, rows.first)
-        is_far = not self.fits_cache(f.machine)
-        for panel, width in f.pieces(self.result.shape[2], self.tile.columns, start, stop):
-            right = Right(f.address(*start_of(self.right, (b, panel))), width, is_far)
-            for row, column, total in multiply(f, left, rows, right):
-                position = b, rows.first + row, panel * self.tile.columns + column
-                f.store(*finished(self.result, position, total))
+        is_far, columns = not self.fits_cache(f.machine), self.tile.columns
+
+        def finish(panel: Dim, row: Dim, column: Dim, total: Scalar) -> Write:
+            wraps = dims.is_at_most(self.result.shape[2], (panel + 1) * columns)
+            upcoming = b, rows.first + row + wraps * rows.count, (1 - wraps) * (panel + 1) * columns
+            prefetch_epilogue(f, self.result, upcoming, columns)
+            return finished(self.result, (b, rows.first + row, column), total)
+
+        for panel, width in f.pieces(self.result.shape[2], columns, start, stop):
+            right = Right(
+                f.address(*start_of(self.right, (b, panel))), panel * columns, width, is_far
+            )
+            multiply(f, left, rows, right, partial(finish, panel))
 
     def _stage(self, f: Routine, b: Dim, rows: Rows) -> Left:
         _, total, depth = self.left.shape

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tempra.backends.cpu.emitter import Emitter, computed
+from tempra.backends.cpu.emitter import Emitter, Write, computed
 from tempra.backends.cpu.ir import Value, Variable, constant
 from tempra.backends.cpu.machines import Machine
 from tempra.graph import dims, scalar
@@ -21,8 +21,9 @@ from tempra.graph.scalar import Scalar
 _UNROLL = 4  # steps of the depth in one trip of its loop
 _MOST_UNROLLED = 8  # a window's row, up to 7 taps, needs no loop at all
 _CHAINS = 8  # sums in flight that keep two FMA units with a latency of four cycles busy
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
+Finish = Callable[[Dim, Dim, Scalar], Write]
 Depth = tuple[tuple[Dim, Dim], ...]  # loops from the outermost in: the extent, and the stride
 
 
@@ -102,16 +103,16 @@ class Right:
     """The first `width` columns of a panel. If it `is_far`, whatever follows it is prefetched."""
 
     start: Value
+    first: Dim  # the number of its first column
     width: Dim
     is_far: bool
 
 
-def multiply(f: Emitter, left: Left, rows: Rows, right: Right) -> Iterator[tuple[Dim, Dim, Scalar]]:
-    """Gives each row of sums as one wide vector, with its row in the block and its columns.
+def multiply(f: Emitter, left: Left, rows: Rows, right: Right, finish: Finish) -> None:
+    """Store what `finish` makes of a row in the block, its columns, and their sums as one vector.
 
     Sums pass through the first-level cache on their way to the epilogue. Otherwise the epilogue
-    competes for registers, and LLVM spills sums inside the loop over the depth. The width lets the
-    long chains of a function such as erf overlap.
+    competes for registers, and LLVM spills sums inside the loop over the depth.
     """
     tile = rows.among.tile
     is_sliced = _slices(f.machine, left, tile) != 1
@@ -120,13 +121,18 @@ def multiply(f: Emitter, left: Left, rows: Rows, right: Right) -> Iterator[tuple
     def place(top: Dim, row: Dim) -> Dim:
         return (top * is_sliced + row) * tile.columns
 
-    filled = _vectors(tile, right) * tile.lanes
+    filled = right.width if isinstance(right.width, int) else tile.columns
     width = 1 << (filled - 1).bit_length()  # LLVM would load other widths a float at a time
+    column = f.lanes(right.width, max(width, 2))
+
+    def write(top: Dim, row: Dim) -> Write:
+        total = f.value(scalar.load(sums, place(top, row) + f.lanes(filled, max(width, 2))))
+        return finish(top + row, right.first + column, computed(total, column))
+
     for top, height in sum_tiles(f, left, rows, right, sums, place):
-        for row in f.loop(height):
-            total = f.value(scalar.load(sums, place(top, row) + f.lanes(filled, width)))
-            column = f.lanes(right.width, width)
-            yield top + row, column, computed(total, column)
+        together = 2 if height % 2 == 0 else 1
+        for row in f.loop(height, step=together):
+            f.store_together([write(top, row + n) for n in range(together)])
 
 
 def sum_tiles(
@@ -156,8 +162,7 @@ def sum_tiles(
         for top, height in _tiles(f, rows):
             offsets = (left.start(top + row) + done * stride for row in range(height))
             starts = [f.address(left.buffer, offset) for offset in offsets]
-            is_busiest = height == tile.rows or dims.typical(rows.among.total) < tile.rows
-            prefetch = ahead if is_busiest else None
+            prefetch = ahead if height == tile.rows else None
             registers = _Sums(f, tile, starts, start, _vectors(tile, right), prefetch)
             registers.add(((steps, stride), *inner))
             for row, vector, total in registers.totals():
@@ -172,7 +177,7 @@ def sum_tiles(
 def _slices(machine: Machine, left: Left, tile: Tile) -> Dim:
     (extent, _), *inner = left.depth
     step_bytes = 4 * tile.columns * dims.typical(dims.product(size for size, _ in inner))
-    return dims.maximum(dims.ceildiv(extent, max(machine.cache // 4 // step_bytes, 1)), 1)
+    return dims.maximum(dims.ceildiv(extent, max(machine.cache // 6 // step_bytes, 1)), 1)
 
 
 def _vectors(tile: Tile, right: Right) -> int:
@@ -204,9 +209,7 @@ class _Prefetch:
 
     def advance(self, steps: int) -> None:
         f, pointer = self.f, self.pointer.get()
-        for offset in range(
-            0, -(-4 * steps * self.tile.columns // self.typical_tiles), _LINE_BYTES
-        ):
+        for offset in range(0, -(-4 * steps * self.tile.columns // self.typical_tiles), LINE_BYTES):
             f.prefetch(f.advanced(pointer, offset, "i8"))
         self.pointer.set(f.advanced(pointer, f.index(steps * self.pace), "i8"))
 

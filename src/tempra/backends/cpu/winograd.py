@@ -15,9 +15,9 @@ from functools import partial
 import numpy as np
 
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import finished, packed, rows_in_place, start_of
+from tempra.backends.cpu.operands import finished, packed, prefetch_epilogue, start_of
 from tempra.backends.cpu.routine import Routine, Task
-from tempra.backends.cpu.tiles import Right, RowBlocks, Tile, best_tile, sum_tiles
+from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, sum_tiles
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Shape
@@ -35,6 +35,7 @@ _FILTERS = {  # G, for the points 0, 1, -1, then 2, -2, and infinity
 }
 _LEAST_CHANNELS = 16
 _MOST_PATCHES = 32  # in a block, whose sums for every point must stay in the private cache
+_FUSED_PATCHES = 128
 _SKEW = 16  # floats between patches, so that a tile's rows fall into different cache sets
 
 # For choosing a size, in the time of one vector FMA:
@@ -93,85 +94,120 @@ class WinogradInput(Task):
         return (self.x,)
 
     def emit(self, f: Routine) -> None:
-        _, points, channels = self.result.shape
+        patches, points, channels = self.result.shape
         vectors = dims.ceildiv(channels, f.machine.lanes)
-        for (patch,), start, stop in f.share(self.result.shape[:1], vectors, 4 * points):
-            corner = tuple(map(f.let, unflatten(patch, self.grid)))
-            for channel in f.vectors(channels, start, stop):
-                self._emit_patch(f, patch, corner, channel)
+        for (patch,), start, stop in f.share((patches,), vectors, 4 * points):
+            self.emit_patch(f, patch, self.result.buffer, patch, start, stop)
 
-    def _emit_patch(self, f: Routine, patch: Dim, corner: Shape, channel: Dim) -> None:
-        (image, row, column), size = corner, self.size
+    @property
+    def stride(self) -> Dim:
+        return dims.product(self.result.shape[1:]) + _SKEW
 
-        def element(y: int, x: int) -> Scalar:
-            return self.x[image, row * size + y, column * size + x, channel]
+    def emit_patch(
+        self, f: Routine, patch: Dim, buffer: Buffer, slot: Dim, start: Dim, stop: Dim | None
+    ) -> None:
+        """The vectors of channels from `start` to `stop`, or to the end, into a slot of a buffer."""
+        (image, top, left), channels = _corner(f, patch, self.grid, self.size), self.x.shape[3]
 
-        for point, value in enumerate(itertools.chain(*_both_ways(f, _inputs, size + 2, element))):
-            f.store(self.result.buffer, self.result.at((patch, point, channel))[0], value)
+        def element(channel: Dim, y: int, x: int) -> Scalar:
+            return self.x[image, top + y, left + x, channel]
+
+        for channel in f.vectors(channels, start, stop):
+            rows = _both_ways(f, _inputs, self.size + 2, partial(element, channel))
+            for point, value in enumerate(itertools.chain(*rows)):
+                f.store(buffer, slot * self.stride + point * channels + channel, value)
 
 
 @dataclass(frozen=True)
 class WinogradProduct(Task):
-    """The convolution's result from left[point, patch, c] and right[panel, point, c, column]."""
+    """The convolution's result, from transformed patches and right[panel, point, c, column].
+
+    With many patches the source is `fused`: a block is transformed into scratch memory when it is
+    needed. With few, threads share each block, and the source runs first as a step of its own.
+    """
 
     kind = "winograd"
 
-    left: Lazy
+    source: WinogradInput
+    fused: bool
     right: Lazy
     tile: Tile
-    size: int
-    grid: Shape
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
-        return self.left, self.right
+        transformed = stored_in(self.source.result.buffer, (self.source.result.buffer.size,))
+        return self.source.x if self.fused else transformed, self.right
 
     def emit(self, f: Routine) -> None:
-        (points, patches, channels), filters, tile = (
-            self.left.shape,
-            self.result.shape[3],
-            self.tile,
-        )
+        (patches, points, channels), tile = self.source.result.shape, self.tile
+        filters = self.result.shape[3]
         blocks = RowBlocks(patches, _MOST_PATCHES // tile.rows * tile.rows, tile)
         stride = points * tile.columns + _SKEW
         sums = f.scratch(blocks.most * stride)
         cycles = blocks.height * points * tile.cycles(channels)
 
-        def place_of(point: Dim, top: Dim, row: Dim) -> Dim:
+        def place(point: Dim, top: Dim, row: Dim) -> Dim:
             return (top + row) * stride + point * tile.columns
 
         for (number,), start, stop in f.share((blocks.count,), tile.panels(filters), cycles):
             rows = blocks.block(f, number)
+            left_for = self._transformed(f, rows)
             for panel, width in f.pieces(filters, tile.columns, start, stop):
+                first = panel * tile.columns
                 for point in f.loop(points):
-                    left = rows_in_place(self.left, point, rows.first)
                     weights = f.address(*start_of(self.right, (panel, point)))
-                    right, place = Right(weights, width, is_far=True), partial(place_of, point)
-                    for _ in sum_tiles(f, left, rows, right, sums, place):
-                        pass
+                    left, right = left_for(point), Right(weights, first, width, is_far=True)
+                    for top, height in sum_tiles(f, left, rows, right, sums, partial(place, point)):
+                        for row in f.loop(height):
+                            self._prefetch(f, rows.first + top + row, point, first)
                 for row in f.loop(rows.count):
-                    corner = tuple(map(f.let, unflatten(rows.first + row, self.grid)))
+                    corner = _corner(f, rows.first + row, self.source.grid, self.source.size)
                     for column in f.vectors(width):
-                        offset = row * stride + column
-                        self._emit_patch(f, sums, offset, corner, panel * tile.columns + column)
+                        self._emit_patch(f, sums, row * stride + column, corner, first + column)
+
+    def _transformed(self, f: Routine, rows: Rows) -> Callable[[Dim], Left]:
+        """The left operand for each point."""
+        source, channels = self.source, self.source.x.shape[3]
+        buffer, first = source.result.buffer, rows.first
+        if self.fused:
+            buffer, first = f.scratch(rows.among.most * source.stride), 0
+            with f.unless_done(rows.first):
+                for row in f.loop(rows.count):
+                    source.emit_patch(f, rows.first + row, buffer, row, 0, None)
+        return lambda point: Left(
+            buffer, lambda row: (first + row) * source.stride + point * channels, ((channels, 1),)
+        )
+
+    def _prefetch(self, f: Routine, patch: Dim, pixel: Dim, column: Dim) -> None:
+        """One pixel of a patch's outputs for each of the first points, to spread the traffic."""
+        size = self.source.size
+        for _ in f.if_less(pixel, size * size):
+            image, top, left = _corner(f, patch, self.source.grid, size)
+            position = image, top + pixel // size, left + pixel % size, column
+            prefetch_epilogue(f, self.result, position, self.tile.columns)
 
     def _emit_patch(self, f: Routine, sums: Buffer, offset: Dim, corner: Shape, k: Dim) -> None:
-        (image, row, column), size = corner, self.size
+        (image, top, left), size = corner, self.source.size
         _, height, width, _ = self.result.shape
 
         def element(y: int, x: int) -> Scalar:
             return scalar.load(sums, offset + (y * (size + 2) + x) * self.tile.columns)
 
-        def inside(patch: Dim, step: int, extent: Dim) -> Scalar:
-            is_whole = step == 0 or extent % size == 0
-            return scalar.TRUE if is_whole else scalar.less(patch * size + step, extent)
+        def inside(start: Dim, step: int, extent: Dim) -> Scalar:
+            is_sure = step == 0 or extent % size == 0
+            return scalar.TRUE if is_sure else scalar.less(start + step, extent)
 
         for y, totals in enumerate(_both_ways(f, _outputs, size + 2, element)):
-            with f.when(f.value(inside(row, y, height))):
+            with f.when(f.value(inside(top, y, height))):
                 for x, total in enumerate(totals):
-                    with f.when(f.value(inside(column, x, width))):
-                        position = image, row * size + y, column * size + x, k
-                        f.store(*finished(self.result, position, total))
+                    with f.when(f.value(inside(left, x, width))):
+                        f.store(*finished(self.result, (image, top + y, left + x, k), total))
+
+
+def _corner(f: Routine, patch: Dim, grid: Shape, size: int) -> Shape:
+    """A patch's image, and its first row and column of outputs."""
+    image, row, column = map(f.let, unflatten(patch, grid))
+    return image, row * size, column * size
 
 
 def winograd_size(conv: Convolution) -> int | None:
@@ -209,12 +245,13 @@ def add_winograd(schedule: Schedule, machine: Machine, conv: Convolution, size: 
     strides = (points * channels + _SKEW, channels, 1)
     buffer = schedule.buffer(F32, shape[0] * strides[0])
     nothing = Lazy(shape, scalar.const(0, F32), F32)
-    schedule.add(WinogradInput(Store.strided(buffer, strides, nothing), x, size, grid))
-
+    source = WinogradInput(Store.strided(buffer, strides, nothing), x, size, grid)
+    fused = dims.typical(shape[0]) >= _FUSED_PATCHES
+    if not fused:
+        schedule.add(source)
     tile = best_tile(machine, filters)
-    left = stored_in(buffer, shape, strides).transposed(1, 0, 2)
     right = _transformed_weights(schedule, conv.weights, size, tile)
-    schedule.add(WinogradProduct(conv.result, left, right, tile, size, grid))
+    schedule.add(WinogradProduct(conv.result, source, fused, right, tile))
 
 
 def _grid(conv: Convolution, size: int) -> Shape:
