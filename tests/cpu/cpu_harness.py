@@ -62,6 +62,9 @@ def check(case, target=None, symbolic=True, threads=1):
         for at_end in (True, False):
             inputs = {name: fenced(x, at_end) for name, x in feeds.items()}
             outputs = {name: fenced(np.full_like(y, 77), at_end) for name, y in expected.items()}
-            with mock.patch("tempra.runtime.cpu.context.allocate", poisoned):
+            with (
+                mock.patch("tempra.runtime.cpu.context.allocate_roomy", poisoned),
+                mock.patch("tempra.runtime.cpu.team.allocate_roomy", poisoned),
+            ):
                 assert_close(engine.context().run(inputs, outputs), expected, is_rough)
     return engine

@@ -60,6 +60,18 @@ FAMILIES = {
             w=f32[21, 1, 5, 5].weight,
         ),
     ),
+    "inverted residual": (
+        "depthwise chain",
+        Case(
+            "e = Conv(x, u); s = Sigmoid(e); d = Conv<group=100, pads=[1,1,1,1]>(s, v)"
+            "; p = Conv(d, w); Add(p, x)",
+            sizes=[{"N": 3, "H": 40, "W": 27}, *IMAGES],
+            x=f32["N", 10, "H", "W"],
+            u=f32[100, 10, 1, 1].weight,
+            v=f32[100, 1, 3, 3].weight,
+            w=f32[10, 100, 1, 1].weight,
+        ),
+    ),
     "attention": (
         "attention",
         Case(
@@ -144,6 +156,45 @@ EDGES = {
     "small images take small winograd patches": (
         "winograd",
         Case("Conv<pads=[0,1,2,1]>(x, w)", x=f32["N", 48, 5, 5], w=f32[64, 48, 3, 3].weight),
+    ),
+    "large images transform their patches a block at a time": (
+        "winograd",
+        Case(
+            f"c = {PADDED}(x, w); d = {PADDED}(c, w); Add(c, d)",
+            sizes=[{"N": 2, "H": 70, "W": 61}, *IMAGES],
+            x=f32["N", 20, "H", "W"],
+            w=f32[20, 20, 3, 3].weight,
+        ),
+    ),
+    "a chain from a stem to a strided, dilated window": (
+        "depthwise chain",
+        Case(
+            f"e = {PADDED}(x, u)"
+            "; Conv<group=64, pads=[4,1,3,2], strides=[2,3], dilations=[2,1]>(e, v)",
+            sizes=[{"N": 2, "H": 50, "W": 41}, *IMAGES],
+            x=f32["N", 3, "H", "W"],
+            u=f32[64, 3, 3, 3].weight,
+            v=f32[64, 1, 5, 3].weight,
+        ),
+    ),
+    "a chain with no expansion": (
+        "depthwise chain",
+        Case(
+            "d = Conv<group=40, pads=[1,1,1,1]>(x, v); Conv(d, w)",
+            sizes=[{"N": 2, "H": 50, "W": 41}, *IMAGES],
+            x=f32["N", 40, "H", "W"],
+            v=f32[40, 1, 3, 3].weight,
+            w=f32[9, 40, 1, 1].weight,
+        ),
+    ),
+    "a wide tensor with another reader is stored": (
+        "depthwise",
+        Case(
+            "e = Conv(x, u); d = Conv<group=64, pads=[1,1,1,1]>(e, v); Add(d, e)",
+            x=f32[1, 8, 48, 48],
+            u=f32[64, 8, 1, 1].weight,
+            v=f32[64, 1, 3, 3].weight,
+        ),
     ),
     "causal dilated depthwise": (
         "depthwise",

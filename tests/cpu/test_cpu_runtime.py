@@ -1,9 +1,11 @@
 """Threads, processes, memory and errors."""
 
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -95,6 +97,17 @@ def test_workers_outlive_their_first_engine_and_fall_asleep(saved):
         assert (tempra.load(sys.argv[1], threads=4).run(feeds)["y"] == first).all()
     """
     run_script(saved, script)
+
+
+def test_engines_in_reference_cycles_are_collected(saved):
+    for _ in range(5):
+        cycle = [tempra.load(saved)]
+        cycle.append(cycle)
+        cycle[0].run(NETWORK.feeds())
+        engine = weakref.ref(cycle[0])
+        del cycle
+        gc.collect()
+        assert engine() is None
 
 
 def test_a_context_keeps_a_bounded_number_of_shapes(saved):

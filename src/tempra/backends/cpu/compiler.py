@@ -32,7 +32,7 @@ def compile_schedule(schedule: Schedule, request: Request) -> Code:
 
 
 class _Compiler:
-    """Kernels that differ only in their buffers are emitted once, and equal code is compiled once."""
+    """Kernels that differ only in their buffers are emitted once. Equal code is compiled once."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

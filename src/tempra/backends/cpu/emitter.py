@@ -104,12 +104,10 @@ class Emitter(Indexer):
         for twins in zip(*(scalar.walk(value) for *_, value in writes), strict=False):
             calls = [x for x in twins if isinstance(x, Apply) and x.dtype == F32]
             names = {call.function for call in calls}
-            if len(set(calls)) == len(writes) > 1 and len(names) == 1:
-                if approximation := APPROXIMATIONS.get(names.pop()):
-                    results = self.jointly(
-                        approximation, [self.value(x.arguments[0]) for x in calls]
-                    )
-                    self.known.update(zip(calls, results, strict=True))
+            are_alike = len(set(calls)) == len(writes) > 1 and len(names) == 1
+            if are_alike and (approximation := APPROXIMATIONS.get(names.pop())):
+                operands = [self.value(call.arguments[0]) for call in calls]
+                self.known.update(zip(calls, self.jointly(approximation, operands), strict=True))
         for write in writes:
             self.store(*write)
 

@@ -76,14 +76,9 @@ def _outer_vector_axis(nest: LoopNest) -> int | None:
     extents = [reduction.axis.extent for reduction in values.reductions]
     if all(isinstance(extent, int) and extent <= MOST_UNROLLED for extent in extents):
         return best
-    return (
-        best if drawback(best) < (False, _scattered(values, None)) or _ties(values, best) else None
-    )
-
-
-def _ties(values: Lazy, number: int) -> bool:
-    """Where neither way reads in order, as in pooling, whole results at least store in order."""
-    return 0 < _scattered(values, values.axes[number]) == _scattered(values, None)
+    # Where neither way reads in order, as in pooling, whole results at least store in order.
+    (is_short, across), along = drawback(best), _scattered(values, None)
+    return best if not is_short and along > 0 and across <= along else None
 
 
 def _scattered(values: Lazy, axis: Axis | None) -> int:

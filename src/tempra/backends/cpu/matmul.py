@@ -13,10 +13,10 @@ from tempra.backends.cpu.operands import (
     depth_loops,
     finished,
     packed,
-    prefetch_epilogue,
     rows_in_place,
     start_of,
 )
+from tempra.backends.cpu.prefetch import prefetch_epilogue, prefetch_left
 from tempra.backends.cpu.routine import Routine, Task
 from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
 from tempra.graph import dims, scalar
@@ -70,6 +70,8 @@ class TiledProduct(Task):
             wraps = dims.is_at_most(self.result.shape[2], (panel + 1) * columns)
             upcoming = b, rows.first + row + wraps * rows.count, (1 - wraps) * (panel + 1) * columns
             prefetch_epilogue(f, self.result, upcoming, columns)
+            below, panels = rows.first + rows.count + row, self.tile.panels(self.result.shape[2])
+            prefetch_left(f, self.left, b, below, panel, panels)
             return finished(self.result, (b, rows.first + row, column), total)
 
         for panel, width in f.pieces(self.result.shape[2], columns, start, stop):

@@ -29,6 +29,5 @@ def compile_object(source: str, machine: Machine) -> bytes:
         # The code is already vectorized and unrolled as far as the registers allow.
         options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         with llvm.create_pass_builder(generator, options) as passes:
-            with passes.getModulePassManager() as manager:
-                manager.run(module, passes)
+            passes.getModulePassManager().run(module, passes)
         return bytes(generator.emit_object(module))

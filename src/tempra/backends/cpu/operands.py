@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tempra.backends.cpu.emitter import Emitter, Write
-from tempra.backends.cpu.tiles import LINE_BYTES, Depth, Left
+from tempra.backends.cpu.emitter import Write
+from tempra.backends.cpu.tiles import Depth, Left
 from tempra.graph import dims, scalar
-from tempra.graph.buffer import Buffer, Role
+from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Symbol
 from tempra.graph.dtypes import F32
 from tempra.graph.scalar import Scalar
@@ -40,7 +40,7 @@ def start_of(view: Lazy, position: Sequence[Dim]) -> tuple[Buffer, Dim]:
 
 
 def depth_loops(view: Lazy) -> Depth | None:
-    """The fewest loops that walk view[b, row, *depth] along its depth, if it is float32 in place."""
+    """The fewest loops along the depth of view[b, row, *depth], if it is float32 in place."""
     if view.access is None or view.access.dtype != F32:
         return None
     loops: list[tuple[Dim, Dim]] = []
@@ -66,19 +66,3 @@ def finished(result: Store, position: Sequence[Dim], total: Scalar) -> Write:
     """What to store for a sum of products, after the epilogue."""
     offset, value = result.at(position)
     return result.buffer, offset, scalar.replace(value, {TOTAL: total})
-
-
-def prefetch_epilogue(f: Emitter, result: Store, position: Sequence[Dim], count: int) -> None:
-    """Ask for `count` elements of a result that overflows the cache, and of its residuals.
-
-    A panel touches a short piece of many rows, which the processor's own prefetcher cannot follow.
-    """
-    if dims.typical(dims.product(result.shape)) * 4 <= f.machine.cache:
-        return
-    offset = result.offsets.value
-    loads = (load for load in result.values.loads if load.position is offset)
-    for buffer in dict.fromkeys([result.buffer, *(load.buffer for load in loads)]):
-        if buffer.role is not Role.STATE:  # scratch memory is in the cache already
-            start = f.address(buffer, result.at(position)[0])
-            for line in range(0, count * buffer.dtype.itemsize, LINE_BYTES):
-                f.prefetch(f.advanced(start, line, "i8"))

@@ -16,7 +16,7 @@ K = TypeVar("K", bound=Kernel)
 
 
 def anonymous(kernel: K) -> tuple[K, dict[Buffer, Buffer]]:
-    """A form that is equal for kernels that differ only in names, and what each buffer stands for."""
+    """A form shared by kernels that differ only in names, and what its buffers stand for."""
     stand_ins: dict[Buffer, Buffer] = {}
 
     def stand_in(buffer: Buffer) -> Buffer:

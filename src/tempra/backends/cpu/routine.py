@@ -1,8 +1,8 @@
 """A whole kernel as a function: its share of the work, its entry point and its arguments.
 
 Every kernel is `void (i64* cells, i32* picks, i64 first, i64 last, ptr workspace)`. It does the
-blocks from `first` up to `last`, and its argument number n is `cells[picks[n]]`. The workspace is the
-thread's own, and its first word is zero when a step begins.
+blocks from `first` up to `last`, and its argument number n is `cells[picks[n]]`. The workspace is
+the thread's own, and its first word is zero when a step begins.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ class Routine(Emitter):
 
 @dataclass(frozen=True)
 class Task(Kernel, ABC):
-    """A kernel in a form that the CPU has code for, with its operands where that code wants them."""
+    """A kernel in a form that the CPU has code for, with operands where that code wants them."""
 
     kind: ClassVar[str]
     is_product: ClassVar[bool] = True  # these flush subnormals and fuse multiplications with sums

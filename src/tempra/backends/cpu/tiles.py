@@ -122,11 +122,11 @@ def multiply(f: Emitter, left: Left, rows: Rows, right: Right, finish: Finish) -
         return (top * is_sliced + row) * tile.columns
 
     filled = right.width if isinstance(right.width, int) else tile.columns
-    width = 1 << (filled - 1).bit_length()  # LLVM would load other widths a float at a time
-    column = f.lanes(right.width, max(width, 2))
+    width = max(1 << (filled - 1).bit_length(), 2)  # LLVM loads other widths a float at a time
+    column = f.lanes(right.width, width)
 
     def write(top: Dim, row: Dim) -> Write:
-        total = f.value(scalar.load(sums, place(top, row) + f.lanes(filled, max(width, 2))))
+        total = f.value(scalar.load(sums, place(top, row) + f.lanes(filled, width)))
         return finish(top + row, right.first + column, computed(total, column))
 
     for top, height in sum_tiles(f, left, rows, right, sums, place):

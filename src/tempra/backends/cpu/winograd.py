@@ -15,7 +15,8 @@ from functools import partial
 import numpy as np
 
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import finished, packed, prefetch_epilogue, start_of
+from tempra.backends.cpu.operands import finished, packed, start_of
+from tempra.backends.cpu.prefetch import prefetch_epilogue
 from tempra.backends.cpu.routine import Routine, Task
 from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, sum_tiles
 from tempra.graph import dims, scalar
@@ -106,7 +107,7 @@ class WinogradInput(Task):
     def emit_patch(
         self, f: Routine, patch: Dim, buffer: Buffer, slot: Dim, start: Dim, stop: Dim | None
     ) -> None:
-        """The vectors of channels from `start` to `stop`, or to the end, into a slot of a buffer."""
+        """The vectors of channels from `start` to `stop`, or to the end, into one slot."""
         (image, top, left), channels = _corner(f, patch, self.grid, self.size), self.x.shape[3]
 
         def element(channel: Dim, y: int, x: int) -> Scalar:

@@ -13,7 +13,7 @@ from tempra.graph.dtypes import Array
 from tempra.plan.program import Port, Program
 from tempra.runtime import feeds as checks
 from tempra.runtime.context import MOST_SHAPES, Context
-from tempra.runtime.cpu.memory import address_of, allocate, out_of_memory
+from tempra.runtime.cpu.memory import address_of, allocate, allocate_roomy, out_of_memory
 from tempra.runtime.cpu.steps import LinkedSteps
 from tempra.runtime.cpu.team import Crew, Job
 from tempra.runtime.shapes import Sizes, arrange, fault_error, resolve
@@ -109,7 +109,7 @@ class CpuContext(Context):
         sizes = resolve(program, self._profiles, shapes)
         offsets, size = arrange(program.placements, sizes)
         if size > self._arena.size:
-            self._arena = allocate(size, "the activations")
+            self._arena = allocate_roomy(size, "the activations")
             self._plans.clear()
         if len(self._plans) == MOST_SHAPES:
             del self._plans[next(iter(self._plans))]

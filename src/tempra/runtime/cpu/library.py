@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
 
 from tempra.errors import DeviceError
 
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+# One for the process, so that the garbage collector never frees it before a library of its own.
+_LINKER = llvm.create_lljit_compiler(suppress_errors=True)
+_numbers = itertools.count()
+
 
 class Library:
     """Linked code, which stays mapped for as long as this object lives."""
 
     def __init__(self, binaries: Iterable[bytes], names: Iterable[str]) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_current_process()
         for binary in binaries:
             builder.add_object_img(binary)
         for name in names:
             builder.export_symbol(name)
-        linker = llvm.create_lljit_compiler(suppress_errors=True)
         try:
-            self._symbols = builder.link(linker, "tempra")
+            self._symbols = builder.link(_LINKER, f"tempra{next(_numbers)}")
         except RuntimeError as error:
             raise DeviceError(f"the engine's code cannot be linked: {error}") from error
-        self._symbols.linker = linker  # it must be the last to go
 
     def __getitem__(self, name: str) -> int:
         address: int = self._symbols[name]

@@ -12,6 +12,7 @@ from tempra.errors import DeviceError
 from tempra.graph.dtypes import Array
 
 _HUGE_PAGE = 2**21
+_MOST_HEADROOM = 2**28
 _DATA_FIELD = object.__basicsize__  # in NumPy's ABI, the pointer follows the object's header
 _word_at = ctypes.c_int64.from_address
 
@@ -33,6 +34,13 @@ def allocate(size: int, purpose: str) -> Array:
             pages.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(pages, np.uint8)
     return memory[-address_of(memory) % slack :][:size]
+
+
+def allocate_roomy(size: int, purpose: str) -> Array:
+    """With room for larger shapes, which then keep the pages in use. Untouched pages are free."""
+    with suppress(DeviceError):
+        return allocate(size + min(3 * size, _MOST_HEADROOM), purpose)
+    return allocate(size, purpose)
 
 
 def out_of_memory(size: int, purpose: str) -> DeviceError:

@@ -24,10 +24,15 @@ class LinkedSteps:
         constants: Mapping[Buffer, Array],
         leading: Sequence[Buffer] = (),
     ) -> None:
-        """The addresses of the `leading` buffers take the first cells, and are left to the caller."""
-        self._steps, self._library = steps, library
+        """The `leading` buffers take the first cells, which are left for the caller to fill."""
+        self._steps, self._library = steps, library  # the library must stay mapped
         self._numbers: dict[Buffer | TensorMap | Dim, int] = {b: n for n, b in enumerate(leading)}
         self._picks = {id(x): self._pick(x) for step in steps for x in step.launches}
+        self._calls = {
+            id(x): (library[x.function.name], address_of(self._picks[id(x)]))
+            for step in steps
+            for x in step.launches
+        }
         self._cells = np.zeros(len(self._numbers), np.int64)
         self._sizes: list[tuple[int, Dim]] = []
         self._constants: list[Array] = []
@@ -47,10 +52,7 @@ class LinkedSteps:
 
     def job(self, crew: Crew, sizes: Sizes, cells: Array) -> Job:
         launches = sizes.launches(self._steps)
-        steps = [
-            (self._library[x.function.name], address_of(self._picks[id(x)]), sizes(x.blocks))
-            for x in launches
-        ]
+        steps = [(*self._calls[id(x)], sizes(x.blocks)) for x in launches]
         return Job(crew, steps, cells, max((sizes(x.workspace) for x in launches), default=0))
 
     def _pick(self, launch: Launch) -> Array:

@@ -1,16 +1,17 @@
-"""The process's thread team, whose code `backends.cpu.team` generates, and the jobs that it runs."""
+"""The process's thread team, whose code `backends.cpu.team` generates, and its jobs."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from tempra.graph.dtypes import Array
 from tempra.runtime.cpu.library import Library
-from tempra.runtime.cpu.memory import address_of, allocate
+from tempra.runtime.cpu.memory import address_of, allocate, allocate_roomy
 from tempra.runtime.shapes import aligned
 
 _LINE_BYTES = 128
@@ -20,7 +21,7 @@ _LEAST_BLOCKS = 8  # a smaller job is over before a worker could join it
 class Team:
     """Workers run this code until the process ends, so it is linked once and never dropped."""
 
-    _linked: list[Team] = []  # noqa: RUF012
+    _linked: ClassVar[list[Team]] = []
 
     def __init__(self, binary: bytes) -> None:
         self._library = Library([binary], ["tempra_run", "tempra_forget"])
@@ -44,7 +45,7 @@ class Crew:
 
     def workspace_for(self, size: int) -> Array:
         if self.workspace.size < size * self.threads:
-            self.workspace = allocate(size * self.threads, "scratch space")
+            self.workspace = allocate_roomy(size * self.threads, "scratch space")
         return self.workspace
 
 
