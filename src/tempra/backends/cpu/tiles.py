@@ -7,6 +7,7 @@ in panels of [depth][tile.columns], so the loop over the depth reads it in order
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -162,8 +163,7 @@ def sum_tiles(
         for top, height in _tiles(f, rows):
             offsets = (left.start(top + row) + done * stride for row in range(height))
             starts = [f.address(left.buffer, offset) for offset in offsets]
-            prefetch = ahead if height == tile.rows else None
-            registers = _Sums(f, tile, starts, start, _vectors(tile, right), prefetch)
+            registers = _Sums(f, tile, starts, start, _vectors(tile, right), ahead)
             registers.add(((steps, stride), *inner))
             for row, vector, total in registers.totals():
                 offset = place(top, row) + vector * tile.lanes + f.lanes()
@@ -185,17 +185,26 @@ def _vectors(tile: Tile, right: Right) -> int:
 
 
 def _tiles(f: Emitter, rows: Rows) -> Iterator[tuple[Dim, int]]:
-    """Whole tiles, then what is left in twos and a one: the first row and the height of each."""
-    tile, multiple = rows.among.tile, dims.multiple(rows.among.total)
+    """Whole tiles, then shorter ones for what is left: the top row and the height of each."""
     covered: Dim = 0
-    for height in dict.fromkeys((tile.rows, 2, 1)):
-        if not dims.at_most(rows.among.total, height - 1):
-            count = (rows.count - covered) // height
-            for number in f.loop(f.let(count)):
-                yield covered + number * height, height
-            covered = f.let(covered + count * height)
-        if multiple % height == 0:
-            return
+    for height in _heights(rows.among):
+        count = f.let((rows.count - covered) // height)
+        for number in f.loop(count):
+            yield covered + number * height, height
+        covered = f.let(covered + count * height)
+
+
+def _heights(blocks: RowBlocks) -> Iterator[int]:
+    """Only those that some number of rows can need, since each is code of its own."""
+    whole, total = blocks.tile.rows, blocks.total
+    step = math.gcd(dims.multiple(total), whole)
+    rests = {total % whole} if isinstance(total, int) else set(range(0, whole, step))
+    if not dims.at_most(total, whole - 1):
+        yield whole
+    for height in (2,) if step % 2 == 0 else (3, 2, 1):
+        if max(rests) >= height:
+            yield height
+            rests = {rest % height for rest in rests}
 
 
 class _Prefetch:
@@ -207,11 +216,16 @@ class _Prefetch:
         self.pace = f.let(dims.ceildiv(4 * self.tile.columns, tiles))  # in bytes for each step
         self.typical_tiles = max(dims.typical(rows.among.height) // self.tile.rows, 1)
 
-    def advance(self, steps: int) -> None:
-        f, pointer = self.f, self.pointer.get()
-        for offset in range(0, -(-4 * steps * self.tile.columns // self.typical_tiles), LINE_BYTES):
+    def advance(self, steps: int, height: int) -> None:
+        """A short tile has time to spare, and may be one of very few: it fetches half the slice."""
+        f, pointer, size = self.f, self.pointer.get(), 4 * steps * self.tile.columns
+        is_whole = height == self.tile.rows
+        offsets = range(0, -(-size // (self.typical_tiles if is_whole else 2)), LINE_BYTES)
+        for offset in offsets:
             f.prefetch(f.advanced(pointer, offset, "i8"))
-        self.pointer.set(f.advanced(pointer, f.index(steps * self.pace), "i8"))
+        fetched = len(offsets) * LINE_BYTES
+        distance = dims.minimum(steps * self.pace, fetched) if is_whole else size // 2
+        self.pointer.set(f.advanced(pointer, f.index(distance), "i8"))
 
 
 class _Sums:
@@ -260,7 +274,7 @@ class _Sums:
         f, tile, right = self.f, self.tile, self.right.get()
         rows = [f.advanced(start, f.index(offset)) for start in self.starts]
         if self.ahead:
-            self.ahead.advance(count)
+            self.ahead.advance(count, len(rows))
         for step in range(count):
             places = (step * tile.columns + n * tile.lanes for n in range(self.vectors))
             weights = [f.read(f.advanced(right, place), "float", tile.lanes) for place in places]

@@ -8,13 +8,20 @@ product for each point of the patch, and transforms the sums while they are stil
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.minimal_filters import (
+    SIZES,
+    Line,
+    filter_matrix,
+    transform_inputs,
+    transform_outputs,
+)
 from tempra.backends.cpu.operands import finished, packed, start_of
 from tempra.backends.cpu.prefetch import prefetch_epilogue
 from tempra.backends.cpu.routine import Routine, Task
@@ -28,44 +35,14 @@ from tempra.lowering.kernels import Convolution, Store
 from tempra.lowering.lazy import Lazy, position_in, stored_in, unflatten
 from tempra.lowering.schedule import Schedule
 
-Line = Sequence[Scalar]
-
-_FILTERS = {  # G, for the points 0, 1, -1, then 2, -2, and infinity
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
 _LEAST_CHANNELS = 16
 _MOST_PATCHES = 32  # in a block, whose sums for every point must stay in the private cache
-_FUSED_PATCHES = 128
+_FUSED_PATCHES = 128  # from here on there are enough blocks for each thread to have its own
 _SKEW = 16  # floats between patches, so that a tile's rows fall into different cache sets
 
 # For choosing a size, in the time of one vector FMA:
 _TRANSFORM_COST = 8  # one point of one vector, on the way in or out
 _FETCH_COST = 10  # one vector of weights from memory, which overlaps with the products
-
-
-def _inputs(x: Line) -> Line:
-    """Bt x."""
-    if len(x) == 4:
-        return x[0] - x[2], x[1] + x[2], x[2] - x[1], x[3] - x[1]
-    even, odd = x[4] - x[2] * 4, x[3] - x[1] * 4
-    near, far = x[4] - x[2], x[3] - x[1]
-    first, last = (x[0] - x[2]) * 4 + near, x[5] - x[3] - far * 4
-    return first, even + odd, even - odd, near + far * 2, near - far * 2, last
-
-
-def _outputs(m: Line) -> Line:
-    """At m."""
-    plus, minus = m[1] + m[2], m[1] - m[2]
-    if len(m) == 4:
-        return m[0] + plus, minus + m[3]
-    far_plus, far_minus = m[3] + m[4], m[3] - m[4]
-    return (
-        m[0] + plus + far_plus,
-        minus + far_minus * 2,
-        plus + far_plus * 4,
-        minus + far_minus * 8 + m[5],
-    )
 
 
 def _both_ways(
@@ -114,7 +91,7 @@ class WinogradInput(Task):
             return self.x[image, top + y, left + x, channel]
 
         for channel in f.vectors(channels, start, stop):
-            rows = _both_ways(f, _inputs, self.size + 2, partial(element, channel))
+            rows = _both_ways(f, transform_inputs, self.size + 2, partial(element, channel))
             for point, value in enumerate(itertools.chain(*rows)):
                 f.store(buffer, slot * self.stride + point * channels + channel, value)
 
@@ -198,7 +175,7 @@ class WinogradProduct(Task):
             is_sure = step == 0 or extent % size == 0
             return scalar.TRUE if is_sure else scalar.less(start + step, extent)
 
-        for y, totals in enumerate(_both_ways(f, _outputs, size + 2, element)):
+        for y, totals in enumerate(_both_ways(f, transform_outputs, size + 2, element)):
             with f.when(f.value(inside(top, y, height))):
                 for x, total in enumerate(totals):
                     with f.when(f.value(inside(left, x, width))):
@@ -231,7 +208,7 @@ def winograd_size(conv: Convolution) -> int | None:
         transforms = _TRANSFORM_COST * patches * (channels + filters) if size else 0
         return points * (max(patches, _FETCH_COST) * channels * filters + transforms)
 
-    return min((None, *_FILTERS), key=cost)
+    return min((None, *SIZES), key=cost)
 
 
 def add_winograd(schedule: Schedule, machine: Machine, conv: Convolution, size: int) -> None:
@@ -264,7 +241,7 @@ def _transformed_weights(schedule: Schedule, weights: Lazy, size: int, tile: Til
     """G w Gt as [panel, point, c, column]. Packing comes first, so that this reads in order."""
     filters, _, _, channels = weights.shape
     w = packed(schedule, weights.reshaped(filters, 9 * channels).transposed(1, 0), tile.columns)
-    factors = schedule.literal(np.kron(_FILTERS[size], _FILTERS[size]).astype(F32))
+    factors = schedule.literal(np.kron(filter_matrix(size), filter_matrix(size)).astype(F32))
     shape = (w.shape[0], factors.shape[0], channels, tile.columns)
     panel, point, c, column = position_in(shape)
     terms = [factors[point, tap] * w[panel, tap * channels + c, column] for tap in range(9)]
