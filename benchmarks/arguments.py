@@ -20,12 +20,7 @@ def common_parser(program: str, description: str | None) -> argparse.ArgumentPar
         help=f"default: all of {', '.join(MODELS)}",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument(
-        "--folder",
-        type=Path,
-        default=Path(__file__).parent.parent / "build" / "zoo",
-        help="where models are kept, as FOLDER/EXPORTER/MODEL.onnx (default: build/zoo)",
-    )
+    add_folder(parser)
     parser.add_argument("--optimization-level", type=int, metavar="N", help="for Tempra's builds")
     parser.add_argument("--timing-cache", type=Path, metavar="FILE", help="for Tempra's builds")
     parser.add_argument(
@@ -36,6 +31,15 @@ def common_parser(program: str, description: str | None) -> argparse.ArgumentPar
         help="give up on a case that takes longer than this (default: %(default)s)",
     )
     return parser
+
+
+def add_folder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path(__file__).parent.parent / "build" / "zoo",
+        help="where models are kept, as FOLDER/EXPORTER/MODEL.onnx (default: build/zoo)",
+    )
 
 
 def build_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -13,18 +13,19 @@ from tempra.backends.cuda.loops import ByRows, Flat
 from tempra.backends.cuda.matmul import Tiled
 from tempra.backends.cuda.matmul_streamed import Streamed, can_stream
 
-ROWS = [{"S": 150}, {"S": 1}, {"S": 256}]
+ROWS = [{"S": 70}, {"S": 1}]
+IMAGES = [{"N": 2, "H": 5, "W": 7}, {"N": 1, "H": 3, "W": 2}]
 LAYERS = Case(
-    "n = LayerNormalization(x, g); h = MatMul(n, w); b = Add(h, c); a = Gelu(b); o = MatMul(a, v); y = Add(o, n)",
-    x=f32["S", 200], g=f32[200].between(0.5, 1).weight, w=f32[200, 136].weight, c=f32[136].weight, v=f32[136, 200].weight, sizes=ROWS,
+    "n = LayerNormalization(x, g); h = MatMul(n, w); b = Add(h, c); a = Gelu(b); o = MatMul(a, v); r = Add(o, n); y = MatMul(r, w)",
+    x=f32["S", 72], g=f32[72].between(0.5, 1).weight, w=f32[72, 104].weight, c=f32[104].weight, v=f32[104, 72].weight, sizes=ROWS,
 )  # fmt: skip
 CONV = Case(
     "a = Conv<pads=[1,1,1,1], strides=[2,1]>(x, w); r = Sigmoid(a); y = Conv<pads=[1,1,1,1]>(r, v)",
-    x=f32["N", 32, "H", "W"], w=f32[24, 32, 3, 3].weight, v=f32[40, 24, 3, 3].weight,
+    x=f32["N", 32, "H", "W"], sizes=IMAGES, w=f32[24, 32, 3, 3].weight, v=f32[40, 24, 3, 3].weight,
 )  # fmt: skip
 DEPTHWISE = Case(
     "a = Conv<group=8, pads=[1,1,1,1]>(x, w, b); s = Add(a, x); y = Conv<group=8, pads=[2,0,1,2], strides=[2,2], dilations=[1,2]>(s, v)",
-    x=f32["N", 8, "H", "W"], w=f32[8, 1, 3, 3].weight, b=f32[8].weight, v=f32[8, 1, 5, 2].weight,
+    x=f32["N", 8, "H", "W"], sizes=IMAGES, w=f32[8, 1, 3, 3].weight, b=f32[8].weight, v=f32[8, 1, 5, 2].weight,
 )  # fmt: skip
 ATTENTION = Case(
     "kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); t = Mul(s, scale); m = Where(keep, t, low); p = Softmax(m); y = MatMul(p, v)",
@@ -32,13 +33,13 @@ ATTENTION = Case(
 )  # fmt: skip
 
 TACTICS = [
-    (LAYERS, Tiled(rows=16, columns=16, depth=16, warps=2, stages=3)),
+    (LAYERS, Tiled(rows=16, columns=32, depth=32, warps=2, stages=3)),
     (LAYERS, Tiled(rows=64, columns=32, depth=64, split=2, warps=4, stages=3)),
-    (LAYERS, Tiled(rows=128, columns=64, depth=32, warps=8, stages=2)),
+    (LAYERS, Tiled(rows=128, columns=64, depth=16, warps=8, stages=2)),
     (LAYERS, Streamed(rows=64, columns=64, depth=64, residents=2, pieces=1, warps=4, stages=3)),
-    (LAYERS, Streamed(rows=128, columns=128, depth=64, residents=1, pieces=4, warps=8, stages=3)),
-    (LAYERS, ByRows(rows=4, columns=256, warps=4)),
-    (LAYERS, ByRows(rows=8, columns=64, warps=1)),
+    (LAYERS, Streamed(rows=128, columns=256, depth=64, residents=1, pieces=2, warps=8, stages=3)),
+    (LAYERS, ByRows(rows=16, columns=128, warps=4)),
+    (LAYERS, ByRows(rows=32, columns=32, warps=1)),
     (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
     (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4)),
     (CONV, Flat(length=2048, warps=4)),

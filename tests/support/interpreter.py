@@ -24,7 +24,8 @@ from tempra.runtime.shapes import Sizes, arrange, fault_error, resolve
 
 def _source_as_binary(compiler, source):
     binary = base64.b64encode(json.dumps(asdict(source)).encode())
-    return {"cubin": binary, "name": "kernel", "shared_bytes": 0, "swizzles": [0] * 8}
+    boxes = [(json.loads(kind[15:-1]), 0) for kind in source.types if kind.startswith("tensordesc")]
+    return {"cubin": binary, "name": "kernel", "shared_bytes": 0, "boxes": boxes}
 
 
 def build_sources(model, target="sm_90", **options):
@@ -36,9 +37,9 @@ def build_sources(model, target="sm_90", **options):
 
 
 class InterpretedEngine:
-    def __init__(self, model, **options):
+    def __init__(self, model, prepares=True, **options):
         engine = build_sources(model, **options)
-        self._program = program = engine._program
+        self.program = program = engine._program
         self.sources = [json.loads(binary) for binary in program.code.binaries]
         self.constants = {STATUS: np.zeros(len(program.code.faults) + 2, np.int64)}
         stored = {Role.WEIGHT: engine._file.durable.weights, Role.LITERAL: program.literals}
@@ -52,10 +53,11 @@ class InterpretedEngine:
                     )
                 elif buffer.is_constant:
                     self.constants[buffer] = _poison(Sizes({}).bytes(buffer))
-        self._execute(program.code.prepare, Sizes({}), self.constants)
+        if prepares:
+            self._execute(program.code.prepare, Sizes({}), self.constants)
 
     def run(self, feeds):
-        program = self._program
+        program = self.program
         tensors = checks.in_order(program.inputs, feeds)
         inputs = [checks.host_input(*pair) for pair in zip(program.inputs, tensors, strict=True)]
         sizes = resolve(program, range(len(program.profiles)), [x.shape for x in inputs])
@@ -88,7 +90,7 @@ class InterpretedEngine:
         status = memory[STATUS]
         code, status[0] = status[0], 0
         if code:
-            raise fault_error(self._program, sizes, code, status[code])
+            raise fault_error(self.program, sizes, code, status[code])
 
 
 def _poison(size):

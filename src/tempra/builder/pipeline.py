@@ -67,9 +67,7 @@ def compile_program(
         for profile in durable.settings.profiles
     ]
     bench = _gpu_bench(ordinal) if target.device == "cuda" and ordinal is not None else None
-    request = Request(
-        target, optima, durable.settings.optimization_level, timings, progress, ordinal
-    )
+    request = Request(target, optima, durable.settings.optimization_level, timings, progress, bench)
     code = backend(target.device).compile_schedule(schedule, request)
     return replace(durable, weights=graph.weights), assemble(
         graph, schedule, code, durable.settings, target

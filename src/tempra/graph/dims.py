@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from tempra.graph.interning import Interned
@@ -22,6 +22,9 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 Bounds: TypeAlias = tuple[float, float]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Substitution: TypeAlias = "Mapping[Atom, Dim]"
+
+# Kernels ask the same questions of the same interned expressions again and again.
+_remembered = lru_cache(maxsize=2**15)
 
 
 class Atom(metaclass=Interned):
@@ -141,12 +144,10 @@ class Expr(metaclass=Interned):
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum((*self.terms, *terms(other))) if other != 0 else self
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
-        return _sum((_ordered(m + n), c * d) for m, c in self.terms for n, d in terms(other))
+        return self if other == 1 else _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -280,6 +281,7 @@ def bounds(dim: Dim) -> Bounds:
     return dim.bounds if isinstance(dim, Expr) else (dim, dim)
 
 
+@_remembered
 def ceiling(dim: Dim) -> Dim:
     """An upper bound of `dim`, with loop variables at their ends wherever that is safe."""
     if isinstance(dim, int) or all(isinstance(v, Symbol) for v in dim.variables):
@@ -295,6 +297,7 @@ def ceiling(dim: Dim) -> Dim:
     return total(highest(*term) for term in dim.terms)
 
 
+@_remembered
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b is provable."""
     excess = a - b
@@ -345,6 +348,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if at_most(a, b) else a if at_most(b, a) else _commuting("max", a, b)
 
 
+@_remembered
 def floordiv(x: Dim, divisor: Dim) -> Dim:
     quotient, rest = _divide(x, divisor)
     if rest == 0 or within(rest, divisor):
@@ -367,6 +371,7 @@ def floordiv(x: Dim, divisor: Dim) -> Dim:
     return quotient + Call("//", rest, divisor).dim
 
 
+@_remembered
 def mod(x: Dim, divisor: Dim) -> Dim:
     _, rest = _divide(x, divisor)
     if rest == 0 or within(rest, divisor):
@@ -426,6 +431,16 @@ def _sum(items: Iterable[tuple[Monomial, int]]) -> Dim:
     return Expr(tuple(kept))
 
 
+@_remembered
+def _add(a: Expr, b: Dim) -> Dim:
+    return _sum((*a.terms, *terms(b)))
+
+
+@_remembered
+def _multiply(a: Expr, b: Dim) -> Dim:
+    return _sum((_ordered(m + n), c * d) for m, c in a.terms for n, d in terms(b))
+
+
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     left = list(monomial)
     for atom in factors:
@@ -478,6 +493,7 @@ def _split_digits(x: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     return None
 
 
+@_remembered
 def _rejoined(dim: Dim) -> Dim | None:
     """Shorten a sum by x // d * d + x % d == x, or by x // d % n * d + x % d == x % (n * d)."""
     calls = [atom for atom in atoms(dim) if isinstance(atom, Call)]

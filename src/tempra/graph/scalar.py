@@ -357,9 +357,11 @@ def replace(root: Scalar, replacements: Mapping[Scalar, Scalar]) -> Scalar:
     return transform(root, lambda node: replacements.get(node, node))
 
 
-def substitute(root: Scalar, values: Substitution) -> Scalar:
-    """Give free axes new values, all at once."""
-    done: dict[Scalar, Scalar] = {}
+def substitute(
+    root: Scalar, values: Substitution, memo: dict[Scalar, Scalar] | None = None
+) -> Scalar:
+    """Give variables new values, all at once. Calls with the same values may share a `memo`."""
+    done = {} if memo is None else memo
 
     def visit(node: Scalar) -> Scalar:
         if node.variables.isdisjoint(values):

@@ -12,18 +12,22 @@ from tempra.graph.dtypes import Array, DType
 from tempra.plan.program import Port
 
 
-def in_order(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
-    """One feed for each input, in the model's order."""
+def in_order(ports: Sequence[Port], tensors: Mapping[str, Any], kind: str = "input") -> list[Any]:
+    """One tensor for each port, in the model's order."""
+    try:
+        if len(tensors) == len(ports):
+            return [tensors[port.buffer.name] for port in ports]
+    except (KeyError, TypeError, IndexError):
+        pass
     names = [port.buffer.name for port in ports]
-    if not isinstance(feeds, Mapping):
+    if not isinstance(tensors, Mapping):
         raise InputError(
-            f"feeds must map input names to arrays, not be a {type(feeds).__name__}",
-            hint=f"the inputs are {names}",
+            f"expected a mapping from {kind} names to arrays, not a {type(tensors).__name__}",
+            hint=f"the {kind}s are {names}",
         )
-    check_names("input", names, feeds)
-    if missing := [name for name in names if name not in feeds]:
-        raise InputError(f"no value was given for input {', '.join(map(repr, missing))}")
-    return [feeds[name] for name in names]
+    check_names(kind, names, tensors)
+    missing = ", ".join(repr(name) for name in names if name not in tensors)
+    raise InputError(f"no array was given for {kind} {missing}")
 
 
 def check_names(kind: str, names: Sequence[str], given: Mapping[str, Any]) -> None:

@@ -27,7 +27,7 @@ _WORKER = "from tempra.backends.cuda.triton_adapter import serve; serve()"
 @dataclass(frozen=True)
 class _Compiled:
     function: Function
-    swizzles: tuple[int, ...]
+    boxes: list[tuple[list[int], int]]  # for each tensor map, the box and its swizzle
 
 
 class Compiler(ExitStack):
@@ -61,11 +61,10 @@ class Compiler(ExitStack):
 
     def launch(self, draft: Draft) -> Launch:
         compiled = self._compiled[draft.source]
-        swizzles = iter(compiled.swizzles)
-        arguments = (
-            replace(a, swizzle=next(swizzles)) if isinstance(a, TensorMap) else a
-            for a in draft.arguments
-        )
+        arguments = list(draft.arguments)
+        maps = [(n, x) for n, x in enumerate(arguments) if isinstance(x, TensorMap)]
+        for (n, tensor), (box, swizzle) in zip(maps, compiled.boxes, strict=True):
+            arguments[n] = replace(tensor, box=tuple(box), swizzle=swizzle)
         return Launch(compiled.function, tuple(arguments), draft.blocks, draft.when)
 
     def _keep(self, source: Source, reply: dict) -> None:
@@ -75,11 +74,11 @@ class Compiler(ExitStack):
             self.failures[source] = f"it needs {reply['shared_bytes']} bytes of shared memory"
         else:
             self.binaries.append(base64.b64decode(reply.pop("cubin")))
-            swizzles = tuple(reply.pop("swizzles"))
+            boxes = reply.pop("boxes")
             function = Function(
                 len(self.binaries) - 1, waits_itself=self.gpu.is_hopper_or_later, **reply
             )
-            self._compiled[source] = _Compiled(function, swizzles)
+            self._compiled[source] = _Compiled(function, boxes)
 
     def _ask(self, source: Source) -> dict:
         worker = getattr(self._local, "worker", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from tempra.graph import dims, scalar
 from tempra.graph.dims import Dim
 from tempra.lowering.bodies import under_window
 from tempra.lowering.kernels import TOTAL, Convolution
-from tempra.lowering.lazy import unflatten
 
 MOST_TAPS = 128  # they are written out
 
@@ -34,7 +34,7 @@ class Patches(Tactic):
         grid = (images, *map(dims.ceildiv, space, self.patch), channels)
         length, count = 32 * self.warps * self.vector, dims.product(grid)
         flat = out.tile("x", count, f"{out.program} * {length}", length)
-        image, *corner, channel = unflatten(flat, grid)
+        image, *corner, channel = out.split(flat, grid)
         pixels = [
             [
                 start * side + step
@@ -49,21 +49,23 @@ class Patches(Tactic):
             for tap in taps:
                 out.preload(kernel.weights[channel, *tap, 0], weights_only=True)
         out.wait()
-        sums: list[scalar.Scalar | None] = [None] * len(pixels)
-        for tap, (number, pixel) in itertools.product(taps, enumerate(pixels)):
-            x = kernel.x.at_or([image, *under_window(kernel.windows, pixel, tap), channel], 0)
-            term = x * kernel.weights[channel, *tap, 0]
-            sums[number] = total = term if sums[number] is None else term + sums[number]  # type: ignore[operator]
-            out.value(total)
+        read = functools.cache(lambda *source: kernel.x.at_or([image, *source, channel], 0))
+        sums = [scalar.const(0, TOTAL.dtype)] * len(pixels)
+        for tap in taps:
+            weight = kernel.weights[channel, *tap, 0]
+            for number, pixel in enumerate(pixels):
+                sums[number] += read(*under_window(kernel.windows, pixel, tap)) * weight
+                out.value(sums[number])
         out.release()
-        for pixel, summed in zip(pixels, sums, strict=True):
-            assert summed is not None
+        for number, pixel in enumerate(pixels):
             inside = scalar.TRUE
             for index, size in zip(pixel, space, strict=True):
                 inside &= scalar.less(index, size)
             position = [image, *pixel, channel]
             _, value = kernel.result.at(position)
-            value = scalar.replace(scalar.masked(value, inside), {TOTAL: summed})
+            total = scalar.Argument(TOTAL.dtype, number)
+            out.define(total, out.value(sums[number]))
+            value = scalar.replace(scalar.masked(value, inside), {TOTAL: total})
             out.store(kernel.result, position, out.result(value), inside)
         return dims.ceildiv(count, length)
 

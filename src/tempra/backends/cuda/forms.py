@@ -5,26 +5,29 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections import Counter
 from dataclasses import replace
 
 from tempra.backends.cuda.depthwise import MOST_TAPS
 from tempra.backends.cuda.loops import loop_form
 from tempra.backends.cuda.tactic import power_of_two_below
 from tempra.graph import dims, scalar
+from tempra.graph.buffer import Role
 from tempra.graph.dtypes import DType
 from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
-from tempra.lowering.lazy import Lazy, Position, pointwise
+from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in
 from tempra.lowering.products import as_matmul
 from tempra.lowering.schedule import Schedule
 
 VECTOR_BYTES = 16
 MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
 MOST_PROLOGUE_COLUMNS = 512
-MOST_CHUNKS = 16  # of a long reduction; their results are added up by whatever uses them
+MOST_COPIED_BYTES = 2**20
+MOST_CHUNKS = 16  # of a long reduction; a second kernel adds up their results
 
 
 def gpu_forms(schedule: Schedule) -> list[Kernel]:
-    for kernel in schedule.restart():
+    for kernel in _with_few_readers_of_inputs(schedule.restart(), schedule):
         match kernel:
             case Matmul():
                 kernel = _matmul(kernel, schedule)
@@ -43,12 +46,45 @@ def gpu_forms(schedule: Schedule) -> list[Kernel]:
     ]
 
 
+def _with_few_readers_of_inputs(kernels: list[Kernel], schedule: Schedule) -> list[Kernel]:
+    """Copy a small input that many layers' scores read, such as a mask.
+
+    Each kernel that reads an input must be patched when the caller's address changes, and that
+    costs the host more than one copy costs the GPU.
+    """
+    scores = [kernel.scores for kernel in kernels if isinstance(kernel, Attention)]
+    readers = Counter(
+        x for lazy in scores for x in dict.fromkeys(load.buffer for load in lazy.loads)
+    )
+    copies = {}
+    for buffer, count in readers.items():
+        if (
+            buffer.role is Role.INPUT
+            and count > 2
+            and dims.typical(buffer.bytes) <= MOST_COPIED_BYTES
+        ):
+            (copy,) = schedule.store(stored_in(buffer, (buffer.size,)), [0]).loads
+            copies[buffer] = copy.buffer
+
+    def from_copy(part: scalar.Scalar) -> scalar.Scalar:
+        if isinstance(part, scalar.Load) and part.buffer in copies:
+            return scalar.load(copies[part.buffer], part.offset, part.mask)
+        return part
+
+    return [
+        replace(k, scores=replace(k.scores, value=scalar.transform(k.scores.value, from_copy)))
+        if isinstance(k, Attention)
+        else k
+        for k in kernels
+    ]
+
+
 def _matmul(kernel: Matmul, schedule: Schedule) -> Matmul:
     _, rows, columns = map(dims.typical, kernel.result.shape)
     a = _in_chunks(kernel.a, schedule)
     is_simple = not a.reductions and not any(load.position.operands for load in a.loads)
     is_read_rarely = columns <= MOST_PROLOGUE_COLUMNS or rows <= 16
-    if not (is_simple and (a is not kernel.a or (a.cost <= MOST_PROLOGUE_COST and is_read_rarely))):
+    if not (is_simple and is_read_rarely and a.cost <= MOST_PROLOGUE_COST):
         a = _in_memory(a, kernel.precision, schedule)
     return replace(kernel, a=a, b=_right_operand(kernel.b, kernel.precision, schedule))
 
@@ -121,7 +157,7 @@ def _in_chunks(lazy: Lazy, schedule: Schedule) -> Lazy:
         return lazy
     (reduction,) = reductions
     extent, results = reduction.axis.extent, max(dims.typical(dims.product(lazy.shape)), 1)
-    chunks = power_of_two_below(min(MOST_CHUNKS, dims.typical(extent) // 256, 32768 // results))
+    chunks = power_of_two_below(min(MOST_CHUNKS, dims.typical(extent) // 512, 32768 // results))
     if chunks < 2 or any(axis not in reduction.variables for axis in lazy.axes if axis.extent != 1):
         return lazy
     length = dims.ceildiv(extent, chunks)

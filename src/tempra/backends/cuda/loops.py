@@ -168,27 +168,23 @@ def row_tactics(kernel: Rows, size: Size, gpu: Architecture) -> list[Tactic]:
     )
     columns = power_of_two_above(max(length, 2))
     if across:  # neighbouring rows are neighbours in memory, as the channels of a pixel are
-        shapes = [
-            (r, min(columns, total // r)) for total in (4096, 8192, 1024) for r in (8, 16, 32, 64)
-        ]
+        shapes = [(r, min(columns, total // r)) for total in (4096, 1024) for r in (8, 16, 32, 64)]
     else:
         columns = min(columns, MOST_IN_REGISTERS // 2)
         shapes = [(r, columns) for r in (1, 2, 4, 8, 16, 32) if r * columns <= MOST_IN_REGISTERS]
     tactics = {
         ByRows(rows=r, columns=c, warps=min(max(r * c // (32 * each), 1), 16)): None
         for r, c in shapes
-        for each in ((8, 32) if not across else (16,))
+        for each in ((8, 16, 32) if not across else (16,))
     }
 
     def misfit(tactic: ByRows) -> float:
         """Blocks should number a few for each processor, and be no larger than that needs."""
         few = rows < 8 * gpu.processors
         each = tactic.rows * tactic.columns / (32 * tactic.warps)
-        blocks = -(-rows // tactic.rows)
-        return (
-            abs(math.log2(max(blocks, 1) / ((2 if across else 16) * gpu.processors)))
-            + abs(math.log2(each / (8 if few else 32))) / 2
-        )
+        blocks = max(-(-rows // tactic.rows), 1) / ((2 if across else 32) * gpu.processors)
+        waste = tactic.columns * -(-length // tactic.columns) / max(length, 1) or 1
+        return abs(math.log2(blocks)) + abs(math.log2(each / (8 if few else 16))) / 2 + waste
 
     return sorted(tactics, key=misfit)
 

@@ -9,7 +9,7 @@ from tempra.backends.cuda.writer import Writer
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Role
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F16
+from tempra.graph.dtypes import F16, F32
 from tempra.lowering.kernels import TOTAL, Matmul
 from tempra.lowering.lazy import Lazy, pointwise
 from tempra.plan.program import TensorMap
@@ -36,6 +36,12 @@ def can_stream(kernel: Matmul) -> bool:
     return kernel.precision == F16 and all(
         map(tensor_map, (kernel.a, kernel.b.transposed(0, 2, 1)))
     )
+
+
+def streamed_addends(kernel: Matmul) -> list[Lazy]:
+    """The matrices that the epilogue reads, such as a residual, which can be streamed too."""
+    values = kernel.result.values
+    return [x for load in values.loads if tensor_map(x := Lazy(values.shape, load.to(F32), F16))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +113,9 @@ class Streamed(Tactic):
                 "columns",
                 ragged=dims.multiple(columns) % self.columns != 0,
             )
+            for addend in streamed_addends(kernel):
+                box = _descriptor(out, addend, (self.rows, width))
+                out.define(addend[0, m, n].to(F16), out.let(f"{box}.load([top, {corner}])"))
             summed = scalar.Argument(TOTAL.dtype, piece)
             out.define(summed, total)
             code = out.result(scalar.replace(result.at([0, m, n])[1], {TOTAL: summed}))

@@ -1,78 +1,101 @@
-"""Rank the ways to compute a matrix product by a rough model of their cycles.
+"""The ways to compute a matrix product, ranked by a rough model of their cycles.
 
-The model only has to put the best tactic among the first dozen, since those are timed. Without a
-GPU, the first is taken.
+The model only has to put the best tactic among the few that are timed. Its constants are a
+least-squares fit to about 2,000 timings on Hopper GPUs, where its first choice was on average 7%
+slower than the best of twelve. Without a GPU, that first choice is taken.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tempra.backends.cuda.matmul import MOST_SPLIT_TILES, Tiled
-from tempra.backends.cuda.matmul_streamed import Streamed, can_stream
+from tempra.backends.cuda.matmul_streamed import Streamed, can_stream, streamed_addends
 from tempra.backends.cuda.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.graph import dims
 from tempra.graph.dtypes import F16
+from tempra.graph.scalar import Apply
 from tempra.lowering.kernels import Matmul
 
-# Per processor and cycle, on an H100.
-BYTES_FROM_L2 = 40
-PRODUCTS_IN_FP16, PRODUCTS_IN_SMALL_TILES, PRODUCTS_IN_FP32 = 3400, 1300, 80
-# In cycles.
-LATENCY, STEP, SPLIT = 1200, 90, 2200
+# What one processor does in a cycle: bytes from the L2 cache, and products.
+BYTES, WARPGROUP_PRODUCTS, WARP_PRODUCTS, FP32_PRODUCTS = 42, 5800, 770, 80
+# Cycles: for a block, a step, a step whose loads are not ahead of it, and one that computes its
+# operand; to set up the copy engine; to meet the other parts of a split tile.
+BLOCK, STEP, STALL, PROLOGUE, DESCRIPTORS, MEETING = 220, 35, 150, 300, 1250, 1200
+
+# Rows, columns, warps, and the most blocks that share a processor.
+_STREAMED_TILES = (
+    *((128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (128, 128, 4, 2), (64, 256, 4, 2)),
+    *((128, 64, 4, 2), (64, 128, 4, 3), (64, 64, 4, 4)),
+)
+
+
+class _Problem(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    item: int  # bytes of an operand's element
+    computes_operand: bool
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return self.batch * -(-self.rows // rows) * -(-self.columns // columns)
 
 
 def matmul_tactics(kernel: Matmul, size: Size, gpu: Architecture) -> list[Tactic]:
-    problem = (*map(size, kernel.result.shape), size(kernel.a.shape[2]))
+    batch, rows, columns = map(size, kernel.result.shape)
+    computes = any(isinstance(x, Apply) and x.function in ("add", "mul") for x in kernel.a.parts)
+    problem = _Problem(
+        batch, rows, columns, size(kernel.a.shape[2]), kernel.precision.itemsize, computes
+    )
     found: list[Tiled | Streamed] = list(_tiled(kernel, problem, gpu))
     if gpu.is_hopper_or_later and can_stream(kernel):
-        found += _streamed(problem, gpu)
-    found.sort(key=lambda tactic: _cycles(tactic, kernel, problem, gpu))
+        found += _streamed(problem, len(streamed_addends(kernel)), gpu)
+    cycles = {tactic: _cycles(tactic, problem, gpu) for tactic in found}
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.
-    turns: dict[object, Iterator[int]] = {}
-    turn = {
-        t: next(turns.setdefault((type(t), t.rows, t.columns), itertools.count())) for t in found
-    }
-    return sorted(found, key=lambda t: _cycles(t, kernel, problem, gpu) * 1.12 ** turn[t])
+    seen: Counter[object] = Counter()
+    for tactic in sorted(cycles, key=cycles.__getitem__):
+        tile = type(tactic), tactic.rows, tactic.columns
+        cycles[tactic] *= 1.1 ** seen[tile]
+        seen[tile] += 1
+    return sorted(cycles, key=cycles.__getitem__)
 
 
-def _tiled(kernel: Matmul, problem: tuple[int, ...], gpu: Architecture) -> Iterator[Tiled]:
-    batch, *sides, depth = problem
-    is_half, item = kernel.precision == F16, kernel.precision.itemsize
-    lengths = (16, 32, 64, 128, 256) if is_half else (16, 32, 64, 128)
-    choices = [[n for n in lengths if n <= max(power_of_two_above(side), 16)] for side in sides]
-    for rows, columns, deep in itertools.product(*choices, _depths(kernel, depth)):
-        if rows * columns > (128 * 256 if is_half else 64 * 128):
-            continue
-        tiles = batch * -(-sides[0] // rows) * -(-sides[1] // columns)
-        steps, stage = -(-depth // deep), (rows + columns) * deep * item
-        warps = (
-            8
-            if rows * columns > (128 * 128 if is_half else 64 * 64)
-            else 4
-            if rows * columns > 512
-            else 2
+def _tiled(kernel: Matmul, problem: _Problem, gpu: Architecture) -> Iterator[Tiled]:
+    lengths, largest = (16, 32, 64, 128, 256), 128 * 256 if kernel.precision == F16 else 64 * 128
+    sides = (
+        [n for n in lengths if n <= max(power_of_two_above(side), 16)]
+        for side in (problem.rows, problem.columns)
+    )
+    for rows, columns, depth in itertools.product(*sides, _depths(kernel, problem.depth)):
+        area, tiles, steps = (
+            rows * columns,
+            problem.tiles(rows, columns),
+            -(-problem.depth // depth),
         )
-        can_split = tiles < min(gpu.processors, MOST_SPLIT_TILES) and not kernel.runs_at_load
-        for split in (1, 2, 3, 4, 6, 8) if can_split and rows * columns <= 8192 else (1,):
-            if split == 1 or (steps % split == 0 and tiles * split <= 2 * gpu.processors):
-                # Half the shared memory lets the next kernel's blocks, or a second block, move in.
-                room = gpu.shared_bytes_each(1 if warps == 8 else 2)
-                stages = min(
-                    room // stage, steps // split + 1, 6 if tiles < 2 * gpu.processors else 4
+        if area > largest:
+            continue
+        warps = 8 if area == largest else 4 if area > 512 else 2
+        # Half the shared memory lets the next kernel's blocks, or a second block, move in.
+        room = gpu.shared_bytes_each(1 if warps == 8 else 2) // (
+            (rows + columns) * depth * problem.item
+        )
+        can_split = tiles < min(gpu.processors, MOST_SPLIT_TILES) and area <= 8192
+        for split in (1, 2, 3, 4, 6, 8) if can_split and not kernel.runs_at_load else (1,):
+            if split > 1 and (steps % split or tiles * split > 2 * gpu.processors):
+                continue
+            is_crowded = tiles >= 2 * gpu.processors
+            deepest = min(room, steps // split + 1, 4 if is_crowded else 6)
+            # Unpipelined loads go through L1, which pays when other blocks hide their latency.
+            plain = room > 0 and (steps <= split or (is_crowded and problem.depth <= 256))
+            for stages in [deepest] * (deepest >= 3) + [1] * plain:
+                yield Tiled(
+                    rows=rows, columns=columns, depth=depth, split=split, warps=warps, stages=stages
                 )
-                if stages >= min(3, steps // split + 1):
-                    stages = 1 if steps == split else stages
-                    yield Tiled(
-                        rows=rows,
-                        columns=columns,
-                        depth=deep,
-                        split=split,
-                        warps=warps,
-                        stages=stages,
-                    )
 
 
 def _depths(kernel: Matmul, depth: int) -> list[int]:
@@ -90,47 +113,46 @@ def _depths(kernel: Matmul, depth: int) -> list[int]:
     return usable[-3:]
 
 
-def _streamed(problem: tuple[int, ...], gpu: Architecture) -> Iterator[Streamed]:
-    _, total_rows, total_columns, depth = problem
-    deep = min(max(power_of_two_above(depth), 16), 64)
-    shapes = [(128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (128, 128, 4, 2), (64, 256, 4, 2),
-              (128, 64, 4, 2), (64, 128, 4, 3), (64, 64, 4, 4), (128, 32, 4, 4)]  # fmt: skip
-    for rows, columns, warps, residents in shapes:
-        tiles = -(-total_rows // rows) * -(-total_columns // columns)
-        if columns < 2 * total_columns and tiles * 2 >= gpu.processors:
-            residents = min(residents, max(-(-tiles // gpu.processors), 2))
-            for pieces in {256: (2, 4), 128: (2, 4)}.get(columns, (1,)):
-                room = gpu.shared_bytes_each(residents) - rows * columns // pieces * 2
-                if (stages := min(room // ((rows + columns) * deep * 2), 6)) >= 2:
-                    yield Streamed(rows=rows, columns=columns, depth=deep, residents=residents,
-                                   pieces=pieces, warps=warps, stages=stages)  # fmt: skip
+def _streamed(problem: _Problem, addends: int, gpu: Architecture) -> Iterator[Streamed]:
+    for rows, columns, warps, most in _STREAMED_TILES:
+        tiles = problem.tiles(rows, columns)
+        if problem.depth < 40 or columns >= 2 * problem.columns or tiles * 2 < gpu.processors:
+            continue
+        residents = min(most, max(-(-tiles // gpu.processors), 2))
+        for pieces in (2, 4) if columns >= 128 else (1, 2):
+            room = gpu.shared_bytes_each(residents) - rows * columns // pieces * 2 * (1 + addends)
+            if (stages := min(room // ((rows + columns) * 64 * 2), 6)) >= 2:
+                yield Streamed(
+                    rows=rows,
+                    columns=columns,
+                    depth=64,
+                    residents=residents,
+                    pieces=pieces,
+                    warps=warps,
+                    stages=stages,
+                )
 
 
-def _cycles(
-    tactic: Tiled | Streamed, kernel: Matmul, problem: tuple[int, ...], gpu: Architecture
-) -> float:
-    batch, rows, columns, depth = problem
-    split = tactic.split if isinstance(tactic, Tiled) else 1
-    blocks = batch * -(-rows // tactic.rows) * -(-columns // tactic.columns) * split
-    turns = max(-(-blocks // gpu.processors), 1)
-    steps, area = -(-depth // (tactic.depth * split)), tactic.rows * tactic.columns
-    edges = min(tactic.rows, rows) + min(tactic.columns, columns)
-    if kernel.precision != F16:
-        rate = PRODUCTS_IN_FP32 * min(area / 4096, 1) ** 0.5
+def _cycles(tactic: Tiled | Streamed, problem: _Problem, gpu: Architecture) -> float:
+    split, area = tactic.split if isinstance(tactic, Tiled) else 1, tactic.rows * tactic.columns
+    turns = max(-(-problem.tiles(tactic.rows, tactic.columns) * split // gpu.processors), 1)
+    steps = -(-problem.depth // (tactic.depth * split))
+    if problem.item == 4:
+        rate = FP32_PRODUCTS * min(area / 4096, 1) ** 0.5
     else:
-        rate = (
-            PRODUCTS_IN_FP16 * min(tactic.columns / 128, 1) ** 0.5
-            if tactic.rows >= 64
-            else PRODUCTS_IN_SMALL_TILES
-        )
-    step = max(
-        edges * tactic.depth * kernel.precision.itemsize / BYTES_FROM_L2, area * tactic.depth / rate
-    )
-    epilogue = area * (4 + min(kernel.result.values.cost, 16)) / 128
+        rate = WARPGROUP_PRODUCTS if tactic.rows >= 64 else WARP_PRODUCTS
+    edges = min(tactic.rows, problem.rows) + min(tactic.columns, problem.columns)
+    loading, multiplying = edges * tactic.depth * problem.item / BYTES, area * tactic.depth / rate
+    step = max(loading, multiplying) + 0.43 * min(loading, multiplying)
     if isinstance(tactic, Streamed):
-        return LATENCY + turns * (steps * step * 0.85 + epilogue / tactic.residents)
-    together = min(turns, 1 if tactic.warps == 8 else 2 if area > 4096 else 4)
-    waiting = LATENCY + steps * max(STEP, LATENCY / 2 / tactic.stages - step)
-    return turns * (steps * step + epilogue + waiting / together) + (SPLIT + split * area / 12) * (
-        split > 1
-    )
+        start, step, residents = DESCRIPTORS, step * 0.85, tactic.residents
+        step *= 1 + 0.15 * (tactic.stages == 2 and residents <= 2)
+    else:
+        start = (MEETING + split * area // 9) * (split > 1)
+        step += PROLOGUE * (problem.computes_operand and tactic.stages > 1)
+        shared = tactic.stages * (tactic.rows + tactic.columns) * tactic.depth * problem.item
+        registers = min(area + 60 * 32 * tactic.warps, 255 * 32 * tactic.warps)
+        residents = max(min(gpu.shared_bytes // (shared + 1024), 65536 // registers, 16), 1)
+    epilogue = area / 12
+    hidden = epilogue + BLOCK + steps * (STEP + STALL * (tactic.stages == 1))  # by other blocks
+    return start + turns * (steps * step + epilogue / 2 + hidden / min(residents, turns))

@@ -53,7 +53,8 @@ def _reply(request: dict[str, Any]) -> dict[str, Any]:
         "threads": meta.num_warps * 32,
         "shared_bytes": meta.shared,
         "scratch_pointers": 2,
-        "swizzles": [entry["swizzle"] for entry in meta.tensordesc_meta or ()],
+        # Triton may move a tile as several narrower boxes.
+        "boxes": [(x["block_size"], x["swizzle"]) for x in meta.tensordesc_meta or ()],
     }
 
 

@@ -19,6 +19,7 @@ from tempra.backends.cuda.compiler import Compiler
 from tempra.backends.cuda.generation import Draft, Generator, Point, Source, weights_of
 from tempra.backends.cuda.tactic import Tactic
 from tempra.backends.request import Request
+from tempra.graph import dims
 from tempra.graph.buffer import Buffer
 from tempra.graph.dtypes import Array
 from tempra.lowering.kernels import Kernel, Matmul
@@ -27,7 +28,8 @@ from tempra.plan.program import Step
 
 log = logging.getLogger("tempra")
 
-CANDIDATES = (1, 3, 6, 12, 24, 48)  # for a product, by optimization level; other kernels get half
+CANDIDATES = (1, 3, 6, 10, 24, 48)  # by optimization level
+LARGE = 2**14  # results of a product that gets them all; any other kernel gets half
 RIVALS, CLOSE = 4, 1.25  # how many, and how near the best, are tried in the network
 GAIN = 0.999  # a rival must beat the network's time by more than noise
 TOLERANCE = 1e-2  # relative L2 error, far above any difference in rounding
@@ -83,7 +85,10 @@ class Tuner:
             group.members.append(number)
             if not group.drafts:
                 count = CANDIDATES[self.request.optimization_level]
-                chosen = tactics[: count if isinstance(kernel, Matmul) else count // 2 + 1]
+                is_large = dims.typical(kernel.result.buffer.size) >= LARGE
+                chosen = tactics[
+                    : count if isinstance(kernel, Matmul) and is_large else count // 2 + 1
+                ]
                 group.drafts = {t: self.generator.draft(kernel, t, self.point) for t in chosen}
         return list(groups.values())
 

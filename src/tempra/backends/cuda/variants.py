@@ -14,7 +14,7 @@ from tempra.graph.dims import Dim, Symbol
 from tempra.lowering.kernels import Kernel
 
 # Away from the optima, tactics are picked for these multiples of the first one's work.
-SCALES = (1 / 64, 1 / 16, 1 / 4, 3, 10, 48)
+SCALES = (1 / 32, 1 / 4, 4, 32)
 
 
 @dataclass(frozen=True)

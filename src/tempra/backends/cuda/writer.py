@@ -15,10 +15,11 @@ from tempra.backends.cuda import spelling
 from tempra.backends.cuda.targets import Architecture
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
-from tempra.graph.dims import Atom, Axis, Call, Dim, Symbol
+from tempra.graph.dims import Atom, Axis, Call, Dim, Shape, Symbol
 from tempra.graph.dtypes import BOOL, F16, is_float
 from tempra.graph.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Scalar
 from tempra.lowering.kernels import Store
+from tempra.lowering.lazy import unflatten
 from tempra.plan.program import STATUS, TensorMap
 
 Parameter: TypeAlias = "Buffer | TensorMap | Dim"
@@ -41,6 +42,7 @@ class Writer:
         self._names = itertools.count()
         self._known: ChainMap[Any, str] = ChainMap()
         self._live: dict[Axis, str | None] = {}  # in the order that they were bound
+        self._specialized: dict[Scalar, Scalar] = {}
         self._rough = False
 
     def source(self) -> str:
@@ -120,10 +122,18 @@ class Writer:
             self._live[Axis(name, extent)] = self.let(f"{name} < {self.dim(extent)}")
         return axis
 
+    def split(self, flat: Dim, shape: Shape) -> list[Dim]:
+        """One axis for each digit of a flat one, masked as that is."""
+        digits, masks = [], self.live(flat)
+        for number, (extent, digit) in enumerate(zip(shape, unflatten(flat, shape), strict=True)):
+            digits.append(0 if digit == 0 else self.bind(f"d{number}", extent, self.dim(digit)))
+            self._live[Axis(f"d{number}", extent)] = masks[0] if masks else None
+        return digits
+
     def live(self, *indices: Dim) -> list[str]:
         """The masks of the ragged axes that some indices depend on."""
         used = frozenset().union(*map(dims.variables, indices))
-        return [mask for axis, mask in self._live.items() if mask and axis in used]
+        return list({mask: None for axis, mask in self._live.items() if mask and axis in used})
 
     # Formulas
 
@@ -132,7 +142,7 @@ class Writer:
         self._known[self.specialized(value)] = code
 
     def specialized(self, value: Scalar) -> Scalar:
-        return scalar.substitute(value, self.fixed)
+        return scalar.substitute(value, self.fixed, self._specialized)
 
     def value(self, value: Scalar) -> str:
         return self._scalar(self.specialized(value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class _Ready:
 
     sizes: Sizes
     replay: Replay
-    output_shapes: list[tuple[int, ...]]
+    output_shapes: tuple[tuple[int, ...], ...]
     port_bytes: list[int]
 
 
@@ -58,7 +59,8 @@ class CudaContext(Context):
         self._shared, self._profiles = shared, profiles
         self._gpu, self._program = shared.gpu, shared.program
         self._ports = (*self._program.inputs, *self._program.outputs)
-        self._output_names = [port.buffer.name for port in self._program.outputs]
+        self._names = [port.buffer.name for port in self._ports]
+        self._types = tuple(port.buffer.dtype for port in self._ports)
         self._lock = threading.Lock()
         self._ready: dict[tuple[tuple[int, ...], ...], _Ready] = {}
         self._staging: dict[Buffer, Allocation] = {}
@@ -78,85 +80,78 @@ class CudaContext(Context):
     def run(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        given, stream = outputs or {}, self._stream
+        given = outputs or {}
         tensors = checks.in_order(self._program.inputs, feeds)
-        checks.check_names("output", self._output_names, given)
+        checks.check_names("output", self._names[len(tensors) :], given)
         with self._lock, self._gpu:
-            inputs = [
-                self._device_input(port, x, stream)
-                if is_on_device(x)
-                else checks.host_input(port, x)
-                for port, x in zip(self._program.inputs, tensors, strict=True)
-            ]
-            ready = self._for_shapes(inputs)
-            stays = any(isinstance(x, DeviceView) for x in inputs)
-            results, targets = {}, []
+            views = [self._input(*pair) for pair in zip(self._program.inputs, tensors, strict=True)]
+            ready = self._for_shapes(tuple(x.shape for x in views))
+            stays = any(isinstance(x, DeviceView) for x in views)
+            new: Any = functools.partial(DeviceTensor, self._gpu) if stays else np.empty
+            results = {}
             for port, shape in zip(self._program.outputs, ready.output_shapes, strict=True):
-                name, dtype = port.buffer.name, port.buffer.dtype
-                if (result := given.get(name)) is None:
-                    result = (
-                        DeviceTensor(self._gpu, dtype, shape) if stays else np.empty(shape, dtype)
-                    )
-                results[name] = result
-                on_device = is_on_device(result)
-                targets.append(
-                    self._device_output(port, result, shape, stream)
-                    if on_device
-                    else checks.host_output(port, result, shape)
-                )
-            self._start(ready, [*inputs, *targets], stream)
+                name = port.buffer.name
+                results[name] = given[name] if name in given else new(shape, port.buffer.dtype)
+                views.append(self._output(port, results[name], shape))
+            addresses = [x.address if isinstance(x, DeviceView) else x.ctypes.data for x in views]
+            staged = [
+                n
+                for n, x in enumerate(views)
+                if not isinstance(x, DeviceView) or x.address % VECTOR_BYTES
+            ]
+            self._start(ready, addresses, staged, self._stream)
             self._finish()
         return results
 
     def enqueue(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None
     ) -> None:
-        tensors = checks.in_order(self._program.inputs, feeds)
-        if len(outputs) != len(self._output_names) or not all(
-            name in outputs for name in self._output_names
-        ):
-            checks.check_names("output", self._output_names, outputs)
-            raise InputError(
-                f"enqueue needs a device tensor for each of the outputs {self._output_names}"
-            )
         if stream is not None and not isinstance(stream, int):
             raise InputError(
                 "stream must be a CUDA stream's handle",
                 hint="in PyTorch, that is stream.cuda_stream",
             )
         ordering, stream = (self._stream, self._stream) if stream is None else (NO_ORDERING, stream)
-        with self._lock, self._gpu:
-            views = [
-                self._device_input(p, x, ordering)
-                for p, x in zip(self._program.inputs, tensors, strict=True)
-            ]
-            ready = self._for_shapes(views)
-            for port, shape in zip(self._program.outputs, ready.output_shapes, strict=True):
-                views.append(self._device_output(port, outputs[port.buffer.name], shape, ordering))
-            self._start(ready, views, stream)
+        tensors = checks.in_order(self._program.inputs, feeds)
+        tensors += checks.in_order(self._program.outputs, outputs, "output")
+        gpu, count = self._gpu, len(self._program.inputs)
+        views = [
+            device_view(name, x, gpu, ordering)
+            for name, x in zip(self._names, tensors, strict=True)
+        ]
+        addresses, types, shapes, _ = zip(*views, strict=True)
+        with self._lock, gpu:
+            ready = self._for_shapes(shapes[:count])
+            if types != self._types or shapes[count:] != ready.output_shapes:
+                for port, view in zip(self._program.inputs, views, strict=False):
+                    _check_type(port, view)
+                for port, view, shape in zip(
+                    self._program.outputs, views[count:], ready.output_shapes, strict=True
+                ):
+                    checks.check_output(port, view.dtype, view.shape, shape)
+            self._start(
+                ready, addresses, [n for n, x in enumerate(addresses) if x % VECTOR_BYTES], stream
+            )
 
     def synchronize(self) -> None:
         with self._lock, self._gpu:
             self._finish()
 
-    def _device_input(self, port: Port, tensor: Any, stream: int) -> DeviceView:
-        view = device_view(port.buffer.name, tensor, self._gpu, stream)
-        if view.dtype != port.buffer.dtype:
-            raise InputError(
-                f"input {port.buffer.name!r} must be {port.buffer.dtype}, not {view.dtype}",
-                hint="tensors on the GPU are read in place, so convert it first",
-            )
+    def _input(self, port: Port, tensor: Any) -> DeviceView | Array:
+        if not is_on_device(tensor):
+            return checks.host_input(port, tensor)
+        view = device_view(port.buffer.name, tensor, self._gpu, self._stream)
+        _check_type(port, view)
         return view
 
-    def _device_output(
-        self, port: Port, tensor: Any, shape: tuple[int, ...], stream: int
-    ) -> DeviceView:
-        view = device_view(port.buffer.name, tensor, self._gpu, stream)
+    def _output(self, port: Port, tensor: Any, shape: tuple[int, ...]) -> DeviceView | Array:
+        if not is_on_device(tensor):
+            return checks.host_output(port, tensor, shape)
+        view = device_view(port.buffer.name, tensor, self._gpu, self._stream)
         checks.check_output(port, view.dtype, view.shape, shape)
         return view
 
-    def _for_shapes(self, inputs: Sequence[DeviceView | Array]) -> _Ready:
-        shapes = tuple([x.shape for x in inputs])
+    def _for_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> _Ready:
         # Moved to the end, so that the shape that was used longest ago is the one dropped.
         self._ready[shapes] = ready = self._ready.pop(shapes, None) or self._record(shapes)
         return ready
@@ -183,7 +178,7 @@ class CudaContext(Context):
             BoundLaunch(x, self._shared.library, sizes, addresses.__getitem__)
             for x in sizes.launches(program.code.steps)
         ]
-        output_shapes = [sizes.shape(port.shape) for port in program.outputs]
+        output_shapes = tuple(sizes.shape(port.shape) for port in program.outputs)
         return _Ready(
             sizes,
             Replay(self._gpu, self._stream, launches, ports),
@@ -191,28 +186,22 @@ class CudaContext(Context):
             [*map(sizes.bytes, ports)],
         )
 
-    def _start(self, ready: _Ready, tensors: Sequence[DeviceView | Array], stream: int) -> None:
-        """Queue a run. Tensors in host memory, or off a 16-byte boundary, go through a copy."""
+    def _start(self, ready: _Ready, places: Sequence[int], staged: list[int], stream: int) -> None:
+        """Queue a run. The `staged` tensors, on the host or misaligned, go through a copy."""
         if stream != self._last_stream:  # runs share the arena, and the other stream may be gone
             self._gpu.synchronize()
         self._last_stream, self._last_sizes = stream, ready.sizes
-        count = len(self._program.inputs)
-        places = [x.address if isinstance(x, DeviceView) else x.ctypes.data for x in tensors]
-        checks.check_apart(self._ports, list(zip(places, ready.port_bytes, strict=True)), count)
-        staged = [
-            n
-            for n, x in enumerate(tensors)
-            if not isinstance(x, DeviceView) or x.address % VECTOR_BYTES
-        ]
+        count, sizes = len(self._program.inputs), ready.port_bytes
+        checks.check_apart(self._ports, list(zip(places, sizes, strict=True)), count)
         addresses = list(places)
         for n in staged:
-            addresses[n] = self._staged(self._ports[n].buffer, ready.port_bytes[n])
+            addresses[n] = self._staged(self._ports[n].buffer, sizes[n])
             if n < count:
-                copy(addresses[n], places[n], ready.port_bytes[n], stream)
+                copy(addresses[n], places[n], sizes[n], stream)
         ready.replay.start(stream, addresses)
         for n in staged:
             if n >= count:
-                copy(places[n], addresses[n], ready.port_bytes[n], stream)
+                copy(places[n], addresses[n], sizes[n], stream)
 
     def _staged(self, buffer: Buffer, size: int) -> int:
         if buffer not in self._staging or self._staging[buffer].size < size:
@@ -223,3 +212,11 @@ class CudaContext(Context):
         call(cu.cuStreamSynchronize, self._last_stream)
         if failure := self._status.take():
             raise fault_error(self._program, self._last_sizes, *failure)
+
+
+def _check_type(port: Port, view: DeviceView) -> None:
+    if view.dtype != port.buffer.dtype:
+        raise InputError(
+            f"input {port.buffer.name!r} must be {port.buffer.dtype}, not {view.dtype}",
+            hint="tensors on the GPU are read in place, so convert it first",
+        )

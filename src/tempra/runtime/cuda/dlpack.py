@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class DeviceView(NamedTuple):
 class DeviceTensor:
     """A result on a GPU. `torch.from_dlpack` and the like take it without a copy."""
 
-    def __init__(self, gpu: Gpu, dtype: DType, shape: tuple[int, ...]) -> None:
+    def __init__(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> None:
         self.dtype, self.shape, self._gpu = dtype, shape, gpu
         memory = Allocation(gpu, math.prod(shape) * dtype.itemsize)
         self._view = DeviceView(memory.address, dtype, shape, memory)
@@ -104,6 +105,8 @@ def device_view(name: str, tensor: Any, gpu: Gpu, stream: int) -> DeviceView:
     """The tensor's memory. Its producer makes `stream` wait until the contents are ready."""
     if type(tensor) is DeviceTensor and tensor._gpu is gpu:
         return tensor._view
+    if stream == NO_ORDERING and (view := _pytorch_view(tensor, gpu)):
+        return view
     try:
         capsule = tensor.__dlpack__(stream=stream or 1)  # DLPack calls the default stream 1
     except (
@@ -124,6 +127,21 @@ def device_view(name: str, tensor: Any, gpu: Gpu, stream: int) -> DeviceView:
     if found.strides and not _is_row_major(shape, found.strides[: found.rank]):
         raise InputError(f"{name!r} is not contiguous", hint="pass a contiguous copy of it")
     return DeviceView(found.data + found.byte_offset, dtype, shape, capsule)
+
+
+def _pytorch_view(tensor: Any, gpu: Gpu) -> DeviceView | None:
+    """An ordinary PyTorch tensor, read directly: its DLPack export takes longer than a launch."""
+    if type(tensor).__module__ != "torch" or not tensor.is_cuda or tensor.is_sparse:
+        return None
+    dtype = _pytorch_type(tensor.dtype)
+    if dtype is None or tensor.get_device() != gpu.ordinal or not tensor.is_contiguous():
+        return None
+    return DeviceView(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor)
+
+
+@functools.cache
+def _pytorch_type(dtype: object) -> DType | None:
+    return next((ours for ours in SUPPORTED if f"torch.{ours}" == str(dtype)), None)
 
 
 def _is_row_major(shape: tuple[int, ...], strides: list[int]) -> bool:

@@ -1,0 +1,164 @@
+"""What a GPU engine costs besides its replay at the optimum, for ResNet-50 and BERT-base in FP16.
+
+Build times, the host's time for an enqueue, the first run at a new shape, and the time away from
+the optimum beside an engine that was built for that shape alone. Prints Markdown.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+import tempra
+from benchmarks import machine
+from benchmarks.arguments import add_folder
+from benchmarks.console import markdown_table, note, sentence
+from benchmarks.export import export_missing, onnx_path
+from benchmarks.gpu_runners import GpuRunner
+from benchmarks.reference import TOLERANCES, Reference, worst_error
+from benchmarks.zoo import MODELS, Sizes, Tensors, profile
+
+AWAY = {"resnet50": [{"batch": 3}], "bert-base": [{"batch": 3}, {"sequence": 77}]}
+SQUARE = {"batch": (1, 1, 64), "height": (32, 224, 1024), "width": (32, 224, 1024)}
+OBLONG = {"batch": 1, "height": 200, "width": 312}
+NEW_BATCHES = (2, 7, 5, 16, 11, 33, 4, 20)
+ROUNDS, ADDRESS_SETS = 15, 8
+
+
+class Bound(GpuRunner):
+    """A context with several sets of device tensors, which it takes in turn."""
+
+    def __init__(
+        self, context: tempra.Context, feeds: Tensors, like: Tensors, sets: int = 1
+    ) -> None:
+        super().__init__()
+        self.context, self.handle, self.turn = context, self.stream.cuda_stream, 0
+        self.sets = [(_on_gpu(feeds), _on_gpu(like)) for _ in range(sets)]
+        for _, outputs in self.sets:
+            for tensor in outputs.values():
+                tensor.fill_(float("nan"))
+        torch.cuda.synchronize()
+
+    def replay(self) -> None:
+        self.turn = (self.turn + 1) % len(self.sets)
+        self.context.enqueue(*self.sets[self.turn], stream=self.handle)
+
+    def check(self, expected: Tensors) -> None:
+        self.context.synchronize()
+        for _, outputs in self.sets:
+            actual = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+            if (error := worst_error(actual, expected)) > TOLERANCES["fp16"]:
+                raise SystemExit(f"the outputs are wrong: relative error {error:.1e}")
+
+
+def build(
+    path: Path, ranges: dict, timing_cache: Path | None = None
+) -> tuple[tempra.Engine, float]:
+    """An engine and its seconds, with nothing left in Triton's own cache of binaries."""
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        began = time.perf_counter()
+        options = {"profiles": [ranges], "timing_cache": timing_cache}
+        return tempra.build(
+            path, device="cuda", precision="fp16", **options
+        ), time.perf_counter() - began
+
+
+def enqueue_microseconds(engine: tempra.Engine, feeds: Tensors, expected: Tensors) -> float:
+    bound, times = Bound(engine.context(), feeds, expected, ADDRESS_SETS), []
+    for _ in range(50):
+        began = time.perf_counter()
+        for _ in range(ADDRESS_SETS):
+            bound.replay()
+        times.append((time.perf_counter() - began) / ADDRESS_SETS * 1e6)
+        bound.context.synchronize()
+    bound.check(expected)
+    return statistics.median(times)
+
+
+def new_shape_milliseconds(engine: tempra.Engine, name: str) -> list[float]:
+    """How much longer each shape's first run takes than its second, on one context."""
+    model, context, extras = MODELS[name], engine.context(), []
+    for batch in (1, *NEW_BATCHES):
+        feeds, times = model.feeds(model.sizes(batch)), []
+        bound = Bound(context, feeds, engine.run(feeds))
+        for _ in range(2):
+            began = time.perf_counter()
+            bound.replay()
+            context.synchronize()
+            times.append(time.perf_counter() - began)
+        extras.append((times[0] - times[1]) * 1e3)
+    return extras[1:]
+
+
+def away(engine: tempra.Engine, path: Path, sizes: Sizes, feeds: Tensors) -> str:
+    exact, _ = build(path, {name: (size,) * 3 for name, size in sizes.items()})
+    expected = Reference(path, machine.cores()).run(feeds)
+    rivals = [Bound(x.context(), feeds, expected) for x in (engine, exact)]
+    rounds = [[rival.time_round() for rival in rivals] for _ in range(ROUNDS)]
+    for rival in rivals:
+        rival.check(expected)
+    general, special = np.median(rounds, axis=0)
+    return f"{general / special:.2f} ({general:.3f} ms and {special:.3f} ms)"
+
+
+def measure(name: str, path: Path, scratch: Path) -> Iterator[tuple[str, str]]:
+    model = MODELS[name]
+    optimum, timings = model.sizes(batch=1), scratch / f"{name}.timings"
+    yield "Cold build", f"{build(path, profile(optimum), timings)[1]:.0f} s"
+    engine, seconds = build(path, profile(optimum), timings)
+    yield "Build with a timing cache", f"{seconds:.0f} s"
+    feeds = model.feeds(optimum)
+    expected = Reference(path, machine.cores()).run(feeds)
+    yield "Enqueue with new addresses", f"{enqueue_microseconds(engine, feeds, expected):.1f} µs"
+    extras = new_shape_milliseconds(engine, name)
+    yield "First run at a new shape", f"{np.median(extras):.1f} ms more, at most {max(extras):.1f}"
+    for change in AWAY[name]:
+        sizes = {**optimum, **change}
+        yield f"At {_listed(change)}", away(engine, path, sizes, model.feeds(sizes))
+    if "image" in feeds:
+        path = _with_free_sides(path)
+        image = np.random.default_rng(0).standard_normal((1, 3, 200, 312), np.float32)
+        yield f"At {_listed(OBLONG)}", away(build(path, SQUARE)[0], path, OBLONG, {"image": image})
+
+
+def _with_free_sides(path: Path) -> Path:
+    model = onnx.load(path, load_external_data=False)
+    del model.graph.value_info[:]
+    _, _, height, width = model.graph.input[0].type.tensor_type.shape.dim
+    height.dim_param, width.dim_param = "height", "width"
+    free = path.with_stem(f"{path.stem}-free-sides")
+    onnx.save(model, free)
+    return free
+
+
+def _on_gpu(arrays: Tensors) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
+
+
+def _listed(sizes: Sizes) -> str:
+    return ", ".join(f"{name} {size}" for name, size in sizes.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_costs", description=__doc__)
+    add_folder(parser)
+    folder, rows = parser.parse_args().folder, []
+    export_missing(folder, ["dynamo"], AWAY)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in AWAY:
+            for row in measure(name, onnx_path(folder, "dynamo", name), Path(scratch)):
+                rows.append([name, *row])
+                note(": ".join(rows[-1]))
+    print(markdown_table(["Model", "Measure", "Result"], rows))
+    print(f"\n{sentence(machine.describe('cuda'))}")
+
+
+if __name__ == "__main__":
+    main()
