@@ -154,7 +154,11 @@ class _Fusion:
             for view in route:
                 result = body_of(view, [result])
         precision = F16 if product in self.half_products or product.dtype == F16 else F32
-        self.schedule.add(product_kernel(product.op, operands, store, precision))
+        kernel = product_kernel(product.op, operands, store, precision)
+        if any(x.repeats_reductions for x in kernel.operands):  # joining axes can hide sharing
+            operands = [self.without_reductions(product, x) for x in product.inputs]
+            kernel = product_kernel(product.op, operands, store, precision)
+        self.schedule.add(kernel)
         return result
 
     def epilogue_formula(self, epilogue: Epilogue) -> Lazy:
