@@ -1,11 +1,14 @@
 """Each family of kernels at ragged sizes, with every target's tiles and any number of threads."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from cpu_harness import TARGETS, build_like, check, kinds_of_steps
 
 import tempra
 from support.cases import Case, boolean, f16, f32, f64, i8, i64
+from tempra.backends.cpu.loops import Loops
 
 PADDED = "Conv<pads=[1,1,1,1]>"
 IMAGES = [{"N": 2, "H": 17, "W": 22}, {"N": 1, "H": 3, "W": 5}, {"N": 3, "H": 8, "W": 31}]
@@ -217,7 +220,11 @@ EDGES = {
         "attention",
         Case(
             ATTEND,
-            sizes=[{"N": 1, "S": 5, "T": 3003}, {"N": 2, "S": 30, "T": 48}],
+            sizes=[
+                {"N": 1, "S": 5, "T": 3003},
+                {"N": 2, "S": 30, "T": 48},
+                {"N": 2, "S": 2, "T": 99},
+            ],
             q=heads("S", 8),
             k=heads("T", 8),
             v=heads("T", 24),
@@ -241,6 +248,19 @@ EDGES = {
             d=f64["T"],
             e=f64["S", 1],
         ),
+    ),
+    "a concatenation goes piece by piece": (
+        "loop",
+        Case(
+            "c = Concat<axis=1>(a, b, a, d); Relu(c)",
+            a=f32["S", 19],
+            b=f32["S", 1],
+            d=f32["S", "T"],
+        ),
+    ),
+    "a result in planes is transposed afterwards": (
+        "loop",
+        Case("Conv(x, w)", sizes=IMAGES, x=f32["N", 4, "H", "W"], w=f32[21, 4, 1, 1].weight),
     ),
     "negative indices wrap around": (
         "loop",
@@ -288,3 +308,12 @@ def test_cross_compiles(kind, case, target, elf_machine):
 def test_an_unknown_target_is_named():
     with pytest.raises(tempra.Error, match="did you mean 'avx512'"):
         tempra.build(Case("Relu(x)", x=f32[3]).model(), target="avx-512")
+
+
+def test_a_normalization_before_a_product_reduces_each_plane_once():
+    tensors = {"x": f32["N", 20, 9, 7], "s": f32[20].weight, "w": f32[5, 20, 1, 1].weight}
+    with mock.patch.object(Loops, "emit", autospec=True, side_effect=Loops.emit) as emit:
+        check(Case("n = InstanceNormalization(x, s, s); Conv(n, w)", **tensors))
+    formulas = [call.args[0].result.values for call in emit.call_args_list]
+    assert any(values.reductions for values in formulas)
+    assert not any(values.repeats_reductions for values in formulas)

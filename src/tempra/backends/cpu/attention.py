@@ -20,7 +20,6 @@ from tempra.backends.cpu.tiles import (
     multiply,
 )
 from tempra.graph import dims, scalar
-from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import F32
 from tempra.graph.scalar import Scalar, apply, select
@@ -29,6 +28,7 @@ from tempra.lowering.lazy import Lazy
 from tempra.lowering.schedule import Schedule
 
 _QUERIES = 24  # in a block: whole tiles of any height, whose scores stay in the nearest caches
+_FEW_QUERIES = 2
 _SKEW = 16  # floats between rows of scores, so that they fall into different cache sets
 
 
@@ -55,38 +55,63 @@ class FusedAttention(Task):
 
     def emit(self, f: Routine) -> None:
         (heads, queries, depth), (_, length, width) = self.q.shape, self.v.shape
-        keys = _Panels(f, self.k.transposed(0, 2, 1))
-        values = _Panels(f, self.v)
-        stride = keys.tile.panels(length) * keys.tile.columns + _SKEW
-        weights = _Weights(f, f.scratch(_QUERIES * stride), stride, length)
+        keys, values = _Panels(f, self.k.transposed(0, 2, 1)), _Panels(f, self.v)
+        weights = _Weights(f, length)
         count = dims.ceildiv(queries, _QUERIES)
         cycles = _QUERIES * length * (depth + width + 32) // (2 * f.machine.lanes)
 
-        def score(head: Dim, first: Dim, row: Dim, j: Dim, total: Scalar) -> Write:
-            value = scalar.replace(self.scores[head, first + row, j], {TOTAL: total})
-            return weights.buffer, row * stride + j, value
-
-        def output(head: Dim, first: Dim, row: Dim, e: Dim, total: Scalar) -> Write:
-            scale = scalar.load(weights.scales, row)
-            total *= scale
-            if self.zero_if_undefined:
-                total = select(apply("eq", scale, scale), total, 0)
-            return finished(self.result, (head, first + row, e), total)
-
         for (head,), start, stop in f.share((heads,), count, cycles):
-            with f.unless_done(head):
-                keys.pack(head)
-                values.pack(head)
-            for number in f.loop(stop, start):
-                first = f.let(number * _QUERIES)
-                height = f.let(dims.minimum(queries - first, _QUERIES))
+            for _ in f.if_less(queries, _FEW_QUERIES + 1):
+                for query in f.loop(queries):
+                    self._emit_query(f, weights, head, query)
+            for _ in f.if_less(_FEW_QUERIES, queries):
+                with f.unless_done(head):
+                    keys.pack(head)
+                    values.pack(head)
+                for number in f.loop(stop, start):
+                    first = f.let(number * _QUERIES)
+                    height = f.let(dims.minimum(queries - first, _QUERIES))
+                    score, output = (
+                        partial(x, weights, head, first) for x in (self._score, self._output)
+                    )
+                    keys.multiply(rows_in_place(self.q, head, first), first, height, queries, score)
+                    weights.exponentiate(height)
+                    values.multiply(weights.as_left, first, height, queries, output)
 
-                left = rows_in_place(self.q, head, first)
-                keys.multiply(left, first, height, queries, partial(score, head, first))
-                weights.exponentiate(height)
-                values.multiply(
-                    weights.as_left, first, height, queries, partial(output, head, first)
-                )
+    def _emit_query(self, f: Routine, weights: _Weights, head: Dim, query: Dim) -> None:
+        """One query, as in decoding, which reads keys and values in place: packing would not pay."""
+        _, length, width = self.v.shape
+
+        def dot(j: Dim) -> Scalar:
+            return scalar.reduce(
+                "add", self.q.shape[2], lambda d: self.q[head, query, d] * self.k[head, j, d]
+            )
+
+        def weighted(e: Dim) -> Scalar:
+            return scalar.reduce("add", length, lambda j: weights.at(0, j) * self.v[head, j, e])
+
+        for j in f.loop(length):
+            f.store(weights.buffer, j, dot(j))
+        for j in f.vectors(length):
+            f.store(*self._score(weights, head, query, 0, j, weights.at(0, j)))
+        weights.exponentiate(1)
+        for e in f.vectors(width, width=4 * f.machine.lanes):
+            f.store(*self._output(weights, head, query, 0, e, computed(f.value(weighted(e)), e)))
+
+    def _score(
+        self, weights: _Weights, head: Dim, first: Dim, row: Dim, j: Dim, total: Scalar
+    ) -> Write:
+        value = scalar.replace(self.scores[head, first + row, j], {TOTAL: total})
+        return weights.buffer, row * weights.stride + j, value
+
+    def _output(
+        self, weights: _Weights, head: Dim, first: Dim, row: Dim, e: Dim, total: Scalar
+    ) -> Write:
+        scale = scalar.load(weights.scales, row)
+        total *= scale
+        if self.zero_if_undefined:
+            total = select(apply("eq", scale, scale), total, 0)
+        return finished(self.result, (head, first + row, e), total)
 
 
 class _Panels:
@@ -121,26 +146,28 @@ class _Panels:
 class _Weights:
     """A block's scores, and then their exponentials with the reciprocal of each row's sum."""
 
-    def __init__(self, f: Routine, buffer: Buffer, stride: Dim, length: Dim) -> None:
-        self.f, self.buffer, self.stride, self.length = f, buffer, stride, length
+    def __init__(self, f: Routine, length: Dim) -> None:
+        self.f, self.length = f, length
+        self.stride = (dims.ceildiv(length, _SKEW) + 1) * _SKEW
+        self.buffer = f.scratch(_QUERIES * self.stride)
         self.peaks, self.scales = f.scratch(_QUERIES), f.scratch(_QUERIES)
-        self.as_left = Left(buffer, lambda row: row * stride, ((length, 1),))
+        self.as_left = Left(self.buffer, lambda row: row * self.stride, ((length, 1),))
 
     def exponentiate(self, height: Dim) -> None:
         """In two loops over the rows, so that no exponential waits for its row's maximum."""
         f = self.f
         for row in f.loop(height):
-            peak = f.fold("max", F32, self.length, partial(self._score, row))
+            peak = f.fold("max", F32, self.length, partial(self.at, row))
             f.store(self.peaks, row, computed(peak))
         for row in f.loop(height):
             total = computed(f.fold("add", F32, self.length, partial(self._exponential, row)))
             f.store(self.scales, row, select(apply("eq", total, 0), 0, apply("div", 1, total)))
 
-    def _score(self, row: Dim, j: Dim) -> Scalar:
+    def at(self, row: Dim, j: Dim) -> Scalar:
         return scalar.load(self.buffer, row * self.stride + j)
 
     def _exponential(self, row: Dim, j: Dim) -> Scalar:
-        shifted = self._score(row, j) - scalar.load(self.peaks, row)
+        shifted = self.at(row, j) - scalar.load(self.peaks, row)
         weight = computed(normal_exp(self.f, self.f.value(shifted)), j)
         self.f.store(self.buffer, row * self.stride + j, weight)
         return weight

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
+from functools import partial
 
 from tempra.backends.cpu.emitter import MOST_UNROLLED
 from tempra.backends.cpu.routine import Routine, Task
 from tempra.graph import dims, scalar
 from tempra.graph.dims import Axis, Dim
-from tempra.graph.scalar import Load, Reduce
+from tempra.graph.scalar import Apply, Index, Load, Reduce
 from tempra.lowering.kernels import Store
 from tempra.lowering.lazy import Lazy, position_in
 from tempra.lowering.loops import LoopNest, loop_nest
+
+_BAND = 16  # floats in a cache line
+_COSTLY = 12  # from this cost on, an element is a long chain of dependent instructions
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,11 @@ class Loops(Task):
         axis = _outer_vector_axis(nest)
         if axis is None:
             _by_rows(f, nest.store, nest.outer)
+        elif cuts := _seams(nest.store.values):
+            _in_pieces(f, nest.store, cuts)
+        elif (read_axis := _transposed_axis(nest.store.values)) is not None:
+            order = [n for n in range(axis) if n != read_axis]
+            _in_squares(f, nest.store.viewed(lambda lazy: lazy.transposed(*order, read_axis, axis)))
         else:
             order = [n for n in range(len(nest.store.shape)) if n != axis]
             order.insert(nest.outer - 1, axis)
@@ -35,16 +45,63 @@ class Loops(Task):
 def _across_rows(f: Routine, store: Store, outer: int) -> None:
     """Lanes are neighbours along the last outer axis, and each has reductions of its own."""
     (*rows, extent), inner = store.shape[:outer], store.shape[outer:]
-    width = lanes = f.machine.lanes
-    if store.values.reductions and _scattered(store.values, store.values.axes[outer - 1]) == 0:
-        # Several vectors at once use whole cache lines, and hide the latency of each sum.
-        width = next((n * lanes for n in (4, 2) if extent % (n * lanes) == 0), lanes)
-    cycles = _cycles(store.values, dims.product(inner)) * (width // lanes)
+    width = _width(f, store.values, outer - 1)
+    cycles = _cycles(store.values, dims.product(inner)) * (width // f.machine.lanes)
     for row, start, stop in f.share(tuple(rows), dims.ceildiv(extent, width), cycles):
         for column in f.vectors(extent, start, stop, width):
             f.hoist(store.at((*row, column, *position_in(store.shape)[outer:]))[1])
             for rest in f.nest(inner):
                 f.store(store.buffer, *store.at((*row, column, *rest)))
+
+
+def _in_pieces(f: Routine, store: Store, cuts: list[int]) -> None:
+    """A concatenation along the last axis. Within a piece, the other pieces' loads fold away."""
+    *rows, extent = store.shape
+    for row, _, _ in f.share(tuple(rows), 1, 2 * extent // f.machine.lanes):
+        for start, stop in itertools.pairwise([0, *cuts, extent]):
+            piece = store.viewed(partial(_columns, start, stop))
+            for column in f.vectors(stop - start):
+                f.store(store.buffer, *piece.at((*row, column)))
+
+
+def _columns(start: Dim, stop: Dim, lazy: Lazy) -> Lazy:
+    return lazy.view((*lazy.shape[:-1], stop - start), lambda at: (*at[:-1], at[-1] + start))
+
+
+def _seams(values: Lazy) -> list[int]:
+    """The fixed places along the last axis at which the masks of several loads change."""
+    if values.reductions or sum(load.mask is not scalar.TRUE for load in values.loads) < 2:
+        return []
+    last, cuts = values.axes[-1], set()
+    for part in values.parts:
+        match part:
+            case Apply(function="lt", arguments=(Index(dim=a), Index(dim=b))):
+                cuts |= {b - a + last.dim, a - b + last.dim + 1}
+    return sorted(
+        cut for cut in cuts if isinstance(cut, int) and dims.within(cut - 1, last.extent - 1)
+    )
+
+
+def _in_squares(f: Routine, store: Store) -> None:
+    """A transposition of the last two axes, in bands that use whole each cache line they read."""
+    *others, rows, extent = store.shape
+    outer, vectors = (*others, dims.ceildiv(rows, _BAND)), dims.ceildiv(extent, f.machine.lanes)
+    cycles = _BAND * (f.machine.lanes + _cycles(store.values, 1))
+    for (*position, band), start, stop in f.share(outer, vectors, cycles):
+        for column in f.vectors(extent, start, stop):
+            for row in f.loop(dims.minimum(band * _BAND + _BAND, rows), band * _BAND):
+                f.store(store.buffer, *store.at((*position, row, column)))
+
+
+def _transposed_axis(values: Lazy) -> int | None:
+    """The axis along which a load is contiguous, if that load is scattered along the last."""
+    *others, last = values.axes
+    for load in [] if values.reductions else values.loads:
+        if dims.stride(load.offset, last) not in (0, 1):
+            for number, axis in enumerate(others):
+                if dims.stride(load.offset, axis) == 1:
+                    return number
+    return None
 
 
 def _by_rows(f: Routine, store: Store, outer: int) -> None:
@@ -57,8 +114,18 @@ def _by_rows(f: Routine, store: Store, outer: int) -> None:
             continue
         f.hoist(store.at((*row, *position_in(store.shape)[outer:]))[1])
         for middle in f.nest(inner[:-1]):
-            for column in f.vectors(inner[-1]):
+            for column in f.vectors(inner[-1], width=_width(f, store.values, -1)):
                 f.store(store.buffer, *store.at((*row, *middle, column)))
+
+
+def _width(f: Routine, values: Lazy, number: int) -> int:
+    """Several vectors at once overlap long chains, unless a masked end would cost as much."""
+    axis, lanes = values.axes[number], f.machine.lanes
+    has_chains = values.cost >= _COSTLY or any(axis in r.variables for r in values.reductions)
+    if not has_chains or any(dims.stride(x.offset, axis) not in (0, 1) for x in values.loads):
+        return lanes
+    is_long = dims.typical(axis.extent) >= 64 * lanes
+    return next((n * lanes for n in (4, 2) if is_long or axis.extent % (n * lanes) == 0), lanes)
 
 
 def _outer_vector_axis(nest: LoopNest) -> int | None:

@@ -106,17 +106,16 @@ class TiledProduct(Task):
 def add_matmul(schedule: Schedule, machine: Machine, matmul: Matmul) -> None:
     a, b = matmul.a, matmul.b
     _, rows, columns = matmul.result.shape
-    if a.reductions or a.cost > _CHEAP:
+    is_scattered = any(dims.stride(load.offset, a.axes[2]) not in (0, 1) for load in a.loads)
+    if a.reductions or a.cost > _CHEAP or (is_scattered and not dims.at_most(a.shape[2], _SHALLOW)):
         a = schedule.store(a, range(3), F32)
     # Packing pays only if each weight is used again, and tiles only if there are columns to fill.
     if columns == 1 or (rows == 1 and not b.is_constant):
         schedule.add(_as_reduction(matmul.result, a, schedule.store(b) if b.reductions else b))
         return
-    depth = depth_loops(a)
-    in_place = depth is not None and (depth[0][1] == 1 or dims.at_most(a.shape[2], _SHALLOW))
     tile = best_tile(machine, columns)
     right = packed(schedule, b, tile.columns)
-    schedule.add(TiledProduct(matmul.result, a, right, tile, staged=not in_place))
+    schedule.add(TiledProduct(matmul.result, a, right, tile, staged=depth_loops(a) is None))
 
 
 def _as_reduction(result: Store, a: Lazy, b: Lazy) -> Loops:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tempra.backends.cpu.attention import add_attention
 from tempra.backends.cpu.chains import chained
 from tempra.backends.cpu.convolution import add_convolution
@@ -11,12 +13,16 @@ from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.matmul import add_matmul
 from tempra.backends.cpu.routine import Task
 from tempra.backends.cpu.winograd import add_winograd, winograd_size
-from tempra.lowering.kernels import Attention, Convolution, Matmul
+from tempra.graph import dims
+from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul, Store
+from tempra.lowering.lazy import stored_in, strides_of
 from tempra.lowering.schedule import Schedule
+
+_FEW_COLUMNS = 8  # as many lines as a set of the first-level cache holds
 
 
 def choose_tasks(schedule: Schedule, machine: Machine) -> list[Task]:
-    for kernel in schedule.restart():
+    for kernel in (part for whole in schedule.restart() for part in _parts(schedule, whole)):
         match kernel:
             case Matmul():
                 add_matmul(schedule, machine, kernel)
@@ -33,3 +39,16 @@ def choose_tasks(schedule: Schedule, machine: Machine) -> list[Task]:
     tasks = [k if isinstance(k, Task) else Loops(k.result) for k in schedule.kernels]
     at_load = [task for task in tasks if task.runs_at_load]
     return [*at_load, *chained([task for task in tasks if not task.runs_at_load], machine)]
+
+
+def _parts(schedule: Schedule, kernel: Kernel) -> list[Kernel]:
+    """A product that would scatter each row over many cache lines is transposed afterwards."""
+    result = kernel.result
+    is_narrow = dims.at_most(result.shape[-1], _FEW_COLUMNS) if kernel.operands else True
+    if is_narrow or result.stride(len(result.shape) - 1) == 1:
+        return [kernel]
+    size = dims.product(result.shape)
+    buffer = schedule.buffer(result.buffer.dtype, size, constant=kernel.runs_at_load)
+    dense = Store.strided(buffer, strides_of(result.shape), result.values)
+    copied = replace(stored_in(buffer, result.shape), nodes=result.values.nodes)
+    return [replace(kernel, result=dense), Loop(replace(result, values=copied))]

@@ -100,8 +100,9 @@ class CpuContext(Context):
             else self._new_output(port, shape)
             for port, shape in plan.outputs
         ]
-        spans = [(address_of(array), array.nbytes) for array in inputs + results]
-        checks.check_apart((*self._program.inputs, *self._program.outputs), spans, len(inputs))
+        arrays, ports = inputs + results, (*self._program.inputs, *self._program.outputs)
+        sizes = [array.nbytes for array in arrays]
+        checks.check_apart(ports, [*map(address_of, arrays)], sizes, len(inputs))
         return results
 
     def _plan(self, shapes: Shapes) -> _Plan:
