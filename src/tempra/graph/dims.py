@@ -251,20 +251,29 @@ def substitute(dim: Dim, values: Substitution) -> Dim:
     return total(product([factor, *(new[a] for a in monomial)]) for monomial, factor in dim.terms)
 
 
-def evaluate(dim: Dim, size_of: Callable[[Symbol], int]) -> int:
-    """The value of a dimension of symbols alone. Division by zero gives 0: the tensor is empty."""
+def evaluate(
+    dim: Dim, size_of: Callable[[Symbol], int], known: dict[Atom, int] | None = None
+) -> int:
+    """The value of a dimension of symbols alone. Division by zero gives 0: the tensor is empty.
+
+    `known` keeps the values of atoms, for other dimensions at the same sizes.
+    """
     if isinstance(dim, int):
         return dim
-    result = 0
+    result, known = 0, {} if known is None else known
     for monomial, factor in dim.terms:
         for atom in monomial:
-            if isinstance(atom, Call):
-                left, right = evaluate(atom.left, size_of), evaluate(atom.right, size_of)
+            if atom in known:
+                value = known[atom]
+            elif isinstance(atom, Call):
+                left = evaluate(atom.left, size_of, known)
+                right = evaluate(atom.right, size_of, known)
                 by_zero = right == 0 and atom.function in ("//", "%")
-                factor *= 0 if by_zero else _ON_INTEGERS[atom.function](left, right)
+                value = known[atom] = 0 if by_zero else _ON_INTEGERS[atom.function](left, right)
             else:
                 assert isinstance(atom, Symbol), atom
-                factor *= size_of(atom)
+                value = known[atom] = size_of(atom)
+            factor *= value
         result += factor
     return result
 

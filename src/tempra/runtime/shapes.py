@@ -19,12 +19,13 @@ class Sizes:
     def __init__(self, symbols: dict[str, int]) -> None:
         self.symbols = symbols
         self._known: dict[Dim, int] = {}
+        self._atoms: dict[dims.Atom, int] = {}
 
     def __call__(self, dim: Dim) -> int:
         if isinstance(dim, int):
             return dim
         if dim not in self._known:
-            self._known[dim] = dims.evaluate(dim, lambda symbol: self.symbols[symbol.name])
+            self._known[dim] = dims.evaluate(dim, lambda s: self.symbols[s.name], self._atoms)
         return self._known[dim]
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
