@@ -79,7 +79,7 @@ class FusedAttention(Task):
                     values.multiply(weights.as_left, first, height, queries, output)
 
     def _emit_query(self, f: Routine, weights: _Weights, head: Dim, query: Dim) -> None:
-        """One query, as in decoding, which reads keys and values in place: packing would not pay."""
+        """One query, as in decoding, with keys and values read in place: packing would not pay."""
         _, length, width = self.v.shape
 
         def dot(j: Dim) -> Scalar:
