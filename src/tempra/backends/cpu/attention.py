@@ -28,7 +28,7 @@ from tempra.lowering.lazy import Lazy
 from tempra.lowering.schedule import Schedule
 
 _QUERIES = 24  # in a block: whole tiles of any height, whose scores stay in the nearest caches
-_FEW_QUERIES = 2
+_FEW_QUERIES = 2  # up to this many, packing a head would cost more than the products
 _SKEW = 16  # floats between rows of scores, so that they fall into different cache sets
 
 
@@ -79,7 +79,7 @@ class FusedAttention(Task):
                     values.multiply(weights.as_left, first, height, queries, output)
 
     def _emit_query(self, f: Routine, weights: _Weights, head: Dim, query: Dim) -> None:
-        """One query, as in decoding, with keys and values read in place: packing would not pay."""
+        """One query, as in decoding, with keys and values read in place."""
         _, length, width = self.v.shape
 
         def dot(j: Dim) -> Scalar:
@@ -138,9 +138,8 @@ class _Panels:
         f, rows = self.f, Rows(first, height, RowBlocks(queries, _QUERIES, self.tile))
         for panel, width in f.pieces(self.columns, self.tile.columns):
             start = f.address(self.buffer, panel * self.size)
-            multiply(
-                f, left, rows, Right(start, panel * self.tile.columns, width, is_far=False), finish
-            )
+            right = Right(start, panel * self.tile.columns, width, is_far=False)
+            multiply(f, left, rows, right, finish)
 
 
 class _Weights:

@@ -118,7 +118,7 @@ def chained(tasks: Sequence[Task], machine: Machine) -> list[Task]:
         elif isinstance(task, TiledProduct) and isinstance(last, (Chain, Depthwise)):
             chain = last if isinstance(last, Chain) else Chain(last.result, None, last, None)
             is_worth = not chain.project and _is_large(chain.result.shape, machine)
-            if is_worth and feeds(last, task.left, task, task):
+            if is_worth and len(task.left.shape) == 3 and feeds(last, task.left, task, task):
                 done.pop()
                 task = replace(chain, result=task.result, project=task)
         done.append(task)

@@ -9,13 +9,7 @@ from typing import ClassVar
 from tempra.backends.cpu.emitter import Write
 from tempra.backends.cpu.loops import Loops
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import (
-    depth_loops,
-    finished,
-    packed,
-    rows_in_place,
-    start_of,
-)
+from tempra.backends.cpu.operands import depth_loops, finished, packed, rows_in_place, start_of
 from tempra.backends.cpu.prefetch import prefetch_epilogue, prefetch_left
 from tempra.backends.cpu.routine import Routine, Task
 from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
@@ -29,7 +23,7 @@ from tempra.lowering.schedule import Schedule
 
 _CHEAP = 8  # the cost up to which each thread computes the rows that it needs of an operand
 _SHALLOW = 16  # the depth up to which a strided operand still stays in the first-level cache
-_SMALL_BLOCK_BYTES = 2**14
+_SMALL_BLOCK_BYTES = 2**14  # half of a first-level cache
 
 
 @dataclass(frozen=True)
@@ -75,9 +69,8 @@ class TiledProduct(Task):
             return finished(self.result, (b, rows.first + row, column), total)
 
         for panel, width in f.pieces(self.result.shape[2], columns, start, stop):
-            right = Right(
-                f.address(*start_of(self.right, (b, panel))), panel * columns, width, is_far
-            )
+            weights = f.address(*start_of(self.right, (b, panel)))
+            right = Right(weights, panel * columns, width, is_far)
             multiply(f, left, rows, right, partial(finish, panel))
 
     def _stage(self, f: Routine, b: Dim, rows: Rows) -> Left:

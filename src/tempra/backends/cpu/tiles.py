@@ -175,6 +175,7 @@ def sum_tiles(
 
 
 def _slices(machine: Machine, left: Left, tile: Tile) -> Dim:
+    """A slice, the one being prefetched and the left operand's rows all share the cache."""
     (extent, _), *inner = left.depth
     step_bytes = 4 * tile.columns * dims.typical(dims.product(size for size, _ in inner))
     return dims.maximum(dims.ceildiv(extent, max(machine.cache // 6 // step_bytes, 1)), 1)
