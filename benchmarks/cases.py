@@ -37,7 +37,7 @@ class Case:
     def feeds(self) -> Tensors:
         return MODELS[self.model].feeds(self.sizes)
 
-    def build(self) -> tuple["tempra.Engine", float]:
+    def build(self, **options: Any) -> tuple["tempra.Engine", float]:
         """The engine, and the seconds that it took to build."""
         began = time.perf_counter()
         engine = tempra.build(
@@ -47,6 +47,7 @@ class Case:
             threads=self.threads,
             profiles=[profile(self.sizes)],
             **self.build_options,
+            **options,
         )
         return engine, time.perf_counter() - began
 

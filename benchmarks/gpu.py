@@ -1,12 +1,14 @@
 """`Context.enqueue` beside `torch.compile`, in alternating rounds on one GPU.
 
-All the peers compile at once, then sit idle. Only then are Tempra's engines built and timed, one
-at a time, so that nothing else is using the GPU. Memory must hold every case together.
+All the peers compile at once, then sit idle. Only then are Tempra's engines built, taking
+turns on the GPU, and last each case is timed alone. Memory must hold every case together.
 """
 
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from benchmarks.cases import TEMPRA, Case, Result
@@ -15,6 +17,7 @@ from benchmarks.gpu_runners import TempraRunner, TorchRunner
 from benchmarks.workers import Worker, WorkerError
 
 ROUNDS = 21
+BUILDS_AT_ONCE = 4
 METHOD = (
     "FP16. Milliseconds of device time for one CUDA graph replay, with inputs and outputs on the "
     "device: the median round. PyTorch is given its images in FP16 and channels-last; Tempra "
@@ -51,6 +54,9 @@ def measure(
                 _await_ready(result, workers, peer, max(0, deadline - time.monotonic()))
             _await_ready(result, workers, TEMPRA, timeout)
 
+        with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(BUILDS_AT_ONCE) as pool:
+            list(pool.map(lambda pair: _ask(*pair, TEMPRA, timeout, "build", lock.name), contests))
+
         for result, workers in contests:
             _contest(result, workers, rounds, timeout)
             yield result
@@ -69,23 +75,24 @@ def _await_ready(result: Result, workers: Workers, name: str, seconds: float) ->
             note(f"{result.case}: {name} is ready")
 
 
-def _contest(result: Result, workers: Workers, rounds: int, timeout: float) -> None:
-    def ask(name: str, method: str) -> float | None:
-        """A runner's answer, or None once it has failed."""
-        if name in result.failures:
-            return None
-        try:
-            return workers[name].call(method, seconds=timeout)
-        except WorkerError as error:
-            result.failures[name] = str(error)
-            return None
+def _ask(result: Result, workers: Workers, name: str, timeout: float, *call: str) -> float | None:
+    """A runner's answer, or None once it has failed."""
+    if name in result.failures:
+        return None
+    try:
+        return workers[name].call(*call, seconds=timeout)
+    except WorkerError as error:
+        result.failures[name] = str(error)
+        note(f"{result.case}: {name} failed: {error}")
+        return None
 
-    result.build_seconds = ask(TEMPRA, "build")
+
+def _contest(result: Result, workers: Workers, rounds: int, timeout: float) -> None:
     for _ in range(rounds):
         for name in workers:
-            if (milliseconds := ask(name, "time_round")) is not None:
+            if (milliseconds := _ask(result, workers, name, timeout, "time_round")) is not None:
                 result.rounds.setdefault(name, []).append(milliseconds)
     result.milliseconds = {name: statistics.median(times) for name, times in result.rounds.items()}
     # Checked last, so that the replays that were timed are the ones judged.
-    if (error := ask(TEMPRA, "error")) is not None:
+    if (error := _ask(result, workers, TEMPRA, timeout, "error")) is not None:
         result.record_error(error)

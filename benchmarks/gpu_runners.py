@@ -1,7 +1,9 @@
 """Tempra and `torch.compile` as CUDA graphs to replay. Each lives in a process of its own."""
 
+import fcntl
 import os
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.cases import Case
@@ -82,7 +84,6 @@ class TempraRunner(GpuRunner):
     """An engine with the ONNX file's own input and output types, on tensors that torch holds."""
 
     def __init__(self, case: Case) -> None:
-        """Do all that can overlap with other cases. `build` cannot, as it times kernels."""
         import torch
 
         super().__init__()
@@ -95,12 +96,19 @@ class TempraRunner(GpuRunner):
         }
         torch.cuda.synchronize()
 
-    def build(self) -> float:
-        engine, seconds = self._case.build()
-        self._context = engine.context()
-        self.replay()
-        self._context.synchronize()
-        return seconds
+    def build(self, lock_path: str) -> None:
+        """Builds compile side by side, but hold a lock whenever they time kernels or load them."""
+        with Path(lock_path).open() as lock:
+
+            def take_turns(phase: str, done: int, total: int) -> None:
+                is_last = done == total
+                uses_gpu = {"compiling": is_last, "timing": True, "timing the network": not is_last}
+                fcntl.flock(lock, fcntl.LOCK_EX if uses_gpu.get(phase) else fcntl.LOCK_UN)
+
+            engine, _ = self._case.build(progress=take_turns)
+            self._context = engine.context()
+            self.replay()
+            self._context.synchronize()
 
     def replay(self) -> None:
         self._context.enqueue(self._inputs, self._outputs, stream=self.stream.cuda_stream)

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.cases import Case, boolean, f16, f32, f64, i8, i32, i64, u8
 
+from support.cases import Case, boolean, f16, f32, f64, i8, i32, i64, u8
 from tempra.importer.model import OPSETS
 from tempra.importer.registry import OPERATORS
 
@@ -28,109 +28,344 @@ CASES = {
     "transcendental": each("Exp Sin Cos Tanh Erf Sigmoid", "(x)", x=X),
     "tangent": Case("Tan(x)", x=X.between(-1, 1)),
     "of positives": each("Sqrt Log Reciprocal", "(x)", x=POSITIVE),
-    "activations": each("Relu LeakyRelu ThresholdedRelu Elu Selu Celu Softplus Softsign", "(x)", x=X),
-    "gated activations": each("HardSigmoid HardSwish Mish Gelu Gelu<approximate=\"tanh\">", "(x)", x=X),
+    "activations": each(
+        "Relu LeakyRelu ThresholdedRelu Elu Selu Celu Softplus Softsign", "(x)", x=X
+    ),
+    "gated activations": each(
+        'HardSigmoid HardSwish Mish Gelu Gelu<approximate="tanh">', "(x)", x=X
+    ),
     "swish": Case("Swish<alpha=1.5>(x)", x=X, opset=24),
     "special values": Case(
         "x = Mul(s, one); y0 = Relu(x); y1 = Tanh(x); y2 = Sigmoid(x); y3 = Erf(x); y4 = IsNaN(x)\n"
         "y5 = IsInf<detect_negative=0>(x); y6 = Round(x); y7 = Max(x, one); y8 = Cast<to=9>(x)",
-        s=SPECIAL, one=f32[1].between(1, 1),
+        s=SPECIAL,
+        one=f32[1].between(1, 1),
     ),
-    "arithmetic broadcasts": each("Add Sub Mul Div Max Min Sum Mean PRelu", "(x, z)", x=X, z=f32["S", 1]),
-    "comparisons": each("Less LessOrEqual Greater GreaterOrEqual Equal", "(x, z)", x=i32["N", 9].between(0, 3), z=i32[9].between(0, 3)),
-    "logic": Case("y0 = And(a, b); y1 = Or(a, b); y2 = Xor(a, b); y3 = Not(a); y4 = Where(a, x, z)",
-                  a=boolean["N", "S", 5], b=boolean[5], x=X, z=f32[()]),
-    "bits": Case("y0 = BitwiseAnd(a, b); y1 = BitwiseOr(a, b); y2 = BitwiseXor(a, b); y3 = BitwiseNot(a)", a=u8["T"], b=u8["T"]),
-    "int64 is exact": each("Add Sub Div Mod Max", "(a, b)", a=i64["T"].between(-(2**61), 2**61), b=i64["T"].between(1, 2**40)),
-    "signs of remainders": Case("d = Sub(b, half); y0 = Mod(a, d); y1 = Mod<fmod=1>(a, d); y2 = Div(a, d)",
-                                a=i32["T", 2], b=i32["T", 2].between(1, 8), half=np.array([0, 9], np.int32)),
+    "arithmetic broadcasts": each(
+        "Add Sub Mul Div Max Min Sum Mean PRelu", "(x, z)", x=X, z=f32["S", 1]
+    ),
+    "comparisons": each(
+        "Less LessOrEqual Greater GreaterOrEqual Equal",
+        "(x, z)",
+        x=i32["N", 9].between(0, 3),
+        z=i32[9].between(0, 3),
+    ),
+    "logic": Case(
+        "y0 = And(a, b); y1 = Or(a, b); y2 = Xor(a, b); y3 = Not(a); y4 = Where(a, x, z)",
+        a=boolean["N", "S", 5],
+        b=boolean[5],
+        x=X,
+        z=f32[()],
+    ),
+    "bits": Case(
+        "y0 = BitwiseAnd(a, b); y1 = BitwiseOr(a, b); y2 = BitwiseXor(a, b); y3 = BitwiseNot(a)",
+        a=u8["T"],
+        b=u8["T"],
+    ),
+    "int64 is exact": each(
+        "Add Sub Div Mod Max",
+        "(a, b)",
+        a=i64["T"].between(-(2**61), 2**61),
+        b=i64["T"].between(1, 2**40),
+    ),
+    "signs of remainders": Case(
+        "d = Sub(b, half); y0 = Mod(a, d); y1 = Mod<fmod=1>(a, d); y2 = Div(a, d)",
+        a=i32["T", 2],
+        b=i32["T", 2].between(1, 8),
+        half=np.array([0, 9], np.int32),
+    ),
     "float remainder": Case("Mod<fmod=1>(x, z)", x=X, z=POSITIVE),
     "double is exact": each("Add Mul Div", "(a, b)", a=f64["T"], b=f64["T"].between(1e9, 2e9)),
     "powers": Case("y0 = Pow(x, three); y1 = Pow(p, x)", x=X, p=POSITIVE, three=3.0),
     "integer powers": Case("Pow(a, b)", a=i64["T"].between(-5, 6), b=i64["T"].between(0, 20)),
     "clip": Case("y0 = Clip(x, low, high); y1 = Clip(x, , high)", x=X, low=-0.5, high=f32[()]),
     "clip by attributes": Case("Clip<min=-0.5, max=1.0>(x)", x=X, opset=9),
-    "casts": Case("y0 = Cast<to=6>(x); y1 = Cast<to=10>(x); y2 = Cast<to=11>(x); y3 = CastLike(b, x); y4 = Cast<to=1>(c); y5 = Cast<to=3>(b)",
-                  x=X.between(-99, 99), b=u8["T"], c=boolean["T"]),
-    "sizes that may be one": Case("Add(a, b)", a=f32["N", "S"], b=f32["T", 1],
-                                  sizes=[{"N": 3, "S": 4, "T": 3}, {"N": 1, "S": 2, "T": 5}, {"N": 4, "S": 1, "T": 1}]),
-    "empty tensors": Case("r = Relu(x); y0 = ReduceSum(r, axes); y1 = MatMul(r, w); y2 = Softmax(r)",
-                          x=X, axes=[1], w=f32[5, 3].weight, sizes=[{"N": 2, "S": 3}, {"N": 0, "S": 3}, {"N": 2, "S": 0}]),
+    "casts": Case(
+        "y0 = Cast<to=6>(x); y1 = Cast<to=10>(x); y2 = Cast<to=11>(x); y3 = CastLike(b, x); "
+        "y4 = Cast<to=1>(c); y5 = Cast<to=3>(b)",
+        x=X.between(-99, 99),
+        b=u8["T"],
+        c=boolean["T"],
+    ),
+    "sizes that may be one": Case(
+        "Add(a, b)",
+        a=f32["N", "S"],
+        b=f32["T", 1],
+        sizes=[{"N": 3, "S": 4, "T": 3}, {"N": 1, "S": 2, "T": 5}, {"N": 4, "S": 1, "T": 1}],
+    ),
+    "empty tensors": Case(
+        "r = Relu(x); y0 = ReduceSum(r, axes); y1 = MatMul(r, w); y2 = Softmax(r)",
+        x=X,
+        axes=[1],
+        w=f32[5, 3].weight,
+        sizes=[{"N": 2, "S": 3}, {"N": 0, "S": 3}, {"N": 2, "S": 0}],
+    ),
     "scalars": Case("Mul(a, b)", a=f32[()], b=f32[()]),
     # Data movement
     "shape arithmetic": Case(
-        "s = Shape(x); n = Gather(s, zero); rows = Unsqueeze(n, first); t = Concat<axis=0>(rows, rest)\n"
-        "y0 = Reshape(x, t); y1 = Size(x); y2 = Shape<start=-2>(x); y3 = ConstantOfShape<value=float[1] {2}>(s)",
-        x=X, zero=0, first=[0], rest=[-1],
+        "s = Shape(x); n = Gather(s, zero); rows = Unsqueeze(n, first); "
+        "t = Concat<axis=0>(rows, rest)\n"
+        "y0 = Reshape(x, t); y1 = Size(x); y2 = Shape<start=-2>(x); "
+        "y3 = ConstantOfShape<value=float[1] {2}>(s)",
+        x=X,
+        zero=0,
+        first=[0],
+        rest=[-1],
     ),
-    "constants": Case("c = Constant<value_floats=[1.0,2.0,4.0,8.0,3.0]>(); y0 = Mul(x, c); y1 = Constant<value_int=7>()", x=X),
-    "ranges": Case("s = Shape(x); n = Gather(s, one); y0 = Range(one, n, two); y1 = Range(n, one, back); y2 = Range(a, b, c)",
-                   x=X, one=1, two=2, back=-3, a=0.5, b=3.0, c=0.75),
-    "views": Case("t = Transpose<perm=[2,0,1]>(x); y0 = Flatten<axis=2>(t); y1 = Reshape(t, keep); u = Unsqueeze(t, axes); y2 = Squeeze(u, axes)",
-                  x=X, keep=[0, -1], axes=[1, -1]),
-    "views by attributes": Case("u = Unsqueeze<axes=[0]>(x); y0 = Squeeze<axes=[0]>(u); y1 = Slice<starts=[1], ends=[4], axes=[2]>(x)\n"
-                                "y2, y3 = Split<axis=2, split=[2,3]>(x); y4 = Pad<pads=[0,1,0,0,0,2], value=3.0>(x)", x=X, opset=9),
-    "slices clamp": Case("y0 = Slice(x, m1, start, one, m1); y1 = Slice(x, m3, end, one); y2 = Slice(x, end, zero, one, m3); y3 = Slice(x, one, m3, one, two)",
-                         x=X, m1=[-1], m3=[-3], zero=[0], one=[1], two=[2], start=START, end=END),
+    "constants": Case(
+        "c = Constant<value_floats=[1.0,2.0,4.0,8.0,3.0]>(); y0 = Mul(x, c); "
+        "y1 = Constant<value_int=7>()",
+        x=X,
+    ),
+    "ranges": Case(
+        "s = Shape(x); n = Gather(s, one); y0 = Range(one, n, two); y1 = Range(n, one, back); "
+        "y2 = Range(a, b, c)",
+        x=X,
+        one=1,
+        two=2,
+        back=-3,
+        a=0.5,
+        b=3.0,
+        c=0.75,
+    ),
+    "views": Case(
+        "t = Transpose<perm=[2,0,1]>(x); y0 = Flatten<axis=2>(t); y1 = Reshape(t, keep); "
+        "u = Unsqueeze(t, axes); y2 = Squeeze(u, axes)",
+        x=X,
+        keep=[0, -1],
+        axes=[1, -1],
+    ),
+    "views by attributes": Case(
+        "u = Unsqueeze<axes=[0]>(x); y0 = Squeeze<axes=[0]>(u); "
+        "y1 = Slice<starts=[1], ends=[4], axes=[2]>(x)\n"
+        "y2, y3 = Split<axis=2, split=[2,3]>(x); y4 = Pad<pads=[0,1,0,0,0,2], value=3.0>(x)",
+        x=X,
+        opset=9,
+    ),
+    "slices clamp": Case(
+        "y0 = Slice(x, m1, start, one, m1); y1 = Slice(x, m3, end, one); "
+        "y2 = Slice(x, end, zero, one, m3); y3 = Slice(x, one, m3, one, two)",
+        x=X,
+        m1=[-1],
+        m3=[-3],
+        zero=[0],
+        one=[1],
+        two=[2],
+        start=START,
+        end=END,
+    ),
     "uneven split": Case("y0, y1, y2 = Split<axis=2, num_outputs=3>(x)", x=X),
-    "expand and tile": Case("y0 = Expand(z, shape); y1 = Tile(x, times)", x=X, z=f32["S", 1], shape=[2, 1, 3], times=[2, 1, 3]),
-    "concat": Case("r = Exp(z); y0 = Concat<axis=1>(x, r, x); y1 = Concat<axis=-1>(x, x)", x=X, z=f32["N", "T", 5]),
-    "pads": Case('y0 = Pad(x, p, v); y1 = Pad<mode="edge">(x, p); y2 = Pad<mode="reflect">(x, p); y3 = Pad<mode="wrap">(x, p); y4 = Pad(x, crop, , axes)',
-                 x=IMAGE, p=[0, 0, 2, 1, 0, 0, 1, 3], v=7.0, crop=[-1, 2], axes=[-1]),
-    "depth and space": Case('y0 = DepthToSpace<blocksize=2>(x); y1 = DepthToSpace<blocksize=2, mode="CRD">(x); y2 = SpaceToDepth<blocksize=2>(y0)', x=f32["N", 8, "H", 3]),
-    "gather": Case("y0 = Gather(table, ids); y1 = Gather<axis=2>(x, few); y2 = Gather<axis=1>(x, last)",
-                   table=f32[50, 9].weight, ids=i64["N", "S"].between(-50, 50), x=X, few=i32[3].between(-5, 5), last=-1),
-    "gather elements": Case("GatherElements<axis=2>(x, at)", x=X, at=i64["N", "S", 2].between(-5, 5)),
-    "gather nd": Case("y0 = GatherND(z, at); y1 = GatherND<batch_dims=2>(x, each)",
-                      z=f32[4, 6, 3], at=i64["T", 2].between(0, 4), x=X, each=i64["N", "S", 1].between(0, 5)),
+    "expand and tile": Case(
+        "y0 = Expand(z, shape); y1 = Tile(x, times)",
+        x=X,
+        z=f32["S", 1],
+        shape=[2, 1, 3],
+        times=[2, 1, 3],
+    ),
+    "concat": Case(
+        "r = Exp(z); y0 = Concat<axis=1>(x, r, x); y1 = Concat<axis=-1>(x, x)",
+        x=X,
+        z=f32["N", "T", 5],
+    ),
+    "pads": Case(
+        'y0 = Pad(x, p, v); y1 = Pad<mode="edge">(x, p); y2 = Pad<mode="reflect">(x, p); '
+        'y3 = Pad<mode="wrap">(x, p); y4 = Pad(x, crop, , axes)',
+        x=IMAGE,
+        p=[0, 0, 2, 1, 0, 0, 1, 3],
+        v=7.0,
+        crop=[-1, 2],
+        axes=[-1],
+    ),
+    "depth and space": Case(
+        'y0 = DepthToSpace<blocksize=2>(x); y1 = DepthToSpace<blocksize=2, mode="CRD">(x); '
+        "y2 = SpaceToDepth<blocksize=2>(y0)",
+        x=f32["N", 8, "H", 3],
+    ),
+    "gather": Case(
+        "y0 = Gather(table, ids); y1 = Gather<axis=2>(x, few); y2 = Gather<axis=1>(x, last)",
+        table=f32[50, 9].weight,
+        ids=i64["N", "S"].between(-50, 50),
+        x=X,
+        few=i32[3].between(-5, 5),
+        last=-1,
+    ),
+    "gather elements": Case(
+        "GatherElements<axis=2>(x, at)", x=X, at=i64["N", "S", 2].between(-5, 5)
+    ),
+    "gather nd": Case(
+        "y0 = GatherND(z, at); y1 = GatherND<batch_dims=2>(x, each)",
+        z=f32[4, 6, 3],
+        at=i64["T", 2].between(0, 4),
+        x=X,
+        each=i64["N", "S", 1].between(0, 5),
+    ),
     "triangles": Case("y0 = Trilu(x); y1 = Trilu<upper=0>(x, k)", x=X, k=i64[()].between(-2, 3)),
-    "one hot": Case("OneHot<axis=1>(at, depth, values)", at=i64["N", "S"].between(-6, 6), depth=6, values=[2.0, 5.0]),
+    "one hot": Case(
+        "OneHot<axis=1>(at, depth, values)",
+        at=i64["N", "S"].between(-6, 6),
+        depth=6,
+        values=[2.0, 5.0],
+    ),
     # Reductions
-    "reductions of rows": each("ReduceSum ReduceMax ReduceMin ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSumExp", "(x, axes)", x=f32["N", "T"], axes=[-1]),
-    "reductions of columns": each("ReduceSum ReduceProd ReduceMax ReduceLogSum", "<keepdims=0>(x, axes)", x=POSITIVE, axes=[1]),
-    "reductions of everything": Case("y0 = ReduceSum(x); y1 = ReduceMax<keepdims=0>(n); y2 = ReduceSum<noop_with_empty_axes=1>(x); y3 = ReduceMin(b)", x=X, n=i8["T", 3], b=boolean["T"]),
+    "reductions of rows": each(
+        "ReduceSum ReduceMax ReduceMin ReduceMean ReduceL1 ReduceL2 "
+        "ReduceSumSquare ReduceLogSumExp",
+        "(x, axes)",
+        x=f32["N", "T"],
+        axes=[-1],
+    ),
+    "reductions of columns": each(
+        "ReduceSum ReduceProd ReduceMax ReduceLogSum", "<keepdims=0>(x, axes)", x=POSITIVE, axes=[1]
+    ),
+    "reductions of everything": Case(
+        "y0 = ReduceSum(x); y1 = ReduceMax<keepdims=0>(n); "
+        "y2 = ReduceSum<noop_with_empty_axes=1>(x); y3 = ReduceMin(b)",
+        x=X,
+        n=i8["T", 3],
+        b=boolean["T"],
+    ),
     "reduction by attribute": Case("ReduceMean<axes=[0,2]>(x)", x=X, opset=13),
-    "long reductions": Case("y0 = ReduceMean(x, last); y1 = ReduceMean(z, middle)", x=f32["N", 9001].between(0, 1), z=f32["N", 1500, 8].between(0, 1), last=[1], middle=[1]),
-    "arg extremes break ties": Case("y0 = ArgMax<axis=1>(x); y1 = ArgMin<axis=2, keepdims=0, select_last_index=1>(x)", x=i32["N", "T", 5].between(0, 3)),
+    "long reductions": Case(
+        "y0 = ReduceMean(x, last); y1 = ReduceMean(z, middle)",
+        x=f32["N", 9001].between(0, 1),
+        z=f32["N", 1500, 8].between(0, 1),
+        last=[1],
+        middle=[1],
+    ),
+    "arg extremes break ties": Case(
+        "y0 = ArgMax<axis=1>(x); y1 = ArgMin<axis=2, keepdims=0, select_last_index=1>(x)",
+        x=i32["N", "T", 5].between(0, 3),
+    ),
     "softmax": Case("y0 = Softmax(x); y1 = Softmax<axis=1>(x); y2 = LogSoftmax<axis=1>(x)", x=X),
     "old softmax spans trailing axes": each("Softmax LogSoftmax", "<axis=1>(x)", x=X, opset=11),
     "large logits do not overflow": Case("Softmax(x)", x=f32[4, "T"].between(1e4, 2e4)),
-    "layer norm": Case("y0 = LayerNormalization(x, g, b); y1 = LayerNormalization<axis=1, epsilon=0.1>(z, h)",
-                       x=f32["N", "S", 40], g=f32[40].weight, b=f32[40].weight, z=f32["N", 3, 7], h=f32[3, 7].weight),
+    "layer norm": Case(
+        "y0 = LayerNormalization(x, g, b); y1 = LayerNormalization<axis=1, epsilon=0.1>(z, h)",
+        x=f32["N", "S", 40],
+        g=f32[40].weight,
+        b=f32[40].weight,
+        z=f32["N", 3, 7],
+        h=f32[3, 7].weight,
+    ),
     "rms norm": Case("RMSNormalization(x, g)", x=X, g=f32[5].weight, opset=23),
-    "channel norms": Case("y0 = InstanceNormalization(x, g, b); y1 = GroupNormalization<num_groups=2>(x, g, b); y2 = BatchNormalization(x, g, b, m, v)",
-                          x=IMAGE, g=CHANNEL, b=CHANNEL, m=CHANNEL, v=CHANNEL),
+    "channel norms": Case(
+        "y0 = InstanceNormalization(x, g, b); y1 = GroupNormalization<num_groups=2>(x, g, b); "
+        "y2 = BatchNormalization(x, g, b, m, v)",
+        x=IMAGE,
+        g=CHANNEL,
+        b=CHANNEL,
+        m=CHANNEL,
+        v=CHANNEL,
+    ),
     # Layers
     "matmul by weights": Case("MatMul(x, w)", x=f32["N", "S", 37], w=f32[37, 21].weight),
     "matmul broadcasts": Case("MatMul(a, b)", a=f32["N", 1, "S", "T"], b=f32[3, "T", "W"]),
-    "matmul of vectors": Case("y0 = MatMul(v, m); y1 = MatMul(x, v); y2 = MatMul(v, v)", v=f32[5], m=f32["N", 5, "T"], x=X),
-    "matmul of other types": Case("y0 = MatMul(a, b); y1 = MatMul(c, d)", a=i64["S", 4], b=i64[4, 3], c=f64["S", "T"], d=f64["T", 2]),
-    "matmul of nothing": Case("MatMul(a, b)", a=f32[3, "T"], b=f32["T", 4], sizes=[{"T": 2}, {"T": 0}]),
-    "gemm": Case("y0 = Gemm<alpha=0.5, beta=2.0, transB=1>(a, w, c); y1 = Gemm<transA=1>(a, a)", a=f32["S", 12], w=f32[7, 12].weight, c=f32[7].weight),
-    "conv": Case("Conv<pads=[1,1,1,1]>(x, w, b)", x=f32["N", 16, "H", "W"], w=f32[20, 16, 3, 3].weight, b=f32[20].weight),
-    "conv of an image": Case("Conv<pads=[3,3,3,3], strides=[2,2]>(x, w)", x=f32["N", 3, "H", "W"], w=f32[8, 3, 7, 7].weight),
-    "conv of patches": Case("Conv<strides=[4,4]>(x, w)", x=f32["N", 3, "H", "W"], w=f32[8, 3, 4, 4].weight),
-    "conv of one pixel": Case("y0 = Conv<strides=[2,2]>(x, w); y1 = Conv<pads=[1,0,0,1]>(x, w)", x=IMAGE, w=f32[5, 6, 1, 1].weight),
-    "conv in groups": Case("Conv<group=2, pads=[0,3,2,1], dilations=[2,3]>(x, w)", x=IMAGE, w=f32[10, 3, 3, 2].weight),
-    "conv pads itself": Case('y0 = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w); y1 = Conv<auto_pad="SAME_LOWER", strides=[3,1]>(x, w)', x=IMAGE, w=f32[4, 6, 3, 4].weight),
-    "depthwise": Case("y0 = Conv<group=6, pads=[1,1,1,1]>(x, w); y1 = Conv<group=6, pads=[2,2,2,2], strides=[2,2]>(x, v); y2 = Conv<group=6>(x, twice)",
-                      x=IMAGE, w=f32[6, 1, 3, 3].weight, v=f32[6, 1, 5, 5].weight, twice=f32[12, 1, 2, 2].weight),
-    "conv in one and three dimensions": Case("y0 = Conv<pads=[2,1]>(line, w); y1 = Conv<pads=[1,0,1,1,0,1]>(cube, v); y2 = Conv<group=4, pads=[1,1]>(line, u)",
-                                             line=f32["N", 4, "T"], w=f32[5, 4, 3].weight, cube=f32["N", 2, 3, "H", 4], v=f32[3, 2, 2, 3, 2].weight, u=f32[4, 1, 3].weight),
+    "matmul of vectors": Case(
+        "y0 = MatMul(v, m); y1 = MatMul(x, v); y2 = MatMul(v, v)", v=f32[5], m=f32["N", 5, "T"], x=X
+    ),
+    "matmul of other types": Case(
+        "y0 = MatMul(a, b); y1 = MatMul(c, d)",
+        a=i64["S", 4],
+        b=i64[4, 3],
+        c=f64["S", "T"],
+        d=f64["T", 2],
+    ),
+    "matmul of nothing": Case(
+        "MatMul(a, b)", a=f32[3, "T"], b=f32["T", 4], sizes=[{"T": 2}, {"T": 0}]
+    ),
+    "gemm": Case(
+        "y0 = Gemm<alpha=0.5, beta=2.0, transB=1>(a, w, c); y1 = Gemm<transA=1>(a, a)",
+        a=f32["S", 12],
+        w=f32[7, 12].weight,
+        c=f32[7].weight,
+    ),
+    "conv": Case(
+        "Conv<pads=[1,1,1,1]>(x, w, b)",
+        x=f32["N", 16, "H", "W"],
+        w=f32[20, 16, 3, 3].weight,
+        b=f32[20].weight,
+    ),
+    "conv of an image": Case(
+        "Conv<pads=[3,3,3,3], strides=[2,2]>(x, w)",
+        x=f32["N", 3, "H", "W"],
+        w=f32[8, 3, 7, 7].weight,
+    ),
+    "conv of patches": Case(
+        "Conv<strides=[4,4]>(x, w)", x=f32["N", 3, "H", "W"], w=f32[8, 3, 4, 4].weight
+    ),
+    "conv of one pixel": Case(
+        "y0 = Conv<strides=[2,2]>(x, w); y1 = Conv<pads=[1,0,0,1]>(x, w)",
+        x=IMAGE,
+        w=f32[5, 6, 1, 1].weight,
+    ),
+    "conv in groups": Case(
+        "Conv<group=2, pads=[0,3,2,1], dilations=[2,3]>(x, w)", x=IMAGE, w=f32[10, 3, 3, 2].weight
+    ),
+    "conv pads itself": Case(
+        'y0 = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w); '
+        'y1 = Conv<auto_pad="SAME_LOWER", strides=[3,1]>(x, w)',
+        x=IMAGE,
+        w=f32[4, 6, 3, 4].weight,
+    ),
+    "depthwise": Case(
+        "y0 = Conv<group=6, pads=[1,1,1,1]>(x, w); "
+        "y1 = Conv<group=6, pads=[2,2,2,2], strides=[2,2]>(x, v); y2 = Conv<group=6>(x, twice)",
+        x=IMAGE,
+        w=f32[6, 1, 3, 3].weight,
+        v=f32[6, 1, 5, 5].weight,
+        twice=f32[12, 1, 2, 2].weight,
+    ),
+    "conv in one and three dimensions": Case(
+        "y0 = Conv<pads=[2,1]>(line, w); y1 = Conv<pads=[1,0,1,1,0,1]>(cube, v); "
+        "y2 = Conv<group=4, pads=[1,1]>(line, u)",
+        line=f32["N", 4, "T"],
+        w=f32[5, 4, 3].weight,
+        cube=f32["N", 2, 3, "H", 4],
+        v=f32[3, 2, 2, 3, 2].weight,
+        u=f32[4, 1, 3].weight,
+    ),
+    "free sizes that weights decide": Case(
+        "y0 = Conv<pads=[1,1,1,1]>(x, w); y1 = Conv<group=6>(x, d); y2 = MatMul(x, m)",
+        x=f32["N", "C", "H", "W"],
+        w=f32[4, 6, 3, 3].weight,
+        d=f32[6, 1, 2, 2].weight,
+        m=f32[5, 3].weight,
+        sizes=[{"N": 2, "C": 6, "H": 4, "W": 5}, {"N": 1, "C": 6, "H": 3, "W": 5}],
+    ),
     "conv by an input": Case("Conv(x, w)", x=IMAGE, w=f32[4, 6, 2, 2]),
-    "pools": Case("y0 = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x); y1 = AveragePool<kernel_shape=[3,2], pads=[1,0,2,1]>(x)\n"
-                  "y2 = GlobalAveragePool(x); y3 = GlobalMaxPool(x); y4 = MaxPool<kernel_shape=[2,2], dilations=[2,3]>(x)", x=IMAGE),
-    "pools round up": Case("y0 = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,0,1,0], ceil_mode=1>(x)\n"
-                           "y1 = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,0,1,1], ceil_mode=1, count_include_pad=1>(x)", x=IMAGE, opset=22),
+    "pools": Case(
+        "y0 = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x); "
+        "y1 = AveragePool<kernel_shape=[3,2], pads=[1,0,2,1]>(x)\n"
+        "y2 = GlobalAveragePool(x); y3 = GlobalMaxPool(x); "
+        "y4 = MaxPool<kernel_shape=[2,2], dilations=[2,3]>(x)",
+        x=IMAGE,
+    ),
+    "pools round up": Case(
+        "y0 = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,0,1,0], ceil_mode=1>(x)\n"
+        "y1 = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,0,1,1], ceil_mode=1, "
+        "count_include_pad=1>(x)",
+        x=IMAGE,
+        opset=22,
+    ),
     "large pool": Case("AveragePool<kernel_shape=[7,7], pads=[3,3,3,3]>(x)", x=IMAGE),
-    "a float16 model": Case("h = MatMul(x, w); n = LayerNormalization(h, g); y = Softmax(n)", x=f16["S", 24], w=f16[24, 16].weight, g=f16[16].weight),
-}  # fmt: skip
+    "a float16 model": Case(
+        "h = MatMul(x, w); n = LayerNormalization(h, g); y = Softmax(n)",
+        x=f16["S", 24],
+        w=f16[24, 16].weight,
+        g=f16[16].weight,
+    ),
+}
 
 
 @pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_matches_onnx_runtime(case, symbolic, backend):
     case.check(backend, symbolic)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_numpy_meaning_matches_onnx_runtime(case):
+    case.check_meaning()
 
 
 def test_every_operator_has_a_case():

@@ -5,22 +5,32 @@ import subprocess
 import sys
 
 import pytest
-from support.cases import Case, boolean, f32, i64
-from support.interpreter import InterpretedEngine
 
 import tempra
+from support.cases import Case, boolean, f32, i64
+from support.interpreter import InterpretedEngine
 from tempra.backends.cuda.targets import ARCHITECTURES
 from tempra.runtime.devices import FIRST_GPU
 from tempra.runtime.shapes import resolve
 
 EVERY_FAMILY = Case(
-    """c = Conv<pads=[1,1,1,1]>(image, dense); d = Conv<group=64, pads=[1,1,1,1]>(c, depthwise); y0 = Sigmoid(d)
-    e = Gather(table, ids); n = LayerNormalization(e, gain); h = MatMul(n, wide); g = Gelu(h); q = MatMul(g, narrow)
-    kt = Transpose<perm=[0,2,1]>(q); s = MatMul(q, kt); m = Where(keep, s, low); p = Softmax(m); y1 = MatMul(p, q)""",
-    image=f32[8, 32, 56, 56], dense=f32[64, 32, 3, 3].weight, depthwise=f32[64, 1, 3, 3].weight,
-    ids=i64["N", 128], table=f32[50, 512].weight, gain=f32[512].weight, wide=f32[512, 2048].weight,
-    narrow=f32[2048, 64].weight, keep=boolean["N", 1, 128], low=-3e38,
-).model()  # fmt: skip
+    """c = Conv<pads=[1,1,1,1]>(image, dense)
+    d = Conv<group=64, pads=[1,1,1,1]>(c, depthwise); y0 = Sigmoid(d)
+    e = Gather(table, ids); n = LayerNormalization(e, gain); h = MatMul(n, wide)
+    g = Gelu(h); q = MatMul(g, narrow)
+    kt = Transpose<perm=[0,2,1]>(q); s = MatMul(q, kt); m = Where(keep, s, low)
+    p = Softmax(m); y1 = MatMul(p, q)""",
+    image=f32[8, 32, 56, 56],
+    dense=f32[64, 32, 3, 3].weight,
+    depthwise=f32[64, 1, 3, 3].weight,
+    ids=i64["N", 128],
+    table=f32[50, 512].weight,
+    gain=f32[512].weight,
+    wide=f32[512, 2048].weight,
+    narrow=f32[2048, 64].weight,
+    keep=boolean["N", 1, 128],
+    low=-3e38,
+).model()
 LARGE = [{"N": (1, 64, 64)}]
 PTX = """
 import json, sys
@@ -80,7 +90,7 @@ def test_tensors_past_32_bits_get_wide_indices_or_a_guard():
     bounded = InterpretedEngine(model, profiles=[{"N": (1, 1, 2**12)}], optimization_level=0)
     assert "tl.program_id(0).to(tl.int64)" in bounded.sources[0]["text"]
     unbounded = InterpretedEngine(model, optimization_level=0)
-    with pytest.raises(tempra.Error, match="'node0'.*64-bit indices"):
+    with pytest.raises(tempra.Error, match=r"'node0'.*64-bit indices"):
         resolve(unbounded.program, [0], [(2**12, 2**20)])
 
 
@@ -92,3 +102,21 @@ def test_without_a_gpu_the_error_says_what_is_missing():
     with pytest.raises(tempra.Error, match="built for sm_90"):
         tempra.build(model, target="sm_90").run({"x": [1, 2]})
     assert tempra.build(model).device == "cpu"
+
+
+def test_no_binary_has_the_packed_additions_that_ptxas_gets_wrong(tmp_path):
+    import triton
+
+    case = Case(
+        "Conv<group=2, pads=[0,3,2,1], dilations=[2,3]>(x, w)",
+        x=f32[2, 6, 9, 8],
+        w=f32[10, 3, 3, 2].weight,
+    )
+    for binary in tempra.build(
+        case.model(), target="sm_90", optimization_level=0
+    )._program.code.binaries:
+        (tmp_path / "kernel").write_bytes(binary)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel"]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert "EXIT" in listing
+        assert "16x2" not in listing

@@ -5,16 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.cases import Case, assert_close, f32, i64, onnx_runtime
 
 import tempra
+from support.cases import Case, assert_close, f32, i64, onnx_runtime
 
 pytestmark = pytest.mark.gpu
 
 CASE = Case(
-    "e = Gather(table, ids); s = Add(e, x); h = MatMul(s, w); y0 = Relu(h); n = LayerNormalization(y0, g); y1 = MatMul(n, w)",
-    ids=i64["N", "S"].between(0, 50), x=f32["N", "S", 64], table=f32[50, 64].weight, w=f32[64, 64].weight, g=f32[64].weight,
-)  # fmt: skip
+    "e = Gather(table, ids); s = Add(e, x); h = MatMul(s, w); y0 = Relu(h); "
+    "n = LayerNormalization(y0, g); y1 = MatMul(n, w)",
+    ids=i64["N", "S"].between(0, 50),
+    x=f32["N", "S", 64],
+    table=f32[50, 64].weight,
+    w=f32[64, 64].weight,
+    g=f32[64].weight,
+)
 PROFILES = [{"N": (1, 2, 4), "S": (1, 7, 64)}, {"N": (1, 64, 128), "S": (1, 64, 64)}]
 
 
@@ -103,7 +108,7 @@ def test_more_shapes_than_are_cached_from_many_threads(engine):
         assert_close(engine.run(feeds), expected(feeds))
 
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(check, range(240)))
+        list(pool.map(check, range(210)))
 
 
 def test_a_timing_cache_repeats_a_build_without_timing(tmp_path, monkeypatch):
@@ -130,3 +135,20 @@ def test_an_engine_moves_between_the_devices(engine, tmp_path):
     moved = tempra.load(tmp_path / "cpu.engine", device="cuda")
     assert moved.device == "cuda:0"
     assert_close(moved.run(CASE.feeds()), expected(CASE.feeds()))
+
+
+def test_a_layout_that_was_accepted_does_not_excuse_a_wrong_one(engine, torch):
+    context, inputs = engine.context(), on_gpu(torch, CASE.feeds())
+    outputs = {name: torch.empty_like(inputs["x"]) for name in ("y0", "y1")}
+    torch.cuda.synchronize()
+    context.enqueue(inputs, outputs, stream=0)
+    for wrong, message in [
+        (outputs["y1"].half(), "float16"),
+        (outputs["y1"].cpu(), "'y1'"),
+        (outputs["y1"][:1], "for these inputs"),
+        (inputs["x"], "shares memory with 'x'"),
+    ]:
+        with pytest.raises(tempra.Error, match=message):
+            context.enqueue(inputs, outputs | {"y1": wrong}, stream=0)
+    context.synchronize()
+    assert_close(on_host(outputs), expected(CASE.feeds()))

@@ -4,8 +4,8 @@ from dataclasses import astuple
 from unittest import mock
 
 import pytest
-from support.cases import Case, boolean, f32
 
+from support.cases import Case, boolean, f32
 from tempra.backends.cuda.attention import Flash
 from tempra.backends.cuda.depthwise import Patches
 from tempra.backends.cuda.generation import Generator
@@ -16,21 +16,42 @@ from tempra.backends.cuda.matmul_streamed import Streamed, can_stream
 ROWS = [{"S": 70}, {"S": 1}]
 IMAGES = [{"N": 2, "H": 5, "W": 7}, {"N": 1, "H": 3, "W": 2}]
 LAYERS = Case(
-    "n = LayerNormalization(x, g); h = MatMul(n, w); b = Add(h, c); a = Gelu(b); o = MatMul(a, v); r = Add(o, n); y = MatMul(r, w)",
-    x=f32["S", 72], g=f32[72].between(0.5, 1).weight, w=f32[72, 104].weight, c=f32[104].weight, v=f32[104, 72].weight, sizes=ROWS,
-)  # fmt: skip
+    "n = LayerNormalization(x, g); h = MatMul(n, w); b = Add(h, c); a = Gelu(b); "
+    "o = MatMul(a, v); r = Add(o, n); y = MatMul(r, w)",
+    x=f32["S", 72],
+    g=f32[72].between(0.5, 1).weight,
+    w=f32[72, 104].weight,
+    c=f32[104].weight,
+    v=f32[104, 72].weight,
+    sizes=ROWS,
+)
 CONV = Case(
     "a = Conv<pads=[1,1,1,1], strides=[2,1]>(x, w); r = Sigmoid(a); y = Conv<pads=[1,1,1,1]>(r, v)",
-    x=f32["N", 32, "H", "W"], sizes=IMAGES, w=f32[24, 32, 3, 3].weight, v=f32[40, 24, 3, 3].weight,
-)  # fmt: skip
+    x=f32["N", 32, "H", "W"],
+    sizes=IMAGES,
+    w=f32[24, 32, 3, 3].weight,
+    v=f32[40, 24, 3, 3].weight,
+)
 DEPTHWISE = Case(
-    "a = Conv<group=8, pads=[1,1,1,1]>(x, w, b); s = Add(a, x); y = Conv<group=8, pads=[2,0,1,2], strides=[2,2], dilations=[1,2]>(s, v)",
-    x=f32["N", 8, "H", "W"], sizes=IMAGES, w=f32[8, 1, 3, 3].weight, b=f32[8].weight, v=f32[8, 1, 5, 2].weight,
-)  # fmt: skip
+    "a = Conv<group=8, pads=[1,1,1,1]>(x, w, b); s = Add(a, x); "
+    "y = Conv<group=8, pads=[2,0,1,2], strides=[2,2], dilations=[1,2]>(s, v)",
+    x=f32["N", 8, "H", "W"],
+    sizes=IMAGES,
+    w=f32[8, 1, 3, 3].weight,
+    b=f32[8].weight,
+    v=f32[8, 1, 5, 2].weight,
+)
 ATTENTION = Case(
-    "kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); t = Mul(s, scale); m = Where(keep, t, low); p = Softmax(m); y = MatMul(p, v)",
-    q=f32[2, "S", 40], k=f32[2, "S", 40], v=f32[2, "S", 24], keep=boolean[2, 1, "S"], low=-3e38, scale=0.15, sizes=ROWS,
-)  # fmt: skip
+    "kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); t = Mul(s, scale); "
+    "m = Where(keep, t, low); p = Softmax(m); y = MatMul(p, v)",
+    q=f32[2, "S", 40],
+    k=f32[2, "S", 40],
+    v=f32[2, "S", 24],
+    keep=boolean[2, 1, "S"],
+    low=-3e38,
+    scale=0.15,
+    sizes=ROWS,
+)
 
 TACTICS = [
     (LAYERS, Tiled(rows=16, columns=32, depth=32, warps=2, stages=3)),

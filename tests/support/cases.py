@@ -9,6 +9,9 @@ import onnxruntime
 
 import tempra
 from support.interpreter import InterpretedEngine
+from tempra.builder import pipeline
+from tempra.importer.source import read_source
+from tempra.runtime.shapes import Sizes
 
 # The sizes that a dimension's name stands for, in three runs.
 SIZES = {"N": (2, 1, 3), "S": (7, 33, 1), "T": (19, 5, 70), "H": (9, 6, 13), "W": (8, 11, 5)}
@@ -100,6 +103,22 @@ class Case:
             feeds = self.feeds(run)
             assert_close(engine.run(feeds), onnx_runtime(model, feeds), is_rough)
         return engine
+
+    def optimized_graph(self):
+        return pipeline.optimized_graph(
+            pipeline.durable_half(read_source(self.model()), "fp32", None, 0)
+        )
+
+    def check_meaning(self):
+        """Check the importer and the rewrites alone, by the primitives' NumPy meaning."""
+        graph, feeds = self.optimized_graph(), self.feeds()
+        results = graph.evaluate(list(graph.outputs.values()), feeds, Sizes(self.sizes[0]))
+        is_rough = any(x.dtype == np.float16 for x in feeds.values())
+        assert_close(
+            dict(zip(graph.outputs, results, strict=True)),
+            onnx_runtime(self.model(), feeds),
+            is_rough,
+        )
 
 
 def build(model, backend, **options):

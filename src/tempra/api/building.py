@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tempra.api.engine import Engine, check_threads
-from tempra.errors import InputError, choose_from
+from tempra.errors import Error, InputError, choose_from
 from tempra.plan.engine_file import EngineFile, StoredProgram
 from tempra.plan.program import Target
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 
 if TYPE_CHECKING:
     import onnx
+
+log = logging.getLogger("tempra")
 
 PRECISIONS = ("fp32", "fp16")
 OPTIMIZATION_LEVELS = range(6)
@@ -81,4 +84,9 @@ def target_of(device: Device, name: str | None = None) -> Target:
 def _default_device(target: str | None) -> Device:
     if target is not None:
         return FIRST_GPU if target.lower().startswith("sm_") else CPU
-    return FIRST_GPU if importlib.util.find_spec("triton") and FIRST_GPU.is_usable else CPU
+    try:
+        if importlib.util.find_spec("triton") and target_of(FIRST_GPU):
+            return FIRST_GPU
+    except Error as error:
+        log.debug("building for the CPU, since %s", error.message)
+    return CPU

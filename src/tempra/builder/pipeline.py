@@ -10,13 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from tempra.backends.request import Bench, Progress, Request
+from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.errors import DeviceError
 from tempra.graph import dims
 from tempra.graph.buffer import Role
 from tempra.graph.dtypes import F16
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
-from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.importer.model import declared_inputs, import_graph
 from tempra.importer.source import Source, flat_model
 from tempra.lowering.fusion import interface_buffer, lower
@@ -113,7 +113,6 @@ def assemble(
         outputs=ports(Role.OUTPUT, graph.outputs),
         profiles=tuple({s.name: profile[s.name] for s in symbols} for profile in settings.profiles),
         guards=(*graph.guards.values(), *code.guards),
-        symbols=symbols,
         literals=schedule.literals,
         code=code,
         placements=place_activations(code.steps),

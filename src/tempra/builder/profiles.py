@@ -45,7 +45,7 @@ def complete_profiles(
 
 
 def dimensions(profiles: Sequence[Profile]) -> dict[str, Dim]:
-    """Each free dimension as a symbol that spans all the profiles, or as the one size they allow."""
+    """Each free dimension as a symbol that spans the profiles, or as the one size they allow."""
     found: dict[str, Dim] = {}
     for name, (_, typical, _) in profiles[0].items():
         lows, _, highs = zip(*(profile[name] for profile in profiles), strict=True)

@@ -26,6 +26,9 @@ class Buffer:
     dtype: DType
     size: Dim  # in elements
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # buffers are looked up all the time, and names seldom repeat
+
     @property
     def is_constant(self) -> bool:
         return self.role in (Role.WEIGHT, Role.LITERAL, Role.PREPARED)

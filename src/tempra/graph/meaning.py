@@ -48,7 +48,8 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
             return _pad(x, [*map(size, op.before)], [*map(size, op.after)], op.mode, *fill)
         case p.Gather(axis), [x, *indices]:
             try:
-                return x[(*[slice(None)] * axis, *indices, ...)]
+                key: Any = (*[slice(None)] * axis, *indices, ...)
+                return x[key]
             except IndexError as error:
                 raise ModelError(str(error)) from None
         case p.Reduce(function, axes), [x]:
@@ -59,8 +60,8 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
             wide = _wide(x) - (_wide(x).mean(axes, keepdims=True) if centred else 0)
             return (wide / np.sqrt((wide**2).mean(axes, keepdims=True) + epsilon)).astype(x.dtype)
         case p.Pool(function, windows), [x]:
-            fill = 0 if function == "add" else extremes(x.dtype)[0]
-            stacked = np.stack([view for _, view in _taps(x, windows, size, fill)])
+            nothing = 0 if function == "add" else extremes(x.dtype)[0]
+            stacked = np.stack([view for _, view in _taps(x, windows, size, nothing)])
             return _reduce(function, stacked, (0,))[0].astype(x.dtype)
         case p.MatMul(), [a, b]:
             return (_wide(a) @ _wide(b)).astype(a.dtype)
@@ -120,7 +121,8 @@ def _convolve(x: Array, w: Array, windows: Sequence[p.Window], groups: int, size
     total: Any = 0
     for tap, view in _taps(x, windows, size, 0):
         grouped = view.reshape(len(x), groups, w.shape[1], *view.shape[2:])
-        filters = w[(..., *tap)].reshape(groups, len(w) // groups, w.shape[1])
+        key: Any = (..., *tap)
+        filters = w[key].reshape(groups, len(w) // groups, w.shape[1])
         total = total + np.einsum("ngc...,gkc->ngk...", grouped, filters)
     return np.asarray(total).reshape(len(x), len(w), *total.shape[3:])
 

@@ -160,7 +160,7 @@ class Pad(Op):
 
     before: Shape
     after: Shape
-    mode: Literal["constant", "edge", "reflect", "wrap"]
+    mode: str  # "constant", "edge", "reflect" or "wrap"
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         x = inputs[0]
@@ -175,7 +175,7 @@ class Pad(Op):
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """x[:, ..., :, i, j, ...] with `axis` leading slices, for index tensors that broadcast together.
+    """x[:, ..., :, i, j, ...] with `axis` leading slices. The index tensors broadcast.
 
     Negative indices count from the end, and one that is out of range is an error.
     """
@@ -219,7 +219,7 @@ class Softmax(Op):
 
 @dataclass(frozen=True)
 class Normalize(Op):
-    """(x - mean) / sqrt(variance + epsilon) over `axes`; without `centred`, the mean counts as 0."""
+    """(x - mean) / sqrt(variance + epsilon) over `axes`; unless `centred`, the mean is 0."""
 
     axes: tuple[int, ...]
     epsilon: float

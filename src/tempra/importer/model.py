@@ -90,7 +90,7 @@ def _import_node(
 
 
 def _initializer(graph: Graph, name: str, dtype: DType) -> Value:
-    """Scalars and small integer tensors are settings, which the compiler reads. The rest is opaque."""
+    """Scalars and small integer tensors are settings, and are compiled in. The rest is opaque."""
     array = graph.weights[name]
     if array.ndim == 0 or (not is_float(dtype) and array.size <= MOST_ELEMENTS):
         graph.pinned.add(name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from tempra.graph.dtypes import F32, I64, Array, is_float
 from tempra.graph.graph import Graph
 from tempra.graph.types import normalized_axis
 from tempra.graph.value import Value
-from tempra.importer.registry import Dims, Ints, importer, one_of
+from tempra.importer.registry import Dims, Floats, Ints, importer, one_of
 
 _ENDLESS = 2**62  # exporters write "to the end" as a number beyond this
 
@@ -30,7 +29,7 @@ def constant(
     graph: Graph,
     value: Array | None = None,
     value_float: float | None = None,
-    value_floats: tuple[float, ...] | None = None,
+    value_floats: Floats | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
 ) -> Value:
@@ -210,7 +209,7 @@ def pad(
     fill: Value | None = None,
     axes: Ints | None = None,
     *,
-    mode: Any = "constant",
+    mode: str = "constant",
 ) -> Value:
     chosen = range(x.rank) if axes is None else [x.axis(axis) for axis in axes]
     if len(pads) != 2 * len(chosen):

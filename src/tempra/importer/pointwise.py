@@ -62,7 +62,7 @@ def sign(x: Value) -> Value:
 @importer("Pow")
 def power(x: Value, exponent: Value) -> Value:
     number = exponent.number if exponent.rank <= x.rank else None
-    if number in range(1, _MOST_FACTORS + 1):
+    if number is not None and number in range(1, _MOST_FACTORS + 1):
         return _variadic("mul", *[x] * int(number))
     if is_float(x.dtype):
         return x.map("pow", exponent.cast(x.dtype))
@@ -72,7 +72,7 @@ def power(x: Value, exponent: Value) -> Value:
 
 
 def _integer_power(x: Value, exponent: Value) -> Value:
-    """By squaring, which stays exact. Past six bits of exponent, only -1, 0 and 1 do not overflow."""
+    """By squaring, which is exact. Past six bits of exponent, only -1, 0 and 1 do not overflow."""
     bits = exponent.map("abs").map("min", 62).map("or", exponent & 1)
     result, square = x.like(1), x
     for bit in range(6):

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from tempra.errors import ModelError
@@ -27,6 +28,10 @@ Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 Number: TypeAlias = float
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What an attribute must hold, by the annotation of its parameter.
+_LISTS: dict[str, Any] = {"Dims": int, "Ints": int, "Floats": (int, float)}
+_SINGLES: dict[str, Any] = {"int": int, "float": (int, float), "str": str, "Array": np.ndarray}
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,9 @@ class Importer:
         outputs: int,
     ) -> tuple[Value, ...]:
         parameters = self.signature.parameters
-        if unknown := [name for name in attributes if name not in parameters]:
-            raise ModelError(f"attribute {unknown[0]!r} is not supported")
+        for name, given in attributes.items():
+            if name not in parameters or not _fits(parameters[name], given):
+                raise ModelError(f"attribute {name!r} = {given!r} is not supported")
         extras = {"graph": graph, "outputs": outputs}
         keywords = {**attributes, **{k: v for k, v in extras.items() if k in parameters}}
         try:
@@ -95,15 +101,28 @@ def one_of(name: str, given: Any, choices: Mapping[Any, Any]) -> Any:
     return choices[given]
 
 
+def _kind(parameter: inspect.Parameter) -> str:
+    return str(parameter.annotation).removesuffix(" | None")
+
+
+def _fits(parameter: inspect.Parameter, attribute: Any) -> bool:
+    kind = _kind(parameter)
+    if kind in _LISTS:
+        return isinstance(attribute, tuple) and all(isinstance(x, _LISTS[kind]) for x in attribute)
+    return parameter.name != "outputs" and isinstance(attribute, _SINGLES.get(kind, ()))
+
+
 def _as_annotated(parameter: inspect.Parameter, given: Any) -> Any:
     if given is None:
         if parameter.default is parameter.empty:
             raise ModelError(f"the input {parameter.name!r} is missing")
         return parameter.default
-    kind = str(parameter.annotation).removesuffix(" | None")
-    if not isinstance(given, Value) or kind not in ("Dims", "Ints", "Floats", "Number"):
+    kind = _kind(parameter)
+    if not isinstance(given, Value) or kind not in (*_LISTS, "Number"):
         return given
     elements = tuple(given.graph.contents(given).ravel().tolist())
+    if kind in ("Dims", "Ints") and given.dtype.kind not in "iu":
+        raise ModelError(f"{parameter.name} must hold integers, not {given.dtype}")
     if kind != "Dims" and not all(isinstance(x, (int, float)) for x in elements):
         raise ModelError(
             f"{parameter.name} = {list(elements)} must not depend on the inputs' shapes"

@@ -1,1 +1,1 @@
-"""From a graph to kernels: loop bodies, fusion, layouts and buffer lifetimes. No device is named."""
+"""From a graph to kernels: loop bodies, fusion, layouts and buffer lifetimes."""

@@ -43,7 +43,7 @@ def scalar_function(op: p.Map, out: Value, *operands: Lazy) -> Lazy:
 
 
 def _divide_integers(function: str, out: Value, a: Scalar, b: Scalar) -> Scalar:
-    """Processors trap on a divisor of 0, and on the lowest integer over -1. Neither reaches them."""
+    """Processors trap on a divisor of 0, and on the lowest integer over -1. Neither gets there."""
     fault = Fault(", ".join(out.nodes), "integer division by zero")
     is_zero = apply("eq", b, 0)
     b = select(is_zero, 1, scalar.check(fault, b, is_zero))

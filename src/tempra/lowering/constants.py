@@ -39,7 +39,9 @@ def _progression(values: Array) -> tuple[int, ...] | None:
     """The step along each axis, if small integers rise evenly, as positions do."""
     if values.dtype.kind != "i" or not -(2**30) < values.min() <= values.max() < 2**30:
         return None
-    steps = [np.diff(values.astype(np.int64), axis=axis) for axis in range(values.ndim)]
+    steps: list[Array] = [
+        np.diff(values.astype(np.int64), axis=axis) for axis in range(values.ndim)
+    ]
     if any(len(np.unique(step)) > 1 for step in steps):
         return None
-    return tuple(int(step.flat[0]) if step.size else 0 for step in steps)
+    return tuple(step.item(0) if step.size else 0 for step in steps)

@@ -87,7 +87,7 @@ class _Fusion:
     def operand(self, user: Value, value: Value) -> Lazy:
         """The formula of `value`, stored first if inlining it into `user` would repeat work."""
         lazy = self.formulas[value]
-        if lazy.access or not lazy.loads and not lazy.reductions and lazy.cost <= CHEAP:
+        if lazy.access or (not lazy.loads and not lazy.reductions and lazy.cost <= CHEAP):
             return lazy
         if value.is_constant and not user.is_constant:
             return self.store(value)

@@ -67,6 +67,7 @@ def as_matmul(conv: Convolution) -> Matmul:
 
 def _matmul(a: Lazy, b: Lazy, result: Store, precision: DType) -> Matmul:
     *batch, rows, columns = result.shape
+    count: dims.Dim
     a = a.broadcast_to(*batch, *a.shape[-2:])
     if all(size == 1 for size in b.shape[:-2]):  # one matrix for the whole batch: more rows
         count, rows = 1, dims.product([*batch, rows])

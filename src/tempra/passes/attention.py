@@ -28,7 +28,9 @@ def fuse_attention(value: Value) -> Outcome:
     if any(x.is_output or not inside.issuperset(x.users) for x in inside - {value}):
         return Declined("the scores or the probabilities are also used elsewhere")
     (q, q_factors), (keys, k_factors) = map(_unscaled, chain[0].inputs)
-    if not all(size in range(1, MOST_HEAD_SIZE + 1) for size in (q.shape[-1], v.shape[-1])):
+    if not all(
+        size in range(1, MOST_HEAD_SIZE + 1) for size in (q.shape[-1], keys.shape[-2], v.shape[-1])
+    ):
         return Declined(f"heads must have a fixed size of at most {MOST_HEAD_SIZE}")
     if {x.dtype for x in (*chain, softmax)} - {F16, F32} or q.dtype != v.dtype:
         return Declined("only float32 and float16 are fused")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dims import Dim, Shape, Symbol
+from tempra.graph.dims import Dim, Shape
 from tempra.graph.dtypes import I64, Array
 from tempra.graph.scalar import Fault
 from tempra.graph.types import Guard
@@ -18,7 +18,7 @@ ABI = 1
 ALIGNMENT = 256  # of every buffer that the runtime allocates, in bytes
 
 # A failed check writes one more than its index in `Code.faults`, then the offending value.
-# A GPU's threads race, so there each fault has a word of its own for the value, at that same number.
+# A GPU's threads race, so there each fault has a word of its own for the value, at that number.
 STATUS = Buffer(Role.STATE, "status", I64, 2)
 
 Range = tuple[int, int, int | None]  # min, opt, max
@@ -117,7 +117,6 @@ class Program:
     target: Target
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    symbols: tuple[Symbol, ...]  # each is the size of at least one axis of an input
     profiles: tuple[Profile, ...]
     guards: tuple[Guard, ...]
     literals: Mapping[str, Array]

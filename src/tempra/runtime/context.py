@@ -22,7 +22,7 @@ class Context(ABC):
     def run(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Run the model and wait. Each output is written to its array in `outputs`, or a new one."""
+        """Run the model and wait. Each output goes to its array in `outputs`, or a new one."""
 
     def enqueue(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None

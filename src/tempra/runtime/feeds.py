@@ -46,7 +46,7 @@ def host_input(port: Port, feed: Any) -> Array:
         raise InputError(f"input {name!r} is not an array in host memory: {error}") from error
     if array.dtype != dtype and not _keeps_meaning(array, dtype):
         raise InputError(
-            f"input {name!r} must be {dtype}, and converting these {array.dtype} values could change them",
+            f"input {name!r} must be {dtype}, and these {array.dtype} values may not survive that",
             hint=f"if that is what you want, pass it as array.astype(np.{dtype})",
         )
     return np.require(array, dtype, ["C", "A", "E"])
@@ -75,12 +75,14 @@ def check_output(port: Port, dtype: DType, given: tuple[int, ...], shape: tuple[
         )
 
 
-def check_apart(ports: Sequence[Port], spans: Sequence[tuple[int, int]], inputs: int) -> None:
-    """Refuse outputs that overlap any other tensor. `spans` are (address, bytes), inputs first."""
-    for later in range(inputs, len(spans)):
-        start, size = spans[later]
-        for earlier, (other, other_size) in enumerate(spans[:later]):
-            if size and other_size and start < other + other_size and other < start + size:
+def check_apart(
+    ports: Sequence[Port], starts: Sequence[int], sizes: Sequence[int], inputs: int
+) -> None:
+    """Refuse outputs that overlap any other tensor. The first `inputs` tensors are inputs."""
+    for later in range(inputs, len(starts)):
+        start, size = starts[later], sizes[later]
+        for earlier in range(later):
+            if -size < start - starts[earlier] < sizes[earlier] and size and sizes[earlier]:
                 names = ports[later].buffer.name, ports[earlier].buffer.name
                 raise InputError(
                     f"output {names[0]!r} shares memory with {names[1]!r}",

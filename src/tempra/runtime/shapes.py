@@ -1,4 +1,4 @@
-"""From the shapes of the inputs to everything that depends on them, checked before any kernel runs."""
+"""From the inputs' shapes to everything that depends on them, checked before any kernel runs."""
 
 from __future__ import annotations
 

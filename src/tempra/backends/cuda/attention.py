@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tempra.backends.cuda.matmul import dot
@@ -102,7 +103,7 @@ class Flash(Tactic):
         return batch * down
 
 
-def attention_tactics(kernel: Attention, size: Size, gpu: Architecture) -> list[Tactic]:
+def attention_tactics(kernel: Attention, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     batch, queries, keys = map(size, kernel.scores.shape)
     depth, width, item = _padded(kernel.q), _padded(kernel.v), kernel.precision.itemsize
     lengths = (16, 32, 64, 128, 256) if kernel.precision == F16 else (16, 32)

@@ -84,7 +84,8 @@ class Compiler(ExitStack):
         worker = getattr(self._local, "worker", None)
         if worker is None or worker.poll() is not None:
             worker = self._local.worker = self._start()
-        assert worker.stdin is not None and worker.stdout is not None
+        assert worker.stdin is not None
+        assert worker.stdout is not None
         worker.stdin.write(json.dumps(asdict(source)) + "\n")
         worker.stdin.flush()
         line = worker.stdout.readline()

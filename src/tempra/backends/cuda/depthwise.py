@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tempra.backends.cuda.tactic import Size, Tactic
@@ -70,7 +71,7 @@ class Patches(Tactic):
         return dims.ceildiv(count, length)
 
 
-def depthwise_tactics(kernel: Convolution, size: Size, gpu: Architecture) -> list[Tactic]:
+def depthwise_tactics(kernel: Convolution, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     images, *space, channels = map(size, kernel.result.shape)
     taps = math.prod(window.size for window in kernel.windows)
     patches = {
@@ -87,7 +88,7 @@ def depthwise_tactics(kernel: Convolution, size: Size, gpu: Architecture) -> lis
     ]
 
     def instructions(tactic: Patches) -> float:
-        """Issued by the busiest scheduler, with a penalty for having too few warps to hide loads."""
+        """Issued by the busiest scheduler, with a penalty for too few warps to hide loads."""
         threads = images * channels / tactic.vector
         reads = 1
         for extent, side, window in zip(space, tactic.patch, kernel.windows, strict=True):

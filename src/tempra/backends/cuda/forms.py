@@ -165,10 +165,12 @@ def _in_chunks(lazy: Lazy, schedule: Schedule) -> Lazy:
     def partial_sum(at: Position) -> scalar.Scalar:
         def item(step: dims.Dim) -> scalar.Scalar:
             index = at[0] * length + step
-            moved = dict(zip([reduction.axis, *lazy.axes], [index, *at[1:]], strict=True))
+            moved: dims.Substitution = dict(
+                zip([reduction.axis, *lazy.axes], [index, *at[1:]], strict=True)
+            )
             return scalar.guarded(
                 scalar.less(index, extent), scalar.substitute(reduction.body, moved), 0
-            )  # type: ignore[arg-type]
+            )
 
         return scalar.reduce("add", length, item)
 

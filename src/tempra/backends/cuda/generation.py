@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
@@ -18,7 +17,7 @@ from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.writer import NARROW_LIMIT, Parameter, Writer
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer
-from tempra.graph.dims import Dim, Symbol
+from tempra.graph.dims import Axis, Dim, Symbol
 from tempra.graph.scalar import Fault
 from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
 
@@ -26,8 +25,10 @@ Point = Mapping[Symbol, int]  # a size for each free dimension
 
 MOST_PREFETCH_BYTES = 12 * 2**20  # a quarter of the L2 cache
 LEAST_PREFETCH_BYTES = 2**14
+# Stand-ins for the two parameters that say what to prefetch.
+_AHEAD, _LINES = Axis("ahead", 0).dim, Axis("lines", 0).dim
 
-_FAMILIES: dict[type[Kernel], tuple[str, Callable[..., list[Tactic]]]] = {
+_FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     Loop: ("pointwise", flat_tactics),
     Rows: ("reduction", row_tactics),
     Matmul: ("matmul", matmul_tactics),
@@ -70,7 +71,7 @@ class Generator:
     gpu: Architecture
     faults: list[Fault] = field(default_factory=list)
 
-    def tactics(self, kernel: Kernel, point: Point) -> list[Tactic]:
+    def tactics(self, kernel: Kernel, point: Point) -> Sequence[Tactic]:
         """The ways to write a kernel, most promising first."""
         return _FAMILIES[type(kernel)][1](
             kernel, lambda dim: dims.evaluate(dim, point.__getitem__), self.gpu
@@ -93,7 +94,7 @@ class Generator:
         return Draft(source, arguments, blocks, when, () if wide else tuple(out.magnitudes))
 
     def _prefetch(self, out: Writer, kernel: Kernel, ahead: Buffer | None) -> tuple[Parameter, ...]:
-        """Every kernel takes these two arguments, so that what follows it cannot change its source."""
+        """Every kernel takes both arguments, so that the next one cannot change its source."""
         if not self.gpu.is_hopper_or_later or kernel.runs_at_load:
             return ()
         memory, lines = out.parameter(_AHEAD, "*u8"), out.parameter(_LINES, "i32")
@@ -103,10 +104,6 @@ class Generator:
             if ahead is None
             else (ahead, min(dims.typical(ahead.bytes), MOST_PREFETCH_BYTES) // 128)
         )
-
-
-_AHEAD: Any = "ahead"
-_LINES: Any = "lines"
 
 
 def kind_of(kernel: Kernel) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tempra.backends.cuda import spelling
@@ -134,9 +135,8 @@ class ByRows(Tactic):
             total, extent = out.let(f"tl.broadcast_to({nothing}, {shape})"), reduction.axis.extent
             with out.block(f"for start in range(0, {out.dim(extent)}, {self.columns})"):
                 more = items(out.tile("y", extent, "start", self.columns, "columns"))
-                out.line(
-                    f"{total} = {spelling.function(reduction.function, reduction.dtype).format(total, more)}"
-                )
+                combined = spelling.function(reduction.function, reduction.dtype)
+                out.line(f"{total} = {combined.format(total, more)}")
         if reduction.dtype == BOOL:
             return out.let(f"intrinsics.row_{reduction.function}({total}.to(tl.int32)) != 0")
         return out.let(f"intrinsics.row_{reduction.function}({total})")
@@ -146,7 +146,7 @@ class ByRows(Tactic):
         out.store(result, [row, column], out.value(result.at([row, column])[1]))
 
 
-def flat_tactics(kernel: Loop, size: Size, gpu: Architecture) -> list[Tactic]:
+def flat_tactics(kernel: Loop, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     """Threads move 16 bytes at a time, unless that would leave processors idle."""
     vector, threads = 16 // kernel.result.buffer.dtype.itemsize, 128
     share = power_of_two_below(size(kernel.result.shape[0]) // (threads * gpu.processors))
@@ -154,7 +154,7 @@ def flat_tactics(kernel: Loop, size: Size, gpu: Architecture) -> list[Tactic]:
     return [Flat(length=threads * count, warps=threads // 32) for count in dict.fromkeys(counts)]
 
 
-def row_tactics(kernel: Rows, size: Size, gpu: Architecture) -> list[Tactic]:
+def row_tactics(kernel: Rows, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     values = kernel.result.values
     rows, reductions = size(values.shape[0]), values.reductions
     length = max(size(reduction.axis.extent) for reduction in reductions)

@@ -102,7 +102,7 @@ class Tiled(Tactic):
         return tiles * self.split
 
     def _hand_in(self, out: Writer, kernel: Matmul, tiles: Dim) -> str:
-        """Store this block's sums and take a ticket. Gives the addresses of the tile's first part."""
+        """Store this block's sums and take a ticket. Gives where the tile's first part lies."""
         area, most = (
             self.rows * self.columns,
             min(MOST_SPLIT_TILES, 2 * dims.typical(out.size(tiles)) + 16),
@@ -110,7 +110,8 @@ class Tiled(Tactic):
         out.conditions.append(dims.is_at_most(out.size(tiles), most))
         size = dims.minimum(out.size(tiles), most) * self.split * area
         buffer = Buffer(Role.ACTIVATION, f"partial {kernel.result.buffer.name}", F32, size)
-        within = f"tl.arange(0, {self.rows})[:, None] * {self.columns} + tl.arange(0, {self.columns})[None, :]"
+        rows, columns = (f"tl.arange(0, {side})" for side in (self.rows, self.columns))
+        within = f"{rows}[:, None] * {self.columns} + {columns}[None, :]"
         partials = out.let(f"{out.pointer(buffer)} + tile * {self.split * area} + ({within})")
         out.line(f"""
             tl.store({partials} + part * {area}, total)

@@ -74,7 +74,8 @@ class Streamed(Tactic):
             f"for tile in tl.range(tl.program_id(0), {count}, tl.num_programs(0), flatten=True)"
         ):
             out.line(f"""
-                first_row, first_column = tile // {width} * {self.rows}, tile % {width} * {self.columns}
+                first_row = tile // {width} * {self.rows}
+                first_column = tile % {width} * {self.columns}
                 total = tl.zeros(({self.rows}, {self.columns}), tl.float32)
             """)
             with out.block(f"for step in range({steps})"):
@@ -97,9 +98,8 @@ class Streamed(Tactic):
         while len(totals) < self.pieces:
             width //= 2
             for total in totals:
-                out.line(
-                    f"{total}0, {total}1 = {total}.reshape({self.rows}, 2, {width}).permute(0, 2, 1).split()"
-                )
+                halves = f"{total}.reshape({self.rows}, 2, {width}).permute(0, 2, 1)"
+                out.line(f"{total}0, {total}1 = {halves}.split()")
             totals = [total + half for total in totals for half in "01"]
         written = pointwise(result.shape, lambda at: scalar.load(result.buffer, result.at(at)[0]))
         m = out.tile("m", rows, "top", self.rows, "rows")
@@ -120,9 +120,8 @@ class Streamed(Tactic):
             out.define(summed, total)
             code = out.result(scalar.replace(result.at([0, m, n])[1], {TOTAL: summed}))
             if tensor_map(written):
-                out.line(
-                    f"{_descriptor(out, written, (self.rows, width))}.store([top, {corner}], {code})"
-                )
+                box = _descriptor(out, written, (self.rows, width))
+                out.line(f"{box}.store([top, {corner}], {code})")
             else:
                 out.store(result, [0, m, n], code)
 

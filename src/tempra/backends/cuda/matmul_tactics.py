@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tempra.backends.cuda.matmul import MOST_SPLIT_TILES, Tiled
@@ -46,7 +46,7 @@ class _Problem(NamedTuple):
         return self.batch * -(-self.rows // rows) * -(-self.columns // columns)
 
 
-def matmul_tactics(kernel: Matmul, size: Size, gpu: Architecture) -> list[Tactic]:
+def matmul_tactics(kernel: Matmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     batch, rows, columns = map(size, kernel.result.shape)
     computes = any(isinstance(x, Apply) and x.function in ("add", "mul") for x in kernel.a.parts)
     problem = _Problem(

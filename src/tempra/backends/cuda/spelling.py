@@ -54,10 +54,11 @@ _BY_KIND = {"b": _BOOLEANS, "i": _INTEGERS, "u": _UNSIGNED}
 # For results that are about to be rounded to float16. The fit of erf is within 4e-5, and the
 # square is capped where tanh is already 1, before the polynomial turns down.
 _SQUARE = "tl.minimum({0} * {0}, 16.0)"
+_SLOPE = f"1.1281434 + {_SQUARE} * (0.10408119 - {_SQUARE} * 0.0017864745)"
 ROUGH = {
     "tanh": "intrinsics.rough_tanh({0})",
     "sigmoid": "intrinsics.rough_tanh({0} * 0.5) * 0.5 + 0.5",
-    "erf": f"intrinsics.rough_tanh({{0}} * (1.1281434 + {_SQUARE} * (0.10408119 - {_SQUARE} * 0.0017864745)))",
+    "erf": f"intrinsics.rough_tanh({{0}} * ({_SLOPE}))",
 }
 
 
@@ -82,5 +83,6 @@ def constant(value: Const) -> str:
     number = value.value
     if is_float(value.dtype) and (not math.isfinite(number) or str(number) == "-0.0"):
         bits = int.from_bytes(value.bits, "little")
-        return f"tl.full((), {bits}, tl.uint{8 * len(value.bits)}).to({type_name(value.dtype)}, bitcast=True)"
+        word = f"tl.full((), {bits}, tl.uint{8 * len(value.bits)})"
+        return f"{word}.to({type_name(value.dtype)}, bitcast=True)"
     return f"tl.full((), {number!r}, {type_name(value.dtype)})"

@@ -15,7 +15,7 @@ class Architecture:
     shared_bytes: int  # the most that one block can have
 
     def shared_bytes_each(self, residents: int) -> int:
-        """For the tiles of blocks that share a processor. The driver keeps 1 KiB of each block's."""
+        """For the tiles of blocks that share a processor. The driver keeps 1 KiB for each."""
         return (self.shared_bytes + 1024) // residents - 1024 - 256
 
     @property

@@ -9,9 +9,16 @@ import base64
 import json
 import linecache
 import os
+import re
 import sys
 from types import ModuleType
 from typing import Any
+
+_PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
+_IN_HALVES = (
+    r"{ .reg .b16 a<2>, b<2>; mov.b32 {a0, a1}, \4; mov.b32 {b0, b1}, \5; "
+    r"\1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
+)
 
 
 def define(text: str, intrinsics: ModuleType) -> Any:
@@ -40,15 +47,33 @@ def compile_kernel(text: str, types: list[str], warps: int, stages: int, archite
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 
+def binary_of(built: Any) -> bytes:
+    """The cubin, assembled again if need be without instructions on pairs of 16-bit integers.
+
+    LLVM packs small indices into pairs, and ptxas 12.8 then loses the low half of a constant
+    operand: `x + (-3, 0)` becomes `x + 0`, and a convolution reads the wrong pixels.
+    """
+    from triton.compiler.compiler import make_backend
+
+    ptx, count = _PACKED.subn(_IN_HALVES, built.asm["ptx"])
+    assert not re.search(r"\.[su]16x2", ptx), "a packed instruction of an unknown form is left"
+    if not count:
+        return bytes(built.asm["cubin"])
+    target = built.metadata.target
+    backend = make_backend(target)
+    return bytes(backend.make_cubin(ptx, {}, backend.parse_options({}), target.arch))
+
+
 def _reply(request: dict[str, Any]) -> dict[str, Any]:
     try:
         built = compile_kernel(**request)
+        binary = binary_of(built)
     except Exception as error:  # noqa: BLE001 - Triton's failures have no common class
         return {"error": f"{error}\n{error.__cause__ or ''}".strip()}
     meta = built.metadata
     assert not meta.global_scratch_size, "the launcher passes null scratch pointers"
     return {
-        "cubin": base64.b64encode(built.asm["cubin"]).decode(),
+        "cubin": base64.b64encode(binary).decode(),
         "name": meta.name,
         "threads": meta.num_warps * 32,
         "shared_bytes": meta.shared,
@@ -59,6 +84,7 @@ def _reply(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def serve() -> None:
+    os.nice(10)  # the process that hands out the work must never wait for a core
     # Whatever Triton prints must not get into the replies.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -1,12 +1,13 @@
 """Choose each kernel's tactic at one profile's optimum, by timing.
 
-Equal kernels are tuned once. Candidates first run alone, and must agree with the others before they
-may win. The closest rivals then run inside the whole network, where caches are as they really are
-and neighbours overlap. Every timing goes through the cache, so a full cache repeats its choices.
+Equal kernels are tuned once. Candidates first run alone, and must agree with most others before
+they may win. The closest rivals then run inside the whole network, where caches are as they really
+are and neighbours overlap. Every timing goes through the cache, so a full cache repeats itself.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -58,7 +59,7 @@ class Tuner:
         self.ahead = weights_ahead(kernels)
         self._placed: dict[tuple[int, Tactic], Draft] = {}
 
-    def rank(self) -> list[list[Tactic]]:
+    def rank(self) -> list[Sequence[Tactic]]:
         """For each kernel, its tactics from the best down."""
         ranked = [self.generator.tactics(kernel, self.point) for kernel in self.kernels]
         if self.request.bench is None or self.request.optimization_level == 0:
@@ -78,7 +79,7 @@ class Tuner:
                 ranked[member] = [*group.drafts, *ranked[member]]
         return ranked
 
-    def _groups(self, ranked: list[list[Tactic]]) -> list[_Group]:
+    def _groups(self, ranked: list[Sequence[Tactic]]) -> list[_Group]:
         groups: dict[Source, _Group] = {}
         for number, (kernel, tactics) in enumerate(zip(self.kernels, ranked, strict=True)):
             group = groups.setdefault(self._in_place(number, tactics[0]).source, _Group())
@@ -94,25 +95,14 @@ class Tuner:
 
     def _time_alone(self, group: _Group) -> None:
         """Leave the group with the candidates that are close to the best, in order."""
-        kernel, samples = self.kernels[group.members[0]], []
+        kernel = self.kernels[group.members[0]]
+        right = functools.cache(lambda: self._majority(kernel, list(group.drafts.values())))
 
         def measure(draft: Draft) -> float:
-            if draft.source in self.compiler.failures or draft.when == 0 or draft.blocks == 0:
-                return math.inf
-            assert self.request.bench is not None
-            launch, binaries = self.compiler.launch(draft), self.compiler.binaries
-            samples.append(
-                self.request.bench.sample(launch, binaries, self.sizes, kernel.result.buffer)
-            )
-            if not _agree(samples[0], samples[-1]):
-                log.warning(
-                    "two tactics disagree on %s; the later is left out", ", ".join(kernel.nodes)
-                )
-                return math.inf
-            return self._seconds([draft])
+            return self._seconds([draft]) if draft in right() else math.inf
 
         seconds = {
-            tactic: self._cached(draft.source.key, lambda draft=draft: measure(draft))  # type: ignore[misc]
+            tactic: self._cached(draft.source.key, functools.partial(measure, draft))
             for tactic, draft in group.drafts.items()
         }
         log.debug("%s: %s", kernel.nodes[:1], {t: round(s * 1e6, 2) for t, s in seconds.items()})
@@ -120,6 +110,34 @@ class Tuner:
         group.drafts = {
             t: group.drafts[t] for t in best[:RIVALS] if seconds[t] <= CLOSE * seconds[best[0]]
         }
+
+    def _majority(self, kernel: Kernel, drafts: list[Draft]) -> list[Draft]:
+        """The candidates that run, and whose results agree with most of the others'."""
+        assert self.request.bench is not None
+        self.compiler.compile(drafts)
+        samples = {
+            draft: self.request.bench.sample(
+                self.compiler.launch(draft),
+                self.compiler.binaries,
+                self.sizes,
+                kernel.result.buffer,
+            )
+            for draft in drafts
+            if draft.source not in self.compiler.failures and 0 not in (draft.when, draft.blocks)
+        }
+        for reference in samples.values():
+            agreeing = [draft for draft, sample in samples.items() if _agree(reference, sample)]
+            if 2 * len(agreeing) > len(samples):
+                break
+        else:
+            agreeing = []
+        if outvoted := len(samples) - len(agreeing):
+            log.warning(
+                "%s: %d tactic(s) gave other results, and are left out",
+                ", ".join(kernel.nodes),
+                outvoted,
+            )
+        return agreeing
 
     def _time_together(self, groups: list[_Group]) -> None:
         chosen = {member: next(iter(group.drafts)) for group in groups for member in group.members}

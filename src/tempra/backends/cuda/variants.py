@@ -1,7 +1,8 @@
-"""The launches of one step: specialized at each optimum, then general ones by the size of the work."""
+"""The launches of one step: specialized at each optimum, then general ones by amount of work."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ def variants_of(
     sizes = sorted(ranked)
     general = [
         Variant(ranked[size], {}, dims.is_at_most(work, math.isqrt(size * larger)))
-        for size, larger in zip(sizes, sizes[1:], strict=False)
+        for size, larger in itertools.pairwise(sizes)
         if ranked[size][0] != ranked[larger][0]
     ]
     # Splitting a product's depth needs few tiles, so the last resort cannot.

@@ -148,7 +148,7 @@ class Writer:
         return self._scalar(self.specialized(value))
 
     def result(self, value: Scalar) -> str:
-        """A product's epilogue, with rough activations if it ends in float16 and is not sensitive."""
+        """An epilogue, with rough activations if it ends in float16 and is not sensitive."""
         parts = (
             part for part in scalar.walk(value) if isinstance(part, Apply) and is_float(part.dtype)
         )

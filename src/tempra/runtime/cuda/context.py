@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from tempra.runtime.cuda.dlpack import (
     DeviceTensor,
     DeviceView,
     device_view,
+    glance,
     is_on_device,
 )
 from tempra.runtime.cuda.gpu import Gpu, call
@@ -30,7 +31,10 @@ from tempra.runtime.cuda.memory import Allocation, Status, copy
 from tempra.runtime.cuda.replay import Replay
 from tempra.runtime.shapes import Sizes, arrange, fault_error, resolve
 
+MOST_LAYOUTS = 4096
 VECTOR_BYTES = 16  # kernels are compiled for addresses that are multiples of this
+
+_Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class _Ready:
 
     sizes: Sizes
     replay: Replay
-    output_shapes: tuple[tuple[int, ...], ...]
+    output_shapes: _Shapes
     port_bytes: list[int]
 
 
@@ -60,9 +64,9 @@ class CudaContext(Context):
         self._gpu, self._program = shared.gpu, shared.program
         self._ports = (*self._program.inputs, *self._program.outputs)
         self._names = [port.buffer.name for port in self._ports]
-        self._types = tuple(port.buffer.dtype for port in self._ports)
+        self._checked: dict[Hashable, _Shapes] = {}  # by the layouts of the tensors
         self._lock = threading.Lock()
-        self._ready: dict[tuple[tuple[int, ...], ...], _Ready] = {}
+        self._ready: dict[_Shapes, _Ready] = {}
         self._staging: dict[Buffer, Allocation] = {}
         self._last_sizes = Sizes({})
         with self._gpu:
@@ -106,52 +110,79 @@ class CudaContext(Context):
     def enqueue(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None
     ) -> None:
-        if stream is not None and not isinstance(stream, int):
-            raise InputError(
-                "stream must be a CUDA stream's handle",
-                hint="in PyTorch, that is stream.cuda_stream",
-            )
-        ordering, stream = (self._stream, self._stream) if stream is None else (NO_ORDERING, stream)
         tensors = checks.in_order(self._program.inputs, feeds)
         tensors += checks.in_order(self._program.outputs, outputs, "output")
-        gpu, count = self._gpu, len(self._program.inputs)
-        views = [
-            device_view(name, x, gpu, ordering)
-            for name, x in zip(self._names, tensors, strict=True)
-        ]
-        addresses, types, shapes, _ = zip(*views, strict=True)
-        with self._lock, gpu:
-            ready = self._for_shapes(shapes[:count])
-            if types != self._types or shapes[count:] != ready.output_shapes:
-                for port, view in zip(self._program.inputs, views, strict=False):
-                    _check_type(port, view)
-                for port, view, shape in zip(
-                    self._program.outputs, views[count:], ready.output_shapes, strict=True
-                ):
-                    checks.check_output(port, view.dtype, view.shape, shape)
+        try:
+            addresses, layouts = zip(*map(glance, tensors))  # noqa: B905 - pairs; strict is slower
+        except (AttributeError, RuntimeError):
+            addresses = layouts = ()
+        with self._lock, self._gpu:
+            shapes = self._checked.get(layouts) if isinstance(stream, int) else None
+            if shapes is None:
+                addresses, shapes = self._check(tensors, stream)
+                if layouts and len(self._checked) < MOST_LAYOUTS:
+                    self._checked[layouts] = shapes
+            staged = [n for n, x in enumerate(addresses) if x % VECTOR_BYTES]
             self._start(
-                ready, addresses, [n for n, x in enumerate(addresses) if x % VECTOR_BYTES], stream
+                self._for_shapes(shapes),
+                addresses,
+                staged,
+                self._stream if stream is None else stream,
             )
 
     def synchronize(self) -> None:
         with self._lock, self._gpu:
             self._finish()
 
+    def _check(self, tensors: list[Any], stream: int | None) -> tuple[tuple[int, ...], _Shapes]:
+        """The addresses of the device tensors for a queued run, and the shapes of its inputs."""
+        if stream is not None and not isinstance(stream, int):
+            raise InputError(
+                "stream must be a CUDA stream's handle",
+                hint="in PyTorch, that is stream.cuda_stream",
+            )
+        ordering, count = self._stream if stream is None else NO_ORDERING, len(self._program.inputs)
+        inputs = [
+            self._device_input(*pair, ordering)
+            for pair in zip(self._ports[:count], tensors, strict=False)
+        ]
+        shapes = tuple(view.shape for view in inputs)
+        wanted = zip(
+            self._ports[count:],
+            tensors[count:],
+            self._for_shapes(shapes).output_shapes,
+            strict=True,
+        )
+        views = inputs + [self._device_output(*triple, ordering) for triple in wanted]
+        return tuple(view.address for view in views), shapes
+
     def _input(self, port: Port, tensor: Any) -> DeviceView | Array:
         if not is_on_device(tensor):
             return checks.host_input(port, tensor)
-        view = device_view(port.buffer.name, tensor, self._gpu, self._stream)
-        _check_type(port, view)
-        return view
+        return self._device_input(port, tensor, self._stream)
 
     def _output(self, port: Port, tensor: Any, shape: tuple[int, ...]) -> DeviceView | Array:
         if not is_on_device(tensor):
             return checks.host_output(port, tensor, shape)
-        view = device_view(port.buffer.name, tensor, self._gpu, self._stream)
+        return self._device_output(port, tensor, shape, self._stream)
+
+    def _device_input(self, port: Port, tensor: Any, stream: int) -> DeviceView:
+        view = device_view(port.buffer.name, tensor, self._gpu, stream)
+        if view.dtype != port.buffer.dtype:
+            raise InputError(
+                f"input {port.buffer.name!r} must be {port.buffer.dtype}, not {view.dtype}",
+                hint="tensors on the GPU are read in place, so convert it first",
+            )
+        return view
+
+    def _device_output(
+        self, port: Port, tensor: Any, shape: tuple[int, ...], stream: int
+    ) -> DeviceView:
+        view = device_view(port.buffer.name, tensor, self._gpu, stream)
         checks.check_output(port, view.dtype, view.shape, shape)
         return view
 
-    def _for_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> _Ready:
+    def _for_shapes(self, shapes: _Shapes) -> _Ready:
         # Moved to the end, so that the shape that was used longest ago is the one dropped.
         self._ready[shapes] = ready = self._ready.pop(shapes, None) or self._record(shapes)
         return ready
@@ -192,7 +223,7 @@ class CudaContext(Context):
             self._gpu.synchronize()
         self._last_stream, self._last_sizes = stream, ready.sizes
         count, sizes = len(self._program.inputs), ready.port_bytes
-        checks.check_apart(self._ports, list(zip(places, sizes, strict=True)), count)
+        checks.check_apart(self._ports, places, sizes, count)
         addresses = list(places)
         for n in staged:
             addresses[n] = self._staged(self._ports[n].buffer, sizes[n])
@@ -212,11 +243,3 @@ class CudaContext(Context):
         call(cu.cuStreamSynchronize, self._last_stream)
         if failure := self._status.take():
             raise fault_error(self._program, self._last_sizes, *failure)
-
-
-def _check_type(port: Port, view: DeviceView) -> None:
-    if view.dtype != port.buffer.dtype:
-        raise InputError(
-            f"input {port.buffer.name!r} must be {port.buffer.dtype}, not {view.dtype}",
-            hint="tensors on the GPU are read in place, so convert it first",
-        )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -105,8 +105,6 @@ def device_view(name: str, tensor: Any, gpu: Gpu, stream: int) -> DeviceView:
     """The tensor's memory. Its producer makes `stream` wait until the contents are ready."""
     if type(tensor) is DeviceTensor and tensor._gpu is gpu:
         return tensor._view
-    if stream == NO_ORDERING and (view := _pytorch_view(tensor, gpu)):
-        return view
     try:
         capsule = tensor.__dlpack__(stream=stream or 1)  # DLPack calls the default stream 1
     except (
@@ -129,19 +127,20 @@ def device_view(name: str, tensor: Any, gpu: Gpu, stream: int) -> DeviceView:
     return DeviceView(found.data + found.byte_offset, dtype, shape, capsule)
 
 
-def _pytorch_view(tensor: Any, gpu: Gpu) -> DeviceView | None:
-    """An ordinary PyTorch tensor, read directly: its DLPack export takes longer than a launch."""
-    if type(tensor).__module__ != "torch" or not tensor.is_cuda or tensor.is_sparse:
-        return None
-    dtype = _pytorch_type(tensor.dtype)
-    if dtype is None or tensor.get_device() != gpu.ordinal or not tensor.is_contiguous():
-        return None
-    return DeviceView(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor)
+def glance(tensor: Any) -> tuple[int, Hashable]:
+    """The address of one of our tensors or PyTorch's, and a key for all else that matters of it.
 
-
-@functools.cache
-def _pytorch_type(dtype: object) -> DType | None:
-    return next((ours for ours in SUPPORTED if f"torch.{ours}" == str(dtype)), None)
+    A DLPack export takes longer than a launch, so it is made only once for each key. Any other
+    kind of tensor raises AttributeError.
+    """
+    if type(tensor) is DeviceTensor:
+        return tensor._view.address, (tensor.shape, tensor.dtype, tensor._gpu)
+    return tensor.data_ptr(), (
+        tensor.shape,
+        tensor.dtype,
+        tensor.get_device(),
+        tensor.is_contiguous(),
+    )
 
 
 def _is_row_major(shape: tuple[int, ...], strides: list[int]) -> bool:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from tempra.graph.buffer import Buffer
+from tempra.graph.dtypes import F16
 from tempra.plan.program import Function, Launch, TensorMap
 from tempra.runtime.cuda.gpu import Gpu, call
 from tempra.runtime.shapes import Sizes
 
+Ints = tuple[int, ...]
 Addresses = Callable[[Buffer], int]
 
 
@@ -94,18 +97,25 @@ class BoundLaunch:
 
 
 def _encoded(tensor: TensorMap, sizes: Sizes, address: Addresses) -> Any:
-    item = tensor.buffer.dtype.itemsize
+    start = address(tensor.buffer) + sizes(tensor.offset) * F16.itemsize
+    return _encode(
+        start, sizes.shape(tensor.shape), sizes.shape(tensor.strides), tensor.box, tensor.swizzle
+    )
+
+
+@functools.lru_cache(maxsize=4096)  # layers share activations' addresses, and shapes share weights
+def _encode(start: int, shape: Ints, strides: Ints, box: Ints, swizzle: int) -> Any:
     return call(
         cu.cuTensorMapEncodeTiled,
         cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-        len(tensor.shape),
-        address(tensor.buffer) + sizes(tensor.offset) * item,
-        [cu.cuuint64_t(sizes(size)) for size in reversed(tensor.shape)],
-        [cu.cuuint64_t(sizes(stride) * item) for stride in reversed(tensor.strides[:-1])],
-        [cu.cuuint32_t(side) for side in reversed(tensor.box)],
-        [cu.cuuint32_t(1)] * len(tensor.box),
+        len(shape),
+        start,
+        [cu.cuuint64_t(size) for size in reversed(shape)],
+        [cu.cuuint64_t(stride * F16.itemsize) for stride in reversed(strides[:-1])],
+        [cu.cuuint32_t(side) for side in reversed(box)],
+        [cu.cuuint32_t(1)] * len(box),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle(tensor.swizzle),
+        cu.CUtensorMapSwizzle(swizzle),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -1,0 +1,55 @@
+"""Draw the speed-ups in files that `python -m benchmarks --json` wrote, one panel for each."""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+TITLES = {
+    "cuda": "GPU, FP16: speed-up over torch.compile",
+    "cpu": "CPU, FP32: over the faster of ONNX Runtime and OpenVINO",
+}
+COLOURS = ["#1f6feb", "#f0883e", "#8fb8f7", "#f8c9a3"]
+
+
+def draw(axes: plt.Axes, report: dict) -> None:
+    series: dict[str, dict[str, float]] = {}
+    for result in report["results"]:
+        threads = f", {result['threads']} thread(s)" if result["threads"] else ""
+        series.setdefault(f"batch {result['batch']}{threads}", {})[result["model"]] = result[
+            "speedup"
+        ]
+    models, height = list(next(iter(series.values()))), 0.8 / len(series)
+    for number, (label, speedups) in enumerate(series.items()):
+        places = np.arange(len(models)) - 0.4 + (number + 0.5) * height
+        bars = axes.barh(
+            places, [speedups[m] for m in models], height, label=label, color=COLOURS[number % 4]
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(models)), models)
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    axes.set_title(TITLES[report["device"]], fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.07))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("reports", type=Path, nargs="+", metavar="JSON")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="IMAGE")
+    args = parser.parse_args()
+    size = (5.5 * len(args.reports), 4.6)
+    figure, panels = plt.subplots(
+        1, len(args.reports), figsize=size, squeeze=False, layout="constrained"
+    )
+    for axes, path in zip(panels[0], args.reports, strict=True):
+        draw(axes, json.loads(path.read_text()))
+    figure.savefig(args.output, dpi=130)
+
+
+if __name__ == "__main__":
+    main()
