@@ -9,6 +9,7 @@ from tempra.importer.registry import OPERATORS
 
 X, IMAGE = f32["N", "S", 5], f32["N", 6, "H", "W"]
 POSITIVE, CHANNEL = X.between(0.1, 4), f32[6].between(0.5, 2).weight
+PLANES = f32[1, 2, "H", "W"]
 END, START = [2**63 - 1], [-(2**63)]
 SPECIAL = np.array(
     [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88, -104, 1e-30, 2.5, -3.5], np.float32
@@ -333,6 +334,42 @@ CASES = {
         sizes=[{"N": 2, "C": 6, "H": 4, "W": 5}, {"N": 1, "C": 6, "H": 3, "W": 5}],
     ),
     "conv by an input": Case("Conv(x, w)", x=IMAGE, w=f32[4, 6, 2, 2]),
+    "transposed conv": Case(
+        "y0 = ConvTranspose<group=2, strides=[2,3], dilations=[3,1], pads=[2,0,1,1], "
+        "output_padding=[1,2]>(x, w, b); y1 = ConvTranspose<strides=[2,2], pads=[2,0,0,3]>(x, v)",
+        x=f32["N", 4, "W", 3],
+        w=f32[4, 3, 3, 2].weight,
+        b=CHANNEL,
+        v=f32[4, 5, 2, 2].weight,
+    ),
+    "resize to the nearest": Case(
+        'y0 = Resize(x, , scales); y1 = Resize<nearest_mode="ceil", axes=[3,2]>(x, , , sides)\n'
+        'y2 = Resize<nearest_mode="floor", '
+        'coordinate_transformation_mode="asymmetric">(x, , twice)',
+        x=PLANES,
+        scales=[1.0, 1.0, 2.5, 0.75],
+        twice=[1.0, 1.0, 2.0, 2.0],
+        sides=[7, 10],
+    ),
+    "resize smoothly": Case(
+        'y0 = Resize<mode="linear">(x, , scales); y1 = Resize<mode="cubic">(x, , , shape)\n'
+        'y2 = Resize<mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5>(x, , scales)\n'
+        + "\n".join(
+            f'y{n} = Resize<mode="linear", coordinate_transformation_mode="{mode}">(x, , scales)'
+            for n, mode in enumerate(
+                ["align_corners", "pytorch_half_pixel", "half_pixel_symmetric"], 3
+            )
+        ),
+        x=PLANES,
+        scales=[1.0, 1.0, 2.5, 0.3],
+        shape=[1, 2, 7, 10],
+    ),
+    "upsample": Case(
+        "y0 = Upsample<scales=[1.0,1.0,2.0,3.0]>(x)\n"
+        'y1 = Upsample<mode="linear", scales=[1.0,1.0,2.0,1.5]>(x)',
+        x=PLANES,
+        opset=7,
+    ),
     "pools": Case(
         "y0 = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x); "
         "y1 = AveragePool<kernel_shape=[3,2], pads=[1,0,2,1]>(x)\n"

@@ -89,7 +89,7 @@ class Graph:
             return elements_of(value.op)
         if not value.is_constant:
             raise ModelError(
-                f"{value.name!r} must be known at build time, but depends on an input's values",
+                f"{value.name!r} must be known at build time, but is computed at run time",
                 hint="export the model with that tensor as a constant",
             )
         self.pinned |= {x.op.name for x in ancestors([value]) if isinstance(x.op, p.Weight)}

@@ -16,7 +16,15 @@ from tempra.graph.folding import MOST_ELEMENTS
 from tempra.graph.graph import Graph
 from tempra.graph.types import TensorType
 from tempra.graph.value import Value
-from tempra.importer import indexing, layers, movement, pointwise, reductions  # noqa: F401
+from tempra.importer import (  # noqa: F401 - importing them registers their operators
+    conv_transpose,
+    indexing,
+    layers,
+    movement,
+    pointwise,
+    reductions,
+    resize,
+)
 from tempra.importer.registry import element_type, find_importer
 
 OPSETS = range(7, 30)
