@@ -12,7 +12,9 @@ from tempra.errors import DeviceError
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 # One for the process, so that the garbage collector never frees it before a library of its own.
-_LINKER = llvm.create_lljit_compiler(suppress_errors=True)
+# JITLink keeps an object in one piece. The default linker may put code and its constants more than
+# 2 GiB apart in a large process, and then aborts.
+_LINKER = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 _numbers = itertools.count()
 
 
