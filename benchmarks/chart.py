@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 TITLES = {
-    "cuda": "GPU, FP16: speed-up over torch.compile",
+    "cuda": "GPU, FP16: speed-up over torch.compile (default mode)",
     "cpu": "CPU, FP32: over the faster of ONNX Runtime and OpenVINO",
 }
 COLOURS = ["#1f6feb", "#f0883e", "#8fb8f7", "#f8c9a3"]

@@ -4,9 +4,8 @@ import os
 import subprocess
 import sys
 
-from support.cases import Case, f32
-
 import tempra
+from support.cases import Case, f32
 
 # Every gap in the address space is filled, and then single pages are freed 3 GiB apart: further
 # than a 32-bit reference from code to its constants can reach.
