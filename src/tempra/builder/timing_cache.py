@@ -31,7 +31,7 @@ def _read(path: Path) -> dict[str, float]:
         if not path.exists() or not (data := path.read_bytes()).strip():
             return {}
         content = json.loads(data)
-        if content["format"] != FORMAT:
+        if int(content["format"]) != FORMAT:
             raise EngineFileError(
                 f"{path}: this timing cache needs Tempra {content['release']} or later"
             )
