@@ -11,7 +11,6 @@ from typing import Any
 
 from tempra.backends.request import Bench, Progress, Request
 from tempra.builder.profiles import complete_profiles, dimensions
-from tempra.errors import DeviceError
 from tempra.graph import dims
 from tempra.graph.buffer import Role
 from tempra.graph.dtypes import F16
@@ -121,13 +120,7 @@ def assemble(
 
 def backend(device: str) -> ModuleType:
     """The package that has `find_target` and `compile_schedule` for a kind of device."""
-    try:
-        return importlib.import_module(f"tempra.backends.{device}")
-    except ModuleNotFoundError as error:
-        raise DeviceError(
-            f"compiling for a GPU needs the package {error.name}, which is not installed",
-            hint='install Tempra with its "cuda" extra: pip install ".[cuda]" in a checkout',
-        ) from error
+    return importlib.import_module(f"tempra.backends.{device}")
 
 
 def _gpu_bench(ordinal: int) -> Bench:

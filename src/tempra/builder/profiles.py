@@ -26,21 +26,17 @@ def complete_profiles(
         raise InputError(
             "profiles must be a list of mappings", hint='such as [{"batch": (1, 8, 64)}]'
         )
-    profiles = []
+    profiles, optima = [], _assumed_optima(inputs)
     for number, profile in enumerate(given or [{}]):
         with located(f"profile {number}"):
             ranges = _ranges(profile, inputs)
-        assumed = {
-            name: size for name, size in _assumed_optima(inputs).items() if name not in ranges
-        }
+        assumed = {name: size for name, size in optima.items() if name not in ranges}
         if assumed:
             listed = ", ".join(f"{name} = {size}" for name, size in assumed.items())
             log.info(
                 "profile %d takes any size of %s, and is tuned for %s", number, [*assumed], listed
             )
-        profiles.append(
-            {n: ranges.get(n, (0, size, None)) for n, size in _assumed_optima(inputs).items()}
-        )
+        profiles.append({n: ranges.get(n, (0, size, None)) for n, size in optima.items()})
     return tuple(profiles)
 
 

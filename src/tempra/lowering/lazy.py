@@ -30,8 +30,7 @@ class Lazy:
 
     def __getitem__(self, position: Sequence[Dim]) -> Scalar:
         pairs = zip(self.axes, position, strict=True)
-        moved = {axis: at for axis, at in pairs if at is not axis.dim}
-        return scalar.substitute(self.value, dict(moved.items()))
+        return scalar.substitute(self.value, {axis: at for axis, at in pairs if at is not axis.dim})
 
     # Views
 
@@ -94,11 +93,9 @@ class Lazy:
         value = self.value
         if isinstance(value, Apply) and value.function == "cast":
             value = value.arguments[0]
-        plain = isinstance(value, Load) and value.mask is scalar.TRUE
-        is_view = plain and computed_as(value.dtype) == self.value.dtype
-        return (
-            value if is_view and isinstance(value, Load) and not value.position.operands else None
-        )
+        if not isinstance(value, Load) or value.mask is not scalar.TRUE or value.position.operands:
+            return None
+        return value if computed_as(value.dtype) == self.value.dtype else None
 
     def stride(self, axis: int) -> Dim | None:
         """For a view of a buffer, how far apart its elements are along an axis, if evenly."""
@@ -176,6 +173,15 @@ def unflatten(flat: Dim, shape: Shape) -> Position:
         position.append(0 if size == 1 else flat // stride if outermost else flat // stride % size)
         outermost &= size == 1
     return tuple(position)
+
+
+def typical_stride(offset: Dim, axis: Axis) -> int:
+    """How far an axis moves an offset, for ordering axes. It is 0 if the steps are uneven."""
+    stride = dims.stride(offset, axis)
+    if stride is None or not all(isinstance(v, dims.Symbol) for v in dims.variables(stride)):
+        return 0
+    # At a size of 1, two axes would tie.
+    return abs(dims.evaluate(stride, lambda symbol: max(symbol.typical, 2)))
 
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:

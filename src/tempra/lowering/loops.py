@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tempra.graph import dims, scalar
 from tempra.graph.dims import Dim, Shape
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import Lazy
+from tempra.lowering.lazy import Lazy, position_in, typical_stride
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ def loop_nest(store: Store) -> LoopNest:
     spans = [scalar.free_axes(reduction) for reduction in values.reductions]
     is_outer = [not spans or any(axis in span for span in spans) for axis in values.axes]
 
+    offset, _ = store.at(position_in(store.shape))
+
     def depth(axis: int) -> tuple[bool, int]:
-        stride = store.stride(axis)
-        size = 0 if stride is None else dims.evaluate(stride, lambda symbol: max(symbol.typical, 2))
-        return not is_outer[axis], -size
+        return not is_outer[axis], -typical_stride(offset, values.axes[axis])
 
     order = sorted(range(len(store.shape)), key=depth)
     nest = LoopNest(store.viewed(lambda lazy: lazy.transposed(*order)), sum(is_outer))

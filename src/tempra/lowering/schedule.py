@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tempra.graph import dims, scalar
+from tempra.graph import dims
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import Array, DType
 from tempra.lowering.kernels import Kernel, Loop, Store
-from tempra.lowering.lazy import Lazy, stored_in, strides_of
+from tempra.lowering.lazy import Lazy, stored_in, strides_of, typical_stride
 
 
 class Schedule:
@@ -79,15 +79,7 @@ def natural_order(lazy: Lazy) -> tuple[int, ...]:
     axes = range(len(lazy.shape))
     moving = [axis for axis in axes if lazy.shape[axis] != 1]
     for load in lazy.loads:
-        strides = {axis: _typical_stride(load, lazy.axes[axis]) for axis in moving}
+        strides = {axis: typical_stride(load.offset, lazy.axes[axis]) for axis in moving}
         if not load.buffer.is_constant and all(strides.values()):
             return tuple(sorted(axes, key=lambda axis: -strides.get(axis, 0)))
     return tuple(axes)
-
-
-def _typical_stride(load: scalar.Load, axis: dims.Axis) -> int:
-    stride = dims.stride(load.offset, axis)
-    if stride is None or not all(isinstance(v, dims.Symbol) for v in dims.variables(stride)):
-        return 0
-    # At a size of 1, two axes would tie.
-    return abs(dims.evaluate(stride, lambda symbol: max(symbol.typical, 2)))

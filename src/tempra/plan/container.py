@@ -22,10 +22,10 @@ from xxhash import xxh3_64_hexdigest as checksum
 
 from tempra._version import __version__
 from tempra.errors import EngineFileError
-from tempra.plan.program import ALIGNMENT
 
 MAGIC = b"TEMPRA ENGINE\n"
 FORMAT = 1
+ALIGNMENT = 256  # part of the format, so it must not follow the runtime's
 _SECOND_LINE = re.compile(rb"(\d{1,9}) (\d{1,12}) ([0-9a-f]{16})\n")
 _AGAIN = "copy the file again, or rebuild it from the model"
 

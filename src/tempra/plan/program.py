@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tempra.graph.buffer import Buffer, Role
@@ -83,6 +83,11 @@ class Step:
         arguments = (argument for launch in self.launches for argument in launch.arguments)
         found = (a.buffer if isinstance(a, TensorMap) else a for a in arguments)
         return list(dict.fromkeys(a for a in found if isinstance(a, Buffer)))
+
+
+def buffers_of(steps: Iterable[Step]) -> list[Buffer]:
+    """Each buffer that some steps use, in order of first use."""
+    return list(dict.fromkeys(buffer for step in steps for buffer in step.buffers))
 
 
 @dataclass(frozen=True)

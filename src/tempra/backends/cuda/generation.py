@@ -73,9 +73,7 @@ class Generator:
 
     def tactics(self, kernel: Kernel, point: Point) -> Sequence[Tactic]:
         """The ways to write a kernel, most promising first."""
-        return _FAMILIES[type(kernel)][1](
-            kernel, lambda dim: dims.evaluate(dim, point.__getitem__), self.gpu
-        )
+        return _FAMILIES[type(kernel)][1](kernel, lambda dim: size_at(dim, point), self.gpu)
 
     def draft(
         self, kernel: Kernel, tactic: Tactic, fixed: Point, ahead: Buffer | None = None
@@ -104,6 +102,10 @@ class Generator:
             if ahead is None
             else (ahead, min(dims.typical(ahead.bytes), MOST_PREFETCH_BYTES) // 128)
         )
+
+
+def size_at(dim: Dim, point: Point) -> int:
+    return dims.evaluate(dim, point.__getitem__)
 
 
 def kind_of(kernel: Kernel) -> str:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tempra.backends.cuda.generation import Generator, Point
+from tempra.backends.cuda.generation import Generator, Point, size_at
 from tempra.backends.cuda.matmul import Tiled
 from tempra.backends.cuda.tactic import Tactic
 from tempra.graph import dims
@@ -44,12 +44,12 @@ def variants_of(
         for point, tactics in (tuned if specializes else ())
     ]
     work = dims.product(kernel.result.shape)
-    ranked = {_at(work, point): tactics for point, tactics in reversed(tuned)}
+    ranked = {size_at(work, point): tactics for point, tactics in reversed(tuned)}
     for point in (
         _scaled(tuned[0][0], symbols, scale) for scale in (SCALES if specializes else ())
     ):
-        if all(not size / 2 < _at(work, point) < size * 2 for size in ranked):
-            ranked[_at(work, point)] = generator.tactics(kernel, point)
+        if all(not size / 2 < size_at(work, point) < size * 2 for size in ranked):
+            ranked[size_at(work, point)] = generator.tactics(kernel, point)
     sizes = sorted(ranked)
     general = [
         Variant(ranked[size], {}, dims.is_at_most(work, math.isqrt(size * larger)))
@@ -69,7 +69,3 @@ def _scaled(point: Point, symbols: Sequence[Symbol], scale: float) -> Point:
         moved[symbol] = int(min(max(round(size * scale), symbol.low, 1), symbol.high))
         scale *= size / max(moved[symbol], 1)
     return moved
-
-
-def _at(dim: Dim, point: Point) -> int:
-    return dims.evaluate(dim, point.__getitem__)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array
-from tempra.plan.program import STATUS, Program, Step
+from tempra.plan.program import STATUS, Program, buffers_of
 from tempra.runtime.cpu.context import CpuContext
 from tempra.runtime.cpu.host import usable_cores
 from tempra.runtime.cpu.library import Library
@@ -32,7 +32,7 @@ class CpuExecutable:
         names = {x.function.name for step in (*code.prepare, *code.steps) for x in step.launches}
         library = Library(kernels, names)
 
-        for_runs, for_preparing = _buffers(code.steps), _buffers(code.prepare)
+        for_runs, for_preparing = buffers_of(code.steps), buffers_of(code.prepare)
         constants: dict[Buffer, Array] = {}
         for buffer in (*for_runs, *for_preparing):
             if buffer.role in (Role.WEIGHT, Role.LITERAL):
@@ -59,10 +59,6 @@ class CpuExecutable:
         steps.job(self._crew(), sizes, cells).run()
         if status[0]:
             raise fault_error(self.program, sizes, *status.tolist())
-
-
-def _buffers(steps: Iterable[Step]) -> list[Buffer]:
-    return list(dict.fromkeys(buffer for step in steps for buffer in step.buffers))
 
 
 def _room_for(buffers: Iterable[Buffer]) -> dict[Buffer, Array]:

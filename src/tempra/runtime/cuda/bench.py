@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array, DType, is_float
-from tempra.plan.program import STATUS, Launch, Placement, Step
+from tempra.plan.program import STATUS, Launch, Placement, Step, buffers_of
 from tempra.runtime.cuda.gpu import call, open_gpu
 from tempra.runtime.cuda.kernels import BoundLaunch, Library
 from tempra.runtime.cuda.memory import Allocation, Status, copy
@@ -68,7 +68,7 @@ class GpuBench:
     ) -> float:
         size = Sizes(sizes)
         with self._gpu:
-            buffers = list(dict.fromkeys(buffer for step in steps for buffer in step.buffers))
+            buffers = buffers_of(steps)
             if len(steps) == 1:
                 addresses = self._apart(buffers, size)
             else:

@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array
-from tempra.plan.program import STATUS, Program, Step
+from tempra.plan.program import STATUS, Program, Step, buffers_of
 from tempra.runtime.context import Context
 from tempra.runtime.cuda.context import CudaContext, Shared
 from tempra.runtime.cuda.gpu import call, open_gpu
@@ -58,4 +58,4 @@ class CudaExecutable:
 
 
 def _constants(steps: Sequence[Step]) -> list[Buffer]:
-    return list(dict.fromkeys(b for step in steps for b in step.buffers if b.is_constant))
+    return [buffer for buffer in buffers_of(steps) if buffer.is_constant]
