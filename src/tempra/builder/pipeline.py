@@ -26,8 +26,9 @@ from tempra.passes.merge import merge_projections
 from tempra.passes.precision import HalfPrecision, choose_half_precision
 from tempra.passes.rewrite import apply_rules
 from tempra.passes.simplify import SIMPLIFY
-from tempra.plan.engine_file import Durable, Settings
+from tempra.plan.engine_file import Durable
 from tempra.plan.program import Code, Port, Program, Target
+from tempra.plan.settings import Settings
 
 log = logging.getLogger("tempra")
 

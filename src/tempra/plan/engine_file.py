@@ -12,14 +12,8 @@ from tempra.graph.dtypes import Array
 from tempra.plan import container
 from tempra.plan.container import Bytes
 from tempra.plan.encoding import decode, encode
-from tempra.plan.program import ABI, Profile, Program, Target
-
-
-@dataclass(frozen=True)
-class Settings:
-    precision: str
-    profiles: tuple[Profile, ...]  # each gives every free dimension of the model its range
-    optimization_level: int
+from tempra.plan.program import ABI, Program, Target
+from tempra.plan.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,7 @@ class EngineFile:
             }
 
         header = {
-            "settings": asdict(self.durable.settings),
+            "settings": self.durable.settings.as_json(),
             "programs": [program(stored) for stored in self.programs],
             "model": section(self.durable.model),
             "weights": {name: weight(array) for name, array in self.durable.weights.items()},
@@ -79,8 +73,6 @@ class EngineFile:
     @staticmethod
     def read(data: memoryview) -> EngineFile:
         header, sections = container.unpack(data)
-        given = header["settings"]
-        profiles = tuple({name: tuple(span) for name, span in p.items()} for p in given["profiles"])
         weights = {
             name: np.frombuffer(sections[entry["data"]], entry["type"]).reshape(entry["shape"])
             for name, entry in header["weights"].items()
@@ -93,5 +85,5 @@ class EngineFile:
             )
             for entry in header["programs"]
         )
-        settings = Settings(given["precision"], profiles, given["optimization_level"])
+        settings = Settings.from_json(header["settings"])
         return EngineFile(Durable(bytes(sections[header["model"]]), weights, settings), programs)
