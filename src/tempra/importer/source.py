@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +32,7 @@ _IMPOSTORS = {
 
 @dataclass(frozen=True)
 class Source:
-    model: bytes  # ONNX, in which each initializer is external and has no location
+    model: bytes  # ONNX, whose initializers are all in the main graph, external and nowhere
     weights: dict[str, Array]
 
 
@@ -54,7 +56,11 @@ def read_source(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Sour
 
 def flat_model(source: Source) -> ir.Model:
     """The model, with its local functions inlined and its nodes in order."""
-    model = _deserialize(onnx.load_from_string(source.model))
+    return _flattened(onnx.load_from_string(source.model))
+
+
+def _flattened(proto: onnx.ModelProto) -> ir.Model:
+    model = _deserialize(proto)
     try:
         if model.functions:
             passes.InlinePass()(model)
@@ -92,12 +98,14 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
 def _part(proto: onnx.ModelProto, folder: Path | None) -> Source:
     if not proto.graph.output:
         raise ModelError("the model has no graph, or its graph has no outputs")
-    model = _deserialize(proto)
-    for node in model.graph:
-        tensor = node.attributes.get_tensor("value") if node.op_type == "Constant" else None
-        if isinstance(tensor, ir.ExternalTensor):
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(_contents(tensor, folder)))
+    model = _flattened(proto)
+    for node in model.graph.all_nodes():
+        for name, attribute in node.attributes.items():
+            if isinstance(attribute.value, ir.ExternalTensor):
+                contents = ir.tensor(_contents(attribute.value, folder))
+                node.attributes[name] = ir.AttrTensor(name, contents)
     passes.LiftConstantsToInitializersPass(size_limit=MOST_ELEMENTS + 1)(model)
+    _lift_initializers(model)
     weights = {}
     for name, value in model.graph.initializers.items():
         tensor = value.const_value
@@ -107,6 +115,35 @@ def _part(proto: onnx.ModelProto, folder: Path | None) -> Source:
         shape = ir.Shape(weights[name].shape)
         value.const_value = ir.ExternalTensor("", None, None, tensor.dtype, shape=shape, name=name)
     return Source(ir.serde.serialize_model(model).SerializeToString(), weights)
+
+
+def _lift_initializers(model: ir.Model) -> None:
+    """Move the initializers of subgraphs to the main graph, under names that nothing else has."""
+    graphs = list(model.graphs())
+    names = Counter(value.name for graph in graphs for value in _values_in(graph))
+    for graph in graphs[1:]:
+        for name, value in list(graph.initializers.items()):
+            del graph.initializers[name]
+            if value.is_graph_input():  # the node that owns the subgraph always feeds it
+                value.const_value = None
+                continue
+            if value.is_graph_output():
+                copy = ir.node("Identity", [value])
+                graph.append(copy)
+                graph.outputs[:] = [copy.outputs[0] if x is value else x for x in graph.outputs]
+                copy.outputs[0].name = _unused(name, names)
+            value.name = name if names[name] == 1 else _unused(name, names)
+            model.graph.register_initializer(value)
+
+
+def _values_in(graph: ir.Graph) -> set[ir.Value]:
+    return {*graph.inputs, *graph.initializers.values(), *(x for n in graph for x in n.outputs)}
+
+
+def _unused(stem: str, names: Counter[str | None]) -> str:
+    name = next(name for n in itertools.count(1) if (name := f"{stem}#{n}") not in names)
+    names[name] = 1
+    return name
 
 
 def _contents(tensor: ir.TensorProtocol, folder: Path | None) -> Array:
