@@ -66,15 +66,17 @@ def arena_over_live(kernels: list[Kernel], sizes: Sizes) -> float:
 
 def row(path: Path, name: str, batch: int) -> list[str]:
     sizes = MODELS[name].sizes(batch)
-    graph = pipeline.optimized_graph(
+    model = pipeline.optimized_model(
         pipeline.durable_half(read_source(path), "fp16", [profile(sizes)], 0)
     )
+    (graph,) = model.stages
     floors = {
         "compute": sum(map(operations, graph)) / H100_FLOPS,
         "memory": sum(map(least_bytes, graph)) / H100_BYTES_PER_SECOND,
     }
     bound = max(floors, key=floors.__getitem__)
-    kernels = gpu_forms(pipeline.schedule_for(graph, "fp16", Target("cuda", "sm_90"), narrows=True))
+    _, (schedule,) = pipeline.schedules_for(model, "fp16", Target("cuda", "sm_90"), narrows=True)
+    kernels = gpu_forms(schedule)
     count = sum(not kernel.runs_at_load for kernel in kernels)
     ratio = arena_over_live(kernels, Sizes(dict(sizes)))
     return [name, str(batch), f"{floors[bound] * 1e3:.4f}", bound, str(count), f"{ratio:.2f}"]

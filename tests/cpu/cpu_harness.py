@@ -63,7 +63,7 @@ def check(case, target=None, symbolic=True, threads=1):
             inputs = {name: fenced(x, at_end) for name, x in feeds.items()}
             outputs = {name: fenced(np.full_like(y, 77), at_end) for name, y in expected.items()}
             with (
-                mock.patch("tempra.runtime.cpu.context.allocate_roomy", poisoned),
+                mock.patch("tempra.runtime.cpu.runner.allocate_roomy", poisoned),
                 mock.patch("tempra.runtime.cpu.team.allocate_roomy", poisoned),
             ):
                 assert_close(engine.context().run(inputs, outputs), expected, is_rough)

@@ -13,8 +13,8 @@ import pytest
 
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime
-from tempra.runtime.context import MOST_SHAPES
 from tempra.runtime.cpu.host import usable_cores
+from tempra.runtime.runner import MOST_SHAPES
 
 NETWORK = Case(
     "a = MatMul(x, v); b = Softmax(a); MatMul(b, w)",
@@ -115,7 +115,7 @@ def test_a_context_keeps_a_bounded_number_of_shapes(saved):
     expected = onnx_runtime(NETWORK.model(), feeds)["y"]
     for rows in (1, 2, 1, 400, 2, *range(100), 1):
         assert_close(context.run({"x": feeds["x"][:rows]}), {"y": expected[:rows]})
-    assert len(context._plans) == MOST_SHAPES
+    assert len(context._runner.plans) == MOST_SHAPES
 
 
 def test_feeds_in_any_layout(saved):

@@ -105,9 +105,9 @@ class Case:
         return engine
 
     def optimized_graph(self):
-        return pipeline.optimized_graph(
-            pipeline.durable_half(read_source(self.model()), "fp32", None, 0)
-        )
+        durable = pipeline.durable_half(read_source(self.model()), "fp32", None, 0)
+        (graph,) = pipeline.optimized_model(durable).stages
+        return graph
 
     def check_meaning(self):
         """Check the importer and the rewrites alone, by the primitives' NumPy meaning."""

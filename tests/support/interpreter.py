@@ -5,6 +5,7 @@ must fall inside one of the launch's buffers, and whatever is not written holds 
 """
 
 import base64
+import ctypes
 import json
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -17,9 +18,10 @@ from tempra.backends.cuda.compiler import Compiler
 from tempra.backends.cuda.triton_adapter import define
 from tempra.graph.buffer import Buffer, Role
 from tempra.plan.program import STATUS, TensorMap
-from tempra.runtime import feeds as checks
+from tempra.runtime.cpu.context import CpuContext
+from tempra.runtime.cpu.runner import HostRunner
 from tempra.runtime.devices import Device
-from tempra.runtime.shapes import Sizes, arrange, fault_error, resolve
+from tempra.runtime.shapes import Sizes, fault_error
 
 
 def _source_as_binary(compiler, source):
@@ -36,10 +38,10 @@ def build_sources(model, target="sm_90", **options):
         return tempra.build(model, target=target, **options)
 
 
-class InterpretedEngine:
+class InterpretedEngine(HostRunner):
     def __init__(self, model, prepares=True, **options):
         engine = build_sources(model, **options)
-        self.program = program = engine._program
+        super().__init__(program := engine._program)
         self.sources = [json.loads(binary) for binary in program.code.binaries]
         self.constants = {STATUS: np.zeros(len(program.code.faults) + 2, np.int64)}
         stored = {Role.WEIGHT: engine._file.durable.weights, Role.LITERAL: program.literals}
@@ -55,24 +57,23 @@ class InterpretedEngine:
                     self.constants[buffer] = _poison(Sizes({}).bytes(buffer))
         if prepares:
             self._execute(program.code.prepare, Sizes({}), self.constants)
+        self.run = CpuContext(self, range(len(program.profiles))).run
 
-    def run(self, feeds):
-        program = self.program
-        tensors = checks.in_order(program.inputs, feeds)
-        inputs = [checks.host_input(*pair) for pair in zip(program.inputs, tensors, strict=True)]
-        sizes = resolve(program, range(len(program.profiles)), [x.shape for x in inputs])
-        offsets, size = arrange(program.placements, sizes)
-        arena = _poison(size)
-        memory = {buffer: arena[at : at + sizes.bytes(buffer)] for buffer, at in offsets.items()}
-        memory |= {port.buffer: x for port, x in zip(program.inputs, inputs, strict=True)}
-        memory |= {port.buffer: _poison(sizes.bytes(port.buffer)) for port in program.outputs}
-        self._execute(program.code.steps, sizes, memory | self.constants)
-        return {
-            port.buffer.name: memory[port.buffer]
-            .view(port.buffer.dtype)
-            .reshape(sizes.shape(port.shape))
-            for port in program.outputs
-        }
+    def _bound(self, stage, sizes, offsets, rounds):
+        stage = self.program.stages[stage]
+
+        def start(addresses):
+            for places in np.reshape(addresses, (rounds, -1)).tolist():
+                self._arena[:] = 0xFF
+                memory = {b: self._arena[at : at + sizes.bytes(b)] for b, at in offsets.items()}
+                for port, place in zip(stage.ports, places, strict=True):
+                    cells = (ctypes.c_uint8 * sizes.bytes(port.buffer)).from_address(place)
+                    memory[port.buffer] = np.ndarray(len(cells), np.uint8, cells)
+                for port in stage.outputs:
+                    memory[port.buffer][:] = 0xFF
+                self._execute(stage.steps, sizes, memory | self.constants)
+
+        return start
 
     def _execute(self, steps, sizes, memory):
         from support import twins

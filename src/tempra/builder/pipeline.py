@@ -10,24 +10,22 @@ from types import ModuleType
 from typing import Any
 
 from tempra.backends.request import Bench, Progress, Request
+from tempra.builder.assembly import assemble
 from tempra.builder.profiles import complete_profiles, dimensions
-from tempra.graph import dims
-from tempra.graph.buffer import Role
-from tempra.graph.dtypes import F16
-from tempra.graph.graph import Graph
-from tempra.graph.value import Value
+from tempra.graph.dtypes import F16, Array
+from tempra.graph.primitives import Weight
 from tempra.importer.model import declared_inputs, import_graph
 from tempra.importer.source import Source, flat_model
-from tempra.lowering.fusion import interface_buffer, lower
-from tempra.lowering.memory import place_activations
+from tempra.lowering.fusion import lower
 from tempra.lowering.schedule import Schedule
 from tempra.passes.attention import fuse_attention
 from tempra.passes.merge import merge_projections
 from tempra.passes.precision import HalfPrecision, choose_half_precision
 from tempra.passes.rewrite import apply_rules
 from tempra.passes.simplify import SIMPLIFY
+from tempra.passes.staging import Staged, cut_into_stages
 from tempra.plan.engine_file import Durable
-from tempra.plan.program import Code, Port, Program, Target
+from tempra.plan.program import Program, Target
 from tempra.plan.settings import Settings
 
 log = logging.getLogger("tempra")
@@ -59,68 +57,58 @@ def compile_program(
     """
     progress = progress or (lambda phase, done, total: None)
     progress("importing", 0, 1)
-    graph = optimized_graph(durable)
+    model = optimized_model(durable)
     progress("importing", 1, 1)
-    schedule = schedule_for(graph, durable.settings.precision, target, narrows)
+    weights, schedules = schedules_for(model, durable.settings.precision, target, narrows)
+    symbols = model.whole.symbols.items()
     optima = [
-        {symbol: profile[symbol.name][1] for symbol in _symbols(graph)}
+        {s: profile[name][1] if name in profile else s.typical for name, s in symbols}
         for profile in durable.settings.profiles
     ]
     bench = _gpu_bench(ordinal) if target.device == "cuda" and ordinal is not None else None
     request = Request(target, optima, durable.settings.optimization_level, timings, progress, bench)
-    code = backend(target.device).compile_schedule(schedule, request)
-    return replace(durable, weights=graph.weights), assemble(
-        graph, schedule, code, durable.settings, target
-    )
+    code = backend(target.device).compile_schedules(schedules, request)
+    literals = schedules[0].literals if schedules else {}
+    program = assemble(model, literals, code, durable.settings.profiles, target)
+    return replace(durable, weights=weights), program
 
 
-def optimized_graph(durable: Durable) -> Graph:
-    model = flat_model(Source(durable.model, {}))
+def optimized_model(durable: Durable) -> Staged:
     sizes = dimensions(durable.settings.profiles)
-    shapes = {
-        name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in declared.shape)
-        for name, declared in declared_inputs(model).items()
-    }
-    graph = import_graph(model, durable.weights, shapes)
-    apply_rules(graph, SIMPLIFY)
-    apply_rules(graph, [fuse_attention, *SIMPLIFY])
-    apply_rules(graph, [merge_projections])
-    return graph
+    graph = import_graph(flat_model(Source(durable.model, {})), durable.weights, sizes)
+    model = cut_into_stages(graph, [s for name, s in graph.symbols.items() if name in sizes])
+    for stage in model.stages:
+        apply_rules(stage, SIMPLIFY)
+        apply_rules(stage, [fuse_attention, *SIMPLIFY])
+        apply_rules(stage, [merge_projections])
+    return model
 
 
-def schedule_for(graph: Graph, precision: str, target: Target, narrows: bool) -> Schedule:
-    half = choose_half_precision(graph) if precision == "fp16" else HalfPrecision()
-    graph.weights = {
-        name: weight.astype(F16, copy=False) if narrows and name in half.weights else weight
-        for name, weight in graph.weights.items()
+def schedules_for(
+    model: Staged, precision: str, target: Target, narrows: bool
+) -> tuple[Mapping[str, Array], list[Schedule]]:
+    """The weights as they are stored, and a schedule for each stage."""
+    choose = choose_half_precision if precision == "fp16" else lambda stage: HalfPrecision()
+    halves = {stage: choose(stage) for stage in model.stages}
+    narrow = set[str]().union(*(half.weights for half in halves.values()))
+    for stage, half in halves.items():
+        narrow -= {x.op.name for x in stage if isinstance(x.op, Weight)} - half.weights
+    weights = {
+        name: weight.astype(F16, copy=False) if narrows and name in narrow else weight
+        for name, weight in model.whole.weights.items()
     }
     if precision == "fp16" and target.device == "cpu":
         log.warning("on a CPU, fp16 narrows the stored weights, and all arithmetic is in fp32")
-        return lower(graph)
-    return lower(graph, half.stored, half.products)
-
-
-def assemble(
-    graph: Graph, schedule: Schedule, code: Code, settings: Settings, target: Target
-) -> Program:
-    def ports(role: Role, values: Mapping[str, Value]) -> tuple[Port, ...]:
-        return tuple(Port(interface_buffer(role, name, x), x.shape) for name, x in values.items())
-
-    symbols = _symbols(graph)
-    return Program(
-        target=target,
-        inputs=ports(Role.INPUT, graph.inputs),
-        outputs=ports(Role.OUTPUT, graph.outputs),
-        profiles=tuple({s.name: profile[s.name] for s in symbols} for profile in settings.profiles),
-        guards=(*graph.guards.values(), *code.guards),
-        literals=schedule.literals,
-        code=code,
-        placements=place_activations(code.steps),
-    )
+        halves = dict.fromkeys(halves, HalfPrecision())
+    schedules: list[Schedule] = []
+    for stage, half in halves.items():
+        stage.weights = weights
+        schedules.append(lower(stage, half.stored, half.products, *schedules[-1:]))
+    return weights, schedules
 
 
 def backend(device: str) -> ModuleType:
-    """The package that has `find_target` and `compile_schedule` for a kind of device."""
+    """The package that has `find_target` and `compile_schedules` for a kind of device."""
     return importlib.import_module(f"tempra.backends.{device}")
 
 
@@ -128,8 +116,3 @@ def _gpu_bench(ordinal: int) -> Bench:
     from tempra.runtime.cuda.bench import GpuBench
 
     return GpuBench(ordinal)
-
-
-def _symbols(graph: Graph) -> tuple[dims.Symbol, ...]:
-    found = (dims.as_atom(dim) for value in graph.inputs.values() for dim in value.shape)
-    return tuple(dict.fromkeys(atom for atom in found if isinstance(atom, dims.Symbol)))

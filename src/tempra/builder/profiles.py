@@ -8,8 +8,11 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tempra.errors import InputError, choose_from, located
 from tempra.graph.dims import Dim, Symbol
+from tempra.graph.reading import element_name
 from tempra.importer.model import Declared
 from tempra.plan.program import Profile, Range
 
@@ -26,7 +29,8 @@ def complete_profiles(
         raise InputError(
             "profiles must be a list of mappings", hint='such as [{"batch": (1, 8, 64)}]'
         )
-    profiles, optima = [], _assumed_optima(inputs)
+    profiles: list[dict[str, Range]] = []
+    optima = _assumed_optima(inputs)
     for number, profile in enumerate(given or [{}]):
         with located(f"profile {number}"):
             ranges = _ranges(profile, inputs)
@@ -36,8 +40,9 @@ def complete_profiles(
             log.info(
                 "profile %d takes any size of %s, and is tuned for %s", number, [*assumed], listed
             )
-        profiles.append({n: ranges.get(n, (0, size, None)) for n, size in optima.items()})
-    return tuple(profiles)
+        profiles.append({name: (0, size, None) for name, size in optima.items()} | ranges)
+    anything = {name: (-(2**63), span[1], None) for p in profiles for name, span in p.items()}
+    return tuple(anything | profile for profile in profiles)
 
 
 def dimensions(profiles: Sequence[Profile]) -> dict[str, Dim]:
@@ -72,13 +77,15 @@ def _ranges(profile: Mapping[str, Any], inputs: Mapping[str, Declared]) -> dict[
                 hint=choose_from(key, [*free, *inputs]),
             )
         for name, span in [(key, entry)] if key in free else _along_axes(key, entry, inputs[key]):
-            checked = _range(name, span)
+            checked = _range(name, span, 0 if name in free else -math.inf)
             if ranges.setdefault(name, checked) != checked:
                 raise InputError(f"{name} is given both as {ranges[name]} and as {checked}")
     return ranges
 
 
 def _along_axes(name: str, shapes: Any, declared: Declared) -> list[tuple[str, Any]]:
+    if values := _values(declared, shapes):
+        return [(element_name(name, number), span) for number, span in enumerate(values)]
     try:
         low, optimum, high = shapes
         axes = list(zip(declared.shape, zip(low, optimum, high, strict=True), strict=True))
@@ -95,7 +102,19 @@ def _along_axes(name: str, shapes: Any, declared: Declared) -> list[tuple[str, A
     return [(dim, span) for dim, span in axes if isinstance(dim, str)]
 
 
-def _range(name: str, span: Any) -> Range:
+def _values(declared: Declared, given: Any) -> list[Any] | None:
+    """The range of each element, if this is an input of integers whose values were given."""
+    fixed = [dim for dim in declared.shape if isinstance(dim, int)]
+    try:
+        spans = np.array(given, object).reshape(3, math.prod(fixed)).T.tolist()
+    except ValueError:
+        return None
+    is_shape = spans == [[dim] * 3 for dim in fixed]
+    is_fixed = declared.dtype.kind in "iu" and len(fixed) == len(declared.shape)
+    return [*map(tuple, spans)] if is_fixed and not is_shape else None
+
+
+def _range(name: str, span: Any, least: float) -> Range:
     try:
         low, optimum, high = span
         low, optimum = operator.index(low), operator.index(optimum)
@@ -104,6 +123,6 @@ def _range(name: str, span: Any) -> Range:
         raise InputError(
             f"{name} needs three whole numbers (min, opt, max), not {span!r}"
         ) from None
-    if not 0 <= low <= optimum <= (optimum if high is None else high):
+    if not least <= low <= optimum <= (optimum if high is None else high):
         raise InputError(f"{name} = {span!r} is out of order", hint="give 0 <= min <= opt <= max")
     return low, optimum, high

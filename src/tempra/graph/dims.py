@@ -61,7 +61,7 @@ class Symbol(Atom):
     """A free dimension. Choices that affect only speed assume its `typical` size."""
 
     name: str
-    low: int
+    low: float
     high: float
     typical: int
 
@@ -355,6 +355,11 @@ def minimum(a: Dim, b: Dim) -> Dim:
 
 def maximum(a: Dim, b: Dim) -> Dim:
     return b if at_most(a, b) else a if at_most(b, a) else _commuting("max", a, b)
+
+
+def sealed(dim: Dim) -> Dim:
+    """A dimension that is not negative as one atom, so that products of it stay short."""
+    return dim if len(terms(dim)) == 1 else Call("max", dim, 0).dim
 
 
 @_remembered

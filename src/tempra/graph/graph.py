@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,22 +14,44 @@ import numpy as np
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dims import Dim, Shape
+from tempra.graph.control import Action, Block, Require
+from tempra.graph.dims import Dim, Shape, Symbol
 from tempra.graph.dtypes import I64, Array, DType
 from tempra.graph.folding import constant_of, elements_of, fold
 from tempra.graph.functions import convert
 from tempra.graph.meaning import Sizes, meaning
+from tempra.graph.reading import read_sizes
 from tempra.graph.types import Guard, TensorType
 from tempra.graph.value import Value
 
 MOST_ELEMENTS = 2**40
+TYPICAL_SIZE = 32  # assumed of a size that comes from data
+
+
+@dataclass
+class Scope:
+    """A block in the making: the model's own, a branch, or a loop's body."""
+
+    depth: int = 0
+    actions: list[Action[Value]] = field(default_factory=list)
+    guards: dict[Dim, Guard] = field(default_factory=dict)
+    read: ChainMap[Value, Shape] = field(default_factory=ChainMap)
+
+    def inner(self) -> Scope:
+        return Scope(self.depth + 1, read=self.read.new_child())
+
+    def block(self, parameters: Iterable[Value], results: Iterable[Value]) -> Block[Value]:
+        checks = [Require[Value]("", (), (), tuple(self.guards.values()))] if self.guards else []
+        return Block(tuple(parameters), (*self.actions, *checks), tuple(results))
 
 
 class Graph:
     def __init__(self, weights: Mapping[str, Array]) -> None:
         self.inputs: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
-        self.guards: dict[Dim, Guard] = {}
+        self.scope = Scope()
+        self.symbols: dict[str, Symbol] = {}
+        self.raw: set[Symbol] = set()  # those that hold values, which need not be sizes
         self.weights = weights
         self.pinned: set[str] = set()  # the weights whose contents the program depends on
         self.nodes: tuple[str, ...] = ()  # the ONNX nodes that new values are credited to
@@ -60,7 +85,42 @@ class Graph:
         if holds == 0:
             raise ShapeError(message.format(*map(list, shapes)))
         if not dims.at_most(1, holds):
-            self.guards.setdefault(holds, Guard(holds, ", ".join(self.nodes), message, shapes))
+            guard = Guard(holds, ", ".join(self.nodes), message, shapes)
+            self.scope.guards.setdefault(holds, guard)
+
+    def sizes(
+        self,
+        value: Value,
+        low: float = -math.inf,
+        high: float = math.inf,
+        typical: int | None = None,
+    ) -> Shape:
+        """The elements of a small tensor of integers or truths, as dimensions.
+
+        Those that come from data are read at run time, before the kernels that depend on them.
+        `low` is checked. `high` is what the caller knows, and `typical` what it expects.
+        """
+        return read_sizes(value, low, high, typical)
+
+    def symbol(
+        self, name: str, low: float = 0, high: float = math.inf, typical: int | None = None
+    ) -> Symbol:
+        """A new symbol, which some action must give its value."""
+        name = f"{name}#{len(self.symbols)}" if name in self.symbols else name
+        usual = int(min(max(TYPICAL_SIZE if typical is None else typical, low), high))
+        return self.symbols.setdefault(name, Symbol(name, low, high, usual))
+
+    def placeholder(self, kind: TensorType) -> Value:
+        """A tensor that an action gives, or that a block takes."""
+        return self.apply(p.Input(kind, ""))
+
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        before, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = before
 
     @contextmanager
     def crediting(self, nodes: Iterable[str]) -> Iterator[None]:
@@ -75,6 +135,10 @@ class Graph:
         self._attach(value)
 
     # Reading
+
+    @property
+    def guards(self) -> tuple[Guard, ...]:
+        return tuple(self.scope.guards.values())
 
     def __iter__(self) -> Iterator[Value]:
         """The values that the outputs depend on, each after its inputs."""

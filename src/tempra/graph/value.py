@@ -26,6 +26,7 @@ class Value:
         self.graph, self.op, self.inputs, self.type = graph, op, tuple(inputs), kind
         self.users: list[Value] = []  # once for each use, and only those that outputs depend on
         self.nodes = graph.nodes  # the ONNX nodes that it came from
+        self.depth: int = graph.scope.depth  # of the branches and loops around it
         self.name = ""  # of the ONNX tensor that it equals, if there is one
         # Whether it depends on weights and constants alone, and so can be computed at load.
         self.is_constant: bool = not _varies(op, kind) and all(x.is_constant for x in inputs)

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from tempra.errors import ModelError, located
+from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dims import Shape
+from tempra.graph.dims import Dim
 from tempra.graph.dtypes import Array, DType, is_float
 from tempra.graph.folding import MOST_ELEMENTS
 from tempra.graph.graph import Graph
+from tempra.graph.reading import element_name, read_as
 from tempra.graph.types import TensorType
 from tempra.graph.value import Value
-from tempra.importer import (  # noqa: F401 - importing them registers their operators
-    conv_transpose,
-    indexing,
-    layers,
-    movement,
-    pointwise,
-    reductions,
-    resize,
-)
-from tempra.importer.registry import element_type, find_importer
+from tempra.importer.registry import Importer, element_type, find_importer
+
+for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # each registers its operators
+    importlib.import_module(f"{__package__}.{_module.name}")
 
 OPSETS = range(7, 30)
 STANDARD = ("", "ai.onnx")
@@ -49,16 +48,24 @@ def declared_inputs(model: ir.Model) -> dict[str, Declared]:
     return inputs
 
 
-def import_graph(
-    model: ir.Model, weights: Mapping[str, Array], shapes: Mapping[str, Shape]
-) -> Graph:
-    """`shapes` are those of the inputs, in terms of symbols."""
-    opset = _opset(model)
-    _refuse_unsupported(model, opset)
+def import_graph(model: ir.Model, weights: Mapping[str, Array], sizes: Mapping[str, Dim]) -> Graph:
+    """`sizes` are the free dimensions, and the elements of inputs that the profiles limit."""
+    opsets = {**model.opset_imports, **dict.fromkeys(STANDARD, _opset(model))}
+    _refuse_unsupported(model, opsets)
     graph = Graph(weights)
+    atoms = map(dims.as_atom, sizes.values())
+    graph.symbols = {atom.name: atom for atom in atoms if isinstance(atom, dims.Symbol)}
     for name, declared in declared_inputs(model).items():
-        graph.inputs[name] = graph.apply(p.Input(TensorType(declared.dtype, shapes[name]), name))
-        graph.inputs[name].name = name
+        shape = tuple(sizes[dim] if isinstance(dim, str) else dim for dim in declared.shape)
+        value = graph.inputs[name] = graph.apply(p.Input(TensorType(declared.dtype, shape), name))
+        value.name = name
+        if element_name(name, 0) in sizes:
+            elements = [element_name(name, n) for n in range(dims.typical(value.size))]
+            symbols = (
+                graph.symbols.get(x) or graph.symbol(x, *dims.bounds(sizes[x])) for x in elements
+            )
+            with graph.crediting([f"input {name!r}"]):
+                read_as(value, tuple(symbols))
     values = dict(graph.inputs)
 
     def lookup(tensor: ir.Value) -> Value:
@@ -73,16 +80,20 @@ def import_graph(
         label = _label(node)
         with located(label), graph.crediting([label]):
             inputs = [lookup(x) if x is not None and x.name else None for x in node.inputs]
-            values |= _import_node(graph, node, inputs, opset)
+            values |= _import_node(graph, node, inputs, opsets)
     for output in model.graph.outputs:
         graph.set_output(output.name or "", lookup(output))
     return graph
 
 
+def _importer_of(node: ir.Node, opsets: Mapping[str, int]) -> Importer | None:
+    return find_importer(_operator(node), opsets.get(node.domain, 1))
+
+
 def _import_node(
-    graph: Graph, node: ir.Node, inputs: list[Value | None], opset: int
+    graph: Graph, node: ir.Node, inputs: list[Value | None], opsets: Mapping[str, int]
 ) -> dict[str, Value]:
-    convert = find_importer(node.op_type, opset)
+    convert = _importer_of(node, opsets)
     assert convert is not None
     while inputs and inputs[-1] is None:
         inputs.pop()
@@ -141,11 +152,11 @@ def _opset(model: ir.Model) -> int:
     return opset
 
 
-def _refuse_unsupported(model: ir.Model, opset: int) -> None:
+def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
     lines = [
-        f"{_label(node)} (opset {model.opset_imports.get(node.domain, opset)})"
-        for node in model.graph
-        if node.domain not in STANDARD or not find_importer(node.op_type, opset)
+        f"{_label(node)} (opset {opsets.get(node.domain, 1)})"
+        for node in model.graph.all_nodes()
+        if not _importer_of(node, opsets)
     ]
     if lines:
         raise ModelError(
@@ -154,8 +165,12 @@ def _refuse_unsupported(model: ir.Model, opset: int) -> None:
         )
 
 
+def _operator(node: ir.Node) -> str:
+    return node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
+
+
 def _label(node: ir.Node) -> str:
-    operator = node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
+    operator = _operator(node)
     if node.name or not node.outputs:
         return f"{operator} {node.name!r}"
     return f"{operator} giving {node.outputs[0].name!r}"

@@ -28,10 +28,15 @@ MOST_PARTS = 160  # of an inlined formula; it bounds compile time and the depth 
 
 
 def lower(
-    graph: Graph, half: Collection[Value] = (), half_products: Collection[Value] = ()
+    graph: Graph,
+    half: Collection[Value] = (),
+    half_products: Collection[Value] = (),
+    earlier: Schedule | None = None,
 ) -> Schedule:
     """`half` are the values to store as float16, and `half_products` multiply in float16."""
-    return _Fusion(graph, half, half_products).run()
+    schedule = Schedule(earlier)
+    schedule.guards = graph.guards
+    return _Fusion(graph, half, half_products, schedule).run()
 
 
 def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
@@ -40,10 +45,14 @@ def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
 
 class _Fusion:
     def __init__(
-        self, graph: Graph, half: Collection[Value], half_products: Collection[Value]
+        self,
+        graph: Graph,
+        half: Collection[Value],
+        half_products: Collection[Value],
+        schedule: Schedule,
     ) -> None:
         self.graph, self.half, self.half_products = graph, half, half_products
-        self.schedule = Schedule()
+        self.schedule = schedule
         self.position = {value: place for place, value in enumerate(graph)}
         self.formulas: dict[Value, Lazy] = {}
 

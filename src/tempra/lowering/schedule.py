@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import Array, DType
+from tempra.graph.types import Guard
 from tempra.lowering.kernels import Kernel, Loop, Store
 from tempra.lowering.lazy import Lazy, stored_in, strides_of, typical_stride
 
 
 class Schedule:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Schedule | None = None) -> None:
+        """A stage's schedule shares literals and prepared weights with the `earlier` stages'."""
         self.kernels: list[Kernel] = []
-        self.literals: dict[str, Array] = {}
-        self._numbers = itertools.count()
-        self._stored: dict[tuple[Lazy, tuple[int, ...]], Lazy] = {}
+        self.guards: tuple[Guard, ...] = ()  # the kernels are safe only at sizes where these hold
+        self.literals: dict[str, Array] = earlier.literals if earlier else {}
+        self._numbers: Iterator[int] = earlier._numbers if earlier else itertools.count()
+        self._stored: dict[Hashable, Lazy] = earlier._stored if earlier else {}
+        self._restarts = 0
 
     def restart(self) -> list[Kernel]:
         """Take the kernels out, for a back end to add them again in forms of its own."""
-        kernels, self.kernels, self._stored = self.kernels, [], {}
+        kernels, self.kernels, self._restarts = self.kernels, [], self._restarts + 1
         return kernels
 
     def add(self, kernel: Kernel) -> None:
@@ -54,7 +58,7 @@ class Schedule:
             if compact != lazy.shape:
                 return self.store(replace(lazy, shape=compact)).broadcast_to(*lazy.shape)
             order = natural_order(lazy)
-        key = replace(lazy, nodes=()), tuple(order)
+        key = replace(lazy, nodes=()), tuple(order), self._restarts, lazy.is_constant or self
         if key not in self._stored:
             buffer = self.buffer(lazy.dtype, dims.product(lazy.shape), constant=lazy.is_constant)
             strides = strides_of(lazy.shape, order)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tempra.graph import control as c
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.scalar import Fault
@@ -17,7 +18,8 @@ from tempra.plan import program as p
 
 _RECORDS = (
     *(dims.Symbol, dims.Call, dims.Expr, Buffer, Fault, Guard),
-    *(p.Target, p.Function, p.TensorMap, p.Launch, p.Step, p.Code, p.Placement, p.Port, p.Program),
+    *(p.Target, p.Function, p.TensorMap, p.Launch, p.Step, p.Code, p.Placement, p.Port, p.Stage),
+    *(c.Block, c.Read, c.Measure, c.Require, c.Run, c.Repeat, c.Builtin, c.If, c.Loop, p.Program),
 )
 _CONSTRUCTORS: dict[str, Any] = {record.__name__: record for record in _RECORDS} | {
     "tuple": lambda *items: items,

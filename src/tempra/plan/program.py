@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tempra.graph.buffer import Buffer, Role
+from tempra.graph.control import Block
 from tempra.graph.dims import Dim, Shape
 from tempra.graph.dtypes import I64, Array
 from tempra.graph.scalar import Fault
@@ -13,7 +14,7 @@ from tempra.graph.types import Guard
 
 # Raise this whenever stored programs could be misread, or were compiled by a compiler with a
 # known fault. Engines with another ABI are rebuilt from their durable half.
-ABI = 1
+ABI = 2
 
 ALIGNMENT = 256  # of every buffer that the runtime allocates, in bytes
 
@@ -92,13 +93,17 @@ def buffers_of(steps: Iterable[Step]) -> list[Buffer]:
 
 @dataclass(frozen=True)
 class Code:
-    """What a back end makes of a schedule."""
+    """What a back end makes of the schedules of a model's stages."""
 
     binaries: tuple[bytes, ...]
     prepare: tuple[Step, ...]  # run once, at load; these use no activations and no free dimensions
-    steps: tuple[Step, ...]
+    stages: tuple[tuple[Step, ...], ...]
     faults: tuple[Fault, ...]
     guards: tuple[Guard, ...] = ()  # limits of the generated code itself
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(step for stage in self.stages for step in stage)
 
 
 @dataclass(frozen=True)
@@ -118,12 +123,31 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """Steps that run straight through, once all the `symbols` have values."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    symbols: tuple[str, ...]
+    guards: tuple[Guard, ...]
+    steps: tuple[Step, ...]
+    placements: tuple[Placement, ...]
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return (*self.inputs, *self.outputs)
+
+
+@dataclass(frozen=True)
 class Program:
+    """Most have one stage and no script. A script's parameters and results are the ports."""
+
     target: Target
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     profiles: tuple[Profile, ...]
-    guards: tuple[Guard, ...]
     literals: Mapping[str, Array]
     code: Code
-    placements: tuple[Placement, ...]
+    stages: tuple[Stage, ...]
+    script: Block[int] | None
+    pinned: tuple[str, ...]  # the weights whose contents the code depends on

@@ -8,8 +8,6 @@ from typing import Any, Protocol
 
 from tempra.errors import DeviceError
 
-MOST_SHAPES = 64  # that one context keeps its launches ready for
-
 
 class Context(ABC):
     """Activation memory and bindings of its own, over an engine's shared weights.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tempra.errors import InputError, ShapeError
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Shape
-from tempra.plan.program import ALIGNMENT, Launch, Placement, Port, Profile, Program, Step
+from tempra.graph.types import Guard
+from tempra.plan.program import ALIGNMENT, Launch, Placement, Port, Profile, Program, Stage, Step
 
 MOST_BYTES = 2**46  # of one tensor
 
@@ -40,20 +41,37 @@ class Sizes:
         return [launch for launch in chosen if self(launch.blocks) > 0]
 
 
-def resolve(program: Program, profiles: Sequence[int], shapes: Sequence[tuple[int, ...]]) -> Sizes:
-    """Check the inputs' shapes against each other, one of some profiles, and the guards."""
+def bind_inputs(
+    program: Program, profiles: Sequence[int], shapes: Sequence[tuple[int, ...]]
+) -> Sizes:
+    """Check the inputs' shapes against each other, and against one of some profiles."""
     sizes, sources = _bind(program.inputs, shapes)
+    check_profiles(program, profiles, sizes, sources)
+    return sizes
+
+
+def check_profiles(
+    program: Program, profiles: Sequence[int], sizes: Sizes, sources: dict[str, str] | None = None
+) -> None:
     misfits = [_misfit(program.profiles[number], sizes) for number in profiles]
     if None not in misfits:
-        raise _outside_profiles(program, dict(zip(profiles, misfits, strict=True)), sizes, sources)
-    for guard in program.guards:
+        outside = dict(zip(profiles, misfits, strict=True))
+        raise _outside_profiles(program, outside, sizes, sources or {})
+
+
+def check_guards(program: Program, guards: Sequence[Guard], sizes: Sizes) -> None:
+    for guard in guards:
         if not sizes(guard.holds):
             message = guard.message.format(*(list(sizes.shape(shape)) for shape in guard.shapes))
-            raise ShapeError(f"{guard.node}: {message}", hint=f"the inputs have {_listed(sizes)}")
-    for port in program.outputs:
+            given = _listed(sizes, program.profiles[0])
+            raise ShapeError(f"{guard.node}: {message}", hint=given and f"the inputs have {given}")
+
+
+def check_stage(program: Program, stage: Stage, sizes: Sizes) -> None:
+    check_guards(program, stage.guards, sizes)
+    for port in stage.outputs:
         if sizes.bytes(port.buffer) > MOST_BYTES:
             raise ShapeError(f"output {port.buffer.name!r} is too large with {_listed(sizes)}")
-    return sizes
 
 
 def arrange(placements: Sequence[Placement], sizes: Sizes) -> tuple[dict[Buffer, int], int]:
@@ -103,7 +121,8 @@ def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> tuple[Siz
 def _misfit(profile: Profile, sizes: Sizes) -> str | None:
     """The name of a dimension that lies outside a profile, if one does."""
     for name, (low, _, high) in profile.items():
-        if sizes.symbols[name] < low or (high is not None and sizes.symbols[name] > high):
+        size = sizes.symbols.get(name, low)  # an input's elements are read after its shape
+        if size < low or (high is not None and size > high):
             return name
     return None
 
@@ -116,7 +135,8 @@ def _outside_profiles(
         assert name is not None
         low, _, high = program.profiles[number][name]
         span = f"{low} or more" if high is None else f"{low} to {high}"
-        lines.append(f"{sources[name]}, but profile {number} was built for {span}")
+        source = sources.get(name, f"the inputs have {name} = {sizes.symbols[name]}")
+        lines.append(f"{source}, but profile {number} was built for {span}")
     fitting = [n for n, profile in enumerate(program.profiles) if _misfit(profile, sizes) is None]
     if fitting:
         return ShapeError("\n".join(lines), hint=f"use engine.context(profile={fitting[0]})")
@@ -125,5 +145,6 @@ def _outside_profiles(
     )
 
 
-def _listed(sizes: Sizes) -> str:
-    return ", ".join(f"{name} = {size}" for name, size in sizes.symbols.items())
+def _listed(sizes: Sizes, names: Container[str] | None = None) -> str:
+    pairs = sizes.symbols.items()
+    return ", ".join(f"{name} = {size}" for name, size in pairs if names is None or name in names)

@@ -1,6 +1,6 @@
 """The CPU back end: kernels as LLVM IR, compiled to object code. `docs/cpu.md` explains it."""
 
-from tempra.backends.cpu.compiler import compile_schedule
+from tempra.backends.cpu.compiler import compile_schedules
 from tempra.backends.cpu.machines import find_target
 
-__all__ = ["compile_schedule", "find_target"]
+__all__ = ["compile_schedules", "find_target"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tempra.backends.cpu.machines import Machine, machine_of
@@ -18,17 +19,22 @@ from tempra.lowering.schedule import Schedule
 from tempra.plan.program import Code, Function, Launch, Step
 
 
-def compile_schedule(schedule: Schedule, request: Request) -> Code:
+def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
     """Binary 0 is the thread team, and each other one is a kernel."""
     compiler = _Compiler(machine_of(request.target))
-    tasks = choose_tasks(schedule, compiler.machine)
+    stages: list[list[Step]] = [[] for _ in schedules]
+    tasks = [
+        (task, steps)
+        for schedule, steps in zip(schedules, stages, strict=True)
+        for task in choose_tasks(schedule, compiler.machine)
+    ]
     prepare: list[Step] = []
-    steps: list[Step] = []
-    for done, task in enumerate(tasks):
+    for done, (task, steps) in enumerate(tasks):
         request.progress("compiling", done, len(tasks))
         (prepare if task.runs_at_load else steps).append(compiler.step(task))
     request.progress("compiling", len(tasks), len(tasks))
-    return Code(tuple(compiler.binaries), tuple(prepare), tuple(steps), tuple(compiler.faults))
+    binaries, faults = tuple(compiler.binaries), tuple(compiler.faults)
+    return Code(binaries, tuple(prepare), tuple(map(tuple, stages)), faults)
 
 
 class _Compiler:

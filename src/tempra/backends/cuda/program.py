@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tempra.backends.cuda.compiler import Compiler
 from tempra.backends.cuda.forms import gpu_forms
-from tempra.backends.cuda.generation import Draft, Generator, kind_of
+from tempra.backends.cuda.generation import Draft, Generator, Point, kind_of, size_at
+from tempra.backends.cuda.tactic import Tactic
 from tempra.backends.cuda.targets import ARCHITECTURES
 from tempra.backends.cuda.tuning import Tuner, weights_ahead
 from tempra.backends.cuda.variants import Variant, variants_of
@@ -25,37 +26,56 @@ MOST_TRIES = 6  # tactics that may fail to compile before a kernel does
 _TOO_LARGE = "at these sizes it needs 64-bit indices; give the profile a maximum that covers them"
 
 
-def compile_schedule(schedule: Schedule, request: Request) -> Code:
+def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
     gpu = ARCHITECTURES[request.target.name]
     generator = Generator(gpu)
-    kernels = gpu_forms(schedule)
-    at_load = [kernel for kernel in kernels if kernel.runs_at_load]
-    at_run = [kernel for kernel in kernels if not kernel.runs_at_load]
+    at_load: list[_Plan] = []
+    stages: list[list[_Plan]] = []
     with Compiler(gpu, request.progress) as compiler:
-        rankings = [
-            Tuner(at_run, point, generator, compiler, request).rank() for point in request.optima
-        ]
-        plans = [
-            _Plan(kernel, None, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
-            for kernel in at_load
-        ]
-        for kernel, ahead, *ranked in zip(at_run, weights_ahead(at_run), *rankings, strict=True):
-            tuned = list(zip(request.optima, ranked, strict=True))
-            variants = variants_of(kernel, tuned, generator, request.optimization_level > 0)
-            plans.append(_Plan(kernel, ahead, variants, generator))
-        unsettled = plans
+        for schedule in schedules:
+            kernels = gpu_forms(schedule)
+            at_load += [
+                _Plan(kernel, None, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
+                for kernel in kernels
+                if kernel.runs_at_load
+            ]
+            at_run = [kernel for kernel in kernels if not kernel.runs_at_load]
+            stages.append(list(_tuned(at_run, schedule.guards, generator, compiler, request)))
+        unsettled = [*at_load, *(plan for stage in stages for plan in stage)]
         while unsettled:
             compiler.compile(draft for plan in unsettled for draft in plan.drafts)
             unsettled = [plan for plan in unsettled if plan.replace_failures(compiler)]
         numbers: dict[int, int] = {}
-        steps = [plan.step(compiler, numbers) for plan in plans]
+        prepare, *steps = (
+            tuple(plan.step(compiler, numbers) for plan in group) for group in (at_load, *stages)
+        )
     return Code(
         binaries=tuple(compiler.binaries[number] for number in numbers),
-        prepare=tuple(steps[: len(at_load)]),
-        steps=tuple(steps[len(at_load) :]),
+        prepare=prepare,
+        stages=tuple(steps),
         faults=tuple(generator.faults),
-        guards=tuple(_index_guards(plans)),
+        guards=tuple(guard for stage in stages for guard in _index_guards(stage)),
     )
+
+
+def _tuned(
+    kernels: Sequence[Kernel],
+    guards: Sequence[Guard],
+    generator: Generator,
+    compiler: Compiler,
+    request: Request,
+) -> Iterator[_Plan]:
+    def ranking(point: Point) -> list[Sequence[Tactic]]:
+        """Nothing is timed at sizes that the model refuses, where kernels could overrun."""
+        is_safe = all(size_at(guard.holds, point) for guard in guards)
+        asked = request if is_safe else replace(request, bench=None)
+        return Tuner(kernels, point, generator, compiler, asked).rank()
+
+    rankings = map(ranking, request.optima)
+    for kernel, ahead, *ranked in zip(kernels, weights_ahead(kernels), *rankings, strict=True):
+        tuned = list(zip(request.optima, ranked, strict=True))
+        variants = variants_of(kernel, tuned, generator, request.optimization_level > 0)
+        yield _Plan(kernel, ahead, variants, generator)
 
 
 class _Plan:

@@ -25,6 +25,7 @@ from tempra.plan.program import STATUS, TensorMap
 Parameter: TypeAlias = "Buffer | TensorMap | Dim"
 NARROW_LIMIT = 2**31 - 2**16  # of 32-bit indices, with room for a ragged tile
 _SAFE_AFTER_ROUGH = {"add", "sub", "mul", "min", "max", "neg", "select", "cast", *spelling.ROUGH}
+_IN_64_BITS = Call("max", 1, 1).dim  # a factor of 1 that sets a parameter apart from its twin
 
 
 class Writer:
@@ -207,6 +208,11 @@ class Writer:
         return self._known[dim, wide]
 
     def _atom(self, atom: Atom, wide: bool) -> str:
+        if _is_from_raw_data(atom):  # the host works it out, as it may lie anywhere in int64
+            if wide and not self.wide:
+                return self.parameter(atom.dim * _IN_64_BITS, "i64")
+            self.magnitudes[dims.maximum(atom.dim, -atom.dim)] = None
+            return self.parameter(atom.dim, "i64" if self.wide else "i32")
         if isinstance(atom, Call):
             if (atom, wide) not in self._known:
                 self._known[atom, wide] = self.let(self._call(atom, wide))
@@ -310,3 +316,10 @@ class Writer:
     @staticmethod
     def _mask(masks: Sequence[str]) -> str:
         return ", " + " & ".join(masks) if masks else ""
+
+
+def _is_from_raw_data(atom: Atom) -> bool:
+    """Whether it is a formula of symbols alone, of which some were read with no bounds."""
+    return all(isinstance(v, Symbol) for v in atom.variables) and any(
+        v.bounds[0] < 0 for v in atom.variables
+    )

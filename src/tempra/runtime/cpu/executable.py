@@ -14,6 +14,7 @@ from tempra.runtime.cpu.context import CpuContext
 from tempra.runtime.cpu.host import usable_cores
 from tempra.runtime.cpu.library import Library
 from tempra.runtime.cpu.memory import address_of, allocate
+from tempra.runtime.cpu.runner import CpuRunner
 from tempra.runtime.cpu.steps import LinkedSteps
 from tempra.runtime.cpu.team import Crew, Team
 from tempra.runtime.shapes import Sizes, aligned, fault_error
@@ -42,12 +43,14 @@ class CpuExecutable:
         constants |= _room_for(buffer for buffer in for_preparing if buffer not in constants)
         self._prepare(LinkedSteps(code.prepare, library, constants, [STATUS]))
 
-        ports = [port.buffer for port in (*program.inputs, *program.outputs)]
-        activations = [placement.buffer for placement in program.placements]
-        self._steps = LinkedSteps(code.steps, library, constants, [*ports, STATUS, *activations])
+        self._stages = []
+        for stage in program.stages:
+            ports, activations = ([x.buffer for x in xs] for xs in (stage.ports, stage.placements))
+            leading = [*ports, STATUS, *activations]
+            self._stages.append(LinkedSteps(stage.steps, library, constants, leading))
 
     def context(self, profiles: Sequence[int]) -> CpuContext:
-        return CpuContext(self.program, profiles, self._steps, self._crew())
+        return CpuContext(CpuRunner(self.program, self._stages, self._crew()), profiles)
 
     def _crew(self) -> Crew:
         return Crew(self._team, self.threads, self._budget)

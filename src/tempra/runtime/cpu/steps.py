@@ -53,7 +53,21 @@ class LinkedSteps:
     def job(self, crew: Crew, sizes: Sizes, cells: Array) -> Job:
         launches = sizes.launches(self._steps)
         steps = [(*self._calls[id(x)], sizes(x.blocks)) for x in launches]
-        return Job(crew, steps, cells, max((sizes(x.workspace) for x in launches), default=0))
+        workspace = max((sizes(x.workspace) for x in launches), default=0)
+        return Job(crew, np.array(steps, np.int64).reshape(-1, 3), cells, workspace)
+
+    def repeated_job(self, crew: Crew, sizes: Sizes, cells: Array, own: int, rounds: int) -> Job:
+        """The steps again and again. Each round has `own` leading cells, and shares the rest."""
+        launches, turns = sizes.launches(self._steps), np.arange(rounds)
+        table, kept = np.empty((rounds, len(launches), 3), np.int64), []
+        for number, launch in enumerate(launches):
+            first = self._picks[id(launch)]
+            picks = (first + own * np.where(first < own, turns[:, None], rounds - 1)).astype("i4")
+            kept.append(picks)
+            table[:, number] = self._calls[id(launch)][0], address_of(picks), sizes(launch.blocks)
+            table[:, number, 1] += turns * first.nbytes
+        workspace = max((sizes(x.workspace) for x in launches), default=0)
+        return Job(crew, table.reshape(-1, 3), cells, workspace, kept)
 
     def _pick(self, launch: Launch) -> Array:
         numbers = self._numbers

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -50,24 +49,23 @@ class Crew:
 
 
 class Job:
-    """Steps that are ready to run, each a function, the address of its picks, and its blocks."""
+    """Steps that are ready to run: rows of a function, the address of its picks, and its blocks."""
 
     def __init__(
-        self, crew: Crew, steps: Sequence[tuple[int, int, int]], cells: Array, workspace: int
+        self, crew: Crew, table: Array, cells: Array, workspace: int, picks: object = None
     ) -> None:
-        blocks = [count for *_, count in steps]
-        shared = sum(count for count in blocks if count > 1)
-        threads = min(crew.threads, max(blocks)) if shared >= _LEAST_BLOCKS else 1
-        table, each = np.array(steps, np.int64), aligned(workspace)
+        blocks, each = table[:, 2], aligned(workspace)
+        is_shared = blocks[blocks > 1].sum() >= _LEAST_BLOCKS
+        threads = min(crew.threads, blocks.max()) if is_shared else 1
         scratch = crew.workspace_for(each)
         words = np.array(
             [
-                *(threads, crew.budget, address_of(table), len(steps), address_of(cells)),
+                *(threads, crew.budget, address_of(table), len(table), address_of(cells)),
                 *(address_of(scratch), each, address_of(crew.counters)),
             ],
             np.int64,
         )
-        self._memory = words, table, cells, scratch, crew.counters
+        self._memory = words, table, cells, picks, scratch, crew.counters
         self._enter, self._address = crew.team.run, address_of(words)
 
     def run(self) -> None:

@@ -78,7 +78,8 @@ class GpuBench:
                 addresses |= {buffer: base + offset for buffer, offset in offsets.items()}
             launches = self._bound(steps, binaries, size, addresses)
             passes = -(-LEAST_LAUNCHES // len(launches))
-            replay = Replay(self._gpu, self._stream, launches * passes)
+            replay = Replay(self._gpu, self._stream, [(x, ()) for x in launches] * passes)
+            replay.record()
             repeats = int(ROUND_SECONDS / self._time(replay, 1)) + 1
             return statistics.median(self._time(replay, repeats) for _ in range(ROUNDS)) / passes
 

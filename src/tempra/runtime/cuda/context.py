@@ -1,22 +1,21 @@
-"""A context on a GPU: an arena, and one CUDA graph for each shape that it has run."""
+"""A context on a GPU: from the caller's tensors to a runner's addresses, and back."""
 
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cu
 
 from tempra.errors import InputError
-from tempra.graph.buffer import Buffer, Role
+from tempra.graph.buffer import Buffer
 from tempra.graph.dtypes import Array
-from tempra.plan.program import STATUS, Port, Program
+from tempra.plan.program import Port
 from tempra.runtime import feeds as checks
-from tempra.runtime.context import MOST_SHAPES, Context
+from tempra.runtime.context import Context
 from tempra.runtime.cuda.dlpack import (
     NO_ORDERING,
     DeviceTensor,
@@ -25,61 +24,32 @@ from tempra.runtime.cuda.dlpack import (
     glance,
     is_on_device,
 )
-from tempra.runtime.cuda.gpu import Gpu, call
-from tempra.runtime.cuda.kernels import BoundLaunch, Library
-from tempra.runtime.cuda.memory import Allocation, Status, copy
-from tempra.runtime.cuda.replay import Replay
-from tempra.runtime.shapes import Sizes, arrange, fault_error, resolve
+from tempra.runtime.cuda.memory import Allocation
+from tempra.runtime.cuda.runner import CudaRunner, Shared
+from tempra.runtime.runner import Held, Plan
+from tempra.runtime.script import Performer
+from tempra.runtime.shapes import Sizes, bind_inputs
 
 MOST_LAYOUTS = 4096
 VECTOR_BYTES = 16  # kernels are compiled for addresses that are multiples of this
 
 _Shapes = tuple[tuple[int, ...], ...]
-
-
-@dataclass(frozen=True)
-class Shared:
-    """What all the contexts of an engine have in common."""
-
-    gpu: Gpu
-    program: Program
-    library: Library
-    constants: dict[Buffer, int]
-    memory: Allocation
-
-
-@dataclass(frozen=True)
-class _Ready:
-    """Everything that depends on the inputs' shapes."""
-
-    sizes: Sizes
-    replay: Replay
-    output_shapes: _Shapes
-    port_bytes: list[int]
+_View = DeviceView | Array
 
 
 class CudaContext(Context):
     def __init__(self, shared: Shared, profiles: Sequence[int]) -> None:
-        self._shared, self._profiles = shared, profiles
-        self._gpu, self._program = shared.gpu, shared.program
+        self._gpu, self._program, self._profiles = shared.gpu, shared.program, profiles
         self._ports = (*self._program.inputs, *self._program.outputs)
         self._names = [port.buffer.name for port in self._ports]
         self._checked: dict[Hashable, _Shapes] = {}  # by the layouts of the tensors
         self._lock = threading.Lock()
-        self._ready: dict[_Shapes, _Ready] = {}
         self._staging: dict[Buffer, Allocation] = {}
         self._last_sizes = Sizes({})
         with self._gpu:
-            self._stream = self._last_stream = self._gpu.stream(self)
-            self._arena = Allocation(self._gpu, 0)
-            self._status = Status(self._gpu, len(self._program.code.faults))
-            used = {
-                b for step in self._program.code.steps for b in step.buffers if b.role is Role.STATE
-            }
-            self._state = {
-                b: Allocation(self._gpu, Sizes({}).bytes(b)).cleared(self._stream)
-                for b in used - {STATUS}
-            }
+            self._runner = CudaRunner(shared)
+        self._stream = self._runner.own_stream
+        self._performer = Performer(self._runner, profiles) if self._program.script else None
 
     def run(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
@@ -88,23 +58,27 @@ class CudaContext(Context):
         tensors = checks.in_order(self._program.inputs, feeds)
         checks.check_names("output", self._names[len(tensors) :], given)
         with self._lock, self._gpu:
+            self._runner.use(self._stream)
             views = [self._input(*pair) for pair in zip(self._program.inputs, tensors, strict=True)]
-            ready = self._for_shapes(tuple(x.shape for x in views))
+            if self._performer:
+                held = self._performed(self._performer, views)
+                shapes = tuple(x.shape for x in held)
+            else:
+                plan = self._plan(tuple(x.shape for x in views))
+                shapes = plan.output_shapes
             stays = any(isinstance(x, DeviceView) for x in views)
             new: Any = functools.partial(DeviceTensor, self._gpu) if stays else np.empty
             results = {}
-            for port, shape in zip(self._program.outputs, ready.output_shapes, strict=True):
+            for port, shape in zip(self._program.outputs, shapes, strict=True):
                 name = port.buffer.name
                 results[name] = given[name] if name in given else new(shape, port.buffer.dtype)
                 views.append(self._output(port, results[name], shape))
-            addresses = [x.address if isinstance(x, DeviceView) else x.ctypes.data for x in views]
-            staged = [
-                n
-                for n, x in enumerate(views)
-                if not isinstance(x, DeviceView) or x.address % VECTOR_BYTES
-            ]
-            self._start(ready, addresses, staged, self._stream)
-            self._finish()
+            if self._performer:
+                self._deliver(held, views)
+            else:
+                staged = [n for n, x in enumerate(views) if not _is_in_place(x)]
+                self._start(plan, [*map(_address, views)], staged)
+            self._runner.wait(self._last_sizes)
         return results
 
     def enqueue(
@@ -119,42 +93,43 @@ class CudaContext(Context):
         with self._lock, self._gpu:
             shapes = self._checked.get(layouts) if isinstance(stream, int) else None
             if shapes is None:
-                addresses, shapes = self._check(tensors, stream)
+                views = self._queued_inputs(tensors, stream)
+                if self._performer:
+                    self._runner.use(self._stream if stream is None else stream)
+                    held = self._performed(self._performer, views)
+                    views += self._queued_outputs(tensors, tuple(x.shape for x in held), stream)
+                    self._deliver(held, views)
+                    return
+                shapes = tuple(view.shape for view in views)
+                views += self._queued_outputs(tensors, self._plan(shapes).output_shapes, stream)
+                addresses = tuple(view.address for view in views)
                 if layouts and len(self._checked) < MOST_LAYOUTS:
                     self._checked[layouts] = shapes
+            self._runner.use(self._stream if stream is None else stream)
             staged = [n for n, x in enumerate(addresses) if x % VECTOR_BYTES]
-            self._start(
-                self._for_shapes(shapes),
-                addresses,
-                staged,
-                self._stream if stream is None else stream,
-            )
+            self._start(self._plan(shapes), addresses, staged)
 
     def synchronize(self) -> None:
         with self._lock, self._gpu:
-            self._finish()
+            self._runner.wait(self._last_sizes)
 
-    def _check(self, tensors: list[Any], stream: int | None) -> tuple[tuple[int, ...], _Shapes]:
-        """The addresses of the device tensors for a queued run, and the shapes of its inputs."""
+    def _queued_inputs(self, tensors: list[Any], stream: int | None) -> list[DeviceView]:
         if stream is not None and not isinstance(stream, int):
             raise InputError(
                 "stream must be a CUDA stream's handle",
                 hint="in PyTorch, that is stream.cuda_stream",
             )
-        ordering, count = self._stream if stream is None else NO_ORDERING, len(self._program.inputs)
-        inputs = [
-            self._device_input(*pair, ordering)
-            for pair in zip(self._ports[:count], tensors, strict=False)
-        ]
-        shapes = tuple(view.shape for view in inputs)
-        wanted = zip(
-            self._ports[count:],
-            tensors[count:],
-            self._for_shapes(shapes).output_shapes,
-            strict=True,
-        )
-        views = inputs + [self._device_output(*triple, ordering) for triple in wanted]
-        return tuple(view.address for view in views), shapes
+        pairs = zip(self._program.inputs, tensors, strict=False)
+        return [self._device_input(*pair, self._ordering(stream)) for pair in pairs]
+
+    def _queued_outputs(
+        self, tensors: list[Any], shapes: _Shapes, stream: int | None
+    ) -> list[DeviceView]:
+        wanted = zip(self._program.outputs, tensors[-len(shapes) :], shapes, strict=True)
+        return [self._device_output(*triple, self._ordering(stream)) for triple in wanted]
+
+    def _ordering(self, stream: int | None) -> int:
+        return self._stream if stream is None else NO_ORDERING
 
     def _input(self, port: Port, tensor: Any) -> DeviceView | Array:
         if not is_on_device(tensor):
@@ -182,64 +157,66 @@ class CudaContext(Context):
         checks.check_output(port, view.dtype, view.shape, shape)
         return view
 
-    def _for_shapes(self, shapes: _Shapes) -> _Ready:
-        # Moved to the end, so that the shape that was used longest ago is the one dropped.
-        self._ready[shapes] = ready = self._ready.pop(shapes, None) or self._record(shapes)
-        return ready
+    # Programs of one stage
 
-    def _record(self, shapes: Sequence[tuple[int, ...]]) -> _Ready:
-        program = self._program
-        sizes = resolve(program, self._profiles, shapes)
-        offsets, size = arrange(program.placements, sizes)
-        if size > self._arena.size:  # the graphs hold addresses in the old arena
-            self._ready.clear()
-            self._arena = Allocation(self._gpu, 0)  # frees the old one first
-            self._arena = Allocation(self._gpu, size)
-        if len(self._ready) >= MOST_SHAPES:
-            del self._ready[next(iter(self._ready))]
-        ports = [port.buffer for port in self._ports]
-        addresses = {
-            **self._shared.constants,
-            **dict.fromkeys(ports, 0),
-            **{buffer: memory.address for buffer, memory in self._state.items()},
-            **{buffer: self._arena.address + offset for buffer, offset in offsets.items()},
-            STATUS: self._status.address,
-        }
-        launches = [
-            BoundLaunch(x, self._shared.library, sizes, addresses.__getitem__)
-            for x in sizes.launches(program.code.steps)
-        ]
-        output_shapes = tuple(sizes.shape(port.shape) for port in program.outputs)
-        return _Ready(
-            sizes,
-            Replay(self._gpu, self._stream, launches, ports),
-            output_shapes,
-            [*map(sizes.bytes, ports)],
-        )
+    def _plan(self, shapes: _Shapes) -> Plan:
+        plans = self._runner.plans
+        if plan := plans.pop(shapes, None):  # put back last, so that it is the last to be dropped
+            plans[shapes] = plan
+            return plan
+        return self._runner.plan(shapes, 0, bind_inputs(self._program, self._profiles, shapes))
 
-    def _start(self, ready: _Ready, places: Sequence[int], staged: list[int], stream: int) -> None:
+    def _start(self, plan: Plan, places: Sequence[int], staged: list[int]) -> None:
         """Queue a run. The `staged` tensors, on the host or misaligned, go through a copy."""
-        if stream != self._last_stream:  # runs share the arena, and the other stream may be gone
-            self._gpu.synchronize()
-        self._last_stream, self._last_sizes = stream, ready.sizes
-        count, sizes = len(self._program.inputs), ready.port_bytes
+        self._last_sizes, count, sizes = plan.sizes, len(self._program.inputs), plan.port_bytes
         checks.check_apart(self._ports, places, sizes, count)
         addresses = list(places)
         for n in staged:
             addresses[n] = self._staged(self._ports[n].buffer, sizes[n])
             if n < count:
-                copy(addresses[n], places[n], sizes[n], stream)
-        ready.replay.start(stream, addresses)
+                self._runner.copy(addresses[n], places[n], sizes[n])
+        plan.start(addresses)
         for n in staged:
             if n >= count:
-                copy(places[n], addresses[n], sizes[n], stream)
+                self._runner.copy(places[n], addresses[n], sizes[n])
 
     def _staged(self, buffer: Buffer, size: int) -> int:
         if buffer not in self._staging or self._staging[buffer].size < size:
             self._staging[buffer] = Allocation(self._gpu, size)
         return self._staging[buffer].address
 
-    def _finish(self) -> None:
-        call(cu.cuStreamSynchronize, self._last_stream)
-        if failure := self._status.take():
-            raise fault_error(self._program, self._last_sizes, *failure)
+    # Programs with a script
+
+    def _performed(self, performer: Performer, inputs: Sequence[_View]) -> list[Held]:
+        def held(view: _View) -> Held:
+            if not isinstance(view, DeviceView):
+                return self._runner.upload(view)
+            if _is_in_place(view):
+                return Held(*view)
+            aligned = self._runner.empty(view.dtype, view.shape)
+            self._runner.copy(aligned.address, view.address, _bytes(view))
+            return aligned
+
+        results = performer.perform([*map(held, inputs)])
+        self._last_sizes = performer.sizes
+        return results
+
+    def _deliver(self, results: list[Held], views: Sequence[_View]) -> None:
+        """`views` are the inputs, and then the places for the results."""
+        places, sizes = [*map(_address, views)], [*map(_bytes, views)]
+        count = len(self._program.inputs)
+        checks.check_apart(self._ports, places, sizes, count)
+        for result, place, size in zip(results, places[count:], sizes[count:], strict=True):
+            self._runner.copy(place, result.address, size)
+
+
+def _address(view: _View) -> int:
+    return view.address if isinstance(view, DeviceView) else view.ctypes.data
+
+
+def _bytes(view: _View) -> int:
+    return math.prod(view.shape) * view.dtype.itemsize
+
+
+def _is_in_place(view: _View) -> bool:
+    return isinstance(view, DeviceView) and view.address % VECTOR_BYTES == 0

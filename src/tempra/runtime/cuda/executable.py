@@ -10,10 +10,11 @@ from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array
 from tempra.plan.program import STATUS, Program, Step, buffers_of
 from tempra.runtime.context import Context
-from tempra.runtime.cuda.context import CudaContext, Shared
+from tempra.runtime.cuda.context import CudaContext
 from tempra.runtime.cuda.gpu import call, open_gpu
 from tempra.runtime.cuda.kernels import BoundLaunch, Library
 from tempra.runtime.cuda.memory import Allocation, Status, copy
+from tempra.runtime.cuda.runner import Shared
 from tempra.runtime.shapes import Sizes, aligned, fault_error
 
 

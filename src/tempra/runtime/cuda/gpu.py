@@ -20,7 +20,13 @@ _USE_THE_CPU = 'use device="cpu", or build for another machine with a target suc
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """The first result of a driver function."""
-    status, *results = function(*arguments)
+    results = function(*arguments)
+    if results[0]:
+        check(function, results[0])
+    return results[1] if len(results) > 1 else None
+
+
+def check(function: Callable[..., Any], status: Any) -> None:
     if status != _SUCCESS:
         is_full = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         raise DeviceError(
@@ -29,7 +35,6 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
             if is_full
             else "",
         )
-    return results[0] if results else None
 
 
 class Gpu:

@@ -7,39 +7,61 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from tempra.graph.buffer import Buffer
-from tempra.runtime.cuda.gpu import Gpu, call
+from tempra.runtime.cuda.gpu import Gpu, call, check
 from tempra.runtime.cuda.kernels import BoundLaunch
+
+Moving = Sequence[tuple[int, int]]  # an address's number, and the launch's word that holds it
 
 
 class Replay:
+    """The first start launches kernel by kernel, since a decoder never sees a shape twice."""
+
     def __init__(
-        self, gpu: Gpu, stream: int, launches: Sequence[BoundLaunch], movable: Sequence[Buffer] = ()
+        self, gpu: Gpu, stream: int, launches: Sequence[tuple[BoundLaunch, Moving]]
     ) -> None:
-        """`stream` is used only to record the launches; nothing runs."""
-        numbers = {buffer: number for number, buffer in enumerate(movable)}
+        """`stream` is used only to record the launches."""
+        self._gpu, self._stream, self._launches = gpu, stream, launches
         self._addresses: Sequence[int] | None = None
-        self._patches: list[tuple[Any, Any, BoundLaunch, list[tuple[int, int]]]] = []
-        with gpu.capturing(stream) as captured:
-            for place, launch in enumerate(launches):
-                launch.start(stream, overlaps=place > 0)
-                if slots := [(numbers[b], word) for b, word in launch.slots if b in numbers]:
-                    (last,) = cu.cuStreamGetCaptureInfo(stream)[4]
-                    self._patches.append(
-                        (cu.CUgraphNode(int(last)), launch.node_parameters(), launch, slots)
-                    )
+        self._patches: list[tuple[Any, Any, Any, Moving]] = []
+        self._graph: Any = None
+        self._is_new = True
+
+    def record(self) -> None:
+        self._patches = []
+        with self._gpu.capturing(self._stream) as captured:
+            for place, (launch, moving) in enumerate(self._launches):
+                launch.start(self._stream, overlaps=place > 0)
+                if moving:
+                    (last,) = cu.cuStreamGetCaptureInfo(self._stream)[4]
+                    node = cu.CUgraphNode(int(last))
+                    self._patches.append((node, launch.node_parameters(), launch.words, moving))
         (graph,) = captured
-        gpu.own(self, cu.cuGraphDestroy, graph)  # its nodes name the places to patch
-        self._graph = gpu.own(self, cu.cuGraphExecDestroy, call(cu.cuGraphInstantiate, graph, 0))
+        self._gpu.own(self, cu.cuGraphDestroy, graph)  # its nodes name the places to patch
+        executable = call(cu.cuGraphInstantiate, graph, 0)
+        self._graph = self._gpu.own(self, cu.cuGraphExecDestroy, executable)
 
     def start(self, stream: int, addresses: Sequence[int] = ()) -> None:
-        """Queue the graph, with the movable buffers at these addresses."""
+        """Queue the launches, with the movable buffers at these addresses."""
+        if self._graph is None:
+            if self._is_new:
+                self._start_each(stream, addresses)
+                return
+            self.record()
+        graph, patch = self._graph, cu.cuGraphExecKernelNodeSetParams
         if addresses != self._addresses:
             self._addresses = None  # in case that patching is interrupted
-            for node, parameters, launch, slots in self._patches:
-                words = launch.words
-                for number, word in slots:
+            for node, parameters, words, moving in self._patches:
+                for number, word in moving:
                     words[word] = addresses[number]
-                call(cu.cuGraphExecKernelNodeSetParams, self._graph, node, parameters)
+                if status := patch(graph, node, parameters)[0]:
+                    check(patch, status)
             self._addresses = addresses
-        call(cu.cuGraphLaunch, self._graph, stream)
+        if status := cu.cuGraphLaunch(graph, stream)[0]:
+            check(cu.cuGraphLaunch, status)
+
+    def _start_each(self, stream: int, addresses: Sequence[int]) -> None:
+        for place, (launch, moving) in enumerate(self._launches):
+            for number, word in moving:
+                launch.words[word] = addresses[number]
+            launch.start(stream, overlaps=place > 0)
+        self._is_new, self._addresses = False, addresses

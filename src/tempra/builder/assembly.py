@@ -1,0 +1,52 @@
+"""Put a model's compiled stages together as a program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tempra.graph.buffer import Role
+from tempra.graph.control import symbols_in
+from tempra.graph.dtypes import Array
+from tempra.graph.graph import Graph
+from tempra.graph.value import Value
+from tempra.lowering.fusion import interface_buffer
+from tempra.lowering.memory import place_activations
+from tempra.passes.staging import Staged
+from tempra.plan.program import Code, Port, Profile, Program, Stage, Step, Target
+
+
+def assemble(
+    model: Staged,
+    literals: Mapping[str, Array],
+    code: Code,
+    profiles: Sequence[Profile],
+    target: Target,
+) -> Program:
+    whole = model.whole
+
+    def stage(graph: Graph, steps: tuple[Step, ...]) -> Stage:
+        inputs, outputs = _ports(Role.INPUT, graph.inputs), _ports(Role.OUTPUT, graph.outputs)
+        symbols = symbols_in(inputs, outputs, steps if model.script else ())
+        limits = (guard for guard in code.guards if symbols_in(guard) <= symbols)
+        guards = (*(() if model.script else graph.guards), *limits)  # a script checks its own
+        names = tuple(sorted(symbol.name for symbol in symbols))
+        return Stage(inputs, outputs, names, guards, steps, place_activations(steps))
+
+    return Program(
+        target=target,
+        inputs=_ports(Role.INPUT, whole.inputs),
+        outputs=_ports(Role.OUTPUT, whole.outputs),
+        profiles=tuple(
+            {name: span for name, span in profile.items() if name in whole.symbols}
+            for profile in profiles
+        ),
+        literals=literals,
+        code=code,
+        stages=tuple(map(stage, model.stages, code.stages)),
+        script=model.script,
+        pinned=tuple(sorted(whole.pinned)),
+    )
+
+
+def _ports(role: Role, values: Mapping[str, Value]) -> tuple[Port, ...]:
+    return tuple(Port(interface_buffer(role, name, x), x.shape) for name, x in values.items())

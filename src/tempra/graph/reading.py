@@ -1,0 +1,103 @@
+"""The elements of small tensors as dimensions, read at run time only where they must be.
+
+Joining and arithmetic stay symbolic, so a shape made of two constants and one computed number
+keeps its constants.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tempra.errors import ModelError
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.control import Read
+from tempra.graph.dims import Shape, Symbol
+from tempra.graph.dtypes import BOOL, I64
+from tempra.graph.folding import MOST_ELEMENTS, constant_of, fold
+
+if TYPE_CHECKING:
+    from tempra.graph.graph import Graph
+    from tempra.graph.value import Value
+
+_MOST_FOLLOWED = 16  # elements of an operand that is worth following back
+_MOST_DEPTH = 24
+
+
+def read_sizes(value: Value, low: float, high: float, typical: int | None) -> Shape:
+    if value.dtype.kind not in "biu":
+        raise ModelError(f"{value.name!r} must hold integers, not {value.dtype}")
+    if not value.type.is_static or dims.typical(value.size) > MOST_ELEMENTS:
+        raise ModelError(
+            f"{value.name!r} decides sizes, so it needs a small fixed shape, not {value.type}",
+            hint="export the model with that tensor's shape declared",
+        )
+    sizes = _elements(value, _MOST_DEPTH, (low, high, typical))
+    if low == -math.inf:
+        return sizes
+    for size in sizes:
+        message = f"no element of {{}} may be below {low}"
+        value.graph.require(dims.is_at_most(int(low), size), message, sizes)
+    return tuple(dims.maximum(size, int(low)) for size in sizes)
+
+
+def read_as(value: Value, symbols: tuple[Symbol, ...]) -> Shape:
+    graph = value.graph
+    graph.scope.actions.append(Read(", ".join(graph.nodes), (value,), (), symbols))
+    graph.raw.update(x for x in symbols if x.low < 0 or value in graph.inputs.values())
+    graph.scope.read[value] = tuple(symbol.dim for symbol in symbols)
+    return graph.scope.read[value]
+
+
+_Span = tuple[float, float, int | None]
+_ANY: _Span = (-math.inf, math.inf, None)
+
+
+def _elements(value: Value, depth: int, span: _Span) -> Shape:
+    graph = value.graph
+    if isinstance(value.op, p.Constant) or value.is_constant:
+        return tuple(int(x) if isinstance(x, bool) else x for x in _listed(graph.contents(value)))
+    if value in graph.scope.read:
+        return graph.scope.read[value]
+    if depth and _is_followed(value):
+        inner = span if isinstance(value.op, p.Reshape) else _ANY
+        operands = [_as_constant(x, _elements(x, depth - 1, inner)) for x in value.inputs]
+        if folded := fold(value.op, operands, value.type):
+            graph.scope.read[value] = _elements(graph.apply(folded), 0, span)
+            return graph.scope.read[value]
+    low, high, typical = (0, 1, 1) if value.dtype == BOOL else span
+    low = max(low, 0) if value.dtype.kind == "u" else low
+    names = (element_name(value.name or "size", n) for n in range(dims.typical(value.size)))
+    return read_as(value, tuple(graph.symbol(name, low, high, typical) for name in names))
+
+
+def is_raw(dim: dims.Dim, graph: Graph) -> bool:
+    """Whether a dimension depends on a tensor's values as they came, and not just on sizes."""
+    return not graph.raw.isdisjoint(dims.variables(dim))
+
+
+def element_name(tensor: str, number: int) -> str:
+    return f"{tensor}({number})"
+
+
+def _is_followed(value: Value) -> bool:
+    """Narrower integers may wrap around, which dimensions do not."""
+    moves = isinstance(value.op, (*p.VIEWS, p.Concat, p.Gather))
+    computes = isinstance(value.op, (p.Map, p.Cast)) and value.dtype in (I64, BOOL)
+    return (moves or computes) and all(
+        x.dtype.kind in "bi" and x.type.is_static and dims.typical(x.size) <= _MOST_FOLLOWED
+        for x in value.inputs
+    )
+
+
+def _as_constant(value: Value, elements: Shape) -> p.Constant:
+    shape = [dims.typical(dim) for dim in value.shape]
+    return constant_of(np.array(elements, object).reshape(shape), value.type)
+
+
+def _listed(array: np.ndarray) -> list[dims.Dim]:
+    elements: list[dims.Dim] = array.ravel().tolist()
+    return elements

@@ -1,0 +1,196 @@
+"""Cut a model with control flow or data-dependent sizes into straight-line graphs.
+
+A stage computes what the next action needs, and as little else as it can, so that the rest may
+still fuse with its users. Views and constants are never handed on: each stage makes its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tempra.graph import control as c
+from tempra.graph import primitives as p
+from tempra.graph.control import Action, Block, symbols_in
+from tempra.graph.dims import Symbol
+from tempra.graph.graph import Graph, ancestors
+from tempra.graph.types import Guard
+from tempra.graph.value import Value
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A model. With no script, its one stage is the whole of it."""
+
+    whole: Graph
+    stages: list[Graph]
+    script: Block[int] | None
+
+
+def cut_into_stages(graph: Graph, ranged: Iterable[Symbol] = ()) -> Staged:
+    """The `ranged` symbols are read even if nothing uses them, since a profile limits them."""
+    whole = graph.scope.block(graph.inputs.values(), graph.outputs.values())
+    if all(isinstance(action, c.Require) for action in _needed(whole, ranged)):
+        return Staged(graph, [graph], None)
+    stages: list[Graph] = []
+    given = symbols_in(*(x.type for x in graph.inputs.values()))
+    cutter = _Cutter(graph, stages, itertools.count(), depth=0, slots={}, known=given, checked=[])
+    return Staged(graph, stages, cutter.block(whole, ranged))
+
+
+@dataclass
+class _Cutter:
+    whole: Graph
+    stages: list[Graph]
+    numbers: Iterator[int]
+    depth: int
+    slots: dict[Value, int]  # what has been computed
+    known: set[Symbol]
+    checked: list[Guard]
+
+    def block(self, block: Block[Value], wanted_after: Iterable[Symbol] = ()) -> Block[int]:
+        needed = _needed(block, wanted_after)
+        guards = [g for action in needed if isinstance(action, c.Require) for g in action.guards]
+        actions = [action for action in needed if not isinstance(action, c.Require)]
+        operands = [*map(self._operands, actions), list(block.results)]
+        parameters, done = self._new_slots(block.parameters), list[Action[int]]()
+        for number, action in enumerate([*actions, None]):
+            done += self._requirements(guards)
+            if wanted := [x for x in operands[number] if x not in self.slots]:
+                reads = (a.inputs[0] for a in actions[number:] if isinstance(a, c.Read))
+                later = [x for group in operands[number + 1 :] for x in group]
+                done.append(self._run([*wanted, *filter(self._is_ready, reads)], later))
+            if action is not None:
+                done.append(self._action(action))
+        return Block(parameters, tuple(done), self._slots_of(block.results))
+
+    def _requirements(self, waiting: list[Guard]) -> list[Action[int]]:
+        """Each guard is checked as soon as its symbols are known."""
+        ready = [guard for guard in waiting if symbols_in(guard) <= self.known]
+        waiting[:] = [guard for guard in waiting if guard not in ready]
+        self.checked += ready
+        return [c.Require("", (), (), tuple(ready))] if ready else []
+
+    def _action(self, action: Action[Value]) -> Action[int]:
+        inputs = self._slots_of(action.inputs)
+        changes: dict[str, object] = {}
+        match action:
+            case c.Bind(symbols=symbols):
+                self.known |= symbols_in(symbols)
+            case c.If(then=then, otherwise=otherwise):
+                changes = {"then": self._inner(then), "otherwise": self._inner(otherwise)}
+            case c.Loop(body=body, again=again):
+                changes = {"body": self._inner(body, symbols_in(again))}
+            case c.Repeat(body=Block() as body):
+                shared = self._stored_behind(body.results)
+                inputs += self._slots_of(shared)
+                changes = {"body": self._stage([*body.parameters, *shared], body.results)}
+        outputs = self._new_slots(action.outputs)
+        return replace(action, inputs=inputs, outputs=outputs, **changes)  # type: ignore[arg-type, return-value]
+
+    def _inner(self, block: Block[Value], wanted_after: Iterable[Symbol] = ()) -> Block[int]:
+        own = {"slots": dict(self.slots), "known": set(self.known), "checked": list(self.checked)}
+        return replace(self, depth=self.depth + 1, **own).block(block, wanted_after)  # type: ignore[arg-type]
+
+    def _operands(self, action: Action[Value]) -> list[Value]:
+        """Its inputs, and what its blocks take from around them."""
+        inner = [x for block in action.blocks for x in _tensors(block)]
+        captured = _frontier(inner, lambda x: x.depth <= self.depth and not _is_free(x))
+        return [*action.inputs, *captured]
+
+    def _run(self, wanted: Sequence[Value], later: Sequence[Value]) -> c.Run[int]:
+        computed = {x for x in self._unstored(wanted) if not _is_free(x)}
+        kept = _frontier(later, lambda x: x in computed or x in self.slots)
+        outputs = [x for x in dict.fromkeys([*wanted, *kept]) if x not in self.slots]
+        inputs = self._stored_behind(outputs)
+        stage = self._stage(inputs, outputs)
+        return c.Run("", self._slots_of(inputs), self._new_slots(outputs), stage)
+
+    def _stage(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
+        stage = Graph(self.whole.weights)
+        stage.pinned, stage.scope.guards = self.whole.pinned, {g.holds: g for g in self.checked}
+        copies: dict[Value, Value] = {}
+        for value, name in zip(inputs, _port_names(inputs), strict=True):
+            copies[value] = stage.inputs[name] = stage.apply(p.Input(value.type, name))
+        for value in ancestors(outputs, stop=copies.__contains__):
+            copies[value] = Value(stage, value.op, [copies[x] for x in value.inputs], value.type)
+            copies[value].nodes = value.nodes
+        for value, copy in copies.items():
+            copy.name = value.name
+        for value, name in zip(outputs, _port_names(outputs), strict=True):
+            stage.set_output(name, copies[value])
+        self.stages.append(stage)
+        return len(self.stages) - 1
+
+    def _is_ready(self, value: Value) -> bool:
+        return all(
+            not isinstance(x.op, p.Input) and symbols_in(x.op, x.type) <= self.known
+            for x in self._unstored([value])
+        )
+
+    def _unstored(self, values: Iterable[Value]) -> list[Value]:
+        return ancestors(values, stop=self.slots.__contains__)
+
+    def _stored_behind(self, values: Sequence[Value]) -> list[Value]:
+        return _frontier(values, self.slots.__contains__)
+
+    def _slots_of(self, values: Iterable[Value]) -> tuple[int, ...]:
+        return tuple(self.slots[value] for value in values)
+
+    def _new_slots(self, values: Sequence[Value]) -> tuple[int, ...]:
+        self.slots |= zip(values, self.numbers, strict=False)
+        return self._slots_of(values)
+
+
+def _needed(block: Block[Value], wanted_after: Iterable[Symbol]) -> list[Action[Value]]:
+    """The actions that the results or the guards depend on."""
+    values: set[Value] = set()
+    symbols = set(wanted_after)
+
+    def use(tensors: Iterable[Value]) -> None:
+        for value in ancestors(tensors, stop=values.__contains__):
+            values.add(value)
+            symbols.update(symbols_in(value.op, value.type))
+
+    if all(isinstance(action, c.Require) for action in block.actions):
+        return list(block.actions)
+    use(block.results)
+    kept = []
+    for action in reversed(block.actions):
+        gives = action.symbols if isinstance(action, c.Bind) else ()
+        if isinstance(action, c.Require) or values & {*action.outputs} or symbols & {*gives}:
+            kept.append(action)
+            use([*action.inputs, *(x for inner in action.blocks for x in _tensors(inner))])
+            symbols |= symbols_in(action)
+    return kept[::-1]
+
+
+def _tensors(block: Block[Value]) -> Iterator[Value]:
+    """All that a block and those within it ask to have computed."""
+    yield from block.results
+    for action in block.actions:
+        yield from action.inputs
+        for inner in action.blocks:
+            yield from _tensors(inner)
+
+
+def _frontier(roots: Sequence[Value], stop: Callable[[Value], bool]) -> list[Value]:
+    """The values at which a walk back from the roots stops."""
+    behind = (x for value in ancestors(roots, stop) for x in value.inputs)
+    return [x for x in dict.fromkeys([*roots, *behind]) if stop(x)]
+
+
+def _is_free(value: Value) -> bool:
+    return value.is_constant or isinstance(value.op, (p.Constant, p.Iota, *p.VIEWS))
+
+
+def _port_names(values: Sequence[Value]) -> list[str]:
+    """The model's own names, where there are any and they differ."""
+    names: dict[str, None] = {}
+    for value in values:
+        name = value.name or "#"
+        while name in names:
+            name = f"{name}#{len(names)}"
+        names[name] = None
+    return list(names)

@@ -1,0 +1,85 @@
+"""Stages as jobs for the thread team, over tensors in host memory."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tempra.graph.buffer import Buffer
+from tempra.graph.dtypes import Array, DType
+from tempra.plan.program import Program
+from tempra.runtime.cpu.memory import address_of, allocate, allocate_roomy, out_of_memory
+from tempra.runtime.cpu.steps import LinkedSteps
+from tempra.runtime.cpu.team import Crew
+from tempra.runtime.runner import Held, Rows, Runner, Start
+from tempra.runtime.shapes import Sizes, fault_error
+
+
+class HostRunner(Runner):
+    """A runner whose memory is the host's, and whose work is done by the time that it is queued."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._arena = allocate(0, "the activations")
+
+    def _new_arena(self, size: int) -> int:
+        self._arena = allocate_roomy(size, "the activations")
+        return self._arena.size
+
+    def wait(self, sizes: Sizes) -> None:
+        pass
+
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> Held:
+        return self.upload(new_array(dtype, shape, "a tensor"))
+
+    def upload(self, array: Array) -> Held:
+        return Held(address_of(array), array.dtype, array.shape, array, array)
+
+    def download(self, tensor: Held, sizes: Sizes) -> Array:
+        assert tensor.host is not None
+        return tensor.host
+
+    def copy_rows(self, target: Rows, source: Rows, count: int, size: int) -> None:
+        def rows(address: int, step: int) -> Array:
+            memory = (ctypes.c_uint8 * ((count - 1) * step + size)).from_address(address)
+            return np.ndarray((count, size), np.uint8, memoryview(memory), 0, (step, 1))
+
+        if count and size:
+            rows(*target)[...] = rows(*source)
+
+
+class CpuRunner(HostRunner):
+    def __init__(self, program: Program, stages: Sequence[LinkedSteps], crew: Crew) -> None:
+        super().__init__(program)
+        self._stages, self._crew = stages, crew
+        self._status = np.zeros(2, np.int64)
+
+    def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
+        steps, ports = self._stages[stage], len(self.program.stages[stage].ports)
+        cells, arena, status = steps.cells(sizes), address_of(self._arena), self._status.data
+        own = [address_of(self._status), *(arena + offset for offset in offsets.values())]
+        cells[ports:][: len(own)] = own
+        if rounds == 1:
+            job = steps.job(self._crew, sizes, cells)
+        else:
+            cells = np.concatenate([np.zeros((rounds - 1) * ports, np.int64), cells])
+            job = steps.repeated_job(self._crew, sizes, cells, ports, rounds)
+        places, program = cells[: rounds * ports], self.program
+
+        def start(addresses: Sequence[int]) -> None:
+            places[:], status[0] = addresses, 0
+            job.run()
+            if status[0]:
+                raise fault_error(program, sizes, *status)
+
+        return start
+
+
+def new_array(dtype: DType, shape: tuple[int, ...], purpose: str) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise out_of_memory(math.prod(shape) * dtype.itemsize, purpose) from error

@@ -1,0 +1,133 @@
+"""Stages as CUDA graphs, over tensors in a GPU's memory. The GPU must be current in all calls."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from tempra.graph.buffer import Buffer, Role
+from tempra.graph.dtypes import Array, DType
+from tempra.plan.program import ALIGNMENT, STATUS, Program, buffers_of
+from tempra.runtime.cuda.gpu import Gpu, call
+from tempra.runtime.cuda.kernels import BoundLaunch, Library
+from tempra.runtime.cuda.memory import Allocation, Status, copy
+from tempra.runtime.cuda.replay import Replay
+from tempra.runtime.runner import Held, Rows, Runner, Start
+from tempra.runtime.shapes import Sizes, fault_error
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the contexts of an engine have in common."""
+
+    gpu: Gpu
+    program: Program
+    library: Library
+    constants: dict[Buffer, int]
+    memory: Allocation
+
+
+@dataclass
+class _Queue:
+    """The stream in use. Plans refer to this, so that they do not keep their runner alive."""
+
+    stream: int
+
+
+class _Loan:
+    """Memory that goes back to its pool at once: whatever takes it next is queued later."""
+
+    def __init__(self, memory: Allocation, pool: list[Allocation]) -> None:
+        self.memory, self._pool = memory, pool
+
+    def __del__(self) -> None:
+        self._pool.append(self.memory)
+
+
+class CudaRunner(Runner):
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared.program)
+        self._shared, self._gpu = shared, shared.gpu
+        self.own_stream = self._gpu.stream(self)
+        self._queue = _Queue(self.own_stream)
+        self._arena = Allocation(self._gpu, 0)
+        self._status = Status(self._gpu, len(self.program.code.faults))
+        self._state = {
+            buffer: Allocation(self._gpu, Sizes({}).bytes(buffer)).cleared(self.own_stream)
+            for buffer in buffers_of(self.program.code.steps)
+            if buffer.role is Role.STATE and buffer != STATUS
+        }
+        self._pools: defaultdict[int, list[Allocation]] = defaultdict(list)
+
+    def use(self, stream: int) -> None:
+        """Queue what follows on this stream."""
+        if stream != self._queue.stream:  # runs share the arena, and the other stream may be gone
+            self._gpu.synchronize()
+            self._queue.stream = stream
+
+    def wait(self, sizes: Sizes) -> None:
+        call(cu.cuStreamSynchronize, self._queue.stream)
+        if failure := self._status.take():
+            raise fault_error(self.program, sizes, *failure)
+
+    def _new_arena(self, size: int) -> int:
+        self._arena = Allocation(self._gpu, 0)  # frees the old one first
+        self._arena = Allocation(self._gpu, size)
+        return size
+
+    def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
+        steps = self.program.stages[stage]
+        ports = {port.buffer: number for number, port in enumerate(steps.ports)}
+        addresses = {
+            **self._shared.constants,
+            **dict.fromkeys(ports, 0),
+            **{buffer: memory.address for buffer, memory in self._state.items()},
+            **{buffer: self._arena.address + offset for buffer, offset in offsets.items()},
+            STATUS: self._status.address,
+        }
+        chosen, launches = sizes.launches(steps.steps), []
+        for first in range(0, rounds * len(ports), len(ports)):
+            for launch in chosen:
+                bound = BoundLaunch(launch, self._shared.library, sizes, addresses.__getitem__)
+                moving = [(first + ports[b], word) for b, word in bound.slots if b in ports]
+                launches.append((bound, moving))
+        replay, queue = Replay(self._gpu, self.own_stream, launches), self._queue
+        return lambda places: replay.start(queue.stream, places)
+
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> Held:
+        size = max(math.prod(shape) * dtype.itemsize, ALIGNMENT)
+        size += -size % (1 << size.bit_length() - 2)  # two pools for each doubling
+        pool = self._pools[size]
+        loan = _Loan(pool.pop() if pool else Allocation(self._gpu, size), pool)
+        return Held(loan.memory.address, dtype, shape, loan)
+
+    def upload(self, array: Array) -> Held:
+        tensor = self.empty(array.dtype, array.shape)
+        self.copy(tensor.address, array.ctypes.data, array.nbytes)
+        tensor.host = array
+        return tensor
+
+    def download(self, tensor: Held, sizes: Sizes) -> Array:
+        if tensor.host is None:
+            array = np.empty(tensor.shape, tensor.dtype)
+            self.copy(array.ctypes.data, tensor.address, array.nbytes)
+            self.wait(sizes)
+            tensor.host = array
+        return tensor.host
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        copy(target, source, size, self._queue.stream)
+
+    def copy_rows(self, target: Rows, source: Rows, count: int, size: int) -> None:
+        if count == 1 or not count * size:
+            self.copy(target[0], source[0], count * size)
+            return
+        plan = cu.CUDA_MEMCPY2D()
+        plan.srcMemoryType = plan.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        (plan.dstDevice, plan.dstPitch), (plan.srcDevice, plan.srcPitch) = target, source
+        plan.Height, plan.WidthInBytes = count, size
+        call(cu.cuMemcpy2DAsync, plan, self._queue.stream)

@@ -1,0 +1,95 @@
+"""One caller's means to run a program's stages: an arena, and launches kept ready by size."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tempra.graph.buffer import Buffer
+from tempra.graph.dtypes import Array, DType
+from tempra.plan.program import Program
+from tempra.runtime.shapes import Sizes, arrange, check_stage
+
+MOST_SHAPES = 64  # that one context keeps launches ready for, for each stage
+
+# Queues a stage's kernels. It takes the address of each input and output, round after round.
+Start: TypeAlias = Callable[[Sequence[int]], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything about a stage that follows from its sizes."""
+
+    sizes: Sizes
+    output_shapes: tuple[tuple[int, ...], ...]
+    port_bytes: list[int]
+    start: Start
+
+
+@dataclass(slots=True)
+class Held:
+    """A row-major tensor that a script holds. It stays at its address while `owner` lives."""
+
+    address: int
+    dtype: DType
+    shape: tuple[int, ...]
+    owner: object
+    host: Array | None = None  # the same elements, if the host has them
+
+
+class Runner(ABC):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.plans: dict[Hashable, Plan] = {}
+        self._arena_size = 0
+
+    def plan(self, key: Hashable, stage: int, sizes: Sizes, rounds: int = 1) -> Plan:
+        """Make a plan, and keep it in `plans`, from which the oldest is dropped."""
+        steps = self.program.stages[stage]
+        check_stage(self.program, steps, sizes)
+        offsets, size = arrange(steps.placements, sizes)
+        if size > self._arena_size:  # plans hold addresses in the old arena
+            self.plans.clear()
+            self._arena_size = 0
+            self._arena_size = self._new_arena(size)
+        if len(self.plans) >= MOST_SHAPES * len(self.program.stages):
+            del self.plans[next(iter(self.plans))]
+        self.plans[key] = Plan(
+            sizes,
+            tuple(sizes.shape(port.shape) for port in steps.outputs),
+            [sizes.bytes(port.buffer) for port in steps.ports],
+            self._bound(stage, sizes, offsets, rounds),
+        )
+        return self.plans[key]
+
+    @abstractmethod
+    def _new_arena(self, size: int) -> int:
+        """Replace the arena with one of at least that size, and give its size."""
+
+    @abstractmethod
+    def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
+        """`offsets` are those of the activations in the arena."""
+
+    @abstractmethod
+    def wait(self, sizes: Sizes) -> None:
+        """Wait for what is queued, and raise the error of any check that failed in it."""
+
+    # The tensors between stages
+
+    @abstractmethod
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> Held: ...
+
+    @abstractmethod
+    def upload(self, array: Array) -> Held: ...
+
+    @abstractmethod
+    def download(self, tensor: Held, sizes: Sizes) -> Array: ...
+
+    @abstractmethod
+    def copy_rows(self, target: Rows, source: Rows, count: int, size: int) -> None:
+        """Queue a copy of `count` rows of `size` bytes."""
+
+
+Rows: TypeAlias = tuple[int, int]  # the first row's address, and the bytes from one to the next
