@@ -9,9 +9,15 @@ from typing import Protocol
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Symbol
 from tempra.graph.dtypes import Array
+from tempra.graph.graph import Graph
 from tempra.plan.program import Launch, Placement, Step, Target
 
 Progress = Callable[[str, int, int], None]  # the phase, and how many of how many items are done
+Dump = Callable[[str, Graph | str], None]  # a name, and the graph after a pass or generated code
+
+
+def no_dump(name: str, contents: Graph | str) -> None:
+    pass
 
 
 class Bench(Protocol):
@@ -42,3 +48,4 @@ class Request:
     timings: MutableMapping[str, float]  # the timing cache: seconds, under the back end's own keys
     progress: Progress
     bench: Bench | None = None  # if this machine has a GPU that runs the target
+    dump: Dump = no_dump

@@ -6,31 +6,33 @@ from collections.abc import Mapping, Sequence
 
 from tempra.graph.buffer import Role
 from tempra.graph.control import symbols_in
-from tempra.graph.dtypes import Array
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.lowering.fusion import interface_buffer
 from tempra.lowering.memory import place_activations
+from tempra.lowering.schedule import Schedule
 from tempra.passes.staging import Staged
-from tempra.plan.program import Code, Port, Profile, Program, Stage, Step, Target
+from tempra.plan.program import Code, Port, Profile, Program, Stage, Step, Target, buffers_of
 
 
 def assemble(
     model: Staged,
-    literals: Mapping[str, Array],
+    schedules: Sequence[Schedule],
     code: Code,
     profiles: Sequence[Profile],
     target: Target,
 ) -> Program:
     whole = model.whole
 
-    def stage(graph: Graph, steps: tuple[Step, ...]) -> Stage:
+    def stage(graph: Graph, schedule: Schedule, steps: tuple[Step, ...]) -> Stage:
         inputs, outputs = _ports(Role.INPUT, graph.inputs), _ports(Role.OUTPUT, graph.outputs)
         symbols = symbols_in(inputs, outputs, steps if model.script else ())
         limits = (guard for guard in code.guards if symbols_in(guard) <= symbols)
         guards = (*(() if model.script else graph.guards), *limits)  # a script checks its own
         names = tuple(sorted(symbol.name for symbol in symbols))
-        return Stage(inputs, outputs, names, guards, steps, place_activations(steps))
+        used = set(buffers_of(steps))
+        views = tuple(view for view in schedule.views if view.buffer in used)
+        return Stage(inputs, outputs, names, guards, steps, place_activations(steps), views)
 
     return Program(
         target=target,
@@ -40,9 +42,9 @@ def assemble(
             {name: span for name, span in profile.items() if name in whole.symbols}
             for profile in profiles
         ),
-        literals=literals,
+        literals=schedules[0].literals if schedules else {},
         code=code,
-        stages=tuple(map(stage, model.stages, code.stages)),
+        stages=tuple(map(stage, model.stages, schedules, code.stages)),
         script=model.script,
         pinned=tuple(sorted(whole.pinned)),
     )

@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from tempra.backends.request import Bench, Progress, Request
+from tempra.backends.request import Bench, Dump, Progress, Request, no_dump
 from tempra.builder.assembly import assemble
 from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.graph.dtypes import F16, Array
@@ -30,6 +30,12 @@ from tempra.plan.settings import Settings
 
 log = logging.getLogger("tempra")
 
+PASSES = {
+    "simplify": [*SIMPLIFY],
+    "attention": [fuse_attention, *SIMPLIFY],
+    "merge": [merge_projections],
+}
+
 
 def durable_half(
     source: Source,
@@ -49,6 +55,7 @@ def compile_program(
     progress: Progress | None,
     *,
     narrows: bool = True,
+    dump: Dump = no_dump,
 ) -> tuple[Durable, Program]:
     """A program for a target, and the durable half with the weights as that program reads them.
 
@@ -57,7 +64,7 @@ def compile_program(
     """
     progress = progress or (lambda phase, done, total: None)
     progress("importing", 0, 1)
-    model = optimized_model(durable)
+    model = optimized_model(durable, dump)
     progress("importing", 1, 1)
     weights, schedules = schedules_for(model, durable.settings.precision, target, narrows)
     symbols = model.whole.symbols.items()
@@ -66,21 +73,24 @@ def compile_program(
         for profile in durable.settings.profiles
     ]
     bench = _gpu_bench(ordinal) if target.device == "cuda" and ordinal is not None else None
-    request = Request(target, optima, durable.settings.optimization_level, timings, progress, bench)
+    level = durable.settings.optimization_level
+    request = Request(target, optima, level, timings, progress, bench, dump)
     code = backend(target.device).compile_schedules(schedules, request)
-    literals = schedules[0].literals if schedules else {}
-    program = assemble(model, literals, code, durable.settings.profiles, target)
+    program = assemble(model, schedules, code, durable.settings.profiles, target)
     return replace(durable, weights=weights), program
 
 
-def optimized_model(durable: Durable) -> Staged:
+def optimized_model(durable: Durable, dump: Dump = no_dump) -> Staged:
     sizes = dimensions(durable.settings.profiles)
     graph = import_graph(flat_model(Source(durable.model, {})), durable.weights, sizes)
     model = cut_into_stages(graph, [s for name, s in graph.symbols.items() if name in sizes])
-    for stage in model.stages:
-        apply_rules(stage, SIMPLIFY)
-        apply_rules(stage, [fuse_attention, *SIMPLIFY])
-        apply_rules(stage, [merge_projections])
+    skipped = durable.settings.skipped_rewrites
+    for number, stage in enumerate(model.stages):
+        prefix = f"stage{number}-" if model.script else ""
+        dump(f"{prefix}import", stage)
+        for name, rules in PASSES.items():
+            apply_rules(stage, [rule for rule in rules if rule.name not in skipped])
+            dump(prefix + name, stage)
     return model
 
 

@@ -14,6 +14,7 @@ from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import F16, F32
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
+from tempra.lowering.accounts import stored_tensors
 from tempra.lowering.bodies import body_of
 from tempra.lowering.constants import constant_formula
 from tempra.lowering.kernels import TOTAL, Loop, Store
@@ -70,6 +71,7 @@ class _Fusion:
                     self.store(value)
             for buffer in outputs:
                 self.write_output(value, buffer)
+        self.schedule.views += stored_tensors(self.formulas)
         return self.schedule
 
     # Loops

@@ -67,6 +67,11 @@ class Kernel:
         return tuple(dict.fromkeys(node for formula in formulas for node in formula.nodes))
 
     @property
+    def multiplications(self) -> Dim:
+        """In a product, how many terms all of its sums have."""
+        return 0
+
+    @property
     def runs_at_load(self) -> bool:
         return self.result.buffer.is_constant
 
@@ -88,6 +93,10 @@ class Matmul(Kernel):
     def operands(self) -> tuple[Lazy, ...]:
         return self.a, self.b
 
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product([*self.result.shape, self.a.shape[-1]])
+
 
 @dataclass(frozen=True)
 class Convolution(Kernel):
@@ -106,6 +115,10 @@ class Convolution(Kernel):
     @property
     def operands(self) -> tuple[Lazy, ...]:
         return self.x, self.weights
+
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product([*self.result.shape, *self.weights.shape[1:]])
 
     @property
     def is_depthwise(self) -> bool:
@@ -131,3 +144,7 @@ class Attention(Kernel):
     @property
     def operands(self) -> tuple[Lazy, ...]:
         return self.q, self.k, self.v, self.scores
+
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product(self.scores.shape) * (self.q.shape[-1] + self.v.shape[-1])

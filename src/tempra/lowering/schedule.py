@@ -13,12 +13,14 @@ from tempra.graph.dtypes import Array, DType
 from tempra.graph.types import Guard
 from tempra.lowering.kernels import Kernel, Loop, Store
 from tempra.lowering.lazy import Lazy, stored_in, strides_of, typical_stride
+from tempra.plan.program import View
 
 
 class Schedule:
     def __init__(self, earlier: Schedule | None = None) -> None:
         """A stage's schedule shares literals and prepared weights with the `earlier` stages'."""
         self.kernels: list[Kernel] = []
+        self.views: list[View] = []
         self.guards: tuple[Guard, ...] = ()  # the kernels are safe only at sizes where these hold
         self.literals: dict[str, Array] = earlier.literals if earlier else {}
         self._numbers: Iterator[int] = earlier._numbers if earlier else itertools.count()

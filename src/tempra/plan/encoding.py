@@ -17,7 +17,7 @@ from tempra.graph.types import Guard
 from tempra.plan import program as p
 
 _RECORDS = (
-    *(dims.Symbol, dims.Call, dims.Expr, Buffer, Fault, Guard),
+    *(dims.Symbol, dims.Call, dims.Expr, Buffer, Fault, Guard, p.Work, p.View),
     *(p.Target, p.Function, p.TensorMap, p.Launch, p.Step, p.Code, p.Placement, p.Port, p.Stage),
     *(c.Block, c.Read, c.Measure, c.Require, c.Run, c.Repeat, c.Builtin, c.If, c.Loop, p.Program),
 )

@@ -69,6 +69,28 @@ class Launch:
     blocks: Dim  # independent pieces of work
     when: Dim = 1
     workspace: Dim = 0  # on a CPU, bytes of scratch memory for each thread
+    tactic: str = ""  # for people
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a step does, for people who time it or look into it."""
+
+    result: Buffer
+    precision: str  # of its arithmetic
+    flops: Dim
+    bytes: Dim  # that it reads and writes, each counted once
+
+
+@dataclass(frozen=True)
+class View:
+    """Where one of the model's own tensors lies, once the steps that write its buffer have run."""
+
+    name: str
+    buffer: Buffer
+    offset: Dim
+    shape: Shape
+    strides: Shape
 
 
 @dataclass(frozen=True)
@@ -78,6 +100,7 @@ class Step:
     kind: str
     nodes: tuple[str, ...]  # the ONNX nodes whose work it does
     launches: tuple[Launch, ...]
+    work: Work | None = None
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -132,6 +155,7 @@ class Stage:
     guards: tuple[Guard, ...]
     steps: tuple[Step, ...]
     placements: tuple[Placement, ...]
+    views: tuple[View, ...]
 
     @property
     def ports(self) -> tuple[Port, ...]:

@@ -14,6 +14,7 @@ class Settings:
     precision: str
     profiles: tuple[Profile, ...]  # each gives every free dimension of the model its range
     optimization_level: int
+    skipped_rewrites: tuple[str, ...] = ()
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -21,4 +22,5 @@ class Settings:
     @staticmethod
     def from_json(given: Mapping[str, Any]) -> Settings:
         profiles = tuple({name: tuple(span) for name, span in p.items()} for p in given["profiles"])
-        return Settings(given["precision"], profiles, given["optimization_level"])
+        skipped = tuple(given.get("skipped_rewrites", ()))
+        return Settings(given["precision"], profiles, given["optimization_level"], skipped)

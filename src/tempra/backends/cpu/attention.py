@@ -53,6 +53,10 @@ class FusedAttention(Task):
     def operands(self) -> tuple[Lazy, ...]:
         return self.q, self.k, self.v, self.scores
 
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product(self.scores.shape) * (self.q.shape[-1] + self.v.shape[-1])
+
     def emit(self, f: Routine) -> None:
         (heads, queries, depth), (_, length, width) = self.q.shape, self.v.shape
         keys, values = _Panels(f, self.k.transposed(0, 2, 1)), _Panels(f, self.v)

@@ -39,6 +39,11 @@ class Chain(Task):
         stages = (stage for stage in (self.expand, self.middle, self.project) if stage)
         return tuple(x for stage in stages for x in (*stage.operands, stage.result.values))
 
+    @property
+    def multiplications(self) -> Dim:
+        stages = (self.expand, self.middle, self.project)
+        return dims.total(stage.multiplications for stage in stages if stage)
+
     def emit(self, f: Routine) -> None:
         middle, window = self.middle, self.middle.windows[0]
         images, height, width, channels = middle.result.shape

@@ -12,16 +12,17 @@ from tempra.backends.cpu.renaming import anonymous
 from tempra.backends.cpu.routine import ENTRY, Routine, Task
 from tempra.backends.cpu.tactics import choose_tasks
 from tempra.backends.cpu.team import team_module
-from tempra.backends.request import Request
+from tempra.backends.request import Dump, Request
 from tempra.graph.buffer import Buffer
 from tempra.graph.scalar import Fault
+from tempra.lowering.accounts import work_of
 from tempra.lowering.schedule import Schedule
 from tempra.plan.program import Code, Function, Launch, Step
 
 
 def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
     """Binary 0 is the thread team, and each other one is a kernel."""
-    compiler = _Compiler(machine_of(request.target))
+    compiler = _Compiler(machine_of(request.target), request.dump)
     stages: list[list[Step]] = [[] for _ in schedules]
     tasks = [
         (task, steps)
@@ -40,8 +41,8 @@ def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
 class _Compiler:
     """Kernels that differ only in their buffers are emitted once. Equal code is compiled once."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, dump: Dump) -> None:
+        self.machine, self._dump = machine, dump
         self.binaries = [compile_object(team_module(machine), machine)]
         self.faults: list[Fault] = []
         self._launches: dict[Task, Launch] = {}
@@ -53,7 +54,8 @@ class _Compiler:
             self._launches[form] = self._launch(form)
         launch = self._launches[form]
         arguments = (buffers.get(x, x) if isinstance(x, Buffer) else x for x in launch.arguments)
-        return Step(task.kind, task.nodes, (replace(launch, arguments=tuple(arguments)),))
+        launch = replace(launch, arguments=tuple(arguments), tactic=task.tactic)
+        return Step(task.kind, task.nodes, (launch,), work_of(task))
 
     def _launch(self, task: Task) -> Launch:
         f = Routine(self.machine, self.faults)
@@ -65,6 +67,7 @@ class _Compiler:
     def _function(self, source: str) -> Function:
         name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         if name not in self._functions:
+            self._dump(f"kernel{len(self.binaries)}.ll", source)
             self._functions[name] = Function(len(self.binaries), name)
             self.binaries.append(compile_object(source.replace(ENTRY, f"@{name}"), self.machine))
         return self._functions[name]

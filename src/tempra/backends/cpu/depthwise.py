@@ -51,6 +51,10 @@ class Depthwise(Task):
     def operands(self) -> tuple[Lazy, ...]:
         return self.x, self.weights
 
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product(self.result.shape) * self.weights.shape[1]
+
     def emit(self, f: Routine) -> None:
         *rows, width, channels = self.result.shape
         cycles = width * (self.weights.shape[1] + self.result.values.cost) // 2

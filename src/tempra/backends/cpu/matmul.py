@@ -46,6 +46,14 @@ class TiledProduct(Task):
     def operands(self) -> tuple[Lazy, ...]:
         return self.left, self.right
 
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product([*self.result.shape, *self.left.shape[2:]])
+
+    @property
+    def tactic(self) -> str:
+        return f"{self.tile.rows}x{self.tile.columns} tiles{', staged' * self.staged}"
+
     def emit(self, f: Routine) -> None:
         (count, total, columns), tile = self.result.shape, self.tile
         blocks = RowBlocks(total, self.most_rows(f.machine), tile)

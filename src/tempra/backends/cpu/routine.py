@@ -93,6 +93,10 @@ class Task(Kernel, ABC):
     kind: ClassVar[str]
     is_product: ClassVar[bool] = True  # these flush subnormals and fuse multiplications with sums
 
+    @property
+    def tactic(self) -> str:
+        return ""
+
     @abstractmethod
     def emit(self, f: Routine) -> None: ...
 

@@ -116,6 +116,14 @@ class WinogradProduct(Task):
         transformed = stored_in(self.source.result.buffer, (self.source.result.buffer.size,))
         return self.source.x if self.fused else transformed, self.right
 
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product(self.source.result.shape) * self.result.shape[3]
+
+    @property
+    def tactic(self) -> str:
+        return f"patches of {self.source.size}, {self.tile.rows}x{self.tile.columns} tiles"
+
     def emit(self, f: Routine) -> None:
         (patches, points, channels), tile = self.source.result.shape, self.tile
         filters = self.result.shape[3]

@@ -65,7 +65,9 @@ class Compiler(ExitStack):
         maps = [(n, x) for n, x in enumerate(arguments) if isinstance(x, TensorMap)]
         for (n, tensor), (box, swizzle) in zip(maps, compiled.boxes, strict=True):
             arguments[n] = replace(tensor, box=tuple(box), swizzle=swizzle)
-        return Launch(compiled.function, tuple(arguments), draft.blocks, draft.when)
+        return Launch(
+            compiled.function, tuple(arguments), draft.blocks, draft.when, tactic=draft.tactic
+        )
 
     def _keep(self, source: Source, reply: dict) -> None:
         if "error" in reply:

@@ -61,6 +61,7 @@ class Draft:
     blocks: Dim
     when: Dim
     magnitudes: tuple[Dim, ...]  # what must stay below NARROW_LIMIT
+    tactic: str
 
     def only(self, condition: Dim) -> Draft:
         return replace(self, when=self.when * condition)
@@ -89,7 +90,8 @@ class Generator:
         source = Source(out.source(), types, tactic.warps, tactic.stages, self.gpu.number)
         arguments = (*prefetch, *list(out.parameters)[len(prefetch) :])
         when = dims.product(out.conditions)
-        return Draft(source, arguments, blocks, when, () if wide else tuple(out.magnitudes))
+        magnitudes = () if wide else tuple(out.magnitudes)
+        return Draft(source, arguments, blocks, when, magnitudes, repr(tactic))
 
     def _prefetch(self, out: Writer, kernel: Kernel, ahead: Buffer | None) -> tuple[Parameter, ...]:
         """Every kernel takes both arguments, so that the next one cannot change its source."""

@@ -13,11 +13,12 @@ from tempra.backends.cuda.targets import ARCHITECTURES
 from tempra.backends.cuda.tuning import Tuner, weights_ahead
 from tempra.backends.cuda.variants import Variant, variants_of
 from tempra.backends.cuda.writer import NARROW_LIMIT
-from tempra.backends.request import Request
+from tempra.backends.request import Dump, Request
 from tempra.errors import DeviceError
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer
 from tempra.graph.types import Guard
+from tempra.lowering.accounts import work_of
 from tempra.lowering.kernels import Kernel
 from tempra.lowering.schedule import Schedule
 from tempra.plan.program import Code, Launch, Step
@@ -47,7 +48,8 @@ def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
             unsettled = [plan for plan in unsettled if plan.replace_failures(compiler)]
         numbers: dict[int, int] = {}
         prepare, *steps = (
-            tuple(plan.step(compiler, numbers) for plan in group) for group in (at_load, *stages)
+            tuple(plan.step(compiler, numbers, request.dump) for plan in group)
+            for group in (at_load, *stages)
         )
     return Code(
         binaries=tuple(compiler.binaries[number] for number in numbers),
@@ -105,15 +107,17 @@ class _Plan:
             self.drafts[n] = draft
         return bool(failed)
 
-    def step(self, compiler: Compiler, numbers: dict[int, int]) -> Step:
+    def step(self, compiler: Compiler, numbers: dict[int, int], dump: Dump) -> Step:
         """`numbers` renumbers the binaries, to leave out those that only tuning used."""
 
-        def renumbered(launch: Launch) -> Launch:
+        def renumbered(draft: Draft) -> Launch:
+            launch = compiler.launch(draft)
             binary = numbers.setdefault(launch.function.binary, len(numbers))
+            dump(f"kernel{binary}.py", draft.source.text)
             return replace(launch, function=replace(launch.function, binary=binary))
 
-        launches = (renumbered(compiler.launch(draft)) for draft in self.drafts if draft.when != 0)
-        return Step(kind_of(self.kernel), self.kernel.nodes, tuple(launches))
+        launches = (renumbered(draft) for draft in self.drafts if draft.when != 0)
+        return Step(kind_of(self.kernel), self.kernel.nodes, tuple(launches), work_of(self.kernel))
 
 
 def _index_guards(plans: Sequence[_Plan]) -> Iterator[Guard]:
