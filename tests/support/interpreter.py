@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 
 import tempra
@@ -26,7 +27,11 @@ from tempra.runtime.shapes import Sizes, fault_error
 
 def _source_as_binary(compiler, source):
     binary = base64.b64encode(json.dumps(asdict(source)).encode())
-    boxes = [(json.loads(kind[15:-1]), 0) for kind in source.types if kind.startswith("tensordesc")]
+    boxes = [
+        (json.loads(kind[kind.index("[") : -1]), 0)
+        for kind in source.types
+        if kind.startswith("tensordesc")
+    ]
     return {"cubin": binary, "name": "kernel", "shared_bytes": 0, "boxes": boxes}
 
 
@@ -85,6 +90,7 @@ class InterpretedEngine(HostRunner):
             buffers = [x.buffer if isinstance(x, TensorMap) else x for x in launch.arguments]
             with (
                 _confined([memory[x] for x in buffers if isinstance(x, Buffer)]),
+                _with_exact_narrow_floats(),
                 np.errstate(all="ignore"),
             ):
                 define(source["text"], twins)[(sizes(launch.blocks),)](*arguments)
@@ -108,9 +114,11 @@ def _argument(argument, kind, sizes, memory):
         return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
     if isinstance(argument, TensorMap):
-        base = memory[argument.buffer].ctypes.data + 2 * sizes(argument.offset)
+        base = memory[argument.buffer].ctypes.data + argument.buffer.dtype.itemsize * sizes(
+            argument.offset
+        )
         return interpreter.interpreter_semantic.make_tensor_descriptor(
-            typed(base, "*fp16"),
+            typed(base, "*" + kind[len("tensordesc<") : kind.index("[")]),
             [typed(size, "i32") for size in sizes.shape(argument.shape)],
             [*(typed(size, "i64") for size in sizes.shape(argument.strides[:-1])), tl.constexpr(1)],
             [tl.constexpr(side) for side in argument.box],
@@ -118,6 +126,33 @@ def _argument(argument, kind, sizes, memory):
     return typed(
         memory[argument].ctypes.data if isinstance(argument, Buffer) else sizes(argument), kind
     )
+
+
+def _with_exact_narrow_floats():
+    """The interpreter holds bfloat16 and float8 as bits, which it rounds and multiplies wrongly."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    narrow = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
+    dot = InterpreterBuilder.create_dot
+
+    def widened(x):
+        if x.dtype.name not in narrow:
+            return x
+        return TensorHandle(x.data.view(narrow[x.dtype.name]).astype(np.float32), tl.float32)
+
+    def convert(self, x, kind, *rounding):
+        if (name := kind.scalar.name) not in narrow:
+            return InterpreterBuilder.cast_impl(self, widened(x), kind)
+        values = x.data.clip(-448, 448) if name == "fp8e4nv" else x.data
+        values = values.astype(narrow[name])
+        return TensorHandle(values.view(f"u{values.itemsize}"), kind.scalar)
+
+    def exact_dot(self, a, b, *others):
+        return dot(self, widened(a), widened(b), *others)
+
+    casts = dict.fromkeys(("create_fp_to_fp", "create_fp_ext", "create_fp_trunc"), convert)
+    return mock.patch.multiple(InterpreterBuilder, create_dot=exact_dot, **casts)
 
 
 def _confined(arrays):

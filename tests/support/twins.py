@@ -10,14 +10,30 @@ def _numpy(function):
         tensors = tl.broadcast(*tensors) if len(tensors) == 2 else tensors
         first = tensors[0]
         data = np.asarray(function(*(x.handle.data for x in tensors)), first.handle.data.dtype)
-        kind = tl.block_type(first.dtype, list(data.shape)) if first.type.is_block() else first.type
-        return tl.tensor(TensorHandle(data, first.dtype), kind)
+        return _like(first, data, first.dtype)
 
     return twin
 
 
 def _rows(ufunc):
     return _numpy(lambda x: ufunc.reduce(x, 1, keepdims=True))
+
+
+def _like(x, data, dtype):
+    kind = tl.block_type(dtype, list(data.shape)) if x.type.is_block() else dtype
+    return tl.tensor(TensorHandle(data, dtype), kind)
+
+
+def _saturating(dtype, plain):
+    low, high = np.iinfo(plain).min, np.iinfo(plain).max
+    return lambda x: _like(x, np.rint(x.handle.data).clip(low, high).astype(plain), dtype)
+
+
+def dot_unsigned(a, b, total):
+    assert (a.dtype, b.dtype) == (tl.uint8, tl.int8)
+    return _like(
+        total, total.handle.data + a.handle.data.astype(np.int32) @ b.handle.data, tl.int32
+    )
 
 
 def wait():
@@ -28,7 +44,12 @@ def prefetch(memory, lines):
     """There is no cache to fill."""
 
 
+def library(name, x):
+    return _numpy(getattr(np, name))(x)
+
+
 release = wait
 tanh = rough_tanh = _numpy(np.tanh)
 power, remainder, nearest = map(_numpy, (np.power, np.fmod, np.rint))
+to_int8, to_uint8 = _saturating(tl.int8, np.int8), _saturating(tl.uint8, np.uint8)
 row_add, row_mul, row_max, row_min = map(_rows, (np.add, np.multiply, np.maximum, np.minimum))

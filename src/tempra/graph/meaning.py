@@ -12,7 +12,7 @@ from tempra.errors import ModelError
 from tempra.graph import primitives as p
 from tempra.graph import scalar
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import Array, computed_as, extremes
+from tempra.graph.dtypes import F32, Array, computed_as, extremes, is_float, saturated, summed_as
 from tempra.graph.functions import FUNCTIONS, compute, convert
 
 Sizes = Callable[[Dim], int]
@@ -29,11 +29,20 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
         case p.Iota(extent), []:
             return np.arange(size(extent), dtype=np.int64)
         case p.Map(function), _:
-            if function in ("div", "rem") and inputs[1].dtype.kind != "f" and not inputs[1].all():
+            if function in ("div", "rem") and not is_float(inputs[1].dtype) and not inputs[1].all():
                 raise ModelError("integer division by zero")
             return compute(function, *inputs)
         case p.Cast(dtype), [x]:
             return convert(x, dtype)
+        case p.Assert(message), [x, holds]:
+            if not holds.all():
+                raise ModelError(message.format(value=x[~holds][0]))
+            return x
+        case p.Quantize(), [x, scale, zero]:
+            steps = x / scale if is_float(zero.dtype) else np.rint(x / scale)
+            return saturated(np.where(zero == 0, steps, steps + zero.astype(F32)), zero.dtype)
+        case p.Dequantize(), [q, scale, zero]:
+            return (q.astype(F32) - zero.astype(F32)) * scale
         case p.Reshape(shape), [x]:
             return x.reshape([size(dim) for dim in shape])
         case p.Transpose(perm), [x]:
@@ -64,9 +73,10 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
             stacked = np.stack([view for _, view in _taps(x, windows, size, nothing)])
             return _reduce(function, stacked, (0,))[0].astype(x.dtype)
         case p.MatMul(), [a, b]:
-            return (_wide(a) @ _wide(b)).astype(a.dtype)
+            return (_factor(a) @ _factor(b)).astype(summed_as(a.dtype))
         case p.Conv(windows, groups), [x, weights]:
-            return _convolve(_wide(x), _wide(weights), windows, groups, size).astype(x.dtype)
+            sums = _convolve(_factor(x), _factor(weights), windows, groups, size)
+            return sums.astype(summed_as(x.dtype))
         case p.Attention(score, zero_if_undefined), [q, k, v, *extras]:
             scores = _pointwise(score, [_wide(q) @ _wide(k).swapaxes(-1, -2), *extras])
             weights = _softmax(scores, -1)
@@ -77,6 +87,10 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
 
 def _wide(x: Array) -> Array:
     return x.astype(computed_as(x.dtype))
+
+
+def _factor(x: Array) -> Array:
+    return x.astype(computed_as(summed_as(x.dtype)))
 
 
 def _reduce(function: str, x: Array, axes: tuple[int, ...]) -> Array:

@@ -8,7 +8,7 @@ from typing import Literal
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import dims
 from tempra.graph.dims import Dim, Shape
-from tempra.graph.dtypes import BOOL, I64, DType, is_float
+from tempra.graph.dtypes import BOOL, F32, I64, DType, is_float, kind_of, summed_as
 from tempra.graph.functions import FUNCTIONS, result_type
 from tempra.graph.scalar import Scalar
 from tempra.graph.types import Require, TensorType, broadcast, unify
@@ -72,7 +72,7 @@ class Map(Op):
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         operands = inputs[1:] if self.function == "select" else inputs
         dtype = _common_type(*operands)
-        if dtype.kind not in FUNCTIONS[self.function].kinds:
+        if kind_of(dtype) not in FUNCTIONS[self.function].kinds:
             raise ModelError(f"{self.function} is not defined for {dtype}")
         if self.function == "select" and inputs[0].dtype != BOOL:
             raise ModelError(f"the condition must be bool, not {inputs[0].dtype}")
@@ -86,6 +86,33 @@ class Cast(Op):
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         return TensorType(self.dtype, inputs[0].shape)
+
+
+@dataclass(frozen=True)
+class Assert(Op):
+    """Input 0. Wherever input 1 is false, the run fails with a message that may show `{value}`."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Quantize(Op):
+    """x / scale + zero, in the nearest finite number of zero's type, for inputs x, scale, zero.
+
+    The first two are float32, and all three broadcast. For integers, the quotient is rounded.
+    """
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return TensorType(inputs[2].dtype, broadcast([x.shape for x in inputs], require))
+
+
+@dataclass(frozen=True)
+class Dequantize(Op):
+    """(q - zero) * scale in float32, for inputs q, scale, zero, which broadcast."""
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        _common_type(inputs[0], inputs[2])
+        return TensorType(F32, broadcast([x.shape for x in inputs], require))
 
 
 # Data movement
@@ -120,6 +147,20 @@ class Broadcast(Op):
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         (x,) = inputs
         return TensorType(x.dtype, broadcast([x.shape, self.shape], require))
+
+
+@dataclass(frozen=True)
+class Stretch(Broadcast):
+    """A broadcast in one direction: the result has just this shape."""
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        (x,) = inputs
+        message = "cannot broadcast {} to {}"
+        require(int(x.rank <= len(self.shape)), message, x.shape, self.shape)
+        for size, target in zip(x.shape[::-1], self.shape[::-1], strict=False):
+            fits = dims.is_equal(size, target) + dims.is_equal(size, 1)
+            require(fits, message, x.shape, self.shape)
+        return TensorType(x.dtype, self.shape)
 
 
 @dataclass(frozen=True)
@@ -272,7 +313,7 @@ class MatMul(Op):
         message = "cannot multiply {} by {}: the inner dimensions differ"
         unify(a.shape[-1], b.shape[-2], require, message, a.shape, b.shape)
         batch = broadcast([a.shape[:-2], b.shape[:-2]], require)
-        return TensorType(_common_type(a, b), (*batch, a.shape[-2], b.shape[-1]))
+        return TensorType(_product_type(a, b), (*batch, a.shape[-2], b.shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -290,7 +331,8 @@ class Conv(Op):
         message = f"the channels of {{}} do not fit weights of {{}} in {self.groups} group(s)"
         unify(x.shape[1], channels * self.groups, require, message, x.shape, weights.shape)
         space = (window.outputs for window in self.windows)
-        return TensorType(_float_type(x, weights), (x.shape[0], filters, *space))
+        dtype = _product_type(x, weights) if x.dtype.itemsize == 1 else _float_type(x, weights)
+        return TensorType(dtype, (x.shape[0], filters, *space))
 
 
 @dataclass(frozen=True)
@@ -310,6 +352,7 @@ class Attention(Op):
 
 
 VIEWS = (Reshape, Transpose, Broadcast, Slice)
+POINTWISE = (Map, Cast, Quantize, Dequantize)
 PRODUCTS = (MatMul, Conv, Attention)
 
 
@@ -321,6 +364,12 @@ def _common_type(*inputs: TensorType) -> DType:
     if len({x.dtype for x in inputs}) > 1:
         raise ModelError(f"the element types differ: {', '.join(map(str, inputs))}")
     return inputs[0].dtype
+
+
+def _product_type(a: TensorType, b: TensorType) -> DType:
+    """8-bit operands are summed in 32 bits, and may differ in sign."""
+    are_bytes = a.dtype.itemsize == b.dtype.itemsize == 1
+    return summed_as(a.dtype if are_bytes else _common_type(a, b))
 
 
 def _float_type(*inputs: TensorType) -> DType:

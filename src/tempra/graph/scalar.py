@@ -18,7 +18,7 @@ import numpy as np
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Atom, Axis, Bounds, Dim, Substitution
-from tempra.graph.dtypes import BOOL, I64, Array, DType, extremes, is_float
+from tempra.graph.dtypes import BOOL, I64, Array, DType, computed_as, extremes, is_float, saturated
 from tempra.graph.functions import compute, convert, result_type
 from tempra.graph.interning import Interned
 
@@ -127,7 +127,7 @@ class Load(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Scalar):
-    """One of `functions.FUNCTIONS`, or "cast"."""
+    """One of `functions.FUNCTIONS`, or of `CONVERSIONS`."""
 
     function: str
     arguments: tuple[Scalar, ...]
@@ -137,8 +137,8 @@ class Apply(Scalar):
         return self.arguments
 
     def rebuilt(self, *operands: Scalar) -> Scalar:
-        if self.function == "cast":
-            return cast(operands[0], self.dtype)
+        if self.function in CONVERSIONS:
+            return CONVERSIONS[self.function](operands[0], self.dtype)
         return apply(self.function, *operands)
 
 
@@ -276,9 +276,26 @@ def cast(x: Scalar, dtype: DType) -> Scalar:
         return const(convert(value, dtype), dtype)
     if isinstance(x, Apply) and x.function == "cast":
         inner = x.arguments[0]
-        if inner.dtype == dtype and is_float(dtype) and dtype.itemsize < x.dtype.itemsize:
+        was_widened = is_float(dtype) and is_float(x.dtype) and dtype.itemsize < x.dtype.itemsize
+        if inner.dtype == dtype and (was_widened or computed_as(dtype) == x.dtype):
             return inner
     return Apply(dtype, "cast", (x,))
+
+
+def saturate(x: Scalar, dtype: DType) -> Scalar:
+    """A float32 as the nearest finite number of a narrow type."""
+    if (value := known(x)) is not None:
+        return const(saturated(value, dtype), dtype)
+    return Apply(dtype, "saturate", (x,))
+
+
+def bitcast(x: Scalar, dtype: DType) -> Scalar:
+    if (value := known(x)) is not None:
+        return const(value.view(dtype), dtype)
+    return x if x.dtype == dtype else Apply(dtype, "bitcast", (x,))
+
+
+CONVERSIONS = {"cast": cast, "saturate": saturate, "bitcast": bitcast}
 
 
 def apply(function: str, *operands: Operand) -> Scalar:

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 from tempra.graph import primitives as p
 from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dtypes import F16, F32
+from tempra.graph.dtypes import F16, F32, I32
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
+from tempra.lowering import quantized  # noqa: F401 - importing it registers its bodies
 from tempra.lowering.accounts import stored_tensors
 from tempra.lowering.bodies import body_of
 from tempra.lowering.constants import constant_formula
@@ -91,6 +92,8 @@ class _Fusion:
         return lazy
 
     def body(self, value: Value, operands: list[Lazy]) -> Lazy:
+        if isinstance(value.op, (p.MatMul, p.Conv)) and value.dtype == I32:
+            operands = [replace(x, value=x.value.to(I32)) for x in operands]
         lazy = body_of(value, operands)
         nodes = _joined(*(operand.nodes for operand in operands), value.nodes)
         return replace(lazy, nodes=nodes, dtype=F16 if value in self.half else lazy.dtype)
@@ -107,7 +110,8 @@ class _Fusion:
                 repeats = not _is_cheap(lazy)
             case p.Softmax() | p.Normalize():
                 repeats = lazy.cost > CHEAP_FOR_A_ROW
-            case p.Map() | p.Broadcast():  # a reduction's results are shared by hoisting
+            case p.Map() | p.Broadcast() | p.Quantize() | p.Dequantize():
+                # A reduction's results are shared by hoisting.
                 repeats = value.size != user.size and not lazy.reductions and not _is_cheap(lazy)
             case p.Concat() | p.Pad():
                 repeats = bool(lazy.reductions)

@@ -202,4 +202,6 @@ def _matching_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
 def _cost(part: Scalar) -> int:
     if isinstance(part, Apply) and part.function in FUNCTIONS:
         return FUNCTIONS[part.function].cost
+    if isinstance(part, Apply) and part.function == "saturate":
+        return 4
     return 2 if isinstance(part, Load) else 0

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tempra.graph import dims, scalar
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import F16, F32, DType
+from tempra.graph.dtypes import F32, DType, computed_as
 from tempra.graph.value import Value
 from tempra.lowering.bodies import under_window
 from tempra.lowering.kernels import TOTAL, Attention, Convolution, Kernel, Matmul, Store
@@ -15,7 +15,7 @@ from tempra.lowering.lazy import Lazy, Position, position_in, unflatten
 
 
 def has_template(value: Value) -> bool:
-    if not isinstance(value.op, p.PRODUCTS) or value.dtype not in (F16, F32):
+    if not isinstance(value.op, p.PRODUCTS) or computed_as(value.dtype) != F32:
         return False
     if any(0 in x.shape for x in value.inputs) and not isinstance(value.op, p.Attention):
         return False

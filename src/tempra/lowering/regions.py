@@ -67,7 +67,7 @@ def _longest_epilogue(product: Value, position: Mapping[Value, int], taken: set[
             return False
         if isinstance(value.op, (p.Reshape, p.Transpose)):
             routes[value] = (*route, value)
-        elif isinstance(value.op, (p.Map, p.Cast)) and all(
+        elif isinstance(value.op, p.POINTWISE) and all(
             x.shape == value.shape and routes[x] == route for x in inner
         ):
             routes[value] = route

@@ -1,11 +1,11 @@
-"""Element types in registers, and conversions between them. A float16 is held as its bits."""
+"""Element types in registers, and conversions between them. Narrow floats are held as bits."""
 
 from __future__ import annotations
 
 import math
 
 from tempra.backends.cpu.ir import Builder, Value
-from tempra.graph.dtypes import BOOL, F16, F32, F64, DType, is_float
+from tempra.graph.dtypes import BOOL, F16, F32, F64, DType, is_float, limits
 
 
 def element_of(dtype: DType) -> str:
@@ -33,6 +33,14 @@ def cast(b: Builder, x: Value, source: DType, target: DType) -> Value:
     if is_float(source):
         return _to_integer(b, x, target)
     return b.convert(("sext" if source.kind == "i" else "zext") if widens else "trunc", x, element)
+
+
+def saturated_byte(b: Builder, x: Value, target: DType) -> Value:
+    low, high = limits(target)
+    x = b.select(b.compare("ogt", x, low), x, low)
+    x = b.select(b.compare("olt", x, high), x, high)
+    # Beside 1.5 * 2^23, a float's last place is worth 1, so its low bits are the rounded integer.
+    return b.convert("trunc", b.convert("bitcast", b.binary("fadd", x, 1.5 * 2**23), "i32"), "i8")
 
 
 def _to_integer(b: Builder, x: Value, target: DType) -> Value:

@@ -9,15 +9,16 @@ from functools import cached_property
 from tempra.backends.cpu import access, functions
 from tempra.backends.cpu.access import Place
 from tempra.backends.cpu.approximations import APPROXIMATIONS
-from tempra.backends.cpu.casts import cast, element_of, stored_element_of
+from tempra.backends.cpu.casts import cast, element_of, saturated_byte, stored_element_of
 from tempra.backends.cpu.indices import Indexer, Lane, is_bound, lane_among
 from tempra.backends.cpu.ir import Value, Variable, constant
 from tempra.backends.cpu.machines import Machine
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dims import Atom, Dim
-from tempra.graph.dtypes import BOOL, F16, F32, DType
+from tempra.graph.dtypes import BOOL, F32, F64, I8, U8, DType
 from tempra.graph.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Reduce, Scalar
+from tempra.lowering.encodings import spelled_out
 from tempra.plan.program import STATUS
 
 Write = tuple[Buffer, Dim, Scalar]  # where a value is to be stored, and the value
@@ -140,7 +141,7 @@ class Emitter(Indexer):
             case Computed(value=value):
                 return value
             case Const(dtype=dtype, array=array):
-                number = array.view("i2") if dtype == F16 else array
+                number = array if dtype in (BOOL, F32, F64) else array.view(f"i{dtype.itemsize}")
                 return constant(number.item(), element_of(dtype))
             case Index(dim=dim):
                 return self.index(dim)
@@ -152,6 +153,12 @@ class Emitter(Indexer):
                 return self._reduce(expression)
             case Apply(function="lt", arguments=(Index(dim=a), Index(dim=b))):
                 return self.is_less(a, b)
+            case Apply(function="saturate", arguments=(x,), dtype=dtype) if dtype in (I8, U8):
+                return saturated_byte(self, self.value(x), dtype)
+            case Apply() if plainer := spelled_out(expression):
+                return self.value(plainer)
+            case Apply(function="bitcast", arguments=(x,)):
+                return self.convert("bitcast", self.value(x), element_of(expression.dtype))
             case Apply(function="cast", arguments=(x,)):
                 return cast(self, self.value(x), x.dtype, expression.dtype)
         assert isinstance(expression, Apply), expression

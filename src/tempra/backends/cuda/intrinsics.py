@@ -47,6 +47,11 @@ def tanh(x):
 
 
 @triton.jit
+def library(NAME: tl.constexpr, x):
+    return getattr(libdevice, NAME)(x)
+
+
+@triton.jit
 def power(x, y):
     return libdevice.pow(x, y)
 
@@ -65,6 +70,29 @@ def nearest(x):
 def rough_tanh(x):
     """One instruction, with a relative error of 2^-11: that of rounding to float16."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+# ptxas makes one instruction of each pair of roundings and their packing.
+_FOUR_BYTES = """{ .reg .s32 a, b, c, d, high;
+    cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+    cvt.pack.sat.TYPE.s32.b32 high, d, c, 0; cvt.pack.sat.TYPE.s32.b32 $0, b, a, high; }"""
+_TO_INT8, _TO_UINT8 = (tl.constexpr(_FOUR_BYTES.replace("TYPE", kind)) for kind in ("s8", "u8"))
+
+
+@triton.jit
+def to_int8(x):
+    return tl.inline_asm_elementwise(_TO_INT8, "=r,f,f,f,f", [x], tl.int8, True, 4)
+
+
+@triton.jit
+def to_uint8(x):
+    return tl.inline_asm_elementwise(_TO_UINT8, "=r,f,f,f,f", [x], tl.uint8, True, 4)
+
+
+@triton.jit
+def dot_unsigned(a, b, total):
+    """uint8 by int8. Triton has only signed products, so the adapter changes the instruction."""
+    return tl.dot(a.to(tl.int8, bitcast=True), b, total, out_dtype=tl.int32)
 
 
 @triton.jit

@@ -23,6 +23,10 @@ class Architecture:
         """Whether it has the tensor copy engine, and can overlap a kernel with the one before."""
         return self.number >= 90
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.number >= 89
+
 
 ARCHITECTURES = {
     f"sm_{architecture.number}": architecture

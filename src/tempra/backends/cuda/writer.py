@@ -11,20 +11,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from tempra.backends.cuda import spelling
+from tempra.backends.cuda import elements, spelling
 from tempra.backends.cuda.targets import Architecture
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Atom, Axis, Call, Dim, Shape, Symbol
-from tempra.graph.dtypes import BOOL, F16, is_float
+from tempra.graph.dtypes import BOOL, is_added, is_float
 from tempra.graph.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Scalar
+from tempra.lowering.encodings import bits_type, spelled_out
 from tempra.lowering.kernels import Store
 from tempra.lowering.lazy import unflatten
 from tempra.plan.program import STATUS, TensorMap
 
 Parameter: TypeAlias = "Buffer | TensorMap | Dim"
 NARROW_LIMIT = 2**31 - 2**16  # of 32-bit indices, with room for a ragged tile
-_SAFE_AFTER_ROUGH = {"add", "sub", "mul", "min", "max", "neg", "select", "cast", *spelling.ROUGH}
+_SAFE_AFTER_ROUGH = {"add", "sub", "mul", "min", "max", "neg", "select"}
+_SAFE_AFTER_ROUGH |= {*spelling.ROUGH, *scalar.CONVERSIONS}
 _IN_64_BITS = Call("max", 1, 1).dim  # a factor of 1 that sets a parameter apart from its twin
 
 
@@ -80,7 +82,7 @@ class Writer:
 
     def pointer(self, buffer: Buffer) -> str:
         self.magnitudes[self.size(buffer.size)] = None
-        return self.parameter(buffer, "*" + spelling.signature_type(buffer.dtype))
+        return self.parameter(buffer, "*" + elements.names(buffer.dtype, self.gpu)[1])
 
     # Axes
 
@@ -149,11 +151,13 @@ class Writer:
         return self._scalar(self.specialized(value))
 
     def result(self, value: Scalar) -> str:
-        """An epilogue, with rough activations if it ends in float16 and is not sensitive."""
+        """An epilogue, with rough activations if it ends in a narrow type and is not sensitive."""
         parts = (
             part for part in scalar.walk(value) if isinstance(part, Apply) and is_float(part.dtype)
         )
-        self._rough = value.dtype == F16 and all(
+        is_rounded = value.dtype.itemsize <= 2 and is_float(value.dtype)
+        is_quantized = isinstance(value, Apply) and value.function == "saturate"
+        self._rough = (is_rounded or (is_quantized and value.dtype.itemsize == 1)) and all(
             part.function in _SAFE_AFTER_ROUGH for part in parts
         )
         code, self._rough = self.value(value), False
@@ -242,6 +246,9 @@ class Writer:
 
     def _code(self, value: Scalar) -> str:
         match value:
+            case Const(dtype=dtype) if is_added(dtype):
+                bits = self._scalar(scalar.bitcast(value, bits_type(dtype)))
+                return f"{bits}.to({elements.names(dtype, self.gpu)[0]}, bitcast=True)"
             case Const():
                 return spelling.constant(value)
             case Index(dim=int(number)):
@@ -252,6 +259,12 @@ class Writer:
                 return self._load(value)
             case Check():
                 return self._check(value)
+            case Apply(function=function, arguments=(x,)) if text := elements.instruction(
+                function, x.dtype, value.dtype, self.gpu
+            ):
+                return text.format(self._scalar(x))
+            case Apply() if plainer := spelled_out(value):
+                return self._scalar(plainer)
             case Apply(function="cast", arguments=(x,)):
                 if value.dtype == BOOL:
                     return f"{self._scalar(x)} != 0"
@@ -297,7 +310,8 @@ class Writer:
                 or not load.mask.variables <= load.position.variables
             ):
                 address += f" + {mask}.to(tl.int32) * 0"  # Triton does not broadcast a lone pointer
-        code = f"tl.load({address}{self._mask(masks)}{', 0' if masks else ''})"
+        zero = ", 0.0" if is_float(load.dtype) else ", 0"
+        code = f"tl.load({address}{self._mask(masks)}{zero if masks else ''})"
         return f"{code} != 0" if load.dtype == BOOL else code
 
     def _check(self, check: Check) -> str:
