@@ -33,7 +33,7 @@ class Bench:
 
 
 def built(bench, **options):
-    with mock.patch("tempra.builder.pipeline.Request", lambda *given: Request(*given[:-1], bench)):
+    with mock.patch("tempra.builder.pipeline.Request", lambda *given: Request(*given[:5], bench)):
         return InterpretedEngine(CASE.model(), precision="fp16", profiles=PROFILES, **options)
 
 
