@@ -3,6 +3,7 @@
 import inspect
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 import numpy as np
 import onnx
@@ -29,26 +30,69 @@ def engine():
     return tempra.build(DENSE.model(), device="cpu", profiles=TWO_PROFILES)
 
 
-def test_the_public_surface_is_what_was_released():
-    def parameters(function):
-        return list(inspect.signature(function).parameters)
+# Each public name, with its parameters if it is called. Entries may be added, and never changed.
+SURFACE = {
+    "build": "model device precision threads profiles optimization_level timing_cache target "
+    "progress",
+    "load": "engine device threads weight_budget rebuild",
+    "devices": "",
+    "claim": "device clusters",
+    "init": "",
+    "finish": "",
+    "copy": "target source stream",
+    "Tensor": "shape dtype device pinned address",
+    "Tensor.numpy": "",
+    "Tensor.view": "shape dtype offset",
+    "Stream": "",
+    "Stream.submit": "function arguments",
+    "Stream.copy": "target source",
+    "Stream.record": "",
+    "Stream.wait": "event",
+    "Stream.synchronize": "",
+    "Stream.close": "",
+    "ErrorRecorder": "capacity",
+    "ErrorRecorder.clear": "",
+    "ErrorRecorder.close": "",
+    "Engine.run": "feeds",
+    "Engine.run_async": "feeds stream",
+    "Engine.context": "profile memory",
+    "Engine.outputs_for": "shapes",
+    "Engine.refit": "weights",
+    "Engine.summary": "profile",
+    "Engine.add_target": "target",
+    "Engine.save": "path strip",
+    "Engine.to_bytes": "strip",
+    "Context.run": "feeds outputs",
+    "Context.run_async": "feeds outputs stream",
+    "Context.enqueue": "feeds outputs stream",
+    "Context.synchronize": "",
+    "Context.close": "",
+}
+PROPERTIES = {
+    "Binding": "nbytes",
+    "Context": "",
+    "Engine": "inputs outputs device precision profiles weights missing_weights weight_budget "
+    "targets",
+    "ErrorRecorder": "",
+    "Stream": "",
+    "Tensor": "shape dtype device nbytes address",
+}
 
-    assert tempra.__all__ == [
-        "Binding",
-        "Context",
-        "Engine",
-        "Error",
-        "__version__",
-        "build",
-        "load",
-    ]
-    assert parameters(tempra.build) == [
-        *("model", "device", "precision", "threads", "profiles"),
-        *("optimization_level", "timing_cache", "target", "progress"),
-    ]
-    assert parameters(tempra.load) == ["engine", "device", "threads"]
-    assert parameters(tempra.Context.run) == ["self", "feeds", "outputs"]
-    assert parameters(tempra.Context.enqueue) == ["self", "feeds", "outputs", "stream"]
+
+def test_the_public_surface_is_what_was_released():
+    for path, expected in SURFACE.items():
+        parameters = inspect.signature(attrgetter(path)(tempra)).parameters
+        assert (path, [name for name in parameters if name != "self"]) == (path, expected.split())
+    members = {
+        f"{owner}.{name}"
+        for owner in PROPERTIES
+        for name in vars(getattr(tempra, owner))
+        if not name.startswith("_")
+    }
+    assert {*tempra.__all__, *members} == {
+        *("Error", "Summary", "__version__", *SURFACE, *PROPERTIES),
+        *(f"{owner}.{name}" for owner, names in PROPERTIES.items() for name in names.split()),
+    }
 
 
 def test_bindings_are_in_the_models_order(engine):

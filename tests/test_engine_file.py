@@ -80,6 +80,8 @@ def test_a_program_that_does_not_fit_is_rebuilt_once(stale, saved, caplog, monke
     check(tempra.load(data))
     assert ["rebuilding" in record.message for record in caplog.records] == [True]
 
+    with pytest.raises(tempra.Error, match=r"programs for \w+ \(ABI \d\), but cpu needs \w+"):
+        tempra.load(data, rebuild=False)
     monkeypatch.delattr("tempra.builder.pipeline.compile_program")
     tempra.load(data).save(tmp_path / "both.engine")
     monkeypatch.setenv("TEMPRA_CACHE_DIR", str(tmp_path / "empty"))
@@ -123,10 +125,10 @@ def test_damage_is_noticed_before_anything_runs(saved):
 
 def test_a_newer_format_names_its_release(saved, monkeypatch):
     with monkeypatch.context() as future:
-        future.setattr(container, "FORMAT", 2)
+        future.setattr(container, "FORMAT", 3)
         future.setattr(container, "__version__", "7.0")
         file = b"".join(container.pack({}, []))
-    with pytest.raises(tempra.Error, match=r"(?s)format 2.*Tempra 7\.0 or later"):
+    with pytest.raises(tempra.Error, match=r"(?s)format 3.*Tempra 7\.0 or later"):
         tempra.load(file)
 
 

@@ -6,9 +6,41 @@ from tempra._version import __version__
 from tempra.errors import Error
 
 if TYPE_CHECKING:
-    from tempra.api import Binding, Context, Engine, build, load
+    from tempra.api import (
+        Binding,
+        Context,
+        Engine,
+        ErrorRecorder,
+        Stream,
+        Summary,
+        Tensor,
+        build,
+        claim,
+        copy,
+        devices,
+        finish,
+        init,
+        load,
+    )
 
-__all__ = ["Binding", "Context", "Engine", "Error", "__version__", "build", "load"]
+__all__ = [
+    "Binding",
+    "Context",
+    "Engine",
+    "Error",
+    "ErrorRecorder",
+    "Stream",
+    "Summary",
+    "Tensor",
+    "__version__",
+    "build",
+    "claim",
+    "copy",
+    "devices",
+    "finish",
+    "init",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,13 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+MOST_CHOICES = 40  # that a hint lists
+
 
 class Error(Exception):
     """The base of every error that a user can cause: what is wrong, where, and what to do."""
+
+    code = "error"  # the kind of error, which never changes from release to release
 
     def __init__(self, message: str, *, hint: str = "") -> None:
         super().__init__(message)
@@ -21,21 +25,37 @@ class Error(Exception):
 class ModelError(Error):
     """The model is damaged, breaks the rules of ONNX, or uses something that Tempra lacks."""
 
+    code = "model"
+
 
 class ShapeError(Error):
     """Shapes do not fit each other, or do not fit the engine."""
+
+    code = "shape"
 
 
 class InputError(Error):
     """An argument or a feed has the wrong name, type or value."""
 
+    code = "input"
+
 
 class EngineFileError(Error):
     """An engine or cache file cannot be read or written."""
 
+    code = "file"
+
 
 class DeviceError(Error):
     """The device is missing, or failed."""
+
+    code = "device"
+
+
+class CancelledBuildError(Error):
+    """The caller's progress callback asked for the build to stop."""
+
+    code = "cancelled"
 
 
 @contextmanager
@@ -54,4 +74,5 @@ def choose_from(wrong: object, known: Iterable[str]) -> str:
     names = list(known)
     if nearest := difflib.get_close_matches(str(wrong), names, n=1):
         return f"did you mean {nearest[0]!r}?"
-    return f"choose from {', '.join(map(repr, names))}" if names else "there are none"
+    listed = ", ".join(map(repr, names[:MOST_CHOICES])) + ", ..." * (len(names) > MOST_CHOICES)
+    return f"choose from {listed}" if names else "there are none"

@@ -1,8 +1,31 @@
 """What `tempra` exports."""
 
+from tempra.api.bindings import Binding
 from tempra.api.building import build
-from tempra.api.engine import Binding, Engine
+from tempra.api.context import Context
+from tempra.api.engine import Engine
 from tempra.api.loading import is_engine, load
-from tempra.runtime.context import Context
+from tempra.api.summary import Summary
+from tempra.api.system import devices, finish, init
+from tempra.runtime.claims import claim
+from tempra.runtime.recorder import ErrorRecorder
+from tempra.runtime.streams import Stream
+from tempra.runtime.tensor import Tensor, copy
 
-__all__ = ["Binding", "Context", "Engine", "build", "is_engine", "load"]
+__all__ = [
+    "Binding",
+    "Context",
+    "Engine",
+    "ErrorRecorder",
+    "Stream",
+    "Summary",
+    "Tensor",
+    "build",
+    "claim",
+    "copy",
+    "devices",
+    "finish",
+    "init",
+    "is_engine",
+    "load",
+]

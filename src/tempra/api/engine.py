@@ -2,54 +2,80 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Literal, TypeAlias
 
+from tempra.api import programs, stored_weights
+from tempra.api.bindings import Binding, Bindings, outputs_at
+from tempra.api.context import Context
+from tempra.api.summary import Summary, automatic_budget, check_profile, summarize
 from tempra.errors import DeviceError, InputError
-from tempra.graph.dtypes import DType
 from tempra.plan.container import write_atomically
 from tempra.plan.engine_file import EngineFile
-from tempra.plan.program import Port, Profile, Program
-from tempra.runtime.context import Context, Executable
-from tempra.runtime.devices import Device
+from tempra.plan.program import Profile, Program
+from tempra.runtime.claims import Share, share_of
+from tempra.runtime.context import DeviceContext, Executable
+from tempra.runtime.devices import CPU, Device
+from tempra.runtime.forks import reset_after_fork
+from tempra.runtime.recorder import recorded
+from tempra.runtime.streaming import Residency, size_of
+from tempra.runtime.streams import Future, RunQueue, Stream
+
+Budget: TypeAlias = int | Literal["auto"] | None
 
 
-@dataclass(frozen=True)
-class Binding:
-    """An input or an output. In `shape`, a string is a free dimension or a formula in them."""
+class _Linked:
+    """One set of weights on the device. A run that began with it ends with it."""
 
-    name: str
-    dtype: DType
-    shape: tuple[int | str, ...]
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self.idle: defaultdict[Share, list[DeviceContext]] = defaultdict(list)
 
 
 class Engine:
     """A compiled model on one device. Get one from `tempra.build` or `tempra.load`."""
 
     def __init__(
-        self, file: EngineFile, program: Program, device: Device, threads: int | None
+        self,
+        file: EngineFile,
+        program: Program,
+        device: Device,
+        threads: int | None,
+        budget: Budget = None,
     ) -> None:
-        self._file, self._program, self._device = file, program, device
-        self._idle: list[Context] = []
-        self._executable = (
-            device.link(program, file.durable.weights, threads)
-            if device.runs(program.target)
-            else None
-        )
+        self._file, self._program, self._device, self._threads = file, program, device, threads
+        self._profiles, self._queue = range(len(program.profiles)), RunQueue(device)
+        self._contexts = weakref.WeakValueDictionary[int, Context]()
+        self._changing = threading.Lock()
+        self._link: _Linked | None = None
+        self._install(file, self._residency_for(budget))
+        reset_after_fork(self)
 
     def __repr__(self) -> str:
         inputs, outputs = ([x.name for x in bindings] for bindings in (self.inputs, self.outputs))
         return f"<tempra.Engine {inputs} -> {outputs}, {self.precision} on {self.device}>"
 
-    @property
-    def inputs(self) -> tuple[Binding, ...]:
-        return tuple(map(_binding, self._program.inputs))
+    # What it is
 
     @property
-    def outputs(self) -> tuple[Binding, ...]:
-        return tuple(map(_binding, self._program.outputs))
+    def inputs(self) -> Bindings:
+        return Bindings.of(self._program.inputs)
+
+    @property
+    def outputs(self) -> Bindings:
+        return Bindings.of(self._program.outputs)
+
+    @recorded
+    def outputs_for(self, shapes: Mapping[str, Sequence[int]]) -> Bindings:
+        """The outputs for inputs of these shapes. Only sizes that come from data stay free."""
+        return outputs_at(self._program, shapes)
 
     @property
     def device(self) -> str:
@@ -64,40 +90,178 @@ class Engine:
         """For each profile, (min, opt, max) of every free dimension. A max of None is no limit."""
         return tuple(map(dict, self._program.profiles))
 
+    @recorded
+    def summary(self, profile: int = 0) -> Summary:
+        return summarize(
+            self._file,
+            self._program,
+            profile,
+            threads=self._most_threads(),
+            budget=self.weight_budget,
+            free_bytes=self._free_bytes(),
+        )
+
+    # Running
+
+    @recorded
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Run on a mapping from input names to arrays, from any thread, at a shape of any profile.
 
         The results are the caller's to keep, in the model's order. They are NumPy arrays, unless
-        some input is on the GPU: then they stay there, as tensors with `__dlpack__`.
+        some input is on the GPU: then they stay there, as `tempra.Tensor`.
         """
+        linked, share = self._link or self._linked(), share_of(self._device)
+        idle = linked.idle[share]
         try:
-            context = self._idle.pop()
+            context = idle.pop()
         except IndexError:
-            context = self._linked().context(range(len(self._program.profiles)))
+            context = linked.executable.context(self._profiles, share)
         try:
             return context.run(feeds)
         finally:
-            self._idle.append(context)
+            idle.append(context)
 
-    def context(self, profile: int = 0) -> Context:
-        """A context of the caller's own, which takes the shapes of one profile."""
-        if profile not in (numbers := range(len(self._program.profiles))):
+    @recorded
+    def run_async(
+        self, feeds: Mapping[str, Any], *, stream: Stream | int | None = None
+    ) -> Future[dict[str, Any]]:
+        """Queue `run` on a stream, by default the engine's own. Its future can also be awaited.
+
+        Given the handle of a CUDA stream, the run follows what is queued there by now. The feeds
+        must not change until the future is done.
+        """
+        return self._queue.add(self.run, stream, feeds)
+
+    @recorded
+    def context(self, profile: int = 0, *, memory: Any = None) -> Context:
+        """A context of the caller's own, which takes the shapes of one profile.
+
+        It keeps its activations in `memory`, a tensor on the engine's device, if one is given.
+        """
+        check_profile(self._program, profile)
+        if not self._file.durable.missing:
+            self._linked()
+        context = Context(self, profile, memory)
+        self._contexts[id(context)] = context
+        return context
+
+    # Weights
+
+    @property
+    def weights(self) -> Bindings:
+        """Those that `refit` can change, with the types in which they are stored."""
+        stored = stored_weights.refittable(self._file.durable, self._program.pinned)
+        return Bindings(Binding(name, x.dtype, x.shape) for name, x in stored.items())
+
+    @property
+    def missing_weights(self) -> tuple[str, ...]:
+        """Those that a stripped engine still needs before it can run."""
+        return tuple(x.name for x in self.weights if x.name in self._file.durable.missing)
+
+    @recorded
+    def refit(self, weights: Any) -> None:
+        """Take new weights by their ONNX names: a mapping, an ONNX model or a safetensors file.
+
+        If any is refused, none is taken. Runs in progress finish with the old weights.
+        """
+        with self._changing:
+            durable = stored_weights.refitted(self._file.durable, self._program.pinned, weights)
+            self._install(replace(self._file, durable=durable), self._residency)
+
+    @property
+    def weight_budget(self) -> int:
+        """The most bytes of weights that stay on the device. The rest are streamed in each run.
+
+        It can be set to a number, to "auto" for as many as fit, or to None for all.
+        """
+        return self._residency.budget
+
+    @weight_budget.setter
+    @recorded
+    def weight_budget(self, budget: Budget) -> None:
+        with self._changing:
+            if (residency := self._residency_for(budget)).budget != self.weight_budget:
+                self._install(self._file, residency)
+
+    # The file
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The machines that the file has a program for, which this release can run."""
+        return tuple(stored.target.name for stored in programs.current(self._file))
+
+    @recorded
+    def add_target(self, target: str) -> None:
+        """Compile for one more machine, such as "sm_90" or "avx512", which then need not."""
+        with self._changing:
+            self._file = programs.with_target(self._file, target)
+
+    @recorded
+    def save(self, path: str | os.PathLike[str], *, strip: bool = False) -> None:
+        """Write the engine to one file, which needs neither the model nor its weights again.
+
+        With `strip`, the file has no weights that `refit` could give it.
+        """
+        write_atomically(path, self._to_save(strip).pieces())
+
+    def to_bytes(self, *, strip: bool = False) -> bytes:
+        """What `save` would write."""
+        return b"".join(self._to_save(strip).pieces())
+
+    def _to_save(self, strip: bool) -> EngineFile:
+        file = self._file
+        missing = frozenset(file.durable.weights.keys() - self._program.pinned)
+        return replace(file, durable=replace(file.durable, missing=missing)) if strip else file
+
+    # The weights on the device
+
+    def _install(self, file: EngineFile, residency: Residency) -> None:
+        """Everything that can fail comes before anything changes."""
+        link = None
+        if self._device.runs(self._program.target) and not file.durable.missing:
+            if residency.streamed and self._device == CPU:
+                file = stored_weights.on_disk(file)
+            link = _Linked(self._device.link(residency, file.durable.weights, self._threads))
+        stored_weights.forget_pages(file.durable)
+        self._file, self._residency, self._link = file, residency, link
+        for reference in self._contexts.valuerefs():  # a list, so other threads may add to them
+            if context := reference():
+                context._free_old_weights()
+
+    def _linked(self) -> _Linked:
+        if self._link:
+            return self._link
+        if missing := self.missing_weights:
+            listed = ", ".join(map(repr, missing[:8])) + ", ..." * (len(missing) > 8)
             raise InputError(
-                f"the engine has no profile {profile!r}", hint=f"choose from {[*numbers]}"
+                f"the engine is stripped, and still lacks {len(missing)} weight(s): {listed}",
+                hint="give them to engine.refit; engine.missing_weights lists them all",
             )
-        return self._linked().context([profile])
+        raise DeviceError(
+            f"the engine was built for {self._program.target.name}, which this machine is not",
+            hint="save it and load it there, or build it without `target`",
+        )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the engine to one file, which needs neither the model nor its weights again."""
-        write_atomically(path, self._file.pieces())
+    def _residency_for(self, budget: Budget) -> Residency:
+        if (budget := checked_budget(budget)) == "auto":
+            free = self._free_bytes()
+            budget = free and automatic_budget(self._program, self._most_threads(), free)
+        return Residency.of(self._program, budget)
 
-    def _linked(self) -> Executable:
-        if self._executable is None:
-            raise DeviceError(
-                f"the engine was built for {self._program.target.name}, which this machine is not",
-                hint="save it and load it there, or build it without `target`",
-            )
-        return self._executable
+    def _free_bytes(self) -> int | None:
+        """What the device has for this engine, if it is the one that the engine was built for."""
+        if not self._device.runs(self._program.target):
+            return None
+        held = sum(map(size_of, self._residency.resident)) if self._link else 0
+        return self._device.free_bytes() + held
+
+    def _most_threads(self) -> int:
+        from tempra.runtime.cpu.host import usable_cores
+
+        return self._threads or usable_cores()
+
+    def _after_fork(self) -> None:
+        self._changing = threading.Lock()
 
 
 def check_threads(threads: int | None) -> None:
@@ -105,6 +269,10 @@ def check_threads(threads: int | None) -> None:
         raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
 
 
-def _binding(port: Port) -> Binding:
-    shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in port.shape)
-    return Binding(port.buffer.name, port.buffer.dtype, shape)
+def checked_budget(budget: Any) -> Budget:
+    if budget is None or budget == "auto":
+        return budget
+    is_number = isinstance(budget, (Integral, float)) and not isinstance(budget, bool)
+    if is_number and (budget == 0 or 1 <= budget < math.inf):  # 0.25 is not meant as bytes
+        return int(budget)
+    raise InputError(f'a weight budget is a number of bytes, "auto" or None, not {budget!r}')

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from dataclasses import replace
-from pathlib import Path
 
-import platformdirs
-import xxhash
-
-from tempra._version import __version__
-from tempra.api.building import target_of
-from tempra.api.engine import Engine, check_threads
+from tempra.api import programs
+from tempra.api.engine import Budget, Engine, check_threads, checked_budget
 from tempra.errors import EngineFileError, InputError, located
-from tempra.plan.container import MAGIC, map_file, write_atomically
-from tempra.plan.engine_file import EngineFile, StoredProgram
-from tempra.plan.program import ABI
+from tempra.plan.container import MAGIC, map_file
+from tempra.plan.engine_file import EngineFile
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.recorder import recorded
 
-log = logging.getLogger("tempra")
 
-
+@recorded
 def load(
-    engine: str | os.PathLike[str] | bytes, *, device: str | None = None, threads: int | None = None
+    engine: str | os.PathLike[str] | bytes,
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    weight_budget: Budget = None,
+    rebuild: bool = True,
 ) -> Engine:
     """Open a saved engine, from a path or from bytes. It holds native code: load only trusted ones.
 
@@ -32,19 +30,26 @@ def load(
 
     Args:
         engine: A path, or the bytes of the file.
-        device: By default, the kind that the engine was built for, or else the CPU.
+        device: By default, a GPU if the engine has a program for one, and else the CPU.
         threads: The most CPU threads that one run uses.
+        weight_budget: The most bytes of weights to keep on the device, or "auto" for as many as
+            fit. The others are streamed in each run. By default, all are kept.
+        rebuild: If false, it is an error that no program in the file fits.
     """
     check_threads(threads)
-    file = _read(engine)
-    was_for_gpu = file.programs[0].target.device == "cuda"
-    place = FIRST_GPU if was_for_gpu and device is None and FIRST_GPU.is_usable else CPU
-    if device is not None and (place := Device.named(device)).kind == "cuda":
-        place.gpu_target()
-    if (stored := _fitting(file, place)) is None:
-        file = _with_program_for(file, place)
-        stored = file.programs[-1]
-    return Engine(file, stored.decoded(), place, threads)
+    budget, file = checked_budget(weight_budget), read_file(engine)
+    place = _default_device(file) if device is None else Device.named(device)
+    if place != CPU:
+        place.gpu()
+    if (stored := programs.fitting(file, place)) is None:
+        if not rebuild:
+            raise EngineFileError(
+                programs.misfit(file, place),
+                hint="load it with rebuild=True, or add that target with engine.add_target",
+            )
+        stored = programs.rebuilt(file, place)
+        file = replace(file, programs=(*file.programs, stored))
+    return Engine(file, stored.decoded(), place, threads, budget)
 
 
 def is_engine(path: str | os.PathLike[str]) -> bool:
@@ -54,7 +59,7 @@ def is_engine(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def _read(engine: str | os.PathLike[str] | bytes) -> EngineFile:
+def read_file(engine: str | os.PathLike[str] | bytes) -> EngineFile:
     if isinstance(engine, (bytes, bytearray, memoryview)):
         return EngineFile.read(memoryview(bytes(engine)))
     if not isinstance(engine, (str, os.PathLike)):
@@ -63,42 +68,11 @@ def _read(engine: str | os.PathLike[str] | bytes) -> EngineFile:
         return EngineFile.read(map_file(engine))
 
 
-def _fitting(file: EngineFile, device: Device) -> StoredProgram | None:
-    return next((p for p in file.programs if p.abi == ABI and device.runs(p.target)), None)
-
-
-def _with_program_for(file: EngineFile, device: Device) -> EngineFile:
-    """The file with one more program, from the cache or else newly built."""
-    folder = _cache_folder(file)
-    for path in sorted(folder.glob("*.engine")):
-        try:
-            if cached := _fitting(_read(path), device):
-                return replace(file, programs=(*file.programs, cached))
-        except EngineFileError as error:
-            log.warning("ignoring a cached program: %s", error.message)
-
-    from tempra.builder.pipeline import compile_program
-
-    target = target_of(device)
-    has = ", ".join(f"{p.target.name} (ABI {p.abi})" for p in file.programs)
-    log.warning(
-        "the engine has programs for %s; rebuilding it for %s (ABI %d)", has, target.name, ABI
+def _default_device(file: EngineFile) -> Device:
+    """A GPU is rebuilt for only if the engine was first built for one."""
+    was_for_gpu = file.programs[0].target.device == "cuda"
+    return (
+        FIRST_GPU
+        if programs.fitting(file, FIRST_GPU) or (was_for_gpu and FIRST_GPU.is_usable)
+        else CPU
     )
-    _, program = compile_program(file.durable, target, device.ordinal, {}, None, narrows=False)
-    stored = StoredProgram.of(program)
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        alone = EngineFile(replace(file.durable, model=b"", weights={}), (stored,))
-        write_atomically(folder / f"{target.name}.engine", alone.pieces())
-    except (OSError, EngineFileError) as error:
-        log.warning("the rebuilt program was not cached: %s", error)
-    return replace(file, programs=(*file.programs, stored))
-
-
-def _cache_folder(file: EngineFile) -> Path:
-    """Named by everything that a program depends on, apart from its target."""
-    digest = xxhash.xxh3_128(f"{__version__} {ABI}".encode())
-    for piece in EngineFile(file.durable, ()).pieces():
-        digest.update(piece)
-    root = os.environ.get("TEMPRA_CACHE_DIR") or platformdirs.user_cache_dir("tempra")
-    return Path(root, "programs", digest.hexdigest())

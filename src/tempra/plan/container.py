@@ -24,7 +24,8 @@ from tempra._version import __version__
 from tempra.errors import EngineFileError
 
 MAGIC = b"TEMPRA ENGINE\n"
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, 2)
 ALIGNMENT = 256  # part of the format, so it must not follow the runtime's
 _SECOND_LINE = re.compile(rb"(\d{1,9}) (\d{1,12}) ([0-9a-f]{16})\n")
 _AGAIN = "copy the file again, or rebuild it from the model"
@@ -58,7 +59,7 @@ def unpack(data: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
         raise EngineFileError("the engine's header is damaged", hint=_AGAIN)
     start, length = len(MAGIC) + line.end(), int(line[2])
     header = json.loads(bytes(_checked(data, start, length, line[3].decode())))
-    if int(line[1]) != FORMAT:
+    if int(line[1]) not in _READABLE:
         raise EngineFileError(
             f"the engine has format {int(line[1])}, which Tempra {__version__} cannot read",
             hint=f"use Tempra {header['release']} or later",
@@ -78,6 +79,14 @@ def map_file(path: str | os.PathLike[str]) -> memoryview:
             )
     except OSError as error:
         raise EngineFileError(f"cannot read the engine: {error.strerror}") from error
+
+
+def mapping_of(data: Any) -> mmap.mmap | None:
+    """The file, mapped for reading, in which an array lies, if it does."""
+    while hasattr(data, "base"):
+        data = data.base
+    is_mapped = isinstance(data, memoryview) and data.readonly and isinstance(data.obj, mmap.mmap)
+    return data.obj if is_mapped else None
 
 
 def write_atomically(path: str | os.PathLike[str], pieces: Iterable[Bytes]) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tempra.graph.dtypes import Array
+from tempra._version import __version__
+from tempra.graph.dtypes import Array, named
 from tempra.plan import container
 from tempra.plan.container import Bytes
 from tempra.plan.encoding import decode, encode
@@ -21,6 +22,7 @@ class Durable:
     model: bytes  # ONNX, without the contents of its initializers
     weights: Mapping[str, Array]  # under their ONNX names, at the precision that they are used in
     settings: Settings
+    missing: frozenset[str] = frozenset()  # stripped weights, which have only a type and a shape
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class StoredProgram:
 class EngineFile:
     durable: Durable
     programs: tuple[StoredProgram, ...]
+    release: str = __version__  # that wrote it
 
     def pieces(self) -> Iterator[Bytes]:
         sections: list[Bytes] = []
@@ -51,8 +54,9 @@ class EngineFile:
             sections.append(data)
             return len(sections) - 1
 
-        def weight(array: Array) -> dict[str, Any]:
-            data = section(array.reshape(-1).view(np.uint8).data)
+        def weight(name: str, array: Array) -> dict[str, Any]:
+            is_missing = name in self.durable.missing
+            data = None if is_missing else section(array.reshape(-1).view(np.uint8).data)
             return {"type": array.dtype.name, "shape": array.shape, "data": data}
 
         def program(stored: StoredProgram) -> dict[str, Any]:
@@ -66,17 +70,22 @@ class EngineFile:
             "settings": self.durable.settings.as_json(),
             "programs": [program(stored) for stored in self.programs],
             "model": section(self.durable.model),
-            "weights": {name: weight(array) for name, array in self.durable.weights.items()},
+            "weights": {name: weight(name, x) for name, x in self.durable.weights.items()},
         }
         return container.pack(header, sections)
 
     @staticmethod
     def read(data: memoryview) -> EngineFile:
         header, sections = container.unpack(data)
-        weights = {
-            name: np.frombuffer(sections[entry["data"]], entry["type"]).reshape(entry["shape"])
-            for name, entry in header["weights"].items()
-        }
+
+        def weight(entry: dict[str, Any]) -> Array:
+            dtype, shape = named(entry["type"]), entry["shape"]
+            if entry["data"] is None:
+                return np.broadcast_to(np.zeros((), dtype), shape)
+            return np.frombuffer(sections[entry["data"]], dtype).reshape(shape)
+
+        weights = {name: weight(entry) for name, entry in header["weights"].items()}
+        missing = frozenset(name for name, x in header["weights"].items() if x["data"] is None)
         programs = tuple(
             StoredProgram(
                 entry["abi"],
@@ -86,4 +95,5 @@ class EngineFile:
             for entry in header["programs"]
         )
         settings = Settings.from_json(header["settings"])
-        return EngineFile(Durable(bytes(sections[header["model"]]), weights, settings), programs)
+        durable = Durable(bytes(sections[header["model"]]), weights, settings, missing)
+        return EngineFile(durable, programs, header["release"])

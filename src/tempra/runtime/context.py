@@ -4,41 +4,40 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tempra.errors import DeviceError
 
+if TYPE_CHECKING:
+    from tempra.runtime.claims import Share
+    from tempra.runtime.dlpack import View
 
-class Context(ABC):
-    """Activation memory and bindings of its own, over an engine's shared weights.
 
-    A context serves one thread at a time; a second caller waits. At a shape that it has run
-    before, and with the caller's own `outputs`, it allocates no tensors.
-    """
+class DeviceContext(ABC):
+    """Runs on one set of weights and one share of a device, for one thread at a time."""
+
+    is_idle = True  # nothing that was enqueued has yet to be waited for
 
     @abstractmethod
     def run(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
-        """Run the model and wait. Each output goes to its array in `outputs`, or a new one."""
+    ) -> dict[str, Any]: ...
 
     def enqueue(
-        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None
     ) -> None:
-        """Queue a run on a CUDA stream, by default the context's own, without waiting.
-
-        Every input and output is a device tensor, which must stay alive until the run is done.
-        """
-        raise DeviceError("enqueue needs an engine on a GPU", hint="on the CPU, call run")
+        raise DeviceError(
+            "enqueue needs an engine on a GPU", hint="on the CPU, call run or run_async"
+        )
 
     def synchronize(self) -> None:  # noqa: B027 - where runs are not queued, there is nothing to do
-        """Wait for the queued runs, and raise the error of any that failed."""
+        pass
 
 
 class Executable(Protocol):
-    """A program that is linked, with its weights prepared, on one device."""
+    """A program that is linked, with its weights prepared, on one device. It never changes."""
 
-    device: str
-
-    def context(self, profiles: Sequence[int]) -> Context:
-        """A new context that takes the shapes of any of these profiles."""
+    def context(
+        self, profiles: Sequence[int], share: Share, memory: View | None = None
+    ) -> DeviceContext:
+        """One that takes the shapes of any of these profiles. `memory` is for its activations."""

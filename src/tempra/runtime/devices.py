@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from tempra.errors import DeviceError, InputError
 from tempra.graph.dtypes import Array
-from tempra.plan.program import Program, Target
+from tempra.plan.program import Target
 from tempra.runtime.context import Executable
+from tempra.runtime.streaming import Residency
+
+if TYPE_CHECKING:
+    from tempra.runtime.cuda.gpu import Gpu
+
+MOST_CLUSTERS = 8
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     kind: str  # "cpu" or "cuda"
     ordinal: int = 0
 
@@ -30,16 +36,25 @@ class Device:
     def __str__(self) -> str:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
 
-    def gpu_target(self) -> Target:
-        """What this GPU runs. If it cannot be used, the error says what is missing."""
-        if not importlib.util.find_spec("cuda") or not importlib.util.find_spec("cuda.bindings"):
-            raise DeviceError(
-                "running on a GPU needs the package cuda-bindings, which is not installed",
-                hint='install Tempra with its "cuda" extra, or use device="cpu"',
-            )
-        from tempra.runtime.cuda.gpu import open_gpu
+    def gpu(self) -> Gpu:
+        """If it cannot be used, the error says what is missing."""
+        return _open_gpu(self.ordinal)
 
-        return open_gpu(self.ordinal).target
+    def gpu_target(self) -> Target:
+        return self.gpu().target
+
+    def cluster_sizes(self) -> tuple[int, ...]:
+        """How many cores or multiprocessors each cluster has."""
+        if self.kind == "cuda":
+            return tuple(group.sm.smCount for group in self.gpu().clusters(MOST_CLUSTERS))
+        from tempra.runtime.cpu.host import core_clusters
+
+        return tuple(map(len, core_clusters(MOST_CLUSTERS)))
+
+    def free_bytes(self) -> int:
+        from tempra.runtime.cpu.host import free_bytes
+
+        return self.gpu().free_bytes() if self.kind == "cuda" else free_bytes()
 
     @property
     def is_usable(self) -> bool:
@@ -58,15 +73,27 @@ class Device:
         return runs_here(target)
 
     def link(
-        self, program: Program, weights: Mapping[str, Array], threads: int | None
+        self, residency: Residency, weights: Mapping[str, Array], threads: int | None
     ) -> Executable:
         if self.kind == "cuda":
             from tempra.runtime.cuda.executable import CudaExecutable
 
-            return CudaExecutable(program, weights, self.ordinal)
+            return CudaExecutable(residency, weights, self.gpu())
         from tempra.runtime.cpu import CpuExecutable
 
-        return CpuExecutable(program, weights, threads)
+        return CpuExecutable(residency, weights, threads)
+
+
+@functools.cache
+def _open_gpu(ordinal: int) -> Gpu:
+    if not importlib.util.find_spec("cuda") or not importlib.util.find_spec("cuda.bindings"):
+        raise DeviceError(
+            "running on a GPU needs the package cuda-bindings, which is not installed",
+            hint='install Tempra with its "cuda" extra, or use device="cpu"',
+        )
+    from tempra.runtime.cuda.gpu import open_gpu
+
+    return open_gpu(ordinal)
 
 
 CPU, FIRST_GPU = Device("cpu"), Device("cuda")

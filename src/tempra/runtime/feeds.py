@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tempra.errors import InputError, ShapeError, choose_from
-from tempra.graph.dtypes import Array, DType
+from tempra.graph.dtypes import Array, DType, computed_as, is_float, kind_of
 from tempra.plan.program import Port
+from tempra.runtime.tensor import host_array
 
 
 def in_order(ports: Sequence[Port], tensors: Mapping[str, Any], kind: str = "input") -> list[Any]:
@@ -36,17 +37,35 @@ def check_names(kind: str, names: Sequence[str], given: Mapping[str, Any]) -> No
             raise InputError(f"the model has no {kind} {name!r}", hint=choose_from(name, names))
 
 
+def allocated(
+    ports: Sequence[Port], shapes: Sequence[tuple[int, ...]], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The caller's outputs, with a tensor from each allocator in its place."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"outputs are given as a mapping, not as a {type(given).__name__}")
+    check_names("output", [port.buffer.name for port in ports], given)
+    tensors = dict(given)
+    for port, shape in zip(ports, shapes, strict=True):
+        if callable(allocate := tensors.get(name := port.buffer.name)):
+            tensors[name] = allocate(shape, port.buffer.dtype)
+            if tensors[name] is None:
+                raise InputError(f"the allocator of output {name!r} gave no tensor")
+    return tensors
+
+
 def host_input(port: Port, feed: Any) -> Array:
-    """A feed as an aligned row-major array of the input's type."""
-    name, dtype = port.buffer.name, port.buffer.dtype
+    return converted(f"input {port.buffer.name!r}", feed, port.buffer.dtype)
+
+
+def converted(name: str, tensor: Any, dtype: DType) -> Array:
+    """As an aligned row-major array of that type."""
     try:
-        exports = hasattr(feed, "__dlpack__") and not isinstance(feed, np.ndarray)
-        array = np.from_dlpack(feed) if exports else np.asarray(feed)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"input {name!r} is not an array in host memory: {error}") from error
+        array = host_array(name, tensor) if hasattr(tensor, "__dlpack__") else np.asarray(tensor)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} is not an array in host memory: {error}") from error
     if array.dtype != dtype and not _keeps_meaning(array, dtype):
         raise InputError(
-            f"input {name!r} must be {dtype}, and these {array.dtype} values may not survive that",
+            f"{name} must be {dtype}, and these {array.dtype} values may not survive that",
             hint=f"if that is what you want, pass it as array.astype(np.{dtype})",
         )
     return np.require(array, dtype, ["C", "A", "E"])
@@ -54,13 +73,8 @@ def host_input(port: Port, feed: Any) -> Array:
 
 def host_output(port: Port, target: Any, shape: tuple[int, ...]) -> Array:
     """An array that the caller wants an output written to, checked but never copied."""
-    if not isinstance(target, np.ndarray) and hasattr(target, "__dlpack__"):
-        try:
-            target = np.from_dlpack(target)
-        except (BufferError, RuntimeError) as error:
-            raise InputError(
-                f"output {port.buffer.name!r} is not in host memory: {error}"
-            ) from error
+    if hasattr(target, "__dlpack__"):
+        target = host_array(f"output {port.buffer.name!r}", target)
     if not isinstance(target, np.ndarray) or not target.flags.carray:
         raise InputError(f"output {port.buffer.name!r} must be a writable, contiguous array")
     check_output(port, target.dtype, target.shape, shape)
@@ -91,10 +105,11 @@ def check_apart(
 
 
 def _keeps_meaning(array: Array, dtype: DType) -> bool:
-    if array.dtype.kind not in "biuf":
+    if kind_of(array.dtype) not in "biuf":
         return False
     with np.errstate(all="ignore"):
+        array = array.astype(computed_as(array.dtype), copy=False)
         converted = array.astype(dtype)
-    if array.dtype.kind == "f" and array.size:  # rounding is expected, overflow is not
-        return dtype.kind == "f" and bool((np.isinf(converted) == np.isinf(array)).all())
+    if is_float(array.dtype) and array.size:  # rounding is expected, overflow is not
+        return is_float(dtype) and bool((np.isfinite(converted) == np.isfinite(array)).all())
     return bool((converted == array).all() and (converted.astype(array.dtype) == array).all())

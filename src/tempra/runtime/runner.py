@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tempra.errors import ShapeError
 from tempra.graph.buffer import Buffer
 from tempra.graph.dtypes import Array, DType
 from tempra.plan.program import Program
@@ -40,16 +41,23 @@ class Held:
 
 
 class Runner(ABC):
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, given_bytes: int | None = None) -> None:
+        """`given_bytes` is the size of an arena that the caller has supplied."""
+        self.program, self._is_arena_given = program, given_bytes is not None
         self.plans: dict[Hashable, Plan] = {}
-        self._arena_size = 0
+        self._arena_size = given_bytes or 0
 
     def plan(self, key: Hashable, stage: int, sizes: Sizes, rounds: int = 1) -> Plan:
         """Make a plan, and keep it in `plans`, from which the oldest is dropped."""
         steps = self.program.stages[stage]
         check_stage(self.program, steps, sizes)
         offsets, size = arrange(steps.placements, sizes)
+        if size > self._arena_size and self._is_arena_given:
+            raise ShapeError(
+                f"at these shapes the context needs {size - self._arena_size:,} bytes more "
+                "than the memory that it was given",
+                hint="engine.summary(profile).profile_device_memory_size_v2_in_bytes is enough",
+            )
         if size > self._arena_size:  # plans hold addresses in the old arena
             self.plans.clear()
             self._arena_size = 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from tempra.graph.dtypes import Array
 from tempra.runtime import feeds as checks
-from tempra.runtime.context import Context
+from tempra.runtime.context import DeviceContext
 from tempra.runtime.cpu.memory import address_of
 from tempra.runtime.cpu.runner import HostRunner, new_array
 from tempra.runtime.script import Performer
@@ -19,7 +18,7 @@ from tempra.runtime.shapes import bind_inputs
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class CpuContext(Context):
+class CpuContext(DeviceContext):
     def __init__(self, runner: HostRunner, profiles: Sequence[int]) -> None:
         self._runner, self._program, self._profiles = runner, runner.program, profiles
         self._performer = Performer(runner, profiles) if self._program.script else None
@@ -27,36 +26,32 @@ class CpuContext(Context):
         self._output_names = [port.buffer.name for port in self._program.outputs]
         self._output_types = [port.buffer.dtype for port in self._program.outputs]
         self._purposes = [f"output {name!r}" for name in self._output_names]
-        self._lock = threading.Lock()
 
     def run(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         inputs = self._as_they_are(feeds) or self._converted(feeds)
-        with self._lock:
-            if self._performer:
-                results = self._performed(self._performer, inputs, outputs)
-            else:
-                shapes, runner = tuple([array.shape for array in inputs]), self._runner
-                plan = runner.plans.get(shapes) or runner.plan(
-                    shapes, 0, bind_inputs(self._program, self._profiles, shapes)
-                )
-                results = self._room_for(plan.output_shapes, inputs, outputs)
-                plan.start([*map(address_of, inputs + results)])
-        named = dict(zip(self._output_names, results))  # noqa: B905 - the keyword costs 0.3 us
-        return named if outputs is None else named | dict(outputs)
+        if self._performer:
+            return self._performed(self._performer, inputs, outputs)
+        shapes, runner = tuple([array.shape for array in inputs]), self._runner
+        plan = runner.plans.get(shapes) or runner.plan(
+            shapes, 0, bind_inputs(self._program, self._profiles, shapes)
+        )
+        results, named = self._room_for(plan.output_shapes, inputs, outputs)
+        plan.start([*map(address_of, inputs + results)])
+        return named
 
     def _performed(
         self, performer: Performer, inputs: list[Array], given: Mapping[str, Any] | None
-    ) -> list[Array]:
+    ) -> dict[str, Any]:
         held = performer.perform([*map(self._runner.upload, inputs)])
         results = [self._runner.download(x, performer.sizes) for x in held]
         if given is None and len({*map(id, results)} - {*map(id, inputs)}) == len(results):
-            return results
-        targets = self._room_for(tuple(x.shape for x in results), inputs, given)
+            return dict(zip(self._output_names, results, strict=True))
+        targets, named = self._room_for(tuple(x.shape for x in results), inputs, given)
         for target, result in zip(targets, results, strict=True):
             target[...] = result
-        return targets
+        return named
 
     def _as_they_are(self, feeds: Mapping[str, Any]) -> list[Array] | None:
         """The feeds, in the usual case that kernels can read them all in place."""
@@ -79,11 +74,12 @@ class CpuContext(Context):
 
     def _room_for(
         self, shapes: Shapes, inputs: list[Array], given: Mapping[str, Any] | None
-    ) -> list[Array]:
-        """An array for each output: the caller's own, or a new one."""
+    ) -> tuple[list[Array], dict[str, Any]]:
+        """An array for each output, the caller's own or a new one, and the outputs by name."""
         if given is None:
-            return [*map(new_array, self._output_types, shapes, self._purposes)]
-        checks.check_names("output", self._output_names, given)
+            results = [*map(new_array, self._output_types, shapes, self._purposes)]
+            return results, dict(zip(self._output_names, results))  # noqa: B905 - it costs 0.3 us
+        given = checks.allocated(self._program.outputs, shapes, given)
         results = [
             checks.host_output(port, given[name], shape)
             if (name := port.buffer.name) in given
@@ -95,4 +91,4 @@ class CpuContext(Context):
         arrays, ports = inputs + results, (*self._program.inputs, *self._program.outputs)
         sizes = [array.nbytes for array in arrays]
         checks.check_apart(ports, [*map(address_of, arrays)], sizes, len(inputs))
-        return results
+        return results, dict(zip(self._output_names, results, strict=True)) | given

@@ -2,46 +2,56 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array
-from tempra.plan.program import STATUS, Program, buffers_of
+from tempra.plan.program import STATUS, buffers_of
+from tempra.runtime.claims import Share
 from tempra.runtime.cpu.context import CpuContext
-from tempra.runtime.cpu.host import usable_cores
+from tempra.runtime.cpu.host import core_clusters, usable_cores
 from tempra.runtime.cpu.library import Library
 from tempra.runtime.cpu.memory import address_of, allocate
+from tempra.runtime.cpu.paging import PagedWeights
 from tempra.runtime.cpu.runner import CpuRunner
 from tempra.runtime.cpu.steps import LinkedSteps
 from tempra.runtime.cpu.team import Crew, Team
-from tempra.runtime.shapes import Sizes, aligned, fault_error
+from tempra.runtime.devices import MOST_CLUSTERS
+from tempra.runtime.dlpack import View
+from tempra.runtime.shapes import Sizes, fault_error
+from tempra.runtime.streaming import Residency, side_by_side
 
 
 class CpuExecutable:
-    device = "cpu"
-
-    def __init__(self, program: Program, weights: Mapping[str, Array], threads: int | None) -> None:
-        self.program, code = program, program.code
+    def __init__(
+        self, residency: Residency, weights: Mapping[str, Array], threads: int | None
+    ) -> None:
+        self.program = program = residency.program
+        code = program.code
         cores = usable_cores()
-        self.threads = threads or cores
-        self._budget = max(cores, self.threads)
-        team, *kernels = code.binaries
-        self._team = Team.shared(team)
+        self._threads, self._budget = threads or cores, max(cores, threads or 1)
         names = {x.function.name for step in (*code.prepare, *code.steps) for x in step.launches}
-        library = Library(kernels, names)
+        library = Library(code.binaries[1:], names)
 
-        for_runs, for_preparing = buffers_of(code.steps), buffers_of(code.prepare)
         constants: dict[Buffer, Array] = {}
-        for buffer in (*for_runs, *for_preparing):
+        for buffer in buffers_of((*code.steps, *code.prepare)):
             if buffer.role in (Role.WEIGHT, Role.LITERAL):
                 source = weights if buffer.role is Role.WEIGHT else program.literals
                 constants[buffer] = np.require(source[buffer.name], buffer.dtype, ["C", "A"])
-        constants |= _room_for(for_runs)
-        constants |= _room_for(buffer for buffer in for_preparing if buffer not in constants)
+        constants |= _room_for([b for b in residency.resident if b.role is Role.PREPARED])
+        paged = PagedWeights(residency.streamed) if residency.streamed else None
+        for buffer, room in paged.arrays.items() if paged else ():
+            if buffer in constants:
+                room[: constants[buffer].nbytes] = constants[buffer].reshape(-1).view(np.uint8)
+            constants[buffer] = room
+        passing = [b for b in buffers_of(code.prepare) if b.is_constant and b not in constants]
+        constants |= PagedWeights(passing).arrays if paged else _room_for(passing)
         self._prepare(LinkedSteps(code.prepare, library, constants, [STATUS]))
+        self._residency, self._paged = residency, paged
+        if paged:
+            paged.forget()
 
         self._stages = []
         for stage in program.stages:
@@ -49,25 +59,31 @@ class CpuExecutable:
             leading = [*ports, STATUS, *activations]
             self._stages.append(LinkedSteps(stage.steps, library, constants, leading))
 
-    def context(self, profiles: Sequence[int]) -> CpuContext:
-        return CpuContext(CpuRunner(self.program, self._stages, self._crew()), profiles)
+    def context(
+        self, profiles: Sequence[int], share: Share, memory: View | None = None
+    ) -> CpuContext:
+        runner = CpuRunner(self._residency, self._stages, self._crew(share), memory, self._paged)
+        return CpuContext(runner, profiles)
 
-    def _crew(self) -> Crew:
-        return Crew(self._team, self.threads, self._budget)
+    def _crew(self, share: Share) -> Crew:
+        binary = self.program.code.binaries[0]
+        if share is None:
+            return Crew(Team.shared(binary), self._threads, self._budget)
+        cores = frozenset[int]().union(*(core_clusters(MOST_CLUSTERS)[n] for n in share))
+        budget = min(len(cores), self._budget)
+        return Crew(Team.shared(binary, cores), min(self._threads, budget), budget)
 
     def _prepare(self, steps: LinkedSteps) -> None:
         sizes, status = Sizes({}), np.zeros(2, np.int64)
         cells = steps.cells(sizes)
         cells[0] = address_of(status)
-        steps.job(self._crew(), sizes, cells).run()
+        steps.job(self._crew(None), sizes, cells).run()
         if status[0]:
             raise fault_error(self.program, sizes, *status.tolist())
 
 
-def _room_for(buffers: Iterable[Buffer]) -> dict[Buffer, Array]:
-    """The prepared buffers side by side, in order of use, so a kernel prefetches for the next."""
-    prepared = [buffer for buffer in buffers if buffer.role is Role.PREPARED]
-    sizes = Sizes({})
-    starts = [0, *itertools.accumulate(aligned(sizes.bytes(buffer)) for buffer in prepared)]
-    memory = allocate(starts[-1], "the prepared weights")
-    return {buffer: memory[start:] for buffer, start in zip(prepared, starts, strict=False)}
+def _room_for(buffers: Sequence[Buffer]) -> dict[Buffer, Array]:
+    """Side by side, in order of use, so that a kernel prefetches for the next."""
+    starts, size = side_by_side(buffers)
+    memory = allocate(size, "the prepared weights")
+    return {buffer: memory[start:] for buffer, start in starts.items()}

@@ -12,18 +12,21 @@ from tempra.graph.buffer import Buffer
 from tempra.graph.dtypes import Array, DType
 from tempra.plan.program import Program
 from tempra.runtime.cpu.memory import address_of, allocate, allocate_roomy, out_of_memory
+from tempra.runtime.cpu.paging import PagedWeights
 from tempra.runtime.cpu.steps import LinkedSteps
 from tempra.runtime.cpu.team import Crew
+from tempra.runtime.dlpack import View
 from tempra.runtime.runner import Held, Rows, Runner, Start
 from tempra.runtime.shapes import Sizes, fault_error
+from tempra.runtime.streaming import Residency
 
 
 class HostRunner(Runner):
     """A runner whose memory is the host's, and whose work is done by the time that it is queued."""
 
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
-        self._arena = allocate(0, "the activations")
+    def __init__(self, program: Program, memory: View | None = None) -> None:
+        super().__init__(program, memory and memory.nbytes)
+        self._arena = memory.array() if memory else allocate(0, "the activations")
 
     def _new_arena(self, size: int) -> int:
         self._arena = allocate_roomy(size, "the activations")
@@ -52,9 +55,16 @@ class HostRunner(Runner):
 
 
 class CpuRunner(HostRunner):
-    def __init__(self, program: Program, stages: Sequence[LinkedSteps], crew: Crew) -> None:
-        super().__init__(program)
-        self._stages, self._crew = stages, crew
+    def __init__(
+        self,
+        residency: Residency,
+        stages: Sequence[LinkedSteps],
+        crew: Crew,
+        memory: View | None,
+        paged: PagedWeights | None,
+    ) -> None:
+        super().__init__(residency.program, memory)
+        self._residency, self._stages, self._crew, self._paged = residency, stages, crew, paged
         self._status = np.zeros(2, np.int64)
 
     def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
@@ -63,15 +73,17 @@ class CpuRunner(HostRunner):
         own = [address_of(self._status), *(arena + offset for offset in offsets.values())]
         cells[ports:][: len(own)] = own
         if rounds == 1:
-            job = steps.job(self._crew, sizes, cells)
+            segments = self._residency.segments(stage) if self._paged else [(slice(None), [])]
+            jobs = [(steps.job(self._crew, sizes, cells, part), x) for part, x in segments]
         else:
             cells = np.concatenate([np.zeros((rounds - 1) * ports, np.int64), cells])
-            job = steps.repeated_job(self._crew, sizes, cells, ports, rounds)
+            jobs = [(steps.repeated_job(self._crew, sizes, cells, ports, rounds), [])]
+        run = self._paged.paced(jobs) if self._paged else jobs[0][0].run
         places, program = cells[: rounds * ports], self.program
 
         def start(addresses: Sequence[int]) -> None:
             places[:], status[0] = addresses, 0
-            job.run()
+            run()
             if status[0]:
                 raise fault_error(program, sizes, *status)
 

@@ -50,8 +50,8 @@ class LinkedSteps:
             cells[number] = sizes(dim)
         return cells
 
-    def job(self, crew: Crew, sizes: Sizes, cells: Array) -> Job:
-        launches = sizes.launches(self._steps)
+    def job(self, crew: Crew, sizes: Sizes, cells: Array, part: slice = slice(None)) -> Job:
+        launches = sizes.launches(self._steps[part])
         steps = [(*self._calls[id(x)], sizes(x.blocks)) for x in launches]
         workspace = max((sizes(x.workspace) for x in launches), default=0)
         return Job(crew, np.array(steps, np.int64).reshape(-1, 3), cells, workspace)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
@@ -18,20 +20,33 @@ _LEAST_BLOCKS = 8  # a smaller job is over before a worker could join it
 
 
 class Team:
-    """Workers run this code until the process ends, so it is linked once and never dropped."""
+    """Workers run this code until the process ends, so it is never dropped.
 
-    _linked: ClassVar[list[Team]] = []
+    Each set of claimed cores has a copy, with workers of its own. They inherit their cores from
+    the thread that starts them.
+    """
 
-    def __init__(self, binary: bytes) -> None:
+    _linked: ClassVar[dict[frozenset[int] | None, Team]] = {}
+
+    def __init__(self, binary: bytes, cores: frozenset[int] | None) -> None:
         self._library = Library([binary], ["tempra_run", "tempra_forget"])
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["tempra_run"])
-        os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(self._library["tempra_forget"]))
+        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["tempra_run"])
+        self.run = run if cores is None else functools.partial(_run_on, cores, run)
+        forget = ctypes.CFUNCTYPE(None)(self._library["tempra_forget"])
+        os.register_at_fork(after_in_child=lambda kept=self: forget())  # even if it lost a race
 
     @classmethod
-    def shared(cls, binary: bytes) -> Team:
-        if not cls._linked:
-            cls._linked.append(cls(binary))
-        return cls._linked[0]  # the first wins a race
+    def shared(cls, binary: bytes, cores: frozenset[int] | None = None) -> Team:
+        return cls._linked.get(cores) or cls._linked.setdefault(cores, cls(binary, cores))
+
+
+def _run_on(cores: frozenset[int], run: Callable[[int], None], job: int) -> None:
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        run(job)
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 class Crew:

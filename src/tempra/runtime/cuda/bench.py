@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dtypes import Array, DType, is_float
+from tempra.graph.dtypes import I8, U8, Array, DType, is_float
 from tempra.plan.program import STATUS, Launch, Placement, Step, buffers_of
 from tempra.runtime.cuda.gpu import call, open_gpu
 from tempra.runtime.cuda.kernels import BoundLaunch, Library
@@ -20,6 +20,7 @@ from tempra.runtime.shapes import Sizes, aligned, arrange
 
 NOISE_ELEMENTS = 2**18
 WEIGHT_SCALE = 0.04  # keeps the results of typical layers near the size of their inputs
+BYTE_SCALE = 20
 SAMPLE_ELEMENTS = 2**14  # from each of the start, the middle and the end of a result
 MOST_FAULTS = 2**16
 LEAST_LAUNCHES = 12  # in one graph, so that the cost of starting it is spread thin
@@ -140,11 +141,16 @@ class GpuBench:
         }
 
     def _fill(self, address: int, buffer: Buffer, size: int) -> None:
-        """Floats are noise. Integers are 1, which suits masks, divisors and most indices."""
+        """Floats and bytes are noise. Other integers are 1, which suits masks and indices."""
         key = dtype, scale = buffer.dtype, WEIGHT_SCALE if buffer.is_constant else 1.0
         if key not in self._noise:
             noise = np.random.default_rng(0).normal(0, scale, NOISE_ELEMENTS)
-            values = (noise if is_float(dtype) else np.ones_like(noise)).astype(dtype)
+            if dtype in (I8, U8):
+                noise = np.rint(noise / scale * BYTE_SCALE).astype(I8)
+                noise = noise.clip(0) if dtype == U8 else noise  # as after a ReLU
+            elif not is_float(dtype):
+                noise = np.ones_like(noise)
+            values = noise.astype(dtype)
             self._noise[key] = Allocation(self._gpu, values.nbytes)
             copy(self._noise[key].address, values.ctypes.data, values.nbytes, self._stream)
         done = min(size, self._noise[key].size)

@@ -3,60 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from cuda.bindings import driver as cu
 
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array
-from tempra.plan.program import STATUS, Program, Step, buffers_of
-from tempra.runtime.context import Context
+from tempra.plan.program import STATUS
+from tempra.runtime.claims import Share
 from tempra.runtime.cuda.context import CudaContext
-from tempra.runtime.cuda.gpu import call, open_gpu
+from tempra.runtime.cuda.gpu import Gpu, call
 from tempra.runtime.cuda.kernels import BoundLaunch, Library
-from tempra.runtime.cuda.memory import Allocation, Status, copy
+from tempra.runtime.cuda.memory import Allocation, Pinned, Status, copy
 from tempra.runtime.cuda.runner import Shared
-from tempra.runtime.shapes import Sizes, aligned, fault_error
+from tempra.runtime.dlpack import View
+from tempra.runtime.shapes import Sizes, fault_error
+from tempra.runtime.streaming import Residency, side_by_side, size_of
 
 
 class CudaExecutable:
-    def __init__(self, program: Program, weights: Mapping[str, Array], ordinal: int) -> None:
-        self.device, self._gpu, code = f"cuda:{ordinal}", open_gpu(ordinal), program.code
-        with self._gpu:
-            library = Library(self._gpu)
+    def __init__(self, residency: Residency, weights: Mapping[str, Array], gpu: Gpu) -> None:
+        program, code = residency.program, residency.program.code
+        with gpu:
+            library = Library(gpu)
             for step in (*code.prepare, *code.steps):
                 for launch in step.launches:
                     library.load(launch.function, code.binaries)
-            kept = _constants(code.steps)
-            memory, addresses = self._allocate(kept)
-            self._shared = Shared(self._gpu, program, library, addresses, memory)
-            self._prepare(weights, [b for b in _constants(code.prepare) if b not in addresses])
+            on_device, device_bytes = side_by_side(residency.resident)
+            on_host, host_bytes = side_by_side(residency.streamed)
+            device, host = Allocation(gpu, device_bytes), Pinned(gpu, host_bytes)
+            constants = {buffer: device.address + start for buffer, start in on_device.items()}
+            constants |= {buffer: host.address + start for buffer, start in on_host.items()}
+            self._shared = Shared(gpu, program, library, constants, residency, (device, host))
+            self._prepare(weights)
 
-    def context(self, profiles: Sequence[int]) -> Context:
-        return CudaContext(self._shared, profiles)
+    def context(
+        self, profiles: Sequence[int], share: Share, memory: View | None = None
+    ) -> CudaContext:
+        shared = replace(self._shared, gpu=self._shared.gpu.part(share))
+        return CudaContext(shared, profiles, memory)
 
-    def _allocate(self, buffers: Sequence[Buffer]) -> tuple[Allocation, dict[Buffer, int]]:
-        offsets, end = {}, 0
-        for buffer in buffers:
-            offsets[buffer], end = end, end + aligned(Sizes({}).bytes(buffer))
-        memory = Allocation(self._gpu, end)
-        return memory, {buffer: memory.address + offset for buffer, offset in offsets.items()}
+    def _prepare(self, weights: Mapping[str, Array]) -> None:
+        """Run the weights program. What does not stay on the GPU is there only while it is used."""
+        shared, program, sizes = self._shared, self._shared.program, Sizes({})
+        stream, status = shared.gpu.stream(self), Status(shared.gpu, len(program.code.faults))
+        kept = {buffer: shared.constants[buffer] for buffer in shared.residency.resident}
+        kept[STATUS] = status.address
+        last_users = {buffer: step for step in program.code.prepare for buffer in step.buffers}
+        passing: dict[Buffer, int] = {}
 
-    def _prepare(self, weights: Mapping[str, Array], passing: Sequence[Buffer]) -> None:
-        """Run the weights program. What only it reads, such as unpacked weights, is then freed."""
-        program, sizes = self._shared.program, Sizes({})
-        stream, status = self._gpu.stream(self), Status(self._gpu, len(program.code.faults))
-        _memory, addresses = self._allocate(passing)
-        addresses |= self._shared.constants | {STATUS: status.address}
-        for buffer, address in addresses.items():
-            if buffer.role in (Role.WEIGHT, Role.LITERAL):
+        def upload(buffer: Buffer, address: int) -> None:
+            if buffer.role is not Role.PREPARED:
                 array = (weights if buffer.role is Role.WEIGHT else program.literals)[buffer.name]
                 copy(address, array.ctypes.data, array.nbytes, stream)
-        for launch in sizes.launches(program.code.prepare):
-            BoundLaunch(launch, self._shared.library, sizes, addresses.__getitem__).start(stream)
-        call(cu.cuStreamSynchronize, stream)
+
+        try:
+            for buffer, address in shared.constants.items():
+                upload(buffer, address)
+            for step in program.code.prepare:
+                for buffer in (b for b in step.buffers if b not in kept and b not in passing):
+                    passing[buffer] = int(call(cu.cuMemAllocAsync, size_of(buffer) or 1, stream))
+                    upload(buffer, passing[buffer])
+                for launch in sizes.launches([step]):
+                    address_of = (kept | passing).__getitem__
+                    BoundLaunch(launch, shared.library, sizes, address_of).start(stream)
+                for buffer in [b for b in passing if last_users[b] is step]:
+                    if buffer.role is Role.PREPARED and buffer in shared.constants:
+                        copy(shared.constants[buffer], passing[buffer], size_of(buffer), stream)
+                    call(cu.cuMemFreeAsync, passing.pop(buffer), stream)
+        finally:
+            for address in passing.values():
+                cu.cuMemFreeAsync(address, stream)
+            call(cu.cuStreamSynchronize, stream)
         if failure := status.take():
             raise fault_error(program, sizes, *failure)
-
-
-def _constants(steps: Sequence[Step]) -> list[Buffer]:
-    return [buffer for buffer in buffers_of(steps) if buffer.is_constant]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import weakref
@@ -15,7 +16,14 @@ from tempra.errors import DeviceError
 from tempra.plan.program import Target
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
+_ANY_NEIGHBOURS = 1  # IGNORE_SM_COSCHEDULING, whose enum's name differs between releases
 _USE_THE_CPU = 'use device="cpu", or build for another machine with a target such as "sm_90"'
+_HINTS = {
+    "CUDA_ERROR_OUT_OF_MEMORY": "the GPU is out of memory: "
+    "use smaller inputs, fewer contexts or a weight_budget",
+    "CUDA_ERROR_NOT_INITIALIZED": "a forked child cannot use its parent's GPU: "
+    'start processes with the "spawn" method',
+}
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -28,12 +36,9 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 def check(function: Callable[..., Any], status: Any) -> None:
     if status != _SUCCESS:
-        is_full = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         raise DeviceError(
             f"the GPU's driver failed in {function.__name__}: {status.name}",
-            hint="the GPU is out of memory: use smaller inputs or fewer contexts"
-            if is_full
-            else "",
+            hint=_HINTS.get(status.name, ""),
         )
 
 
@@ -51,13 +56,20 @@ class Gpu:
         )
         self.ordinal, self.target = ordinal, Target("cuda", f"sm_{major}{minor}")
         self.name: str = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
-        self._device = device
+        self.memory_bytes: int = call(cu.cuDeviceTotalMem, device)
+        self._device, self._whole = device, self
+        self._clusters: list[Any] = []
+        self._parts: dict[tuple[int, ...], Gpu] = {}
         self._capture = threading.Lock()
         self._garbage: list[tuple[Callable[[Any], Any], Any]] = []
 
     @functools.cached_property
     def _context(self) -> Any:
         return call(cu.cuDevicePrimaryCtxRetain, self._device)
+
+    @property
+    def is_started(self) -> bool:
+        return "_context" in vars(self)
 
     def __enter__(self) -> None:
         """Make this GPU current in the calling thread, for the length of a `with` block."""
@@ -79,7 +91,7 @@ class Gpu:
         """Releasing waits for the whole GPU, which would break a capture: then it is put off."""
         if self._garbage and self._capture.acquire(blocking=False):
             try:
-                if cu.cuCtxPushCurrent(self._context)[0] == _SUCCESS:
+                if cu.cuCtxPushCurrent(self._whole._context)[0] == _SUCCESS:
                     garbage = [self._garbage.pop() for _ in range(len(self._garbage))]
                     cu.cuCtxSynchronize()  # work on any stream may still be using them
                     for release, handle in garbage:
@@ -105,8 +117,55 @@ class Gpu:
         self._collect()
 
     def synchronize(self) -> None:
-        with self._capture:
+        with self._capture, self._whole:
             call(cu.cuCtxSynchronize)
+
+    def free_bytes(self) -> int:
+        with self:
+            return int(call(cu.cuMemGetInfo))
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        """A function that waits for whatever is queued on a stream by now."""
+
+        def wait() -> None:
+            call(cu.cuEventSynchronize, event)
+
+        with self:
+            event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            weakref.finalize(wait, cu.cuEventDestroy, event).atexit = False
+            call(cu.cuEventRecord, event, stream)
+        return wait
+
+    @functools.cached_property
+    def intake(self) -> int:
+        """The stream on which other libraries hand over tensors, when no other one is at hand."""
+        with self:
+            return self.stream(self)
+
+    def clusters(self, most: int) -> list[Any]:
+        """Equal groups of multiprocessors. They are split once, so that no two overlap."""
+        if not self._clusters:
+            kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+            whole = call(cu.cuDeviceGetDevResource, self._device, kind)
+            size = max(whole.sm.smCount // (2 * most), 1) * 2  # they come in pairs
+            groups = call(cu.cuDevSmResourceSplitByCount, most, whole, _ANY_NEIGHBOURS, size)
+            self._clusters += [group for group in groups if group.sm.smCount]
+        return self._clusters
+
+    def part(self, clusters: tuple[int, ...] | None) -> Gpu:
+        """This GPU through a green context, whose kernels run only on those clusters."""
+        if clusters is None:
+            return self
+        if clusters not in self._parts:
+            groups = [self._clusters[number] for number in clusters]
+            with self:
+                description = call(cu.cuDevResourceGenerateDesc, groups, len(groups))
+                flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+                green = call(cu.cuGreenCtxCreate, description, self._device, flags)
+            part = copy.copy(self)
+            part._context = call(cu.cuCtxFromGreenCtx, green)
+            self._parts[clusters] = part
+        return self._parts[clusters]
 
     def stream(self, owner: object) -> int:
         handle = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)

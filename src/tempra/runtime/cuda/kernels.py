@@ -10,8 +10,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from tempra.graph.buffer import Buffer
-from tempra.graph.dtypes import F16
 from tempra.plan.program import Function, Launch, TensorMap
+from tempra.runtime.cuda.conveyor import Delivery
 from tempra.runtime.cuda.gpu import Gpu, call
 from tempra.runtime.shapes import Sizes
 
@@ -46,8 +46,16 @@ class BoundLaunch:
     Each scalar has a 64-bit word, of which a 32-bit parameter reads the low half.
     """
 
-    def __init__(self, launch: Launch, library: Library, sizes: Sizes, address: Addresses) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        library: Library,
+        sizes: Sizes,
+        address: Addresses,
+        delivery: Delivery | None = None,
+    ) -> None:
         self.function, self.handle = launch.function, library[launch.function]
+        self._delivery = delivery
         self.blocks = sizes(launch.blocks)
         self.slots: list[tuple[Buffer, int]] = []  # which word holds each buffer's address
         self._maps: dict[int, Any] = {}
@@ -71,6 +79,9 @@ class BoundLaunch:
 
     def start(self, stream: int, *, overlaps: bool = False) -> None:
         """With `overlaps`, it may begin before the kernel before it ends, if it waits by itself."""
+        if self._delivery:
+            self._delivery.queue(stream)
+            overlaps &= self._delivery.arrival is None  # kernels read weights before they wait
         config = cu.CUlaunchConfig()
         self._describe(config)
         config.hStream = stream
@@ -97,21 +108,21 @@ class BoundLaunch:
 
 
 def _encoded(tensor: TensorMap, sizes: Sizes, address: Addresses) -> Any:
-    start = address(tensor.buffer) + sizes(tensor.offset) * F16.itemsize
-    return _encode(
-        start, sizes.shape(tensor.shape), sizes.shape(tensor.strides), tensor.box, tensor.swizzle
-    )
+    item = tensor.buffer.dtype.itemsize
+    start = address(tensor.buffer) + sizes(tensor.offset) * item
+    shape, strides = sizes.shape(tensor.shape), sizes.shape(tensor.strides)
+    return _encode(start, item, shape, strides, tensor.box, tensor.swizzle)
 
 
 @functools.lru_cache(maxsize=4096)  # layers share activations' addresses, and shapes share weights
-def _encode(start: int, shape: Ints, strides: Ints, box: Ints, swizzle: int) -> Any:
+def _encode(start: int, item: int, shape: Ints, strides: Ints, box: Ints, swizzle: int) -> Any:
     return call(
         cu.cuTensorMapEncodeTiled,
-        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item}"),
         len(shape),
         start,
         [cu.cuuint64_t(size) for size in reversed(shape)],
-        [cu.cuuint64_t(stride * F16.itemsize) for stride in reversed(strides[:-1])],
+        [cu.cuuint64_t(stride * item) for stride in reversed(strides[:-1])],
         [cu.cuuint32_t(side) for side in reversed(box)],
         [cu.cuuint32_t(1)] * len(box),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

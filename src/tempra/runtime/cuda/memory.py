@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import threading
 
 from cuda.bindings import driver as cu
 
-from tempra.runtime.cuda.gpu import Gpu, call
+from tempra.errors import DeviceError, InputError
+from tempra.runtime.cuda.gpu import Gpu, call, open_gpu
+
+# Lent blocks wait until there are this many, or this many bytes, for one wait for the whole GPU.
+MOST_LENT, MOST_LENT_BYTES = 1024, 2**28
 
 
 class Allocation:
@@ -19,14 +25,89 @@ class Allocation:
         return self
 
 
+class Pinned:
+    """Host memory that every GPU can address, and copy from without the processor."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        flags = cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE
+        handle = call(cu.cuMemHostAlloc, max(size, 1), flags)
+        self.size, self.address = size, int(gpu.own(self, cu.cuMemFreeHost, handle))
+
+
+class Block:
+    """Memory from a pool. Once it `is_lent`, work that we know nothing of may be using it."""
+
+    __slots__ = ("_returns", "address", "is_lent", "size")
+
+    def __init__(self, address: int, size: int, returns: list[tuple[int, int, bool]]) -> None:
+        self.address, self.size, self.is_lent, self._returns = address, size, False, returns
+
+    def __del__(self) -> None:
+        self._returns.append((self.address, self.size, self.is_lent))
+
+
+class Pool:
+    """Memory for tensors that come and go, which costs neither the driver's time nor a wait."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._lock = gpu, threading.Lock()
+        self._returns: list[tuple[int, int, bool]] = []
+        self._lent: list[int] = []
+        self._lent_bytes = 0
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = gpu.ordinal
+        with gpu:
+            self._stream = cu.CUstream(gpu.stream(self))  # always idle, so blocks are ready at once
+            self._handle = call(cu.cuMemPoolCreate, properties)
+            keeps = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            call(cu.cuMemPoolSetAttribute, self._handle, keeps, cu.cuuint64_t(2**63))
+
+    def take(self, size: int) -> Block:
+        request = cu.cuMemAllocFromPoolAsync, max(size, 1), self._handle, self._stream
+        self._recycle(waits=len(self._lent) > MOST_LENT or self._lent_bytes > MOST_LENT_BYTES)
+        try:
+            address = call(*request)
+        except DeviceError:
+            self.trim()
+            address = call(*request)
+        call(cu.cuStreamSynchronize, self._stream)
+        return Block(int(address), size, self._returns)
+
+    def trim(self) -> None:
+        """Give all the memory that no tensor holds back to the driver."""
+        self._recycle(waits=True)
+        call(cu.cuStreamSynchronize, self._stream)
+        call(cu.cuMemPoolTrimTo, self._handle, 0)
+
+    def _recycle(self, waits: bool) -> None:
+        with self._lock:
+            while self._returns:
+                address, size, is_lent = self._returns.pop()
+                if is_lent:
+                    self._lent.append(address)
+                    self._lent_bytes += size
+                else:
+                    call(cu.cuMemFreeAsync, address, self._stream)
+            if waits:
+                self._gpu.synchronize()
+                self._lent_bytes = 0
+                while self._lent:
+                    call(cu.cuMemFreeAsync, self._lent.pop(), self._stream)
+
+
+@functools.cache
+def pool_of(ordinal: int) -> Pool:
+    return Pool(open_gpu(ordinal))
+
+
 class Status:
     """Words in host memory that kernels write to, so that reading them costs no copy."""
 
     def __init__(self, gpu: Gpu, faults: int) -> None:
-        flags = cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE
-        self.address = int(
-            gpu.own(self, cu.cuMemFreeHost, call(cu.cuMemHostAlloc, 8 * (faults + 1), flags))
-        )
+        self._memory = Pinned(gpu, 8 * (faults + 1))
+        self.address = self._memory.address
         self._words = (ctypes.c_int64 * (faults + 1)).from_address(self.address)
         self._words[0] = 0
 
@@ -40,3 +121,13 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
     """Queue a copy. The driver knows which addresses are the host's, and which the GPU's."""
     if size:
         call(cu.cuMemcpyAsync, target, source, size, stream)
+
+
+def check_range(gpu: Gpu, address: int, size: int) -> None:
+    """Refuse a stretch of addresses that starts or ends outside this GPU's memory."""
+    attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    for end in (address, address + size - 1) if size else ():
+        if cu.cuPointerGetAttribute(attribute, end) != (cu.CUresult.CUDA_SUCCESS, gpu.ordinal):
+            raise InputError(
+                f"the {size:,} bytes at {address:#x} are not all memory of cuda:{gpu.ordinal}"
+            )

@@ -5,19 +5,27 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+from tempra.errors import ShapeError
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array, DType
 from tempra.plan.program import ALIGNMENT, STATUS, Program, buffers_of
+from tempra.runtime.cuda.conveyor import Conveyor
 from tempra.runtime.cuda.gpu import Gpu, call
 from tempra.runtime.cuda.kernels import BoundLaunch, Library
 from tempra.runtime.cuda.memory import Allocation, Status, copy
 from tempra.runtime.cuda.replay import Replay
+from tempra.runtime.dlpack import View
+from tempra.runtime.footprint import arena_bytes
 from tempra.runtime.runner import Held, Rows, Runner, Start
 from tempra.runtime.shapes import Sizes, fault_error
+from tempra.runtime.streaming import Residency
+
+LEAST_HEADROOM, MOST_HEADROOM = 2**20, 2**28
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,9 @@ class Shared:
     gpu: Gpu
     program: Program
     library: Library
-    constants: dict[Buffer, int]
-    memory: Allocation
+    constants: dict[Buffer, int]  # those that are streamed lie in pinned host memory
+    residency: Residency
+    memory: object
 
 
 @dataclass
@@ -49,12 +58,24 @@ class _Loan:
 
 
 class CudaRunner(Runner):
-    def __init__(self, shared: Shared) -> None:
-        super().__init__(shared.program)
+    def __init__(self, shared: Shared, memory: View | None = None) -> None:
+        """The caller's `memory` holds the scratch space for streamed weights, then the arena."""
+        scratch = shared.residency.scratch_bytes
+        if memory and memory.nbytes < scratch:
+            raise ShapeError(
+                f"weight streaming alone needs {scratch:,} bytes of a context's memory"
+            )
+        super().__init__(shared.program, memory and memory.nbytes - scratch)
         self._shared, self._gpu = shared, shared.gpu
         self.own_stream = self._gpu.stream(self)
         self._queue = _Queue(self.own_stream)
-        self._arena = Allocation(self._gpu, 0)
+        self._arena: Allocation | View | None = memory and memory._replace(
+            address=memory.address + scratch
+        )
+        self._conveyor = None
+        if scratch:
+            self._scratch = room = memory or Allocation(self._gpu, scratch)
+            self._conveyor = Conveyor(self._gpu, shared.residency, shared.constants, room.address)
         self._status = Status(self._gpu, len(self.program.code.faults))
         self._state = {
             buffer: Allocation(self._gpu, Sizes({}).bytes(buffer)).cleared(self.own_stream)
@@ -62,11 +83,13 @@ class CudaRunner(Runner):
             if buffer.role is Role.STATE and buffer != STATUS
         }
         self._pools: defaultdict[int, list[Allocation]] = defaultdict(list)
+        call(cu.cuStreamSynchronize, self.own_stream)
 
-    def use(self, stream: int) -> None:
+    def use(self, stream: int, is_idle: bool) -> None:
         """Queue what follows on this stream."""
-        if stream != self._queue.stream:  # runs share the arena, and the other stream may be gone
-            self._gpu.synchronize()
+        if stream != self._queue.stream:
+            if not is_idle:  # runs share the arena, and the other stream may be gone
+                self._gpu.synchronize()
             self._queue.stream = stream
 
     def wait(self, sizes: Sizes) -> None:
@@ -75,24 +98,34 @@ class CudaRunner(Runner):
             raise fault_error(self.program, sizes, *failure)
 
     def _new_arena(self, size: int) -> int:
-        self._arena = Allocation(self._gpu, 0)  # frees the old one first
+        """One that grows, as a decoder's does at every step, takes room to grow further."""
+        if self._arena is not None:
+            self._arena = None  # frees it first
+            bounds = [arena_bytes(self.program, profile) for profile in self.program.profiles]
+            roomy = size + min(size // 2 + LEAST_HEADROOM, MOST_HEADROOM)
+            size = max(size, min(roomy, max(roomy if x is None else x for x in bounds)))
         self._arena = Allocation(self._gpu, size)
         return size
 
     def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
         steps = self.program.stages[stage]
         ports = {port.buffer: number for number, port in enumerate(steps.ports)}
+        arena = self._arena.address if self._arena else 0
         addresses = {
             **self._shared.constants,
             **dict.fromkeys(ports, 0),
             **{buffer: memory.address for buffer, memory in self._state.items()},
-            **{buffer: self._arena.address + offset for buffer, offset in offsets.items()},
+            **{buffer: arena + offset for buffer, offset in offsets.items()},
             STATUS: self._status.address,
         }
-        chosen, launches = sizes.launches(steps.steps), []
+        chosen = {n: x for n, step in enumerate(steps.steps) for x in sizes.launches([step])}
+        deliveries = self._conveyor.deliveries(stage, list(chosen)) if self._conveyor else ()
+        library, launches = self._shared.library, []
         for first in range(0, rounds * len(ports), len(ports)):
-            for launch in chosen:
-                bound = BoundLaunch(launch, self._shared.library, sizes, addresses.__getitem__)
+            for launch, delivery in zip_longest(chosen.values(), deliveries):
+                if delivery:
+                    addresses |= delivery.addresses
+                bound = BoundLaunch(launch, library, sizes, addresses.__getitem__, delivery)
                 moving = [(first + ports[b], word) for b, word in bound.slots if b in ports]
                 launches.append((bound, moving))
         replay, queue = Replay(self._gpu, self.own_stream, launches), self._queue

@@ -1,0 +1,130 @@
+"""A caller's own way into an engine, which follows it through refits and changes of claim."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from tempra.errors import InputError
+from tempra.plan.program import ALIGNMENT
+from tempra.runtime.claims import Share, share_of
+from tempra.runtime.context import DeviceContext, Executable
+from tempra.runtime.dlpack import View
+from tempra.runtime.forks import reset_after_fork
+from tempra.runtime.recorder import recorded
+from tempra.runtime.streams import Future, RunQueue, Stream
+from tempra.runtime.tensor import lent, view_of
+
+if TYPE_CHECKING:
+    from tempra.api.engine import Engine
+
+
+class Context:
+    """Activation memory and bindings of its own, over an engine's shared weights.
+
+    A context serves one thread at a time; a second caller waits. At a shape that it has run
+    before, and with the caller's own `outputs`, it allocates no tensors.
+
+    In place of an output's tensor, `outputs` may have an allocator: a function that is given the
+    shape and the type once they are known, and returns a tensor of them.
+    """
+
+    def __init__(self, engine: Engine, profile: int, memory: Any) -> None:
+        self._engine: Engine | None = engine
+        self._device, self._profile = engine._device, profile
+        self._memory = None if memory is None else self._checked(memory)
+        self._lock, self._queue = threading.Lock(), RunQueue(engine._device)
+        self._inner: DeviceContext | None = None
+        self._executable: Executable | None = None
+        self._share: Share = None
+        reset_after_fork(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @recorded
+    def run(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Run the model and wait. Each output goes to its tensor in `outputs`, or a new one."""
+        with self._lock:
+            return self._current().run(feeds, outputs)
+
+    @recorded
+    def run_async(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        stream: Stream | int | None = None,
+    ) -> Future[dict[str, Any]]:
+        """Queue `run`, as `Engine.run_async` does."""
+        return self._queue.add(self.run, stream, feeds, outputs)
+
+    @recorded
+    def enqueue(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None
+    ) -> None:
+        """Queue a run's kernels on a CUDA stream, by default the context's own, without waiting.
+
+        Every input and output is a device tensor, which must stay alive until the run is done.
+        """
+        with self._lock:
+            self._current().enqueue(feeds, outputs, stream)
+
+    @recorded
+    def synchronize(self) -> None:
+        """Wait for the runs of `enqueue`, and raise the error of any that failed."""
+        with self._lock:
+            if self._inner:
+                self._inner.synchronize()
+
+    @recorded
+    def close(self) -> None:
+        """Wait for the run in progress and those enqueued, and free the memory. Later runs fail."""
+        with self._lock:
+            try:
+                self._let_go()
+            finally:
+                self._engine = self._memory = None
+
+    def _current(self) -> DeviceContext:
+        if self._engine is None:
+            raise InputError("the context is closed", hint="get another from engine.context()")
+        executable, share = self._engine._linked().executable, share_of(self._device)
+        if self._inner is None or executable is not self._executable or share != self._share:
+            self._let_go()
+            self._inner = executable.context([self._profile], share, self._memory)
+            self._executable, self._share = executable, share
+        return self._inner
+
+    def _let_go(self) -> None:
+        inner, self._inner, self._executable = self._inner, None, None
+        if inner:
+            inner.synchronize()
+
+    def _free_old_weights(self) -> None:
+        """A context that is in use does so at its next run."""
+        if self._lock.acquire(blocking=False):
+            if self._inner and self._inner.is_idle:
+                self._let_go()
+            self._lock.release()
+
+    def _after_fork(self) -> None:
+        if self._lock.locked():
+            self._lock, self._inner = threading.Lock(), None
+
+    def _checked(self, memory: Any) -> View:
+        view = view_of("the context's memory", memory)
+        is_read_only = not getattr(getattr(view.owner, "flags", None), "writeable", True)
+        if view.device != self._device or view.address % ALIGNMENT or is_read_only:
+            raise InputError(
+                f"the context's memory must be writable, on {self._device}, "
+                f"and start at a multiple of {ALIGNMENT} bytes",
+                hint=f'tempra.Tensor(size, "uint8", "{self._device}") does',
+            )
+        return lent(view)

@@ -1,0 +1,93 @@
+"""An engine file's programs: which one suits a machine, and compiling another from the model."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import xxhash
+
+from tempra._version import __version__
+from tempra.errors import EngineFileError, located
+from tempra.plan.cache import cache_folder
+from tempra.plan.container import map_file, write_atomically
+from tempra.plan.engine_file import EngineFile, StoredProgram
+from tempra.plan.program import ABI, Target
+from tempra.runtime.devices import CPU, FIRST_GPU, Device
+
+log = logging.getLogger("tempra")
+
+
+def current(file: EngineFile) -> list[StoredProgram]:
+    return [stored for stored in file.programs if stored.abi == ABI]
+
+
+def fitting(file: EngineFile, device: Device) -> StoredProgram | None:
+    """Of those that the device runs, the one that asks the most of it."""
+    runnable = (stored for stored in current(file) if device.runs(stored.target))
+    return max(runnable, key=lambda stored: len(stored.target.features), default=None)
+
+
+def target_of(device: Device, name: str | None = None) -> Target:
+    """The target of that name, or else the one that suits the device best."""
+    from tempra.builder.pipeline import backend
+
+    if name is None and device.kind == "cuda":
+        name = device.gpu_target().name
+    found: Target = backend(device.kind).find_target(name and name.lower())
+    return found
+
+
+def device_for(target: str) -> Device:
+    return FIRST_GPU if target.lower().startswith("sm_") else CPU
+
+
+def with_target(file: EngineFile, name: str) -> EngineFile:
+    target = target_of(device := device_for(str(name)), str(name))
+    if any(stored.target == target for stored in current(file)):
+        return file
+    return replace(file, programs=(*file.programs, _compiled(file, target, device)))
+
+
+def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
+    """A program for the device, from the cache or else newly built."""
+    folder = _folder_for(file)
+    for path in sorted(folder.glob("*.engine")):
+        try:
+            with located(str(path)):
+                if cached := fitting(EngineFile.read(map_file(path)), device):
+                    return cached
+        except EngineFileError as error:
+            log.warning("ignoring a cached program: %s", error.message)
+    log.warning("%s; rebuilding it", misfit(file, device))
+    stored = _compiled(file, target_of(device), device)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        alone = EngineFile(replace(file.durable, model=b"", weights={}), (stored,))
+        write_atomically(folder / f"{stored.target.name}.engine", alone.pieces())
+    except (OSError, EngineFileError) as error:
+        log.warning("the rebuilt program was not cached: %s", error)
+    return stored
+
+
+def misfit(file: EngineFile, device: Device) -> str:
+    has = ", ".join(f"{stored.target.name} (ABI {stored.abi})" for stored in file.programs)
+    needs = device.gpu_target() if device != CPU else target_of(device)
+    return f"the engine has programs for {has}, but {device} needs {needs.name} (ABI {ABI})"
+
+
+def _compiled(file: EngineFile, target: Target, device: Device) -> StoredProgram:
+    from tempra.builder.pipeline import compile_program
+
+    timer = device.ordinal if device.runs(target) else None
+    _, program = compile_program(file.durable, target, timer, {}, None, narrows=False)
+    return StoredProgram.of(program)
+
+
+def _folder_for(file: EngineFile) -> Path:
+    """Named by everything that a program depends on, apart from its target."""
+    digest = xxhash.xxh3_128(f"{__version__} {ABI}".encode())
+    for piece in EngineFile(file.durable, ()).pieces():
+        digest.update(piece)
+    return cache_folder() / "programs" / digest.hexdigest()
