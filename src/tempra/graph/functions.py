@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tempra.graph.dtypes import BOOL, Array, DType, is_float
+from tempra.graph.dtypes import BOOL, Array, DType, computed_as, is_float
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ def _divide(a: Array, b: Array) -> Array:
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
+# Too rare to deserve vector code. C, CUDA and NumPy all have them under these names.
+FROM_LIBRARY = (
+    *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("expm1", "log1p"),
+)
 _NUMBERS, _BITS, _ANY = "iuf", "biu", "biuf"
 FUNCTIONS = {
     "add": Function(np.add, _NUMBERS),
@@ -52,6 +57,7 @@ FUNCTIONS = {
     "tanh": Function(np.tanh, "f", cost=16),
     "erf": Function(np.vectorize(math.erf, otypes=[float]), "f", cost=16),
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), "f", cost=16),
+    **{name: Function(getattr(np, name), "f", cost=40) for name in FROM_LIBRARY},
     "eq": Function(np.equal, _ANY, compares=True),
     "lt": Function(np.less, _NUMBERS, compares=True),
     "le": Function(np.less_equal, _NUMBERS, compares=True),
@@ -59,6 +65,8 @@ FUNCTIONS = {
     "or": Function(np.bitwise_or, _BITS),
     "xor": Function(np.bitwise_xor, _BITS),
     "not": Function(np.invert, _BITS),
+    "shl": Function(np.left_shift, "iu"),  # shifts are by less than the type's width
+    "shr": Function(np.right_shift, "iu"),
     "select": Function(np.where, _ANY),
 }
 
@@ -76,4 +84,4 @@ def compute(name: str, *operands: Array) -> Array:
 def convert(values: Array, dtype: DType) -> Array:
     """A cast. Floats become integers by rounding towards zero; any non-zero value is true."""
     with np.errstate(all="ignore"):
-        return values.astype(dtype)
+        return values.astype(computed_as(values.dtype), copy=False).astype(dtype)

@@ -72,6 +72,11 @@ class Value:
     def axis(self, axis: int) -> int:
         return normalized_axis(axis, self.rank)
 
+    def require_rank(self, *ranks: int) -> None:
+        if self.rank not in ranks:
+            expected = " or ".join(map(str, ranks))
+            raise ShapeError(f"expected a tensor of rank {expected}, not {self.type}")
+
     def is_map(self, function: str) -> bool:
         return self.op == p.Map(function)
 
@@ -98,6 +103,10 @@ class Value:
 
     def clip(self, low: Operand, high: Operand) -> Value:
         return self.map("max", low).map("min", high)
+
+    def checked(self, holds: Value, message: str) -> Value:
+        """These integers, but an error that may show the `{value}` wherever `holds` is false."""
+        return self.apply(p.Assert(message), holds.stretched(*self.shape))
 
     def __add__(self, other: Operand) -> Value:
         return self.map("add", other)
@@ -126,6 +135,15 @@ class Value:
     def __gt__(self, other: Operand) -> Value:
         return self.like(other).map("lt", self)
 
+    def __le__(self, other: Operand) -> Value:
+        return self.map("le", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.like(other).map("le", self)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.map("or", other)
+
     def __and__(self, other: Operand) -> Value:
         return self.map("and", other)
 
@@ -145,6 +163,27 @@ class Value:
 
     def broadcast_to(self, *shape: Dim) -> Value:
         return self if shape == self.shape else self.apply(p.Broadcast(shape))
+
+    def stretched(self, *shape: Dim) -> Value:
+        return self if shape == self.shape else self.apply(p.Stretch(shape))
+
+    def gather(self, axis: int, *indices: Value) -> Value:
+        return self.apply(p.Gather(self.axis(axis)), *indices)
+
+    def padded(self, axis: int, before: Dim, after: Dim, fill: Operand = 0) -> Value:
+        if before == after == 0:
+            return self
+        sides = (p.replaced((0,) * self.rank, self.axis(axis), pad) for pad in (before, after))
+        return self.apply(p.Pad(next(sides), next(sides), "constant"), self.like(fill))
+
+    def unflattened(self, axis: int, *sizes: Dim) -> Value:
+        """One axis as several."""
+        return self.reshape(*p.replaced(self.shape, self.axis(axis), *sizes))
+
+    def unstacked(self, axis: int, count: int) -> list[Value]:
+        message = f"axis {axis} of {{}} must have size {count}"
+        self.graph.require(dims.is_equal(self.shape[self.axis(axis)], count), message, self.shape)
+        return [self.slice(axis, n, 1).without([axis]) for n in range(count)]
 
     def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
         axis = self.axis(axis)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 import numpy as np
 
@@ -11,11 +10,12 @@ from tempra.errors import ModelError, ShapeError
 from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32, I64, Array, is_float
+from tempra.graph.dtypes import F32, F64, I64, Array, computed_as, is_float
 from tempra.graph.graph import Graph
-from tempra.graph.types import normalized_axis
+from tempra.graph.reading import is_raw
 from tempra.graph.value import Value
-from tempra.importer.registry import Dims, Floats, Ints, importer, one_of
+from tempra.importer.axes import chosen, chosen_size, marks, places, squeezed
+from tempra.importer.registry import Dims, Floats, Ints, Sizes, importer, one_of
 
 _ENDLESS = 2**62  # exporters write "to the end" as a number beyond this
 
@@ -47,8 +47,7 @@ def constant(
 
 
 @importer("ConstantOfShape")
-def constant_of_shape(shape: Dims, *, graph: Graph, value: Array | None = None) -> Value:
-    _require_sizes(graph, shape)
+def constant_of_shape(shape: Sizes, *, graph: Graph, value: Array | None = None) -> Value:
     return graph.constant(np.float32(0) if value is None else value).reshape().broadcast_to(*shape)
 
 
@@ -63,16 +62,17 @@ def size_of(x: Value) -> Value:
 
 
 @importer("Range")
-def arange(start: Value, limit: Value, delta: Value) -> Value:
-    graph = start.graph
-    first, last, step = (graph.contents(x).item() for x in (start, limit, delta))
-    if isinstance(step, dims.Expr) or step == 0:
-        raise ModelError(f"a step of {step} is not supported")
-    if is_float(start.dtype):
-        count = math.ceil((last - first) / step)
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    graph, dtype, message = start.graph, start.dtype, "the step must not be 0"
+    start, limit, delta = (x.reshape().cast(computed_as(dtype)) for x in (start, limit, delta))
+    if is_float(dtype):
+        steps = ((limit - start).cast(F64) / delta.cast(F64)).map("ceil").clip(0, _ENDLESS)
+        (count,) = graph.sizes(steps.cast(I64).checked(~delta.map("eq", 0), message), low=0)
     else:
-        count = dims.ceildiv(last - first, step) if step > 0 else dims.ceildiv(first - last, -step)
-    return graph.iota(dims.maximum(count, 0)).cast(start.dtype) * delta.reshape() + start.reshape()
+        first, last, step = (graph.sizes(x)[0] for x in (start, limit, delta))
+        graph.require(1 - dims.is_equal(step, 0), message)
+        count = _steps(first, last, step)
+    return (graph.iota(count).cast(start.dtype) * delta + start).cast(dtype)
 
 
 # Views
@@ -80,17 +80,23 @@ def arange(start: Value, limit: Value, delta: Value) -> Value:
 
 @importer("Reshape", since=5)
 def reshape(x: Value, shape: Dims, *, allowzero: int = 0) -> Value:
-    sizes = list(shape)
+    sizes, free = list(shape), [_is_code(x.graph, size, -1) for size in shape]
+    x.graph.require(dims.is_at_most(dims.total(free), 1), "{} has -1 twice", shape)
     for axis, size in enumerate(shape):
-        if size == 0 and not allowzero:
-            sizes[axis] = x.shape[x.axis(axis)]
-    if -1 in sizes:
-        free = sizes.index(-1)
-        sizes[free] = 1
-        others = dims.product(sizes)
-        sizes[free] = 0 if others == 0 else x.size // others
-    _require_sizes(x.graph, tuple(sizes))
-    return x.reshape(*sizes)
+        copies = 0 if allowzero else _is_code(x.graph, size, 0)
+        if axis >= x.rank:
+            x.graph.require(1 - copies, f"{{}} has no axis {axis} to copy to {{}}", x.shape, shape)
+        x.graph.require(dims.is_at_most(0, size + free[axis]), "{} has a negative size", shape)
+        old = x.shape[axis] if axis < x.rank else 0
+        sizes[axis] = chosen_size([free[axis], copies], [1, old], size)
+    others = dims.product(sizes)
+    rest = 0 if others == 0 else x.size // others
+    return x.reshape(*(chosen_size([f], [rest], size) for f, size in zip(free, sizes, strict=True)))
+
+
+def _is_code(graph: Graph, size: Dim, code: int) -> Dim:
+    """Whether a size is one of Reshape's codes. One that is computed from shapes never is."""
+    return dims.is_equal(size, code) if isinstance(size, int) or is_raw(size, graph) else 0
 
 
 @importer("Flatten")
@@ -100,23 +106,29 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 
 @importer("Squeeze")
-def squeeze(x: Value, axes: Ints | None = None) -> Value:
+def squeeze(x: Value, axes: Dims | None = None) -> Value:
     if axes is None:
         axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
         for size in (size for size in x.shape if size != 1):
             message = "with no axes given, the rank of the result would differ for {}"
             x.graph.require(1 - dims.is_equal(size, 1), message, x.shape)
-    for axis in x.axes(axes):
-        x.graph.require(dims.is_equal(x.shape[axis], 1), f"axis {axis} of {{}} is not 1", x.shape)
-    return x.without(axes)
+    dropped = marks(x.graph, axes, x.rank)
+    for axis, (mark, size) in enumerate(zip(dropped, x.shape, strict=True)):
+        is_one = 1 - mark + dims.is_equal(size, 1)
+        x.graph.require(is_one, f"axis {axis} of {{}} is not 1", x.shape)
+    return x.reshape(*squeezed(x.shape, dropped, len(axes)))
 
 
 @importer("Unsqueeze")
-def unsqueeze(x: Value, axes: Ints) -> Value:
-    shape = list(x.shape)
-    for axis in sorted(normalized_axis(axis, x.rank + len(axes)) for axis in axes):
-        shape.insert(axis, 1)
-    return x.reshape(*shape)
+def unsqueeze(x: Value, axes: Dims) -> Value:
+    added = marks(x.graph, axes, x.rank + len(axes))
+
+    def size(axis: int) -> Dim:
+        source = axis - dims.total(added[:axis])
+        moves = ((1 - added[axis]) * dims.is_equal(source, n) for n in range(x.rank))
+        return chosen_size(moves, x.shape, 1)
+
+    return x.reshape(*map(size, range(len(added))))
 
 
 @importer("Transpose")
@@ -125,15 +137,13 @@ def transpose(x: Value, *, perm: Ints | None = None) -> Value:
 
 
 @importer("Expand", since=8)
-def expand(x: Value, shape: Dims) -> Value:
-    _require_sizes(x.graph, shape)
+def expand(x: Value, shape: Sizes) -> Value:
     return x.broadcast_to(*shape)
 
 
 @importer("Tile")
-def tile(x: Value, repeats: Dims) -> Value:
+def tile(x: Value, repeats: Sizes) -> Value:
     x.graph.require(int(len(repeats) == x.rank), "cannot tile {} by {}", x.shape, repeats)
-    _require_sizes(x.graph, repeats)
     pairs = list(zip(repeats, x.shape, strict=True))
     spread = x.reshape(*(dim for size in x.shape for dim in (1, size)))
     return spread.broadcast_to(*itertools.chain(*pairs)).reshape(*map(dims.product, pairs))
@@ -141,26 +151,32 @@ def tile(x: Value, repeats: Dims) -> Value:
 
 @importer("Slice")
 def strided_slice(
-    x: Value, starts: Dims, ends: Dims, axes: Ints | None = None, steps: Ints | None = None
+    x: Value, starts: Dims, ends: Dims, axes: Dims | None = None, steps: Dims | None = None
 ) -> Value:
     axes, steps = axes or tuple(range(len(starts))), steps or (1,) * len(starts)
-    if len({len(starts), len(ends), len(x.axes(axes)), len(steps)}) > 1 or 0 in steps:
-        raise ModelError("starts, ends, axes and steps must be equally long, and no step may be 0")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = x.shape[axis]
-        if step > 0:
-            start, end = (_clamped(index, size, 0, size) for index in (start, end))
-            count = dims.ceildiv(end - start, step)
-        else:
-            start, end = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
-            count = dims.ceildiv(start - end, -step)
-        x = x.slice(axis, start, dims.maximum(count, 0), step)
+    if len({len(starts), len(ends), len(axes), len(steps)}) > 1:
+        raise ModelError("starts, ends, axes and steps must be equally long")
+    for step in steps:
+        x.graph.require(1 - dims.is_equal(step, 0), "one of the steps {} is 0", steps)
+    for axis, here in enumerate(places(x.graph, axes, x.rank)):
+        if any(condition != 0 for condition in here):
+            start, end = chosen(here, starts, 0), chosen(here, ends, x.shape[axis])
+            x = _sliced(x, axis, start, end, chosen(here, steps, 1))
     return x
+
+
+def _sliced(x: Value, axis: int, start: Dim, end: Dim, step: Dim) -> Value:
+    size, back = x.shape[axis], dims.is_at_most(step, -1)
+    start, end = _clamped(start, size, 0, size - back), _clamped(end, size, -back, size - back)
+    count = _steps(start, end, step)
+    if isinstance(step, int):
+        return x.slice(axis, start, count, step)
+    return x.gather(axis, x.graph.iota(count) * step + start)
 
 
 @importer("Split")
 def split(
-    x: Value, split: Dims | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+    x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> list[Value]:
     size, count = x.shape[x.axis(axis)], num_outputs or outputs
     if split is None:
@@ -183,9 +199,10 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 
 @importer("SpaceToDepth")
-def space_to_depth(x: Value, *, blocksize: int) -> Value:
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (n, c, h, w), b = _image_shape(x), blocksize
-    blocks = x.reshape(n, c, h // b, b, w // b, b).transpose(0, 3, 5, 1, 2, 4)
+    order = one_of("mode", mode, {"DCR": (3, 5, 1), "CRD": (1, 3, 5)})
+    blocks = x.reshape(n, c, h // b, b, w // b, b).transpose(0, *order, 2, 4)
     return blocks.reshape(n, c * b**2, h // b, w // b)
 
 
@@ -207,20 +224,24 @@ def pad(
     x: Value,
     pads: Dims,
     fill: Value | None = None,
-    axes: Ints | None = None,
+    axes: Dims | None = None,
     *,
     mode: str = "constant",
 ) -> Value:
-    chosen = range(x.rank) if axes is None else [x.axis(axis) for axis in axes]
-    if len(pads) != 2 * len(chosen):
-        raise ShapeError(f"{list(pads)} is not two pads for each of {len(chosen)} axes")
-    before, after = (
-        {axis: pads[n + half] for n, axis in enumerate(chosen)} for half in (0, len(chosen))
-    )
-    sides = (tuple(side.get(axis, 0) for axis in range(x.rank)) for side in (before, after))
-    value = x.like(0) if fill is None or fill.size == 0 else fill.reshape()
-    fills = one_of("mode", mode, {"constant": [value], "edge": [], "reflect": [], "wrap": []})
-    return x.apply(p.Pad(next(sides), next(sides), mode), *fills)
+    axes = tuple(range(x.rank)) if axes is None else axes
+    if len(pads) != 2 * len(axes):
+        raise ShapeError(f"{list(pads)} is not two pads for each of {len(axes)} axes")
+    halves, where = (pads[: len(axes)], pads[len(axes) :]), places(x.graph, axes, x.rank)
+    before, after = (tuple(chosen(here, half, 0) for here in where) for half in halves)
+    if one_of("mode", mode, {"constant": True, "edge": False, "reflect": False, "wrap": False}):
+        value = x.like(0) if fill is None or fill.size == 0 else fill.reshape()
+        return x.apply(p.Pad(before, after, mode), value)
+    for axis, size in enumerate(x.shape):  # what is cropped away is not copied either
+        start, end = dims.maximum(-before[axis], 0), size + dims.minimum(after[axis], 0)
+        x.graph.require(dims.is_at_most(start, end), "cannot crop {} by {}", x.shape, pads)
+        x = x.slice(axis, start, dims.maximum(end - start, 0))
+    before, after = (tuple(dims.maximum(n, 0) for n in side) for side in (before, after))
+    return x.apply(p.Pad(before, after, mode))
 
 
 def _clamped(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
@@ -231,12 +252,17 @@ def _clamped(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     return dims.minimum(dims.maximum(index, low), high)
 
 
+def _steps(start: Dim, end: Dim, step: Dim) -> Dim:
+    """How many of start, start + step and so on come before the end."""
+    sign = 1 - 2 * dims.is_at_most(step, -1)
+    return dims.maximum(dims.ceildiv((end - start) * sign, dims.maximum(step * sign, 1)), 0)
+
+
 def _require_sizes(graph: Graph, shape: Dims) -> None:
     for size in shape:
         graph.require(dims.is_at_most(0, size), "{} has a negative size", shape)
 
 
 def _image_shape(x: Value) -> Dims:
-    if x.rank != 4:
-        raise ShapeError(f"expected a tensor of rank 4, not {x.type}")
+    x.require_rank(4)
     return x.shape

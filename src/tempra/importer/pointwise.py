@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import math
 
-from tempra.errors import ModelError
-from tempra.graph.dtypes import F64, is_float
+from tempra.graph.dtypes import BOOL, F64, is_float
+from tempra.graph.functions import FROM_LIBRARY
 from tempra.graph.value import Value
-from tempra.importer.registry import Number, element_type, importer, one_of
+from tempra.importer.quantization import converted
+from tempra.importer.registry import element_type, importer, one_of
 
 _UNARY = {
     "Abs": "abs", "Neg": "neg", "Floor": "floor", "Ceil": "ceil", "Round": "round", "Sqrt": "sqrt",
     "Exp": "exp", "Log": "log", "Sin": "sin", "Cos": "cos", "Tanh": "tanh", "Erf": "erf",
     "Sigmoid": "sigmoid", "Not": "not", "BitwiseNot": "not",
+    **{name.capitalize(): name for name in FROM_LIBRARY},
 }  # fmt: skip
 _BINARY = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Equal": "eq", "Less": "lt",
@@ -87,12 +89,17 @@ def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
     if fmod or a.dtype.kind == "u":
         return rest
     has_other_sign = (rest < 0).map("xor", b < 0) & ~rest.map("eq", 0)
+    if is_float(a.dtype):  # a zero has the divisor's sign too
+        rest = rest.map("eq", 0).select((b < 0).select(-0.0, b.like(0)), rest)
     return has_other_sign.select(rest + b, rest)
 
 
-@importer("Tan")
-def tan(x: Value) -> Value:
-    return x.map("sin") / x.map("cos")
+@importer("BitShift", since=11)
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
+    function = one_of("direction", direction, {"LEFT": "shl", "RIGHT": "shr"})
+    last = 8 * x.dtype.itemsize - 1
+    emptied = x.map("shr", last) if (function, x.dtype.kind) == ("shr", "i") else 0
+    return (amount & last).map("eq", amount).select(x.map(function, amount & last), emptied)
 
 
 # Comparisons and choices
@@ -140,13 +147,12 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 
 @importer("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` bear only on 8-bit floats, which `element_type` refuses."""
-    return x.cast(element_type(to))
+    return converted(x, element_type(to), saturate, round_mode)
 
 
 @importer("CastLike")
 def cast_like(x: Value, other: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.cast(other.dtype)
+    return converted(x, other.dtype, saturate, round_mode)
 
 
 @importer("Identity")
@@ -155,12 +161,24 @@ def identity(x: Value) -> Value:
 
 
 @importer("Dropout")
+def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return x, x.like(1).broadcast_to(*x.shape)
+
+
+@importer("Dropout", since=10)
+def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return dropout(x)
+
+
+@importer("Dropout", since=12)
 def dropout(
-    x: Value, ratio: Value | None = None, training_mode: Number = 0, *, seed: int = 0
-) -> Value:
-    if training_mode:
-        raise ModelError("training mode is not supported", hint="export the model in eval mode")
-    return x
+    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
+) -> tuple[Value, Value]:
+    if training_mode is not None:
+        drops = training_mode if ratio is None else training_mode & (ratio > 0)
+        message = "training mode is not supported: export the model in eval mode"
+        x.graph.require(1 - x.graph.sizes(drops.reshape())[0], message)
+    return x, x.graph.constant(True, BOOL).broadcast_to(*x.shape)
 
 
 # Activations
@@ -216,6 +234,12 @@ def hard_swish(x: Value) -> Value:
 @importer("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * (x * alpha).map("sigmoid")
+
+
+@importer("Shrink", since=9)
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    wide = x if is_float(x.dtype) else x.cast(F64)
+    return (wide < -lambd).select(wide + bias, (wide > lambd).select(wide - bias, 0)).cast(x.dtype)
 
 
 @importer("Softplus")

@@ -1,21 +1,37 @@
-"""Operators that combine the elements along some axes, and normalizations."""
+"""Operators that combine the elements along some axes, softmax among them."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
 from tempra.errors import ModelError
 from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import computed_as
+from tempra.graph.dtypes import F64, computed_as, is_float
 from tempra.graph.value import Value
+from tempra.importer.axes import are_numbers, chosen_size, marks, squeezed
 from tempra.importer.indexing import positions
 from tempra.importer.movement import flatten
-from tempra.importer.registry import Ints, importer
+from tempra.importer.registry import Dims, Ints, importer
 
 Combine: TypeAlias = Callable[[Value, Ints], Value]
+
+
+def _in_floats(combine: Combine) -> Combine:
+    return lambda x, axes: combine(x if is_float(x.dtype) else x.cast(F64), axes)
+
+
+def lp_norm(x: Value, order: int, total: Callable[[Value], Value]) -> Value:
+    """The norm of that order, where `total` sums whatever elements belong together."""
+    if order < 1:
+        raise ModelError(f"p = {order} must be positive")
+    size = x.cast(computed_as(x.dtype)).map("abs")
+    if order <= 2:
+        return total(size) if order == 1 else total(size * size).map("sqrt")
+    return total(size.map("pow", order)).map("pow", 1 / order)
 
 
 def _log_sum_exp(x: Value, axes: Ints) -> Value:
@@ -31,23 +47,30 @@ _REDUCTIONS: dict[str, Combine] = {
     "ReduceMin": lambda x, axes: x.reduce("min", axes),
     "ReduceMean": Value.mean,
     "ReduceL1": lambda x, axes: x.map("abs").reduce("add", axes),
-    "ReduceL2": lambda x, axes: (x * x).reduce("add", axes).map("sqrt"),
+    "ReduceL2": _in_floats(lambda x, axes: (x * x).reduce("add", axes).map("sqrt")),
     "ReduceSumSquare": lambda x, axes: (x * x).reduce("add", axes),
-    "ReduceLogSum": lambda x, axes: x.reduce("add", axes).map("log"),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSum": _in_floats(lambda x, axes: x.reduce("add", axes).map("log")),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
 }
 
 
 def _reduction(
-    combine: Combine, x: Value, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    combine: Combine, x: Value, axes: Dims = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Value:
     if not axes and not noop_with_empty_axes:
         axes = tuple(range(x.rank))
-    result = combine(x.cast(computed_as(x.dtype)), axes).cast(x.dtype)
-    return result if keepdims else result.without(axes)
+    reduced, wide = marks(x.graph, axes, x.rank), x.cast(computed_as(x.dtype))
+    kept = tuple(chosen_size([mark], [1], n) for mark, n in zip(reduced, x.shape, strict=True))
+    if are_numbers(reduced):
+        result = combine(wide, tuple(axis for axis, mark in enumerate(reduced) if mark == 1))
+    else:  # each axis becomes one that is kept and one that is reduced, and one of them is 1
+        spans = (chosen_size([mark], [n], 1) for mark, n in zip(reduced, x.shape, strict=True))
+        pairs = wide.reshape(*itertools.chain(*zip(kept, spans, strict=True)))
+        result = combine(pairs, tuple(range(1, pairs.rank, 2)))
+    return result.cast(x.dtype).reshape(*(kept if keepdims else squeezed(kept, reduced, len(axes))))
 
 
-def _arg_extreme(
+def arg_extreme(
     function: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
     size = x.shape[x.axis(axis)]
@@ -63,8 +86,8 @@ def _arg_extreme(
 
 for _operator, _combine in _REDUCTIONS.items():
     importer(_operator)(functools.partial(_reduction, _combine))
-importer("ArgMax")(functools.partial(_arg_extreme, "max"))
-importer("ArgMin")(functools.partial(_arg_extreme, "min"))
+importer("ArgMax")(functools.partial(arg_extreme, "max"))
+importer("ArgMin")(functools.partial(arg_extreme, "min"))
 
 
 @importer("GlobalAveragePool")
@@ -75,6 +98,11 @@ def global_average_pool(x: Value) -> Value:
 @importer("GlobalMaxPool")
 def global_max_pool(x: Value) -> Value:
     return x.reduce("max", range(2, x.rank))
+
+
+@importer("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return lp_norm(x, p, lambda terms: terms.reduce("add", range(2, x.rank))).cast(x.dtype)
 
 
 # Softmax. Before opset 13, all the axes from `axis` onwards are normalized together.
@@ -93,8 +121,13 @@ def softmax_1(x: Value, *, axis: int = 1) -> Value:
 
 @importer("LogSoftmax", since=13)
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    shifted = x - x.reduce("max", [axis])
-    return shifted - shifted.map("exp").reduce("add", [axis]).map("log")
+    """The largest term of the sum is 1. Leaving it out keeps the digits of a near certainty."""
+    wide = x.cast(computed_as(x.dtype))
+    shifted = wide - wide.reduce("max", [axis])
+    is_peak = shifted.map("eq", 0)
+    ties = is_peak.cast(wide.dtype).reduce("add", [axis]) - 1
+    rest = is_peak.select(0, shifted.map("exp")).reduce("add", [axis])
+    return (shifted - (rest + ties).map("log1p")).cast(x.dtype)
 
 
 @importer("LogSoftmax")
@@ -102,74 +135,11 @@ def log_softmax_1(x: Value, *, axis: int = 1) -> Value:
     return log_softmax(flatten(x, axis=x.axis(axis))).reshape(*x.shape)
 
 
-# Normalizations. Their statistics are never in half precision, whatever `stash_type` says.
+@importer("Hardmax", since=13)
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    return positions(x, axis).map("eq", arg_extreme("max", x, axis=axis)).cast(x.dtype)
 
 
-@importer("LayerNormalization")
-def layer_norm(
-    x: Value,
-    scale: Value,
-    bias: Value | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Value:
-    scaled = x.apply(p.Normalize(tuple(range(x.axis(axis), x.rank)), epsilon)) * scale
-    return scaled if bias is None else scaled + bias
-
-
-@importer("RMSNormalization", since=23)
-def rms_norm(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    axes = tuple(range(x.axis(axis), x.rank))
-    return x.apply(p.Normalize(axes, epsilon, centred=False)).cast(scale.dtype) * scale
-
-
-@importer("InstanceNormalization")
-def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    unit = x.apply(p.Normalize(tuple(range(x.axis(2), x.rank)), epsilon))
-    return unit * scale.along(1, x.rank) + bias.along(1, x.rank)
-
-
-@importer("GroupNormalization", since=21)
-def group_norm(
-    x: Value,
-    scale: Value,
-    bias: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Value:
-    groups = x.reshape(
-        *p.replaced(x.shape, x.axis(1), num_groups, x.shape[1] // max(num_groups, 1))
-    )
-    unit = groups.apply(p.Normalize(tuple(range(2, groups.rank)), epsilon)).reshape(*x.shape)
-    return unit * scale.along(1, x.rank) + bias.along(1, x.rank)
-
-
-@importer("BatchNormalization")
-def batch_norm(
-    x: Value,
-    scale: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Value:
-    if training_mode or not spatial:
-        raise ModelError(
-            "only the spatial form is supported, and not in training mode",
-            hint="export the model in eval mode",
-        )
-    wide = computed_as(x.dtype)
-    scale, bias, mean, variance = (v.cast(wide) for v in (scale, bias, mean, variance))
-    factor = scale / (variance + epsilon).map("sqrt")
-    shift, axis = bias - mean * factor, min(1, x.rank - 1)
-    return (x.cast(wide) * factor.along(axis, x.rank) + shift.along(axis, x.rank)).cast(x.dtype)
+@importer("Hardmax")
+def hardmax_1(x: Value, *, axis: int = 1) -> Value:
+    return hardmax(flatten(x, axis=x.axis(axis))).reshape(*x.shape)

@@ -1,9 +1,9 @@
 """The table of operators. An importer's signature is the operator's schema.
 
 Positional parameters are inputs, and keyword-only ones are attributes. A parameter annotated
-`Dims`, `Ints`, `Floats` or `Number` gets the contents of its input, and may also be given by the
-attribute of its name, as older opsets do. The keywords `graph` and `outputs` get the graph and the
-node's number of outputs. An attribute that nothing reads is an error.
+`Dims` or `Sizes` gets the elements of its input, as symbols if only a run will tell them. It may
+also be given by the attribute of its name, as older opsets do. The keywords `graph` and `outputs`
+get the graph and the node's number of outputs. An attribute that nothing reads is an error.
 """
 
 from __future__ import annotations
@@ -19,18 +19,18 @@ import onnx_ir as ir
 
 from tempra.errors import ModelError
 from tempra.graph.dims import Shape
-from tempra.graph.dtypes import SUPPORTED, DType
+from tempra.graph.dtypes import DType, is_supported
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 
 Dims: TypeAlias = Shape  # may hold expressions, such as (batch, sequence + 1)
+Sizes: TypeAlias = Shape  # the same, and never negative
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
-Number: TypeAlias = float
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What an attribute must hold, by the annotation of its parameter.
-_LISTS: dict[str, Any] = {"Dims": int, "Ints": int, "Floats": (int, float)}
+_LISTS: dict[str, Any] = {"Dims": int, "Sizes": int, "Ints": int, "Floats": (int, float)}
 _SINGLES: dict[str, Any] = {"int": int, "float": (int, float), "str": str, "Array": np.ndarray}
 
 
@@ -90,7 +90,7 @@ def find_importer(operator: str, opset: int) -> Importer | None:
 def element_type(code: int) -> DType:
     """The type for one of ONNX's codes."""
     names = {kind.value: kind for kind in ir.DataType if kind != ir.DataType.UNDEFINED}
-    if code not in names or names[code].numpy() not in SUPPORTED:
+    if code not in names or not is_supported(names[code].numpy()):
         raise ModelError(f"element type {names.get(code, code)} is not supported")
     return names[code].numpy()
 
@@ -118,15 +118,6 @@ def _as_annotated(parameter: inspect.Parameter, given: Any) -> Any:
             raise ModelError(f"the input {parameter.name!r} is missing")
         return parameter.default
     kind = _kind(parameter)
-    if not isinstance(given, Value) or kind not in (*_LISTS, "Number"):
+    if not isinstance(given, Value) or kind not in ("Dims", "Sizes"):
         return given
-    elements = tuple(given.graph.contents(given).ravel().tolist())
-    if kind in ("Dims", "Ints") and given.dtype.kind not in "iu":
-        raise ModelError(f"{parameter.name} must hold integers, not {given.dtype}")
-    if kind != "Dims" and not all(isinstance(x, (int, float)) for x in elements):
-        raise ModelError(
-            f"{parameter.name} = {list(elements)} must not depend on the inputs' shapes"
-        )
-    if kind == "Number" and len(elements) != 1:
-        raise ModelError(f"{parameter.name} must have one element, not {len(elements)}")
-    return elements[0] if kind == "Number" else elements
+    return given.graph.sizes(given) if kind == "Dims" else given.graph.sizes(given, low=0)

@@ -12,11 +12,15 @@ import numpy as np
 
 from tempra.errors import ModelError
 from tempra.graph import dims
-from tempra.graph import primitives as p
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32, I64, computed_as, is_float
+from tempra.graph.dims import Dim, Shape
+from tempra.graph.dtypes import F32, F64, I64, computed_as, extremes, is_float
+from tempra.graph.graph import Graph
 from tempra.graph.value import Value
-from tempra.importer.registry import Dims, Floats, Ints, importer, one_of
+from tempra.importer.axes import chosen_size
+from tempra.importer.interpolation import LINEAR, Kernel, cubic
+from tempra.importer.registry import Floats, Ints, Sizes, importer, one_of
+
+_MOST_SCALE = 2**31
 
 
 @dataclass(frozen=True)
@@ -27,46 +31,61 @@ class _Stretch:
     old: Value
     new: Value
     scale: Value
+    region: list[Value]  # where the part to resize starts and ends, as fractions of the axis
 
 
 def _half_pixel(s: _Stretch) -> Value:
     return (s.index + 0.5) / s.scale - 0.5
 
 
+def _cropped(s: _Stretch) -> Value:
+    start, end = s.region
+    stepped = start * (s.old - 1) + s.index * (end - start) * (s.old - 1) / (s.new - 1)
+    return (s.new > 1).select(stepped, (start + end) * 0.5 * (s.old - 1))
+
+
 _COORDINATES: dict[str, Callable[[_Stretch], Value]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda s: _half_pixel(s) + (s.old - s.new / s.scale) * 0.5,
-    "pytorch_half_pixel": lambda s: (s.new > 1).select(_half_pixel(s), 0),
+    "pytorch_half_pixel": lambda s: (s.new > 1).select(_half_pixel(s), s.index * 0),
     "align_corners": lambda s: s.index * (s.old - 1) / (s.new - 1).map("max", 1),
     "asymmetric": lambda s: s.index / s.scale,
     "tf_half_pixel_for_nn": lambda s: (s.index + 0.5) / s.scale,
+    "tf_crop_and_resize": _cropped,
 }
-_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda x: (x - 0.5).map("ceil"),
-    "round_prefer_ceil": lambda x: (x + 0.5).map("floor"),
-    "floor": lambda x: x.map("floor"),
-    "ceil": lambda x: x.map("ceil"),
+_ROUNDINGS: dict[str, Callable[[Value, Value], Value]] = {  # of a coordinate, given the scale
+    "round_prefer_floor": lambda x, _: (x - 0.5).map("ceil"),
+    "round_prefer_ceil": lambda x, _: (x + 0.5).map("floor"),
+    "floor": lambda x, _: x.map("floor"),
+    "ceil": lambda x, _: x.map("ceil"),
+    "simple": lambda x, scale: (scale < 1).select(x.map("ceil"), x.map("floor")),  # before opset 11
 }
 
 
 @importer("Upsample")
-def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
+def upsample_7(x: Value, *, scales: Floats, mode: str = "nearest") -> Value:
+    return upsample(x, x.graph.constant(scales, F32), mode=mode)
+
+
+@importer("Upsample", since=9)
+@importer("Resize", since=10)
+def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     return resize(
         x,
         None,
         scales,
-        mode=mode,
+        mode="linear" if mode == "bilinear" else mode,
         coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
+        nearest_mode="simple",
     )
 
 
 @importer("Resize", since=11)
 def resize(
     x: Value,
-    roi: Value | None = None,  # bears only on tf_crop_and_resize, as extrapolation_value does
-    scales: Floats = (),
-    sizes: Dims = (),
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Sizes = (),
     *,
     antialias: int = 0,
     axes: Ints = (),
@@ -82,39 +101,77 @@ def resize(
         "coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES
     )
     rounding = one_of("nearest_mode", nearest_mode, _ROUNDINGS)
-    kernels = {
-        "nearest": None,
-        "linear": _linear,
-        "cubic": functools.partial(_cubic, cubic_coeff_a),
-    }
-    kernel = one_of("mode", mode, kernels)
-    one_of("antialias", antialias, {0: None})
-    one_of("keep_aspect_ratio_policy", keep_aspect_ratio_policy, {"stretch": None})
+    kernel = one_of(
+        "mode", mode, {"nearest": None, "linear": LINEAR, "cubic": cubic(cubic_coeff_a)}
+    )
+    graph, dtype, one = x.graph, x.dtype, x.graph.constant(1, F32)
     chosen = [x.axis(axis) for axis in axes] or list(range(x.rank))
-    if sorted([len(scales), len(sizes)]) != [0, len(chosen)] or not all(
-        0 < s < 2**31 for s in scales
-    ):
-        raise ModelError(
-            f"it needs either sizes or positive scales, for each of {len(chosen)} axes"
-        )
-    if kernel and not is_float(x.dtype):
-        raise ModelError(f"mode = {mode!r} is not supported for {x.dtype}")
-    dtype, one = x.dtype, x.graph.constant(1, F32)
-    for place, axis in enumerate(chosen):
-        old = x.shape[axis]
-        new = sizes[place] if sizes else _scaled(old, scales[place])
-        x.graph.require(dims.is_at_most(0, new), "{} has a negative size", sizes)
-        if new == old and (sizes or scales[place] == 1):
+    olds = tuple(x.shape[axis] for axis in chosen)
+    if len(sizes) != (len(x.axes(chosen)) if scales is None or scales.size == 0 else 0):
+        raise ModelError(f"it needs either sizes or scales, for each of {len(chosen)} axes")
+    if sizes or scales is None:
+        news, factors = _by_sizes(graph, olds, sizes, keep_aspect_ratio_policy)
+    else:
+        news, factors = _by_scales(olds, scales.reshape(len(chosen)))
+    regions: list[list[Value]] = [[] for _ in chosen]
+    if coordinate is _cropped:
+        if roi is None:
+            raise ModelError("tf_crop_and_resize needs the input 'roi'")
+        pairs = roi.cast(F32).reshape(2, len(chosen)).unstacked(1, len(chosen))
+        regions = [pair.unstacked(0, 2) for pair in pairs]
+    outside = []
+    for axis, old, new, scale, region in zip(chosen, olds, news, factors, regions, strict=True):
+        if new == old and scale.number == 1 and [end.number for end in region] in ([], [0, 1]):
             continue
-        scale = one.like(new) / old if sizes else one.like(scales[place])
-        source = coordinate(
-            _Stretch(x.graph.iota(new).cast(F32), one.like(old), one.like(new), scale)
-        )
+        index = graph.iota(new).cast(F32)
+        source = coordinate(_Stretch(index, one.like(old), one.like(new), scale, region))
+        if region:
+            outside.append(((source < 0) | (source > old - 1)).along(axis, x.rank))
         if kernel is None:
-            x = _pick(x, axis, rounding(source))
+            x = _pick(x, axis, rounding(source, scale))
+            continue
+        x = x.cast(
+            computed_as(x.dtype) if is_float(x.dtype) else F32 if dtype.itemsize < 4 else F64
+        )
+        if antialias and not dims.at_most(old + (scale.number is None or scale.number < 1), new):
+            x = _filtered(x, axis, source, kernel, scale, bool(exclude_outside))
         else:
-            x = _blend(x.cast(computed_as(dtype)), axis, source, kernel, bool(exclude_outside))
-    return x.cast(dtype)
+            x = _blend(x, axis, source, kernel, bool(exclude_outside))
+    for is_outside in outside:
+        x = is_outside.select(extrapolation_value, x)
+    return (
+        x.map("round").clip(*extremes(dtype)) if x.dtype != dtype and not is_float(dtype) else x
+    ).cast(dtype)
+
+
+def _by_sizes(graph: Graph, olds: Shape, sizes: Shape, policy: str) -> tuple[Shape, list[Value]]:
+    sign = one_of(
+        "keep_aspect_ratio_policy", policy, {"stretch": 0, "not_larger": 1, "not_smaller": -1}
+    )
+
+    def ratio(new: Dim, old: Dim) -> Value:
+        one = graph.constant(1, F32)
+        return one if new == old else one.like(new) / old
+
+    if not sign:
+        return sizes, [ratio(new, old) for new, old in zip(sizes, olds, strict=True)]
+    above, below = sizes[0], olds[0]
+    for new, old in zip(sizes[1:], olds[1:], strict=True):
+        decides = [dims.is_at_most(sign * new * below, sign * above * old)]
+        above, below = chosen_size(decides, [new], above), chosen_size(decides, [old], below)
+    news = tuple((2 * above * old + below) // (2 * below) for old in olds)
+    return news, [ratio(above, below)] * len(olds)
+
+
+def _by_scales(olds: Shape, scales: Value) -> tuple[Shape, list[Value]]:
+    graph, message = scales.graph, "the scales must be positive, and below 2^31"
+    if not scales.is_constant:
+        news = (graph.dimensions(olds).cast(F32) * scales).cast(I64)
+        news = news.checked((scales > 0) & (scales < _MOST_SCALE), message)
+        return graph.sizes(news, low=0), scales.unstacked(0, len(olds))
+    numbers = graph.contents(scales).tolist()
+    graph.require(int(all(0 < scale < _MOST_SCALE for scale in numbers)), message)
+    return tuple(map(_scaled, olds, numbers)), [graph.constant(scale, F32) for scale in numbers]
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
@@ -125,36 +182,38 @@ def _scaled(size: Dim, scale: float) -> Dim:
 
 
 def _pick(x: Value, axis: int, source: Value) -> Value:
-    return x.apply(p.Gather(axis), source.cast(I64).clip(0, x.shape[axis] - 1))
+    return x.gather(axis, source.cast(I64).clip(0, x.shape[axis] - 1))
 
 
-def _blend(
-    x: Value, axis: int, source: Value, kernel: Callable[[Value], dict[int, Value]], excludes: bool
-) -> Value:
-    left = source.map("floor")
-    weights = kernel(source - left)
+def _blend(x: Value, axis: int, source: Value, kernel: Kernel, excludes: bool) -> Value:
+    """A few neighbours, each a gather of its own, so that all axes can share one kernel."""
+    taps = [source.map("floor") + step for step in kernel.steps]
+    weights = [kernel.weight((tap - source).map("abs")) for tap in taps]
     if excludes:
-        inside = {step: ~(left + step < 0) & (left + step < x.shape[axis]) for step in weights}
-        weights = {step: inside[step].select(weight, 0) for step, weight in weights.items()}
-        total = functools.reduce(operator.add, weights.values())
-        weights = {step: weight / total for step, weight in weights.items()}
+        pairs = zip(taps, weights, strict=True)
+        weights = [((tap >= 0) & (tap < x.shape[axis])).select(w, 0) for tap, w in pairs]
+        total = functools.reduce(operator.add, weights)
+        weights = [weight / total for weight in weights]
     terms = (
-        _pick(x, axis, left + step) * weight.cast(x.dtype).along(axis, x.rank)
-        for step, weight in weights.items()
+        _pick(x, axis, tap) * weight.cast(x.dtype).along(axis, x.rank)
+        for tap, weight in zip(taps, weights, strict=True)
     )
     return functools.reduce(operator.add, terms)
 
 
-def _linear(fraction: Value) -> dict[int, Value]:
-    """The weight of each neighbour, by its distance from the one on the left."""
-    return {0: 1 - fraction, 1: fraction}
-
-
-def _cubic(a: float, fraction: Value) -> dict[int, Value]:
-    def near(d: Value) -> Value:
-        return (d * (a + 2) - (a + 3)) * d * d + 1
-
-    def far(d: Value) -> Value:
-        return ((d * a - 5 * a) * d + 8 * a) * d - 4 * a
-
-    return {-1: far(fraction + 1), 0: near(fraction), 1: near(1 - fraction), 2: far(2 - fraction)}
+def _filtered(
+    x: Value, axis: int, source: Value, kernel: Kernel, scale: Value, excludes: bool
+) -> Value:
+    """Shrinking widens the kernel, so that every input counts."""
+    old, new = x.shape[axis], source.size
+    # The scale is at least (new - 1/2) / old, however the new size was rounded.
+    radius = dims.ceildiv(2 * kernel.radius * old, dims.maximum(2 * new - 1, 1))
+    radius = dims.maximum(radius, kernel.radius)
+    steps = (x.graph.iota(2 * radius) + (1 - radius)).cast(F32)
+    taps = source.map("floor") + steps.along(0, 2)
+    weights = kernel.weight((taps - source).map("abs") * scale.map("min", 1))
+    if excludes:
+        weights = ((taps >= 0) & (taps < old)).select(weights, 0)
+    weights = (weights / weights.reduce("add", [0])).cast(x.dtype)
+    terms = _pick(x, axis, taps) * weights.reshape(*weights.shape, *[1] * (x.rank - axis - 1))
+    return terms.reduce("add", [axis]).without([axis])

@@ -59,6 +59,12 @@ def cast(op: p.Cast, out: Value, x: Lazy) -> Lazy:
     return pointwise(out.shape, lambda at: x[at].to(op.dtype))
 
 
+@lowering(p.Assert)
+def assertion(op: p.Assert, out: Value, x: Lazy, holds: Lazy) -> Lazy:
+    fault = Fault(", ".join(out.nodes), op.message)
+    return replace(x, value=scalar.check(fault, x.value, ~holds.value))
+
+
 # Data movement
 
 
@@ -73,6 +79,7 @@ def transpose(op: p.Transpose, out: Value, x: Lazy) -> Lazy:
 
 
 @lowering(p.Broadcast)
+@lowering(p.Stretch)
 def broadcast(op: p.Broadcast, out: Value, x: Lazy) -> Lazy:
     return x.broadcast_to(*out.shape)
 

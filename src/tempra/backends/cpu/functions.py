@@ -72,6 +72,8 @@ def _on_integers(b: Builder, name: str, sign: str, *operands: Value) -> Value:
             return b.compare(name, *operands)
         case "lt" | "le":
             return b.compare(sign + name, *operands)
+        case "shr":
+            return b.binary("ashr" if sign == "s" else "lshr", *operands)
         case "neg":
             return b.binary("sub", 0, x)
         case "abs":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tempra.graph.dtypes import BOOL, F32, DType, is_float
+from tempra.graph.functions import FROM_LIBRARY
 from tempra.graph.scalar import Const
 
 _EXACT = {
@@ -29,6 +30,7 @@ _EXACT = {
     "tanh": "intrinsics.tanh({0})",
     "erf": "tl.erf({0})",
     "sigmoid": "1 / (1 + tl.exp(-{0}))",
+    **{name: f"intrinsics.library({name!r}, {{0}})" for name in FROM_LIBRARY},
     "eq": "{0} == {1}",
     "lt": "{0} < {1}",
     "le": "{0} <= {1}",
@@ -36,6 +38,8 @@ _EXACT = {
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
     "not": "~{0}",
+    "shl": "{0} << {1}",
+    "shr": "{0} >> {1}",
     "select": "tl.where({0}, {1}, {2})",
 }
 # Triton's own float32 division and square root are approximate.

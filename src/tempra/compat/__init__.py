@@ -1,0 +1,1 @@
+"""Interfaces that other projects defined, over Tempra's public API."""
