@@ -36,9 +36,10 @@ class Scope:
     actions: list[Action[Value]] = field(default_factory=list)
     guards: dict[Dim, Guard] = field(default_factory=dict)
     read: ChainMap[Value, Shape] = field(default_factory=ChainMap)
+    decided: ChainMap[Dim, int] = field(default_factory=ChainMap)  # conditions, and their truth
 
     def inner(self) -> Scope:
-        return Scope(self.depth + 1, read=self.read.new_child())
+        return Scope(self.depth + 1, read=self.read.new_child(), decided=self.decided.new_child())
 
     def block(self, parameters: Iterable[Value], results: Iterable[Value]) -> Block[Value]:
         checks = [Require[Value]("", (), (), tuple(self.guards.values()))] if self.guards else []

@@ -14,6 +14,7 @@ from tempra.graph import scalar
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import F32, Array, computed_as, extremes, is_float, saturated, summed_as
 from tempra.graph.functions import FUNCTIONS, compute, convert
+from tempra.graph.serial import Serial
 
 Sizes = Callable[[Dim], int]
 
@@ -26,6 +27,8 @@ def meaning(op: p.Op, inputs: Sequence[Array], size: Sizes) -> Array:
 
 def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
     match op, inputs:
+        case Serial(), _:
+            return op.meaning(size, *inputs)
         case p.Iota(extent), []:
             return np.arange(size(extent), dtype=np.int64)
         case p.Map(function), _:

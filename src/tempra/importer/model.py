@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -15,19 +15,18 @@ from tempra.errors import ModelError, located
 from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import Array, DType, is_float
-from tempra.graph.folding import MOST_ELEMENTS
+from tempra.graph.dtypes import Array, DType
 from tempra.graph.graph import Graph
 from tempra.graph.reading import element_name, read_as
 from tempra.graph.types import TensorType
-from tempra.graph.value import Value
-from tempra.importer.registry import Importer, element_type, find_importer
+from tempra.importer.branches import settled
+from tempra.importer.registry import element_type
+from tempra.importer.walk import STANDARD, Walk, importer_of, label
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # each registers its operators
     importlib.import_module(f"{__package__}.{_module.name}")
 
 OPSETS = range(7, 30)
-STANDARD = ("", "ai.onnx")
 
 
 @dataclass(frozen=True)
@@ -66,65 +65,11 @@ def import_graph(model: ir.Model, weights: Mapping[str, Array], sizes: Mapping[s
             )
             with graph.crediting([f"input {name!r}"]):
                 read_as(value, tuple(symbols))
-    values = dict(graph.inputs)
-
-    def lookup(tensor: ir.Value) -> Value:
-        name = tensor.name or ""
-        if name not in values:
-            if tensor.const_value is None:
-                raise ModelError(f"nothing produces the tensor {name!r}")
-            values[name] = _initializer(graph, name, element_type(tensor.const_value.dtype))
-        return values[name]
-
-    for node in model.graph:
-        label = _label(node)
-        with located(label), graph.crediting([label]):
-            inputs = [lookup(x) if x is not None and x.name else None for x in node.inputs]
-            values |= _import_node(graph, node, inputs, opsets)
-    for output in model.graph.outputs:
-        graph.set_output(output.name or "", lookup(output))
+    results = Walk(graph, opsets, ChainMap()).through(model.graph, *graph.inputs.values())
+    for output, result in zip(model.graph.outputs, results, strict=True):
+        with located(f"output {output.name!r}"):
+            graph.set_output(output.name or "", settled(graph, result))
     return graph
-
-
-def _importer_of(node: ir.Node, opsets: Mapping[str, int]) -> Importer | None:
-    return find_importer(_operator(node), opsets.get(node.domain, 1))
-
-
-def _import_node(
-    graph: Graph, node: ir.Node, inputs: list[Value | None], opsets: Mapping[str, int]
-) -> dict[str, Value]:
-    convert = _importer_of(node, opsets)
-    assert convert is not None
-    while inputs and inputs[-1] is None:
-        inputs.pop()
-    attributes = {name: _attribute(attribute) for name, attribute in node.attributes.items()}
-    results = convert(graph, inputs, attributes, len(node.outputs))
-    for extra in node.outputs[len(results) :]:
-        if extra.uses() or extra.is_graph_output():
-            raise ModelError(f"its output {extra.name!r} (number {extra.index()}) is not supported")
-    named = {x.name: result for x, result in zip(node.outputs, results, strict=False) if x.name}
-    for name, result in named.items():
-        result.name = result.name or name
-    return named
-
-
-def _initializer(graph: Graph, name: str, dtype: DType) -> Value:
-    """Scalars and small integer tensors are settings, and are compiled in. The rest is opaque."""
-    array = graph.weights[name]
-    if array.ndim == 0 or (not is_float(dtype) and array.size <= MOST_ELEMENTS):
-        graph.pinned.add(name)
-        value = graph.constant(array)
-    else:
-        value = graph.apply(p.Weight(TensorType(dtype, array.shape), name))
-    value.name = name
-    return value
-
-
-def _attribute(attribute: ir.Attr) -> Any:
-    if attribute.type == ir.AttributeType.TENSOR:
-        element_type(attribute.value.dtype)
-        return attribute.value.numpy()
-    return tuple(attribute.value) if isinstance(attribute.value, (list, tuple)) else attribute.value
 
 
 def _declared(name: str, value: ir.Value) -> Declared:
@@ -154,23 +99,12 @@ def _opset(model: ir.Model) -> int:
 
 def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
     lines = [
-        f"{_label(node)} (opset {opsets.get(node.domain, 1)})"
+        f"{label(node)} (opset {opsets.get(node.domain, 1)})"
         for node in model.graph.all_nodes()
-        if not _importer_of(node, opsets)
+        if not importer_of(node, opsets)
     ]
     if lines:
         raise ModelError(
             "\n  ".join(["these nodes are not supported:", *lines]),
             hint="export the model with other operators in their place",
         )
-
-
-def _operator(node: ir.Node) -> str:
-    return node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
-
-
-def _label(node: ir.Node) -> str:
-    operator = _operator(node)
-    if node.name or not node.outputs:
-        return f"{operator} {node.name!r}"
-    return f"{operator} giving {node.outputs[0].name!r}"

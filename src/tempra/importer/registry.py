@@ -11,7 +11,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -22,16 +22,21 @@ from tempra.graph.dims import Shape
 from tempra.graph.dtypes import DType, is_supported
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
+from tempra.importer.items import Item, Tensors
 
 Dims: TypeAlias = Shape  # may hold expressions, such as (batch, sequence + 1)
 Sizes: TypeAlias = Shape  # the same, and never negative
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
+Strings: TypeAlias = tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What an attribute must hold, by the annotation of its parameter.
 _LISTS: dict[str, Any] = {"Dims": int, "Sizes": int, "Ints": int, "Floats": (int, float)}
+_LISTS |= {"Strings": str}
 _SINGLES: dict[str, Any] = {"int": int, "float": (int, float), "str": str, "Array": np.ndarray}
+_SINGLES |= {"Body": partial, "object": object}
+_KINDS: dict[str, Any] = {"Tensors": Tensors, "Item": object}  # of inputs that are not tensors
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,10 @@ class Importer:
     def __call__(
         self,
         graph: Graph,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[Item | None],
         attributes: Mapping[str, Any],
         outputs: int,
-    ) -> tuple[Value, ...]:
+    ) -> tuple[Any, ...]:
         parameters = self.signature.parameters
         for name, given in attributes.items():
             if name not in parameters or not _fits(parameters[name], given):
@@ -63,9 +68,11 @@ class Importer:
                 f"its inputs and attributes do not fit the operator: {error}"
             ) from None
         for name, given in bound.arguments.items():
+            if name not in keywords:
+                _check_kind(parameters[name], given)
             bound.arguments[name] = _as_annotated(parameters[name], given)
         results = self.function(*bound.args, **bound.kwargs)
-        return (results,) if isinstance(results, Value) else tuple(results)
+        return (results,) if isinstance(results, Item) else tuple(results)
 
 
 OPERATORS: dict[str, list[Importer]] = {}
@@ -110,6 +117,16 @@ def _fits(parameter: inspect.Parameter, attribute: Any) -> bool:
     if kind in _LISTS:
         return isinstance(attribute, tuple) and all(isinstance(x, _LISTS[kind]) for x in attribute)
     return parameter.name != "outputs" and isinstance(attribute, _SINGLES.get(kind, ()))
+
+
+def _check_kind(parameter: inspect.Parameter, given: Any) -> None:
+    is_many, wanted = isinstance(given, tuple), _KINDS.get(_kind(parameter), Value)
+    for item in given if is_many else [given]:
+        if item is None and is_many:
+            raise ModelError("one of its inputs is missing")
+        if item is not None and not isinstance(item, wanted):
+            kind = "tensor" if wanted is Value else "sequence"
+            raise ModelError(f"the input {parameter.name!r} must be a {kind}")
 
 
 def _as_annotated(parameter: inspect.Parameter, given: Any) -> Any:

@@ -13,6 +13,7 @@ from tempra.graph import primitives as p
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import F16, F32, I32
 from tempra.graph.graph import Graph
+from tempra.graph.serial import Serial
 from tempra.graph.value import Value
 from tempra.lowering import quantized  # noqa: F401 - importing it registers its bodies
 from tempra.lowering.accounts import stored_tensors
@@ -23,6 +24,7 @@ from tempra.lowering.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.products import has_template, product_kernel, result_order
 from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
 from tempra.lowering.schedule import Schedule
+from tempra.lowering.serial import emit_serial
 
 CHEAP = 5  # up to this cost, computing an element again beats storing it and loading it
 CHEAP_FOR_A_ROW = 16  # normalizations read a row three times, but from the cache
@@ -66,6 +68,9 @@ class _Fusion:
             outputs = self.output_buffers(value)
             if value in ends:
                 self.formulas[value] = self.emit_product(ends[value], outputs)
+            elif isinstance(value.op, Serial):
+                operands = [self.without_reductions(value, x) for x in value.inputs]
+                self.formulas[value] = emit_serial(value, operands, self.schedule)
             elif value not in absorbed:
                 self.formulas[value] = self.inline(value)
                 if not outputs and self.is_worth_storing(value):

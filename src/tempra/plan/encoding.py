@@ -12,6 +12,7 @@ import numpy as np
 from tempra.graph import control as c
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer, Role
+from tempra.graph.dtypes import named
 from tempra.graph.scalar import Fault
 from tempra.graph.types import Guard
 from tempra.plan import program as p
@@ -24,7 +25,7 @@ _RECORDS = (
 _CONSTRUCTORS: dict[str, Any] = {record.__name__: record for record in _RECORDS} | {
     "tuple": lambda *items: items,
     "dict": lambda *pairs: dict(pairs),
-    "dtype": np.dtype,
+    "dtype": named,
     "role": Role,
     "array": lambda data, dtype, shape: np.frombuffer(data, dtype).reshape(shape),
 }

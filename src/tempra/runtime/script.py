@@ -24,7 +24,7 @@ class Performer:
         self._runner, self._program, self._profiles = runner, runner.program, profiles
         self._slots: dict[int, Any] = {}
         self._sizes = Sizes({})
-        self._runs = 0
+        self._generators: dict[int, np.random.Generator] = {}
         self._held: set[tuple[int, ...]] = set()
         self._guarded: dict[int, list[str]] = {}
         self._ways: dict[type, Callable[[Any, list[Any]], Sequence[Any]]] = {
@@ -54,7 +54,7 @@ class Performer:
                 self._runner.wait(self._sizes)
             raise
         finally:
-            self._slots, self._runs = {}, self._runs + 1
+            self._slots = {}
 
     def _block(self, block: c.Block[int], arguments: Sequence[Any]) -> list[Any]:
         slots = self._slots
@@ -142,10 +142,13 @@ class Performer:
         return [*last, *stacks]
 
     def _call(self, action: c.Builtin[int], inputs: list[Any]) -> Sequence[Any]:
-        if action.function == "count runs":
-            return [self._runner.upload(np.array(self._runs, np.int64))]
+        arguments = self._sizes.shape(action.arguments)
+        if action.function == "draw":  # a random key, from the node's seed if it has one
+            if id(action) not in self._generators:
+                self._generators[id(action)] = np.random.default_rng(arguments or None)
+            key = self._generators[id(action)].integers(2**64, dtype=np.uint64)
+            return [self._runner.upload(np.array(key))]
         with located(action.node):
-            arguments = self._sizes.shape(action.arguments)
             return [FUNCTIONS[action.function](self._runner, *inputs, *arguments)]
 
     # Control flow

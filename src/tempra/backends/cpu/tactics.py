@@ -12,6 +12,7 @@ from tempra.backends.cpu.loops import Loops
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.matmul import add_matmul
 from tempra.backends.cpu.routine import Task
+from tempra.backends.cpu.serial import SERIAL_TASKS
 from tempra.backends.cpu.winograd import add_winograd, winograd_size
 from tempra.graph import dims
 from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul, Store
@@ -34,6 +35,8 @@ def choose_tasks(schedule: Schedule, machine: Machine) -> list[Task]:
                 add_convolution(schedule, machine, kernel)
             case Attention():
                 add_attention(schedule, kernel)
+            case _ if task := SERIAL_TASKS.get(type(kernel)):
+                schedule.add(task(**vars(kernel)))
             case _:
                 schedule.add(kernel)
     tasks = [k if isinstance(k, Task) else Loops(k.result) for k in schedule.kernels]

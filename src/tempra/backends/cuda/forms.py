@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tempra.backends.cuda.depthwise import MOST_TAPS
 from tempra.backends.cuda.loops import loop_form
+from tempra.backends.cuda.sorting import add_sorting, in_order_of_targets
 from tempra.backends.cuda.tactic import power_of_two_below
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Role
@@ -18,6 +19,7 @@ from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
 from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in
 from tempra.lowering.products import as_matmul
 from tempra.lowering.schedule import Schedule
+from tempra.lowering.serial import Scattering, Sorting
 
 VECTOR_BYTES = 16
 MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
@@ -36,6 +38,11 @@ def gpu_forms(schedule: Schedule) -> list[Kernel]:
             case Attention():
                 q, k, v = (_in_memory(x, kernel.precision, schedule) for x in kernel.operands[:3])
                 kernel = replace(kernel, q=q, k=k, v=v)
+            case Sorting():
+                add_sorting(kernel, schedule)
+                continue
+            case Scattering(function=str()):
+                kernel = in_order_of_targets(kernel, schedule)
             case Loop():
                 kernel = Loop(
                     replace(kernel.result, values=_in_chunks(kernel.result.values, schedule))

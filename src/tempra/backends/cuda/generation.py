@@ -12,6 +12,7 @@ from tempra.backends.cuda.attention import attention_tactics
 from tempra.backends.cuda.depthwise import depthwise_tactics
 from tempra.backends.cuda.loops import Rows, flat_tactics, row_tactics
 from tempra.backends.cuda.matmul_tactics import matmul_tactics
+from tempra.backends.cuda.serial import running_tactics, scatter_tactics, suppression_tactics
 from tempra.backends.cuda.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.writer import NARROW_LIMIT, Parameter, Writer
@@ -20,6 +21,7 @@ from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Axis, Dim, Symbol
 from tempra.graph.scalar import Fault
 from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
+from tempra.lowering.serial import Running, Scattering, Suppression
 
 Point = Mapping[Symbol, int]  # a size for each free dimension
 
@@ -34,6 +36,9 @@ _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     Matmul: ("matmul", matmul_tactics),
     Convolution: ("depthwise", depthwise_tactics),
     Attention: ("attention", attention_tactics),
+    Running: ("scan", running_tactics),
+    Scattering: ("scatter", scatter_tactics),
+    Suppression: ("suppression", suppression_tactics),
 }
 
 

@@ -1,0 +1,52 @@
+"""What a name in a model can stand for, besides a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import DType
+from tempra.graph.value import Value
+
+Pattern: TypeAlias = "tuple[Dim | None, ...]"  # a shape, with None where it varies
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A sequence whose length is known at build time. It leaves no trace in the program."""
+
+    dtype: DType
+    tensors: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A sequence that the host keeps. The one size of `handle` is its length."""
+
+    handle: Value
+    element: Pattern | None  # None if it has never held anything
+
+    @property
+    def dtype(self) -> DType:
+        return self.handle.dtype
+
+
+@dataclass(frozen=True)
+class Nothing:
+    """An optional value that is empty."""
+
+
+@dataclass(frozen=True)
+class Either:
+    """The result of branches that differ in rank or in kind. Its users branch too."""
+
+    condition: Dim
+    then: Item
+    otherwise: Item
+
+
+Tensors: TypeAlias = Listed | Kept
+Item: TypeAlias = Value | Listed | Kept | Nothing | Either
+Body: TypeAlias = Callable[..., list[Item]]  # a subgraph, which is imported each time it is called

@@ -1,0 +1,112 @@
+"""Import the nodes of a graph or a subgraph, in order."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from tempra.errors import ModelError, located
+from tempra.graph import primitives as p
+from tempra.graph.dtypes import is_float
+from tempra.graph.folding import MOST_ELEMENTS
+from tempra.graph.graph import Graph
+from tempra.graph.types import TensorType
+from tempra.graph.value import Value
+from tempra.importer.branches import branch
+from tempra.importer.items import Either, Item
+from tempra.importer.registry import Importer, element_type, find_importer
+
+STANDARD = ("", "ai.onnx")
+
+
+@dataclass(frozen=True)
+class Walk:
+    graph: Graph
+    opsets: Mapping[str, int]
+    items: ChainMap[ir.Value, Item]
+
+    def through(self, nodes: ir.Graph, *arguments: Item) -> list[Item]:
+        """The outputs of a graph, given those of its inputs that are not initializers."""
+        inputs = [x for x in nodes.inputs if x.const_value is None]
+        if len(arguments) != len(inputs):
+            raise ModelError(f"its subgraph takes {len(inputs)} inputs, not {len(arguments)}")
+        inner = replace(self, items=self.items.new_child(dict(zip(inputs, arguments, strict=True))))
+        for node in nodes:
+            with located(label(node)), self.graph.crediting([label(node)]):
+                inner._add(node)
+        return [inner._item(output) for output in nodes.outputs]
+
+    def _add(self, node: ir.Node) -> None:
+        inputs = [self._item(x) if x is not None and x.name else None for x in node.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        results = self._results(node, inputs)
+        for extra in node.outputs[len(results) :]:
+            if extra.uses() or extra.is_graph_output():
+                raise ModelError(
+                    f"its output {extra.name!r} (number {extra.index()}) is not supported"
+                )
+        for output, result in zip(node.outputs, results, strict=False):
+            self.items[output] = result
+            if isinstance(result, Value):
+                result.name = result.name or output.name or ""
+
+    def _results(self, node: ir.Node, inputs: Sequence[Item | None]) -> Sequence[Item]:
+        if operator(node) == "Identity" and len(inputs) == 1 and inputs[0] is not None:
+            return [inputs[0]]
+        if split := next((x for x in inputs if isinstance(x, Either)), None):
+            ways = (
+                [way if x is split else x for x in inputs] for way in (split.then, split.otherwise)
+            )
+            then, otherwise = (functools.partial(self._results, node, way) for way in ways)
+            return branch(self.graph, split.condition, then, otherwise)
+        convert = importer_of(node, self.opsets)
+        assert convert is not None
+        attributes = {name: self._attribute(given) for name, given in node.attributes.items()}
+        return convert(self.graph, inputs, attributes, len(node.outputs))
+
+    def _item(self, tensor: ir.Value) -> Item:
+        if tensor not in self.items:
+            if tensor.const_value is None:
+                raise ModelError(f"nothing produces the tensor {tensor.name!r}")
+            self.items.maps[-1][tensor] = self._initializer(tensor.name or "", tensor.const_value)
+        return self.items[tensor]
+
+    def _initializer(self, name: str, tensor: ir.TensorProtocol) -> Value:
+        """Scalars and small integer tensors are compiled in, as settings. The rest is opaque."""
+        array, dtype = self.graph.weights[name], element_type(tensor.dtype)
+        if array.ndim == 0 or (not is_float(dtype) and array.size <= MOST_ELEMENTS):
+            self.graph.pinned.add(name)
+            value = self.graph.constant(array)
+        else:
+            value = self.graph.apply(p.Weight(TensorType(dtype, array.shape), name))
+        value.name = name
+        return value
+
+    def _attribute(self, attribute: ir.Attr) -> Any:
+        if attribute.type == ir.AttributeType.GRAPH:
+            return functools.partial(self.through, attribute.value)
+        if attribute.type == ir.AttributeType.TENSOR:
+            element_type(attribute.value.dtype)
+            return attribute.value.numpy()
+        is_list = isinstance(attribute.value, (list, tuple))
+        return tuple(attribute.value) if is_list else attribute.value
+
+
+def importer_of(node: ir.Node, opsets: Mapping[str, int]) -> Importer | None:
+    return find_importer(operator(node), opsets.get(node.domain, 1))
+
+
+def operator(node: ir.Node) -> str:
+    return node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
+
+
+def label(node: ir.Node) -> str:
+    if node.name or not node.outputs:
+        return f"{operator(node)} {node.name!r}"
+    return f"{operator(node)} giving {node.outputs[0].name!r}"

@@ -1,0 +1,131 @@
+"""The kernels that work along rows in order: running totals, sorts, scatters and suppression."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tempra.graph import scalar
+from tempra.graph import serial as ops
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import BOOL, I64, is_float
+from tempra.graph.scalar import Scalar, apply
+from tempra.graph.value import Value
+from tempra.lowering.kernels import Kernel, Loop, Store
+from tempra.lowering.lazy import Lazy, pointwise, stored_in, strides_of
+from tempra.lowering.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Running(Kernel):
+    """result[row, n] is the result's own formula, combined over the columns up to n."""
+
+    function: str
+
+
+@dataclass(frozen=True)
+class Sorting(Kernel):
+    """result[row, n] is the column of the row's n-th key. The keys are in memory."""
+
+    keys: Lazy
+    descending: bool
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return (self.keys,)
+
+    def precedes(self, row: Dim, a: Dim, b: Dim) -> Scalar:
+        """Whether one column comes before another."""
+        x, y = self.keys[row, a], self.keys[row, b]
+        x, y = (y, x) if self.descending else (x, y)
+        return apply("or", _is_below(x, y), ~_is_below(y, x) & scalar.less(a, b))
+
+
+@dataclass(frozen=True)
+class Scattering(Kernel):
+    """result[targets[n], :] takes updates[n, :], for the targets in range.
+
+    The buffer is filled beforehand, and the result's formula reads it.
+    """
+
+    targets: Lazy
+    updates: Lazy
+    function: str | None
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.targets, self.updates
+
+    def target(self, number: Dim) -> tuple[Scalar, Dim]:
+        """Whether an update has a row, and a row that is safe to use."""
+        return within(self.targets[(number,)], self.result.shape[0])
+
+
+@dataclass(frozen=True)
+class Suppression(Kernel):
+    """See `graph.serial.Suppress`. Rows are classes of images, and hold -1 beforehand."""
+
+    boxes: Lazy  # [rows, boxes, 4]
+    candidates: Lazy
+    allowed: Lazy
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.boxes, self.candidates, self.allowed
+
+    def overlaps(self, row: Dim, a: Scalar, b: Scalar) -> Scalar:
+        """Whether the boxes of two numbers share too much. Any number is safe."""
+        places = [within(number, self.boxes.shape[1])[1] for number in (a, b)]
+        x, y = ([self.boxes[row, place, n] for n in range(4)] for place in places)
+        height, width = (
+            apply("max", apply("min", x[n + 2], y[n + 2]) - apply("max", x[n], y[n]), 0)
+            for n in (0, 1)
+        )
+        first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (x, y))
+        shared = height * width
+        return apply("lt", self.allowed.value, shared / (first + second - shared))
+
+
+def within(index: Scalar, extent: Dim) -> tuple[Scalar, Dim]:
+    is_inside = apply("le", 0, index) & apply("lt", index, scalar.index(extent))
+    return is_inside, scalar.indirect(scalar.select(is_inside, index, 0), extent)
+
+
+def emit_serial(value: Value, operands: Sequence[Lazy], schedule: Schedule) -> Lazy:
+    """Add the kernels of a serial primitive, whose operands hold no reductions."""
+    buffer = schedule.buffer(value.dtype, value.size, constant=value.is_constant)
+    result = stored_in(buffer, value.shape)
+
+    def store(values: Lazy) -> Store:
+        nodes = tuple(dict.fromkeys(values.nodes + value.nodes))
+        return Store.strided(buffer, strides_of(values.shape), replace(values, nodes=nodes))
+
+    match value.op, operands:
+        case ops.Accumulate(function), [x]:
+            schedule.add(Running(store(x), function))
+        case ops.Order(descending=descending), [x]:
+            schedule.add(Sorting(store(result), schedule.dense(x, x.dtype), descending))
+        case ops.Scatter(function), [x, targets, updates]:
+            targets = schedule.dense(targets, I64)
+            schedule.add(Loop(store(x)))
+            if 0 not in updates.shape:
+                schedule.add(Scattering(store(result), targets, updates, function))
+        case ops.Suppress(limit), [boxes, candidates, allowed]:
+            (images, classes, count), (_, *box) = candidates.shape, boxes.shape
+            rows = images * classes
+            boxes = schedule.dense(boxes, boxes.dtype).reshaped(images, 1, *box)
+            boxes = boxes.broadcast_to(images, classes, *box).reshaped(rows, *box)
+            candidates = schedule.dense(candidates, I64).reshaped(rows, count)
+            schedule.add(Loop(store(pointwise((rows, limit), lambda at: scalar.index(-1)))))
+            schedule.add(
+                Suppression(store(result.reshaped(rows, limit)), boxes, candidates, allowed)
+            )
+    return result
+
+
+def _is_below(x: Scalar, y: Scalar) -> Scalar:
+    if x.dtype == BOOL:
+        return ~x & y
+    if is_float(x.dtype):
+        return apply("eq", x, x) & ~apply("le", y, x)
+    return apply("lt", x, y)
