@@ -89,10 +89,16 @@ def to_uint8(x):
     return tl.inline_asm_elementwise(_TO_UINT8, "=r,f,f,f,f", [x], tl.uint8, True, 4)
 
 
+@tl.core.builtin
+def _relabelled(x, _semantic=None):
+    """As int8, with no operation. Even a bitcast would send a tile through the registers."""
+    return tl.tensor(x.handle, tl.block_type(tl.int8, x.type.shape))
+
+
 @triton.jit
 def dot_unsigned(a, b, total):
     """uint8 by int8. Triton has only signed products, so the adapter changes the instruction."""
-    return tl.dot(a.to(tl.int8, bitcast=True), b, total, out_dtype=tl.int32)
+    return tl.dot(_relabelled(a), b, total, out_dtype=tl.int32)
 
 
 @triton.jit
