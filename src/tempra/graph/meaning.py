@@ -37,6 +37,8 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
             return compute(function, *inputs)
         case p.Cast(dtype), [x]:
             return convert(x, dtype)
+        case p.Reinterpret(dtype), [x]:
+            return x.view(dtype)
         case p.Assert(message), [x, holds]:
             if not holds.all():
                 raise ModelError(message.format(value=x[~holds][0]))

@@ -89,6 +89,16 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class Reinterpret(Op):
+    """The same bits, as another type of that size."""
+
+    dtype: DType
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        return TensorType(self.dtype, inputs[0].shape)
+
+
+@dataclass(frozen=True)
 class Assert(Op):
     """Input 0. Wherever input 1 is false, the run fails with a message that may show `{value}`."""
 
