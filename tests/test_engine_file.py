@@ -157,3 +157,17 @@ def test_an_engine_can_be_saved_over_its_own_file(saved, tmp_path):
     engine.save(path)
     check(engine)
     assert path.read_bytes() == saved.read_bytes()
+
+
+def test_one_file_holds_programs_for_several_machines():
+    engine = tempra.build(CASE.model(), target="sse4")
+    for target in ("neon", "AVX2", "avx2"):
+        engine.add_target(target)
+    assert engine.targets == ("sse4", "neon", "avx2")
+    loaded = tempra.load(engine.to_bytes(), rebuild=False)
+    assert loaded._program.target.name in ("neon", "avx2")
+    check(loaded)
+
+
+def test_an_engine_for_wider_vectors_runs_here():
+    check(tempra.load(tempra.build(CASE.model(), target="avx512").to_bytes()))

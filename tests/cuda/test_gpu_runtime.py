@@ -137,6 +137,88 @@ def test_an_engine_moves_between_the_devices(engine, tmp_path):
     assert_close(moved.run(CASE.feeds()), expected(CASE.feeds()))
 
 
+def test_a_decoder_feeds_back_without_waiting_for_the_whole_gpu(monkeypatch):
+    case = Case(
+        "h = MatMul(x, w); y0 = Concat<axis=0>(past, h); e = Softmax<axis=0>(y0); "
+        "y1 = MatMul(e, w)",
+        x=f32[1, 64],
+        past=f32["S", 64],
+        w=f32[64, 64].weight,
+    )
+    engine = tempra.build(case.model(), device="cuda", optimization_level=0)
+    tokens, past = np.random.default_rng(0).random((200, 1, 64), "f4"), np.zeros((0, 64), "f4")
+    cache, slow_calls = tempra.Tensor((0, 64), "float32", "cuda"), []
+    for step, token in enumerate(tokens):
+        if step == 3:
+            gc.collect()
+            for name in ("cuMemAlloc", "cuCtxSynchronize"):
+                monkeypatch.setattr(f"cuda.bindings.driver.{name}", slow_calls.append)
+        results = engine.run({"x": token, "past": cache})
+        cache = results["y0"]
+    monkeypatch.undo()
+    assert not slow_calls
+    for token in tokens:
+        expected = onnx_runtime(case.model(), {"x": token, "past": past})
+        past = expected["y0"]
+    assert_close({name: x.numpy() for name, x in results.items()}, expected)
+
+
+def test_a_dropped_result_is_not_reused_while_its_borrower_has_work_queued(engine, torch):
+    inputs = on_gpu(torch, CASE.feeds())
+    others = inputs | {"x": inputs["x"] + 1}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        borrowed = torch.from_dlpack(engine.run(inputs)["y1"])
+        copied = torch.empty_like(borrowed)
+        torch.cuda._sleep(10**8)
+        copied.copy_(borrowed)
+        del borrowed
+    _kept = [engine.run(others) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert_close({"y1": copied.cpu().numpy()}, {"y1": expected(CASE.feeds())["y1"]})
+
+
+@pytest.mark.parametrize("names_stream", [False, True])
+def test_an_asynchronous_run_follows_the_callers_stream(engine, torch, names_stream):
+    feeds, stream = CASE.feeds(), torch.cuda.Stream()
+    inputs = on_gpu(torch, feeds)
+    late = torch.zeros_like(inputs["x"])
+    raw = tempra.Tensor(late.shape, "float32", "cuda", address=late.data_ptr())
+    engine.run(inputs)
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        late.copy_(inputs["x"])
+        if names_stream:
+            future = engine.run_async(feeds | {"x": raw}, stream=stream.cuda_stream)
+        else:
+            future = engine.run_async(inputs | {"x": late})
+    assert_close({name: x.numpy() for name, x in future.result().items()}, expected(feeds))
+
+
+@pytest.mark.parametrize("budget", [None, 0])
+def test_raw_pointers_and_pinned_copies_on_the_callers_stream(engine, torch, budget):
+    context = tempra.load(engine.to_bytes(), weight_budget=budget).context()
+    feeds, handle = CASE.feeds(), torch.cuda.Stream().cuda_stream
+    memory = [torch.empty(2**12, device="cuda") for _ in range(4)]
+    like = feeds | expected(feeds)
+    there = {
+        name: tempra.Tensor(x.shape, x.dtype, "cuda", address=room.data_ptr())
+        for (name, x), room in zip(like.items(), memory, strict=True)
+    }
+    here = {name: tempra.Tensor(x.shape, x.dtype, pinned=True) for name, x in like.items()}
+    for name, x in feeds.items():
+        tempra.copy(here[name], x)
+        tempra.copy(there[name], here[name], stream=handle)
+    outputs = {name: there.pop(name) for name in ("y0", "y1")}
+    for _ in range(3):
+        context.enqueue(there, outputs, stream=handle)
+    for name, tensor in outputs.items():
+        tempra.copy(here[name], tensor, stream=handle)
+    context.synchronize()
+    assert_close({name: here[name].numpy() for name in outputs}, expected(feeds))
+    with pytest.raises(tempra.Error, match="not all memory of cuda:0"):
+        tempra.Tensor(4, "float32", "cuda", address=feeds["x"].ctypes.data)
+
+
 def test_a_layout_that_was_accepted_does_not_excuse_a_wrong_one(engine, torch):
     context, inputs = engine.context(), on_gpu(torch, CASE.feeds())
     outputs = {name: torch.empty_like(inputs["x"]) for name in ("y0", "y1")}

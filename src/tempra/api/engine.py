@@ -17,6 +17,7 @@ from tempra.api.bindings import Binding, Bindings, outputs_at
 from tempra.api.context import Context
 from tempra.api.summary import Summary, automatic_budget, check_profile, summarize
 from tempra.errors import DeviceError, InputError
+from tempra.graph.buffer import Role
 from tempra.plan.container import write_atomically
 from tempra.plan.engine_file import EngineFile
 from tempra.plan.program import Profile, Program
@@ -222,7 +223,9 @@ class Engine:
             if residency.streamed and self._device == CPU:
                 file = stored_weights.on_disk(file)
             link = _Linked(self._device.link(residency, file.durable.weights, self._threads))
-        stored_weights.forget_pages(file.durable)
+        in_place = residency.resident if link and self._device == CPU else ()
+        kept = (buffer.name for buffer in in_place if buffer.role is Role.WEIGHT)
+        stored_weights.forget_pages(file.durable, kept)
         self._file, self._residency, self._link = file, residency, link
         for reference in self._contexts.valuerefs():  # a list, so other threads may add to them
             if context := reference():

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tempra.errors import InputError, ShapeError, choose_from
 from tempra.graph.dtypes import F32, Array, is_float, named
@@ -50,6 +52,10 @@ def refitted(durable: Durable, pinned: Collection[str], source: Any) -> Durable:
                 hint=_REBUILD,
             )
     changed = narrowed(durable, new)
+    if isinstance(source, Mapping):  # its arrays are the caller's, and may change
+        changed |= {
+            name: x.copy() for name, x in new.items() if np.may_share_memory(changed[name], x)
+        }
     weights, missing = {**durable.weights, **changed}, durable.missing - changed.keys()
     return replace(durable, weights=weights, missing=missing)
 
@@ -65,10 +71,12 @@ def on_disk(file: EngineFile) -> EngineFile:
     return replace(file, durable=EngineFile.read(memoryview(pages)).durable)
 
 
-def forget_pages(durable: Durable) -> None:
-    """Take mapped weights out of memory until they are read again, as most never are."""
+def forget_pages(durable: Durable, kept: Iterable[str]) -> None:
+    """Take mapped weights out of memory, apart from those that kernels read where they lie."""
     for pages in filter(None, set(map(mapping_of, durable.weights.values()))):
         pages.madvise(mmap.MADV_DONTNEED)
+    for name in kept:
+        durable.weights[name].reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
 
 
 def _read(source: Any, durable: Durable) -> Mapping[str, Any]:
@@ -100,7 +108,7 @@ def _read(source: Any, durable: Durable) -> Mapping[str, Any]:
 
 
 def _checked(name: str, tensor: Any, stored: Array) -> Array:
-    """A copy, as float32 if the engine has narrowed the weight."""
+    """As float32, if the engine has narrowed the weight."""
     label = f"weight {name!r}"
     if device_of(tensor) != CPU:
         tensor = Tensor._over(view_of(label, tensor)).numpy()
@@ -108,7 +116,7 @@ def _checked(name: str, tensor: Any, stored: Array) -> Array:
     array = converted(label, tensor, F32 if is_narrow else stored.dtype)
     if array.shape != stored.shape:
         raise ShapeError(f"{label} has shape {list(array.shape)}, not {list(stored.shape)}")
-    return array.copy()
+    return array
 
 
 def _is_safetensors(path: Path) -> bool:

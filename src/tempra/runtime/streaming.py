@@ -14,6 +14,7 @@ SMALL_BYTES = 2**16  # below this, starting a transfer costs more than its bytes
 MOST_AHEAD_BYTES = 2**24  # of room for weights that arrive before they are needed
 SEGMENT_BYTES = 2**23  # that a CPU reads before it lets go of them
 MOST_IDLE_STEPS = 4  # for which a weight keeps its room between two uses
+_LOOPS = ("loop", "pointwise", "reduction")  # the kinds of step that read an element at a time
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _tables(steps: Sequence[Step]) -> set[Buffer]:
     tables, others = set(), set()
     for step in steps:
         constants = sorted((b for b in step.buffers if b.is_constant), key=size_of)
-        if step.kind in ("pointwise", "reduction") and STATUS in step.buffers and constants:
+        if step.kind in _LOOPS and STATUS in step.buffers and constants:
             tables.add(constants.pop())
         others.update(constants)
     return {table for table in tables - others if size_of(table) >= SMALL_BYTES}
