@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from tempra.errors import ShapeError
 from tempra.graph.buffer import Buffer
 from tempra.graph.dtypes import Array, DType
 from tempra.plan.program import Program
+from tempra.runtime.probe import Probe
 from tempra.runtime.shapes import Sizes, arrange, check_stage
 
 MOST_SHAPES = 64  # that one context keeps launches ready for, for each stage
+WHOLE = slice(None)
 
 # Queues a stage's kernels. It takes the address of each input and output, round after round.
 Start: TypeAlias = Callable[[Sequence[int]], None]
@@ -41,6 +44,8 @@ class Held:
 
 
 class Runner(ABC):
+    probe: Probe | None = None
+
     def __init__(self, program: Program, given_bytes: int | None = None) -> None:
         """`given_bytes` is the size of an arena that the caller has supplied."""
         self.program, self._is_arena_given = program, given_bytes is not None
@@ -68,7 +73,9 @@ class Runner(ABC):
             sizes,
             tuple(sizes.shape(port.shape) for port in steps.outputs),
             [sizes.bytes(port.buffer) for port in steps.ports],
-            self._bound(stage, sizes, offsets, rounds),
+            self.probe.bound(self, stage, sizes, offsets, rounds)
+            if self.probe
+            else self._bound(stage, sizes, offsets, rounds),
         )
         return self.plans[key]
 
@@ -77,8 +84,21 @@ class Runner(ABC):
         """Replace the arena with one of at least that size, and give its size."""
 
     @abstractmethod
-    def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
-        """`offsets` are those of the activations in the arena."""
+    def _bound(
+        self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int, part: slice = WHOLE
+    ) -> Start:
+        """`offsets` are those of the activations in the arena. Only a probe asks for a `part`."""
+
+    @property
+    @abstractmethod
+    def arena(self) -> int:
+        """Its address."""
+
+    def timed(self, start: Start, addresses: Sequence[int]) -> float:
+        """Run some steps, and give their seconds on the device."""
+        began = time.perf_counter()
+        start(addresses)
+        return time.perf_counter() - began
 
     @abstractmethod
     def wait(self, sizes: Sizes) -> None:

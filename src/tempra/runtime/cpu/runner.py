@@ -16,7 +16,7 @@ from tempra.runtime.cpu.paging import PagedWeights
 from tempra.runtime.cpu.steps import LinkedSteps
 from tempra.runtime.cpu.team import Crew
 from tempra.runtime.dlpack import View
-from tempra.runtime.runner import Held, Rows, Runner, Start
+from tempra.runtime.runner import WHOLE, Held, Rows, Runner, Start
 from tempra.runtime.shapes import Sizes, fault_error
 from tempra.runtime.streaming import Residency
 
@@ -31,6 +31,10 @@ class HostRunner(Runner):
     def _new_arena(self, size: int) -> int:
         self._arena = allocate_roomy(size, "the activations")
         return self._arena.size
+
+    @property
+    def arena(self) -> int:
+        return address_of(self._arena)
 
     def wait(self, sizes: Sizes) -> None:
         pass
@@ -67,14 +71,16 @@ class CpuRunner(HostRunner):
         self._residency, self._stages, self._crew, self._paged = residency, stages, crew, paged
         self._status = np.zeros(2, np.int64)
 
-    def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
+    def _bound(
+        self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int, part: slice = WHOLE
+    ) -> Start:
         steps, ports = self._stages[stage], len(self.program.stages[stage].ports)
-        cells, arena, status = steps.cells(sizes), address_of(self._arena), self._status.data
+        cells, arena, status = steps.cells(sizes), self.arena, self._status.data
         own = [address_of(self._status), *(arena + offset for offset in offsets.values())]
         cells[ports:][: len(own)] = own
         if rounds == 1:
-            segments = self._residency.segments(stage) if self._paged else [(slice(None), [])]
-            jobs = [(steps.job(self._crew, sizes, cells, part), x) for part, x in segments]
+            segments = self._residency.segments(stage) if self._paged else [(part, [])]
+            jobs = [(steps.job(self._crew, sizes, cells, some), x) for some, x in segments]
         else:
             cells = np.concatenate([np.zeros((rounds - 1) * ports, np.int64), cells])
             jobs = [(steps.repeated_job(self._crew, sizes, cells, ports, rounds), [])]

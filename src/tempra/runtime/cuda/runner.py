@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import zip_longest
 
 import numpy as np
@@ -21,11 +24,12 @@ from tempra.runtime.cuda.memory import Allocation, Status, copy
 from tempra.runtime.cuda.replay import Replay
 from tempra.runtime.dlpack import View
 from tempra.runtime.footprint import arena_bytes
-from tempra.runtime.runner import Held, Rows, Runner, Start
+from tempra.runtime.runner import WHOLE, Held, Rows, Runner, Start
 from tempra.runtime.shapes import Sizes, fault_error
 from tempra.runtime.streaming import Residency
 
 LEAST_HEADROOM, MOST_HEADROOM = 2**20, 2**28
+HEAD_START_MICROSECONDS = 200
 
 
 @dataclass(frozen=True)
@@ -107,18 +111,19 @@ class CudaRunner(Runner):
         self._arena = Allocation(self._gpu, size)
         return size
 
-    def _bound(self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int) -> Start:
+    def _bound(
+        self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int, part: slice = WHOLE
+    ) -> Start:
         steps = self.program.stages[stage]
         ports = {port.buffer: number for number, port in enumerate(steps.ports)}
-        arena = self._arena.address if self._arena else 0
         addresses = {
             **self._shared.constants,
             **dict.fromkeys(ports, 0),
             **{buffer: memory.address for buffer, memory in self._state.items()},
-            **{buffer: arena + offset for buffer, offset in offsets.items()},
+            **{buffer: self.arena + offset for buffer, offset in offsets.items()},
             STATUS: self._status.address,
         }
-        chosen = {n: x for n, step in enumerate(steps.steps) for x in sizes.launches([step])}
+        chosen = {n: x for n, step in enumerate(steps.steps[part]) for x in sizes.launches([step])}
         deliveries = self._conveyor.deliveries(stage, list(chosen)) if self._conveyor else ()
         library, launches = self._shared.library, []
         for first in range(0, rounds * len(ports), len(ports)):
@@ -130,6 +135,24 @@ class CudaRunner(Runner):
                 launches.append((bound, moving))
         replay, queue = Replay(self._gpu, self.own_stream, launches), self._queue
         return lambda places: replay.start(queue.stream, places)
+
+    @property
+    def arena(self) -> int:
+        return self._arena.address if self._arena else 0
+
+    def timed(self, start: Start, addresses: Sequence[int]) -> float:
+        """The stream first sleeps, so that the host's time in queueing the work is not counted."""
+        stream, (began, ended) = self._queue.stream, self._events
+        _sleep(stream, HEAD_START_MICROSECONDS)
+        call(cu.cuEventRecord, began, stream)
+        start(addresses)
+        call(cu.cuEventRecord, ended, stream)
+        call(cu.cuEventSynchronize, ended)
+        return float(call(cu.cuEventElapsedTime, began, ended)) / 1e3
+
+    @cached_property
+    def _events(self) -> list[object]:
+        return [self._gpu.own(self, cu.cuEventDestroy, call(cu.cuEventCreate, 0)) for _ in range(2)]
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> Held:
         size = max(math.prod(shape) * dtype.itemsize, ALIGNMENT)
@@ -164,3 +187,12 @@ class CudaRunner(Runner):
         (plan.dstDevice, plan.dstPitch), (plan.srcDevice, plan.srcPitch) = target, source
         plan.Height, plan.WidthInBytes = count, size
         call(cu.cuMemcpy2DAsync, plan, self._queue.stream)
+
+
+def _sleep(stream: int, microseconds: int) -> None:
+    """Past cuda-bindings, whose callbacks wait for the GIL."""
+    usleep, pointer = _library("libc.so.6").usleep, ctypes.c_void_p
+    _library("libcuda.so.1").cuLaunchHostFunc(pointer(stream), usleep, pointer(microseconds))
+
+
+_library = cache(ctypes.CDLL)
