@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tempra.api.engine import Engine, check_threads
-from tempra.errors import Error, InputError, choose_from
+from tempra.api.programs import device_for, target_of
+from tempra.errors import CancelledBuildError, Error, InputError, choose_from
 from tempra.plan.engine_file import EngineFile, StoredProgram
-from tempra.plan.program import Target
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.recorder import recorded
 
 if TYPE_CHECKING:
     import onnx
@@ -23,6 +24,7 @@ PRECISIONS = ("fp32", "fp16")
 OPTIMIZATION_LEVELS = range(6)
 
 
+@recorded
 def build(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
     *,
@@ -33,7 +35,7 @@ def build(
     optimization_level: int = 3,
     timing_cache: str | os.PathLike[str] | None = None,
     target: str | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Callable[[str, int, int], object] | None = None,
 ) -> Engine:
     """Compile an ONNX model into an engine.
 
@@ -48,12 +50,14 @@ def build(
         timing_cache: A file that keeps those timings for later builds.
         target: Compile for another machine, such as "sm_90" or "avx512".
         progress: Called with a phase's name, and how many of how many of its items are done.
+            If it returns False, the build is cancelled.
     """
     from tempra.builder import pipeline
     from tempra.builder import timing_cache as timings_file
     from tempra.importer.source import read_source
 
     check_threads(threads)
+    progress = progress and _cancellable(progress)
     if str(precision).lower() not in PRECISIONS:
         raise InputError(
             f"precision {precision!r} is not supported", hint=choose_from("", PRECISIONS)
@@ -71,19 +75,17 @@ def build(
     return Engine(EngineFile(durable, (StoredProgram.of(program),)), program, place, threads)
 
 
-def target_of(device: Device, name: str | None = None) -> Target:
-    """The target of that name, or else the one that suits the device best."""
-    from tempra.builder.pipeline import backend
+def _cancellable(progress: Callable[[str, int, int], object]) -> Callable[[str, int, int], None]:
+    def report(phase: str, done: int, total: int) -> None:
+        if progress(phase, done, total) is False:
+            raise CancelledBuildError(f"the build was cancelled while {phase}")
 
-    if name is None and device.kind == "cuda":
-        name = device.gpu_target().name
-    found: Target = backend(device.kind).find_target(name and name.lower())
-    return found
+    return report
 
 
 def _default_device(target: str | None) -> Device:
     if target is not None:
-        return FIRST_GPU if target.lower().startswith("sm_") else CPU
+        return device_for(target)
     try:
         if importlib.util.find_spec("triton") and target_of(FIRST_GPU):
             return FIRST_GPU
