@@ -1,4 +1,4 @@
-"""Refit, file sizes, weight streaming and the summary's figures, for ResNet-50 and BERT-base.
+"""Refit, file sizes, streaming, claims and the summary's figures, for ResNet-50 and BERT-base.
 
 Prints Markdown. Stops with an error if any result is wrong, or differs where it must be identical.
 """
@@ -139,6 +139,20 @@ class Study:
                 f"{slow:.2f} ms: {slow / max(compute, transfer):.2f} of the larger of {parts}",
             )
 
+    def claims(self) -> Rows:
+        engine, feeds = tempra.load(self.saved), self.feeds(TIMED_BATCHES[self.device][-1])
+        confined, whole = Bound(engine, feeds), Bound(engine, feeds)
+        (sizes,) = (x.clusters for x in tempra.devices() if x.name == engine.device)
+
+        def on_one_cluster() -> None:
+            with tempra.claim(self.device, 0):
+                confined()
+
+        slow, fast = self._medians(on_one_cluster, whole)
+        claimed = {name: x.numpy() for name, x in confined.outputs.items()}
+        _require_same(claimed, whole.results(), "the whole device")
+        yield f"Time on one of {len(sizes)} clusters", f"{slow / fast:.1f} of the time on all"
+
     def _medians(self, *rivals: Callable[[], None]) -> list[float]:
         rounds = [[_seconds(rival) for rival in rivals] for _ in range(ROUNDS[self.device] + 2)]
         return [1e3 * statistics.median(times) for times in zip(*rounds[2:], strict=True)]
@@ -200,7 +214,7 @@ def main() -> None:
         for precision in args.precisions:
             with tempfile.TemporaryDirectory() as scratch:
                 study = Study(name, precision, args, Path(scratch))
-                for part in (study.sizes, study.memory, study.streaming, study.refit):
+                for part in (study.sizes, study.memory, study.streaming, study.claims, study.refit):
                     for row in part():
                         rows.append([name, precision, *row])
                         note(": ".join(rows[-1]))

@@ -12,9 +12,10 @@ import onnx
 from support.cases import Case, f32, i64
 
 LAYERS = Case(
-    """e = Gather(table, ids); a = MatMul(e, w1); b = Add(a, bias); c = Relu(b)
-    d = MatMul(c, w2); n = LayerNormalization(d, gain); f = MatMul(n, w3); g = Tanh(f)
-    h = MatMul(g, w4); y0 = Mul(h, factor); y1 = Reshape(n, flat)""",
+    """e = Gather(table, ids); m = LayerNormalization(e, gain); a = MatMul(m, w1)
+    b = Add(a, bias); c = Relu(b); d = MatMul(c, w2); n = LayerNormalization(d, gain)
+    f = MatMul(n, w3); g = Tanh(f); h = MatMul(g, w4)
+    y0 = Mul(h, factor); y1 = Reshape(n, flat)""",
     ids=i64["N", "S"].between(0, 300),
     table=f32[300, 128].weight,
     w1=f32[128, 256].weight,

@@ -81,7 +81,7 @@ def test_the_engine_keeps_copies(engine):
 
 def another_graph():
     model = LAYERS.model()
-    model.graph.node[3].op_type = "Sigmoid"
+    model.graph.node[4].op_type = "Sigmoid"
     return model
 
 
@@ -93,7 +93,7 @@ def another_graph():
         ({"bias": np.full(256, 1e300)}, "'bias' must be float32"),
         ({"bias": "none"}, "'bias'"),
         ({"factor": 0.25}, "'factor' cannot change"),
-        (another_graph(), "differs .* at Sigmoid 'node3'"),
+        (another_graph(), "differs .* at Sigmoid 'node4'"),
         ("nowhere.safetensors", "nowhere.safetensors: cannot read"),
         ([1, 2], "not as a list"),
     ],

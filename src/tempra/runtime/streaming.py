@@ -103,13 +103,11 @@ def _streamable(program: Program) -> list[Buffer]:
 
 def _tables(steps: Sequence[Step]) -> set[Buffer]:
     """Large weights that are only looked up by index, so that a run reads little of them."""
-    tables, others = set(), set()
-    for step in steps:
-        constants = sorted((b for b in step.buffers if b.is_constant), key=size_of)
-        if step.kind in _LOOPS and STATUS in step.buffers and constants:
-            tables.add(constants.pop())
-        others.update(constants)
-    return {table for table in tables - others if size_of(table) >= SMALL_BYTES}
+    lookups = [step for step in steps if step.kind in _LOOPS and STATUS in step.buffers]
+    others = set(buffers_of(step for step in steps if step not in lookups))
+    own = ([b for b in step.buffers if b.is_constant and b not in others] for step in lookups)
+    largest = (max(constants, key=size_of) for constants in own if constants)
+    return {table for table in largest if size_of(table) >= SMALL_BYTES}
 
 
 def _over_budget(weights: Sequence[Buffer], tables: Collection[Buffer], budget: int) -> set[Buffer]:
