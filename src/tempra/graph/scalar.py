@@ -385,7 +385,10 @@ def substitute(
             return node
         if node not in done:
             if isinstance(node, Index):
-                done[node] = index(dims.substitute(node.dim, values))
+                # Indices that come from data may nest deeply, so they share the memo too.
+                inner = (atom for atom in node.indirections if atom not in values)
+                moved = {atom: indirect(visit(atom.scalar), atom.extent) for atom in inner}
+                done[node] = index(dims.substitute(node.dim, {**values, **moved}))
             elif isinstance(node, Reduce) and node.axis in values:
                 outer = {atom: dim for atom, dim in values.items() if atom is not node.axis}
                 done[node] = node.rebuilt(substitute(node.body, outer))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx.defs
 import onnx_ir as ir
 
 from tempra.errors import ModelError, located
@@ -89,12 +90,23 @@ def _declared(name: str, value: ir.Value) -> Declared:
 
 def _opset(model: ir.Model) -> int:
     opset = next((model.opset_imports[d] for d in STANDARD if d in model.opset_imports), None)
+    if opset is not None and opset < OPSETS[0] and _means_the_same(model, opset, OPSETS[0]):
+        return OPSETS[0]
     if opset is None or opset not in OPSETS:
         raise ModelError(
             f"the model has opset {opset}, and Tempra reads opsets {OPSETS[0]} to {OPSETS[-1]}",
             hint="export it again, or convert it with onnx.version_converter",
         )
     return opset
+
+
+def _means_the_same(model: ir.Model, old: int, new: int) -> bool:
+    """Whether none of the model's operators changed between two opsets."""
+    names = {node.op_type for node in model.graph.all_nodes() if node.domain in STANDARD}
+    return all(
+        onnx.defs.has(name, new) and onnx.defs.get_schema(name, new).since_version <= old
+        for name in names
+    )
 
 
 def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:

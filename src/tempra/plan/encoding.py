@@ -39,7 +39,16 @@ def encode(program: p.Program) -> list[bytes]:
     rows: dict[str, int] = {}
     blobs: list[bytes] = []
 
+    seen: dict[Any, Any] = {}  # dimensions are interned, and share their parts many times over
+
     def argument(item: Any) -> Any:
+        if isinstance(item, (dims.Atom, dims.Expr)):
+            if item not in seen:
+                seen[item] = row_of(item)
+            return seen[item]
+        return row_of(item)
+
+    def row_of(item: Any) -> Any:
         if item is None or isinstance(item, (str, int, float)):
             return item
         if isinstance(item, bytes):
