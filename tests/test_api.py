@@ -71,8 +71,8 @@ SURFACE = {
 PROPERTIES = {
     "Binding": "nbytes",
     "Context": "",
-    "Engine": "inputs outputs device precision profiles weights missing_weights weight_budget "
-    "targets",
+    "Engine": "inputs outputs device precision layer_precisions profiles weights "
+    "missing_weights weight_budget targets",
     "ErrorRecorder": "",
     "Stream": "",
     "Tensor": "shape dtype device nbytes address",

@@ -102,6 +102,17 @@ def test_a_recorder_keeps_each_error_of_every_thread_once(engine):
     assert len(errors) == 41
 
 
+def test_a_build_can_be_cancelled():
+    phases = []
+    with tempra.ErrorRecorder() as errors, pytest.raises(tempra.Error, match="while compiling"):
+        tempra.build(
+            LAYERS.model(),
+            optimization_level=0,
+            progress=lambda phase, done, total: phases.append(phase) or phase != "compiling",
+        )
+    assert (phases.count("compiling"), errors[0].code) == (1, "cancelled")
+
+
 def test_closing_a_context_fails_the_work_that_is_left(engine):
     context, stream, gate = engine.context(), tempra.Stream(), Future()
     before = context.run_async(LAYERS.feeds(), stream=stream)

@@ -21,6 +21,7 @@ from tempra.graph.buffer import Role
 from tempra.plan.container import write_atomically
 from tempra.plan.engine_file import EngineFile
 from tempra.plan.program import Profile, Program
+from tempra.plan.settings import Layer
 from tempra.runtime.claims import Share, share_of
 from tempra.runtime.context import DeviceContext, Executable
 from tempra.runtime.devices import CPU, Device
@@ -85,6 +86,14 @@ class Engine:
     @property
     def precision(self) -> str:
         return self._file.durable.settings.precision
+
+    @property
+    def layer_precisions(self) -> dict[str, Layer]:
+        """By node: the `precision` of each product and of whatever stayed wider, and the `reason`.
+
+        A build with `max_error` also gives each layer's `error` and `gain`.
+        """
+        return dict(self._file.durable.settings.layers)
 
     @property
     def profiles(self) -> tuple[Profile, ...]:

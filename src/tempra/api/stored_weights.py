@@ -17,7 +17,7 @@ from tempra.graph.dtypes import F32, Array, is_float, named
 from tempra.plan.cache import scratch_file
 from tempra.plan.container import mapping_of
 from tempra.plan.engine_file import Durable, EngineFile
-from tempra.plan.narrowing import narrowed
+from tempra.plan.narrowing import is_scales, narrowed
 from tempra.runtime.devices import CPU
 from tempra.runtime.dlpack import device_of
 from tempra.runtime.feeds import converted
@@ -30,20 +30,21 @@ _REBUILD = "build a new engine from the new model"
 
 
 def refittable(durable: Durable, pinned: Collection[str]) -> dict[str, Array]:
-    return {name: x for name, x in durable.weights.items() if name not in pinned}
+    weights = durable.weights.items()
+    return {name: x for name, x in weights if name not in pinned and not is_scales(name)}
 
 
 def refitted(durable: Durable, pinned: Collection[str], source: Any) -> Durable:
     """A pinned weight may be given too, if it is unchanged."""
     new = {}
     for name, tensor in _read(source, durable).items():
-        if name not in durable.weights:
+        if name not in durable.weights or is_scales(name):
             raise InputError(
                 f"the engine has no weight {name!r}",
                 hint=choose_from(name, refittable(durable, pinned)),
             )
         stored = durable.weights[name]
-        array = _checked(name, tensor, stored)
+        array = _checked(name, tensor, stored, name in durable.settings.scalings)
         if name not in pinned:
             new[name] = array
         elif array.astype(stored.dtype).tobytes() != stored.tobytes():
@@ -107,13 +108,13 @@ def _read(source: Any, durable: Durable) -> Mapping[str, Any]:
     return new.weights
 
 
-def _checked(name: str, tensor: Any, stored: Array) -> Array:
+def _checked(name: str, tensor: Any, stored: Array, has_scales: bool) -> Array:
     """As float32, if the engine has narrowed the weight."""
     label = f"weight {name!r}"
     if device_of(tensor) != CPU:
         tensor = Tensor._over(view_of(label, tensor)).numpy()
     is_narrow = is_float(stored.dtype) and stored.dtype.itemsize < F32.itemsize
-    array = converted(label, tensor, F32 if is_narrow else stored.dtype)
+    array = converted(label, tensor, F32 if is_narrow or has_scales else stored.dtype)
     if array.shape != stored.shape:
         raise ShapeError(f"{label} has shape {list(array.shape)}, not {list(stored.shape)}")
     return array
