@@ -42,12 +42,19 @@ def _measure(case: Case, peers: Sequence[str], rounds: int) -> Result:
         except Exception as error:  # noqa: BLE001 - the table says so, and keeps the others
             result.failures[name] = describe_exception(error)
 
+    result.rounds = interleaved(runners, feeds, rounds)
+    result.milliseconds = {name: min(times) for name, times in result.rounds.items()}
+    return result
+
+
+def interleaved(runners: dict[str, Runner], feeds: Tensors, rounds: int) -> dict[str, list[float]]:
+    """The milliseconds of each runner's median call, in each round."""
+    times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
             _wait_until_idle()
-            result.rounds.setdefault(name, []).append(_time_round(run, feeds))
-    result.milliseconds = {name: min(times) for name, times in result.rounds.items()}
-    return result
+            times[name].append(_time_round(run, feeds))
+    return times
 
 
 def _time_round(run: Runner, feeds: Tensors) -> float:

@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnx
+
 from benchmarks import machine
 from benchmarks.console import note
 from benchmarks.workers import WorkerError, in_own_process
-from benchmarks.zoo import MODELS
+from benchmarks.zoo import MODELS, TextModel, VisionModel
 
 EXPORTERS = ("dynamo", "script")
 
@@ -28,7 +30,7 @@ def export_missing(folder: Path, exporters: Iterable[str], names: Iterable[str])
         if path.exists():
             return
         try:
-            in_own_process(_export, name, exporter, path)
+            in_own_process(export_one, MODELS[name], exporter, path)
         except WorkerError as error:
             note(f"could not export {path}: {error}")
         else:
@@ -40,7 +42,17 @@ def export_missing(folder: Path, exporters: Iterable[str], names: Iterable[str])
         job.result()
 
 
-def _export(name: str, exporter: str, path: Path) -> None:
+def with_free_sides(path: Path) -> Path:
+    model = onnx.load(path, load_external_data=False)
+    del model.graph.value_info[:]
+    _, _, height, width = model.graph.input[0].type.tensor_type.shape.dim
+    height.dim_param, width.dim_param = "height", "width"
+    free = path.with_stem(f"{path.stem}-free-sides")
+    onnx.save(model, free)
+    return free
+
+
+def export_one(model: VisionModel | TextModel, exporter: str, path: Path) -> None:
     import torch
 
     from benchmarks.networks import network
@@ -49,7 +61,6 @@ def _export(name: str, exporter: str, path: Path) -> None:
     warnings.simplefilter("ignore")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
 
-    model = MODELS[name]
     sizes = model.sizes(batch=2)  # The exporter would take a size of 1 for a constant.
     feeds, axes = model.feeds(sizes), dict(enumerate(sizes))
     if exporter == "dynamo":

@@ -13,22 +13,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
 
 import tempra
 from benchmarks import machine
 from benchmarks.arguments import add_folder
 from benchmarks.console import markdown_table, note, sentence
-from benchmarks.export import export_missing, onnx_path
+from benchmarks.export import export_missing, onnx_path, with_free_sides
 from benchmarks.gpu_runners import GpuRunner
-from benchmarks.reference import TOLERANCES, Reference, worst_error
-from benchmarks.zoo import MODELS, Sizes, Tensors, profile
+from benchmarks.reference import Reference, check_close
+from benchmarks.zoo import AWAY, MODELS, NEW_BATCHES, OBLONG, SQUARE, Sizes, Tensors, profile
 
-AWAY = {"resnet50": [{"batch": 3}], "bert-base": [{"batch": 3}, {"sequence": 77}]}
-SQUARE = {"batch": (1, 1, 64), "height": (32, 224, 1024), "width": (32, 224, 1024)}
-OBLONG = {"batch": 1, "height": 200, "width": 312}
-NEW_BATCHES = (2, 7, 5, 16, 11, 33, 4, 20)
 ROUNDS, ADDRESS_SETS = 15, 8
 
 
@@ -54,8 +49,7 @@ class Bound(GpuRunner):
         self.context.synchronize()
         for _, outputs in self.sets:
             actual = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
-            if (error := worst_error(actual, expected)) > TOLERANCES["fp16"]:
-                raise SystemExit(f"the outputs are wrong: relative error {error:.1e}")
+            check_close(actual, expected, "fp16")
 
 
 def build(
@@ -82,19 +76,19 @@ def enqueue_microseconds(engine: tempra.Engine, feeds: Tensors, expected: Tensor
     return statistics.median(times)
 
 
-def new_shape_milliseconds(engine: tempra.Engine, name: str) -> list[float]:
-    """How much longer each shape's first run takes than its second, on one context."""
+def new_shape_milliseconds(engine: tempra.Engine, name: str) -> np.ndarray:
+    """How much longer each shape's first two runs take than its third, on one context."""
     model, context, extras = MODELS[name], engine.context(), []
     for batch in (1, *NEW_BATCHES):
         feeds, times = model.feeds(model.sizes(batch)), []
         bound = Bound(context, feeds, engine.run(feeds))
-        for _ in range(2):
+        for _ in range(3):
             began = time.perf_counter()
             bound.replay()
             context.synchronize()
             times.append(time.perf_counter() - began)
-        extras.append((times[0] - times[1]) * 1e3)
-    return extras[1:]
+        extras.append([(seconds - times[2]) * 1e3 for seconds in times[:2]])
+    return np.array(extras[1:]).T
 
 
 def away(engine: tempra.Engine, path: Path, sizes: Sizes, feeds: Tensors) -> str:
@@ -117,25 +111,20 @@ def measure(name: str, path: Path, scratch: Path) -> Iterator[tuple[str, str]]:
     feeds = model.feeds(optimum)
     expected = Reference(path, machine.cores()).run(feeds)
     yield "Enqueue with new addresses", f"{enqueue_microseconds(engine, feeds, expected):.1f} µs"
-    extras = new_shape_milliseconds(engine, name)
-    yield "First run at a new shape", f"{np.median(extras):.1f} ms more, at most {max(extras):.1f}"
+    for which, extras in zip(
+        ["First", "Second"], new_shape_milliseconds(engine, name), strict=True
+    ):
+        yield (
+            f"{which} run at a new shape",
+            f"{np.median(extras):.1f} ms more, at most {max(extras):.1f}",
+        )
     for change in AWAY[name]:
         sizes = {**optimum, **change}
         yield f"At {_listed(change)}", away(engine, path, sizes, model.feeds(sizes))
     if "image" in feeds:
-        path = _with_free_sides(path)
+        path = with_free_sides(path)
         image = np.random.default_rng(0).standard_normal((1, 3, 200, 312), np.float32)
         yield f"At {_listed(OBLONG)}", away(build(path, SQUARE)[0], path, OBLONG, {"image": image})
-
-
-def _with_free_sides(path: Path) -> Path:
-    model = onnx.load(path, load_external_data=False)
-    del model.graph.value_info[:]
-    _, _, height, width = model.graph.input[0].type.tensor_type.shape.dim
-    height.dim_param, width.dim_param = "height", "width"
-    free = path.with_stem(f"{path.stem}-free-sides")
-    onnx.save(model, free)
-    return free
 
 
 def _on_gpu(arrays: Tensors) -> dict[str, torch.Tensor]:

@@ -11,12 +11,12 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 
 
 class Reference:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, *, spins: bool = False) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def run(self, feeds: Tensors) -> Tensors:
@@ -29,6 +29,11 @@ def worst_error(actual: Tensors, expected: Tensors) -> float:
     if (found := _signature(actual)) != (wanted := _signature(expected)):
         raise ValueError(f"the outputs are {found}, but ONNX Runtime's are {wanted}")
     return max(_relative_error(actual[name], expected[name]) for name in expected)
+
+
+def check_close(actual: Tensors, expected: Tensors, precision: str = "fp32") -> None:
+    if (error := worst_error(actual, expected)) > TOLERANCES[precision]:
+        raise SystemExit(f"the outputs are wrong: relative error {error:.1e}")
 
 
 def _signature(tensors: Tensors) -> list[str]:

@@ -11,6 +11,12 @@ Sizes = Mapping[str, int]
 TOKENS = 128
 LARGEST = {"batch": 64, "sequence": 512}
 
+# Shapes away from the optimum.
+AWAY = {"resnet50": [{"batch": 3}], "bert-base": [{"batch": 3}, {"sequence": 77}]}
+SQUARE = {"batch": (1, 1, 64), "height": (32, 224, 1024), "width": (32, 224, 1024)}
+OBLONG = {"batch": 1, "height": 200, "width": 312}
+NEW_BATCHES = (2, 7, 5, 16, 11, 33, 4, 20)
+
 
 @dataclass(frozen=True)
 class VisionModel:

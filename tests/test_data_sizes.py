@@ -17,8 +17,10 @@ from support.cases import (
     i64,
     onnx_runtime,
 )
+from tempra.backends.cuda import sorting
 
 LONG = [{"N": 2, "S": 700}, {"N": 1, "S": 257}, {"N": 1, "S": 3}]
+FEW = [{"N": 2, "S": 3, "T": 9}]  # the interpreter takes milliseconds over each row of a sort
 NMS = {"boxes": f32["N", "T", 4].between(10, 40), "scores": f32["N", 2, "T"].between(0, 1)}
 
 CASES = {
@@ -86,7 +88,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_matches_onnx_runtime(case, backend):
+def test_matches_onnx_runtime(case, backend, monkeypatch):
+    if backend == "interpreted":
+        monkeypatch.setattr(case, "sizes", FEW)
+        monkeypatch.setattr(sorting, "MOST_COUNTED", 4)
+        monkeypatch.setattr(sorting, "TILE", 4)
+        monkeypatch.setattr(sorting, "LONGEST", 256)
     case.check(backend)
 
 
