@@ -12,8 +12,7 @@ import onnx.parser
 import pytest
 
 import tempra
-
-COMMAND = [sys.executable, "-m", "tempra"]
+from commands import COMMAND, succeed, tempra_command, write_model
 
 AFFINE = """
 affine (float[batch, 3] x) => (float[batch, 2] y, float[batch, 3] magnitude)
@@ -36,27 +35,8 @@ lookup (int64[batch, length] input_ids, int64[batch, length] token_type_ids,
 }"""
 
 
-def write_model(path, graph):
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]>{graph}'), path)
-
-
 def affine(x):
     return x @ np.arange(1, 7, dtype=np.float32).reshape(3, 2) + np.float32([-1, 1])
-
-
-def tempra_command(*arguments, folder=None):
-    # The same package as the tests import, even if it was found by a relative path.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300
-    )
-
-
-def succeed(*arguments):
-    done = tempra_command(*arguments)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def read(path):
@@ -100,7 +80,7 @@ def test_version():
 
 def test_build_saves_an_engine_and_describes_it(files, tmp_path):
     path = tmp_path / "built.engine"
-    options = ["--device=cpu", "--profile=batch=1:2:4", "--profile=batch=16", "--threads=1"]
+    options = ["--device=cpu", "--range=batch=1:2:4", "--range=batch=16", "--threads=1"]
     summary = succeed("build", files / "affine.onnx", "-o", path, *options)
 
     rows = [" ".join(line.split()) for line in summary.splitlines()]
@@ -154,9 +134,7 @@ def test_seeded_inputs_repeat_and_take_the_optimum(files, tmp_path):
 def test_seeded_integers_suit_tables_and_masks(tmp_path):
     model, saved = tmp_path / "lookup.onnx", tmp_path / "outputs.npz"
     write_model(model, LOOKUP)
-    succeed(
-        "run", model, "--device=cpu", "--profile=batch=3,length=1:20:64", "--save-outputs", saved
-    )
+    succeed("run", model, "--device=cpu", "--range=batch=3,length=1:20:64", "--save-outputs", saved)
 
     outputs = read(saved)
     assert outputs["word"].shape == (3, 20)
@@ -205,12 +183,12 @@ MISTAKES = {
     "unknown precision": ("run affine.onnx --precision fp7", "fp7"),
     "unknown target": ("run affine.onnx --device cpu --target z80", "z80"),
     "no threads": ("run affine.engine --threads 0", "--threads"),
-    "two sizes in a profile": ("run affine.onnx --profile batch=1:8", "NAME=MIN:OPT:MAX"),
-    "dimension given twice": ("run affine.onnx --profile batch=1,batch=2", "twice"),
-    "unknown dimension": ("run affine.onnx --profile bacth=1:2:4", "bacth"),
-    "optimum above maximum": ("run affine.onnx --profile batch=1:9:4", "batch"),
+    "two sizes in a profile": ("run affine.onnx --range batch=1:8", "NAME=MIN:OPT:MAX"),
+    "dimension given twice": ("run affine.onnx --range batch=1,batch=2", "twice"),
+    "unknown dimension": ("run affine.onnx --range bacth=1:2:4", "bacth"),
+    "optimum above maximum": ("run affine.onnx --range batch=1:9:4", "batch"),
     "precision with an engine": ("run affine.engine --precision fp32", "--precision"),
-    "profile with an engine": ("run affine.engine --profile batch=2", "--profile"),
+    "profile with an engine": ("run affine.engine --range batch=2", "--range"),
     "level with an engine": ("run affine.engine --optimization-level 0", "--optimization-level"),
     "cache with an engine": ("run affine.engine --timing-cache times", "--timing-cache"),
     "target with an engine": ("run affine.engine --target avx2", "--target"),

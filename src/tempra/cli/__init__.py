@@ -12,6 +12,7 @@ import typer
 from tempra._version import __version__
 from tempra.cli.build import build
 from tempra.cli.run import run
+from tempra.cli.serve import ServeCommand, serve
 from tempra.errors import Error
 
 USER_MISTAKE = 2
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 app.command()(build)
 app.command()(run)
+app.command(cls=ServeCommand)(serve)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,15 +1,14 @@
 """`tempra build`."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tempra.cli import options
 from tempra.cli.destinations import check_destination
+from tempra.cli.groups import with_groups
+from tempra.cli.options import Building, Loading
 from tempra.cli.profiles import describe_profile
 from tempra.errors import InputError
 
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from tempra.api import Engine
 
 
+@with_groups
 def build(
     model: Annotated[
         Path, typer.Argument(metavar="MODEL", exists=True, dir_okay=False, help="An ONNX file.")
@@ -25,13 +25,9 @@ def build(
         Path,
         typer.Option("--output", "-o", metavar="ENGINE", dir_okay=False, help="The file to write."),
     ],
-    device: options.Device = None,
-    threads: options.Threads = None,
-    precision: options.Precision = None,
-    profile: options.Profiles = None,
-    optimization_level: options.OptimizationLevel = None,
-    timing_cache: options.TimingCache = None,
-    target: options.Target = None,
+    *,
+    loading: Loading,
+    building: Building,
 ) -> None:
     """Compile a model and save the engine."""
     from rich.filesize import decimal
@@ -47,16 +43,7 @@ def build(
     check_destination(output, model)
 
     began = time.perf_counter()
-    engine = build_engine(
-        model,
-        device=device,
-        threads=threads,
-        precision=precision,
-        profile=profile,
-        optimization_level=optimization_level,
-        timing_cache=timing_cache,
-        target=target,
-    )
+    engine = build_engine(model, loading, building)
     engine.save(output)
     seconds = time.perf_counter() - began
 
@@ -65,7 +52,7 @@ def build(
     say(f"Built {output} ({size}) for {engine.device} in {engine.precision}, in {seconds:.1f} s")
 
 
-def _show_bindings(engine: Engine) -> None:
+def _show_bindings(engine: "Engine") -> None:
     from tempra.cli.terminal import describe_shape, say, show_table
 
     show_table(

@@ -15,14 +15,14 @@ def parse_profile(text: str) -> dict[str, tuple[int, int, int]]:
         match = _ENTRY.fullmatch(entry.strip())
         if match is None:
             raise InputError(
-                f"cannot read {entry!r} in --profile",
+                f"cannot read {entry!r} in --range",
                 hint="write NAME=MIN:OPT:MAX or NAME=SIZE, as in batch=1:8:64,sequence=128",
             )
         name, sizes = match["name"], [int(size) for size in match["sizes"].split(":")]
         if name in profile:
             raise InputError(
-                f"{name!r} appears twice in one --profile",
-                hint="repeat --profile for a second profile",
+                f"{name!r} appears twice in one --range",
+                hint="repeat --range for a second profile",
             )
         smallest, optimum, largest = sizes if len(sizes) == 3 else sizes * 3
         profile[name] = (smallest, optimum, largest)

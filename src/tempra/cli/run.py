@@ -1,19 +1,19 @@
 """`tempra run`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tempra.cli import options
 from tempra.cli.destinations import check_destination
+from tempra.cli.groups import with_groups
+from tempra.cli.options import Building, Loading
 
 if TYPE_CHECKING:
     import numpy as np
 
 
+@with_groups
 def run(
     source: Annotated[
         Path,
@@ -41,13 +41,9 @@ def run(
             "--save-outputs", metavar="Y.npz", dir_okay=False, help="Write the outputs, by name."
         ),
     ] = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    precision: options.Precision = None,
-    profile: options.Profiles = None,
-    optimization_level: options.OptimizationLevel = None,
-    timing_cache: options.TimingCache = None,
-    target: options.Target = None,
+    *,
+    loading: Loading,
+    building: Building,
 ) -> None:
     """Run a model or an engine once, and describe its outputs."""
     from tempra.cli.archives import read_tensors, write_tensors
@@ -59,16 +55,7 @@ def run(
         check_destination(save_outputs, source, inputs)
     given_feeds = read_tensors(inputs) if inputs else None
 
-    engine = open_engine(
-        source,
-        device=device,
-        threads=threads,
-        precision=precision,
-        profile=profile,
-        optimization_level=optimization_level,
-        timing_cache=timing_cache,
-        target=target,
-    )
+    engine = open_engine(source, loading, building)
     feeds = seeded_feeds(engine) if given_feeds is None else given_feeds
     outputs = engine.run(feeds)
 
@@ -86,7 +73,7 @@ def run(
         say(f"Saved the outputs to {save_outputs}")
 
 
-def _statistics(tensor: np.ndarray) -> list[str]:
+def _statistics(tensor: "np.ndarray") -> list[str]:
     import numpy as np
 
     if tensor.size == 0:

@@ -1,6 +1,8 @@
 """What the commands print. Names come from models, so nothing here is read as markup."""
 
+import json
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -15,6 +17,11 @@ _messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def say(line: str) -> None:
     _results.print(_printable(line), soft_wrap=True)
+
+
+def show_json(result: object, indent: int | None = 2) -> None:
+    sys.stdout.write(json.dumps(result, indent=indent) + "\n")
+    sys.stdout.flush()
 
 
 def complain(label: str, message: str) -> None:

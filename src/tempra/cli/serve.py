@@ -1,0 +1,188 @@
+"""`tempra serve`."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from tempra.cli.groups import flag, given, with_groups
+from tempra.cli.options import Building, Json, Loading, byte_count, option
+from tempra.errors import InputError
+
+if TYPE_CHECKING:
+    from tempra.serve.process import Announce
+    from tempra.serve.settings import Settings
+
+_PRIVATE = "local"
+
+
+@dataclass(frozen=True)
+class Serving:
+    token: Annotated[
+        str | None,
+        option(
+            "TEXT",
+            "Require this bearer token. TEMPRA_TOKEN keeps it out of the list of processes.",
+            envvar="TEMPRA_TOKEN",
+            show_envvar=False,
+        ),
+    ] = None
+    max_batch: Annotated[
+        int | None,
+        option("N", "Join up to N samples. Default: the profile's maximum, or 64.", min=1),
+    ] = None
+    max_wait_ms: Annotated[
+        float | None,
+        option("MS", "How long a request may wait for others. Default: 0.", min=0, max=60_000),
+    ] = None
+    batch_dimension: Annotated[
+        str | None,
+        option("NAME", "Declare that samples along this dimension are independent."),
+    ] = None
+    max_queue: Annotated[
+        int | None, option("N", "Answer 503 when N requests wait. Default: 256.", min=1)
+    ] = None
+    max_body: Annotated[
+        int | None, option("BYTES", "Answer 413 above this. Default: 64M.", parser=byte_count)
+    ] = None
+
+
+class ServeCommand(TyperCommand):
+    """Typer has no option whose value may be left out, so a bare --ray is given one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        filled = [
+            f"--ray={_PRIVATE}"
+            if word == "--ray" and not re.fullmatch(r"auto|local|\S+:\d+", after)
+            else word
+            for word, after in zip(args, [*args[1:], ""], strict=False)
+        ]
+        return super().parse_args(ctx, filled)
+
+
+@with_groups
+def serve(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="MODEL_OR_ENGINE...",
+            exists=True,
+            dir_okay=False,
+            help="Each is served under its file's stem.",
+        ),
+    ],
+    *,
+    host: Annotated[str, option("ADDRESS", "Default: 127.0.0.1.")] = "127.0.0.1",
+    port: Annotated[int, option("N", "Default: 8000. 0 takes any.", min=0, max=65535)] = 8000,
+    serving: Serving,
+    ray: Annotated[
+        str | None,
+        option("[ADDRESS]", "Run on Ray Serve: the cluster at HOST:PORT, or a new local one."),
+    ] = None,
+    replicas: Annotated[int | None, option("N", "With --ray. Default: 1.", min=1)] = None,
+    gpus_per_replica: Annotated[
+        float | None,
+        option(
+            "SHARE", "With --ray and --device cuda: 1 (the default), or a part.", min=0.01, max=1
+        ),
+    ] = None,
+    loading: Loading,
+    building: Building,
+    json: Json = False,
+) -> None:
+    """Serve over HTTP, with the Open Inference Protocol (KServe v2)."""
+    _require("serve", "starlette", "uvicorn", "pydantic", "prometheus_client")
+    from tempra.cli.engines import open_engine
+    from tempra.cli.terminal import say, show_json
+    from tempra.serve.process import serve_here
+    from tempra.serve.settings import Settings
+
+    def announce(url: str, batching: Mapping[str, str]) -> None:
+        if json:
+            show_json({"url": url, "models": batching}, indent=None)
+            return
+        for name, how in batching.items():
+            say(f"{name}: {how}")
+        say(f"Listening on {url}")
+
+    named, settings = _by_stem(sources), Settings(**given(serving))
+    if settings.token == "" or (os.environ.get("TEMPRA_TOKEN") == "" and not settings.token):
+        raise InputError("the token is empty", hint="give one, or unset it to serve without any")
+    if ray is not None:
+        _on_ray(
+            named,
+            settings,
+            host,
+            port,
+            announce,
+            ray,
+            replicas or 1,
+            gpus_per_replica,
+            loading,
+            building,
+        )
+    elif replicas or gpus_per_replica:
+        raise InputError(f"{flag('replicas' if replicas else 'gpus_per_replica')} needs --ray")
+    else:
+        engines = {name: open_engine(path, loading, building) for name, path in named.items()}
+        serve_here(engines, settings, host, port, announce)
+
+
+def _on_ray(
+    sources: Mapping[str, Path],
+    settings: "Settings",
+    host: str,
+    port: int,
+    announce: "Announce",
+    address: str,
+    replicas: int,
+    gpus: float | None,
+    loading: Loading,
+    building: Building,
+) -> None:
+    _require("ray", "ray", "fastapi")
+    from tempra.cli.engines import engine_bytes, load_options
+    from tempra.serve.clusters import Share, joined_ray, private_ray
+
+    options = load_options(loading)
+    device = options.pop("device", "cuda" if gpus else "cpu").lower()
+    if device not in ("cpu", "cuda") or (gpus and device == "cpu"):
+        raise InputError(
+            f"replicas cannot run on {device!r} with these options",
+            hint="give --device cuda for a GPU each, which Ray picks, or --device cpu",
+        )
+    is_private = address == _PRIVATE
+    even_share = max(len(os.sched_getaffinity(0)) // replicas, 1) if is_private else 1
+    share = Share(options.pop("threads", even_share), (gpus or 1) if device == "cuda" else 0)
+    engines = {name: engine_bytes(path, device, building) for name, path in sources.items()}
+    with private_ray(share, replicas) if is_private else joined_ray(address):
+        from tempra.serve.replicas import serve_on_ray
+
+        serve_on_ray(
+            engines, settings, host, port, announce, replicas=replicas, share=share, options=options
+        )
+
+
+def _by_stem(sources: Sequence[Path]) -> dict[str, Path]:
+    named: dict[str, Path] = {}
+    for path in sources:
+        if named.setdefault(path.stem, path) is not path:
+            raise InputError(
+                f"{named[path.stem]} and {path} would both be served as {path.stem!r}",
+                hint="rename one of them",
+            )
+    return named
+
+
+def _require(extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise InputError(
+            f"this needs the package {missing[0]}, which is not installed",
+            hint=f'install Tempra with its "{extra}" extra',
+        )

@@ -1,0 +1,138 @@
+"""Serving and scoring on Ray clusters that the tests start, on localhost."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from serving import (
+    LOOKUP,
+    as_json,
+    check_lookup,
+    check_with_nvidias_client,
+    from_json,
+    lookup_feeds,
+    running,
+)
+
+import tempra
+from commands import environment, model_of, write_model
+from tempra.serve import Scorer
+
+INFER = "/v2/models/lookup/infer"
+
+
+@pytest.fixture
+def offline():
+    """Variables that send any request for another host to a socket of ours, which must get none."""
+    with socket.create_server(("127.0.0.1", 0)) as trap:
+        url = f"http://127.0.0.1:{trap.getsockname()[1]}"
+        proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost"}
+        yield proxies | {name.upper(): value for name, value in proxies.items()}
+        trap.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            trap.accept()
+
+
+@contextmanager
+def two_nodes(variables):
+    command = [sys.executable, Path(__file__).with_name("ray_cluster.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment(**variables), **pipes) as cluster:
+
+        def tell(*words):
+            print(json.dumps(words), file=cluster.stdin, flush=True)
+            return json.loads(cluster.stdout.readline())
+
+        yield *json.loads(cluster.stdout.readline()), tell
+
+
+def until(condition, workers):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        for worker in filter(Future.done, workers):
+            worker.result()
+        time.sleep(0.2)
+
+
+def test_a_bare_ray_starts_its_own_cluster(tmp_path, offline):
+    with running(
+        "--ray", write_model(tmp_path / "lookup.onnx", LOOKUP), "--max-body=1K", **offline
+    ) as server:
+        check_with_nvidias_client(server)
+        assert server.ask(INFER, "{")[0] == 400
+        assert server.ask(INFER, " " * 2000)[0] == 413
+
+
+def test_two_nodes_survive_a_killed_replica_and_score_a_data_set(tmp_path, offline):
+    """The engine is for a processor that neither node has, and its file is gone once it is sent."""
+    path = tmp_path / "lookup.engine"
+    foreign = "neon" if os.uname().machine == "x86_64" else "avx2"
+    engine = tempra.build(model_of(LOOKUP), target=foreign, profiles=[{"batch": (1, 2, 8)}])
+    engine.save(path)
+    statuses, finished = Counter(), threading.Event()
+
+    def client(number):
+        for seed in range(number * 10**6, (number + 1) * 10**6):
+            if finished.is_set():
+                return
+            feeds = lookup_feeds(seed)
+            try:
+                status, text = server.ask(INFER, as_json(feeds))
+            except http.client.IncompleteRead:  # the replica died in the middle of its answer
+                status = 503
+            assert status in (200, 503), text
+            if status == 200:
+                check_lookup(feeds, from_json(text))
+            statuses[status] += 1
+            time.sleep(0.1)  # leaves the new replica some of the processor
+
+    def answering():
+        return {x.labels["replica"] for x in server.samples("tempra_requests_total")}
+
+    with two_nodes(offline) as (address, variables, tell):
+        options = ["--ray", address, "--replicas=2", "--max-wait-ms=50"]
+        with running(path, *options, **variables) as server, ThreadPoolExecutor(8) as pool:
+            path.unlink()
+            check_with_nvidias_client(server)
+            before = tell("nodes_of_replicas")
+            assert len(set(before.values())) == 2
+            clients = [pool.submit(client, number) for number in range(8)]
+            try:
+                until(lambda: statuses[200] > 30, clients)
+                tell("kill", next(iter(before)))
+                until(lambda: answering() - {name.rpartition("#")[2] for name in before}, clients)
+            finally:
+                finished.set()
+            for outcome in clients:
+                outcome.result()
+            assert len(tell("nodes_of_replicas")) == 2
+
+        engine.save(path)
+        rows = [{"key": n, "ids": [n % 4, n // 10], "gain": n + 0.5} for n in range(30)]
+        scored = sorted(tell("score", str(path), rows), key=lambda row: row["key"])
+    feeds = {name: np.array([row[name] for row in rows]) for name in ("ids", "gain")}
+    check_lookup(feeds, {x: np.float32([row[x] for row in scored]) for x in ("rows", "total")})
+
+
+def test_scoring_gives_each_row_what_it_would_get_alone(tmp_path):
+    graph = "g (float[batch, n] x) => (float[batch, n] y) { m = ReduceMax(x)  y = Div(x, m) }"
+    tempra.build(model_of(graph), device="cpu").save(tmp_path / "scaled.engine")
+    score = Scorer(tmp_path / "scaled.engine")
+
+    assert score({"x": np.float32([[1, 2], [2, 8]])})["y"].tolist() == [[0.5, 1], [0.25, 1]]
+    ragged = np.array([np.float32([3]), np.float32([1, 4])], object)
+    assert [row.tolist() for row in score({"x": ragged})["y"]] == [[1], [0.25, 1]]
+    with pytest.raises(tempra.Error, match="no column 'x'"):
+        score({"z": ragged})
