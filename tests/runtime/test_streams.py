@@ -51,7 +51,7 @@ def test_an_event_holds_another_stream_back():
     assert second.submit(done.append, "cancelled").cancel()
     later = second.record()
     assert tempra.Stream().submit(list, done).result() == []
-    gate.set_result(None)
+    gate.cancel()
     assert later.result() >= event.result()
     assert done == ["first", "second"]
 

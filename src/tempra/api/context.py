@@ -95,7 +95,8 @@ class Context:
     def _current(self) -> DeviceContext:
         if self._engine is None:
             raise InputError("the context is closed", hint="get another from engine.context()")
-        executable, share = self._engine._linked().executable, share_of(self._device)
+        linked, share = self._engine._link or self._engine._linked(), share_of(self._device)
+        executable = linked.executable
         if self._inner is None or executable is not self._executable or share != self._share:
             self._let_go()
             self._inner = executable.context([self._profile], share, self._memory)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -35,10 +36,10 @@ class StoredProgram:
 
     @staticmethod
     def of(program: Program) -> StoredProgram:
-        return StoredProgram(ABI, program.target, tuple(encode(program)))
+        return StoredProgram(ABI, program.target, tuple(map(zlib.compress, encode(program))))
 
     def decoded(self) -> Program:
-        return decode([bytes(blob) for blob in self.blobs])
+        return decode([zlib.decompress(blob) for blob in self.blobs])
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,13 @@ def check_apart(
     ports: Sequence[Port], starts: Sequence[int], sizes: Sequence[int], inputs: int
 ) -> None:
     """Refuse outputs that overlap any other tensor. The first `inputs` tensors are inputs."""
+    end = 0
+    for start, size in sorted(zip(starts, sizes)):  # noqa: B905 - the keyword costs 0.3 us
+        if start < end:
+            break
+        end = start + size
+    else:
+        return  # nothing overlaps, not even the inputs
     for later in range(inputs, len(starts)):
         start, size = starts[later], sizes[later]
         for earlier in range(later):

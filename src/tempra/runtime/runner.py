@@ -61,7 +61,7 @@ class Runner(ABC):
             raise ShapeError(
                 f"at these shapes the context needs {size - self._arena_size:,} bytes more "
                 "than the memory that it was given",
-                hint="engine.summary(profile).profile_device_memory_size_v2_in_bytes is enough",
+                hint="engine.summary(profile) has the size for a profile's largest shapes",
             )
         if size > self._arena_size:  # plans hold addresses in the old arena
             self.plans.clear()

@@ -24,7 +24,7 @@ MOST_STREAMS = 1000
 _Result = TypeVar("_Result")
 _open: weakref.WeakSet[Stream] = weakref.WeakSet()
 _workers: set[_Worker] = set()
-_lock = threading.RLock()  # a finalizer may take it while its own thread holds it
+_lock = threading.RLock()
 
 
 class Future(futures.Future[_Result]):
@@ -87,7 +87,9 @@ class Stream:
         """Hold later work back until an event, or any other future, is done."""
         if not isinstance(event, futures.Future):
             raise InputError(f"a stream waits for an event or a future, not {event!r}")
-        self.submit(lambda: futures.wait([event, _exiting], None, futures.FIRST_COMPLETED))
+        passed: Future[None] = Future()  # since `futures.wait` overlooks one that is cancelled
+        event.add_done_callback(lambda _: passed.set_result(None))
+        self.submit(futures.wait, [passed, _exiting], None, futures.FIRST_COMPLETED)
 
     @recorded
     def synchronize(self) -> None:
@@ -132,19 +134,18 @@ class _Worker(threading.Thread):
         return future
 
     def stop(self) -> None:
-        with _lock:
-            self._is_stopping = True
-            self._queue.put(None)
+        """It takes no lock, since the garbage collector may call it in any thread."""
+        self._is_stopping = True
+        self._queue.put(None)
 
     def drain(self) -> None:
         if threading.current_thread() is self:
             raise InputError("work on a stream cannot wait for that same stream")
-        with _lock:
-            last = self.add(int) if self in _workers and not self._is_stopping else None
-        if last:
-            futures.wait([last])
-        else:
+        last = self.add(lambda: None)
+        if self._is_stopping or self not in _workers:
             self.join()
+        else:
+            futures.wait([last])
 
     def run(self) -> None:
         while self._do_next():

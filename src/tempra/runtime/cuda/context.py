@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ class CudaContext(DeviceContext):
         self._gpu, self._program, self._profiles = shared.gpu, shared.program, profiles
         self._device = Device("cuda", self._gpu.ordinal)
         self._ports = (*self._program.inputs, *self._program.outputs)
+        self._input_names = [port.buffer.name for port in self._program.inputs]
+        self._output_names = [port.buffer.name for port in self._program.outputs]
         self._checked: dict[Hashable, _Shapes] = {}  # by the layouts of the tensors
         self._staging: dict[Buffer, Allocation] = {}
         self._last_sizes = Sizes({})
@@ -65,40 +68,49 @@ class CudaContext(DeviceContext):
             if self._performer:
                 self._deliver(held, views)
             else:
-                staged = [n for n, x in enumerate(views) if not _is_in_place(x)]
-                self._start(plan, [x.address for x in views], staged)
+                self._start(plan, views)
             self._finish()
         return results
 
     def enqueue(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None
     ) -> None:
-        tensors = checks.in_order(self._program.inputs, feeds)
-        tensors += checks.in_order(self._program.outputs, outputs, "output")
-        try:
+        try:  # the usual case, in as few microseconds as may be
+            tensors = [*map(feeds.get, self._input_names), *map(outputs.get, self._output_names)]
             addresses, layouts = zip(*map(glance, tensors))  # noqa: B905 - pairs; strict is slower
+            key = layouts, len(feeds), len(outputs)
         except (AttributeError, RuntimeError):
-            addresses = layouts = ()
-        check_stream(stream)
+            addresses, key = (), None
+        plan = self._runner.plans.get(self._checked.get(key)) if type(stream) is int else None
         with self._gpu:
-            self._use(self._stream if stream is None else stream)
-            shapes = None if stream is None else self._checked.get(layouts)
-            if shapes is None:
-                ordering = self._stream if stream is None else NO_ORDERING
-                pairs = zip(self._program.inputs, tensors, strict=False)
-                views = [lent(self._device_input(*pair, ordering)) for pair in pairs]
-                if self._performer:
-                    held = self._performed(self._performer, views)
-                    views += self._queued_outputs(outputs, tuple(x.shape for x in held), ordering)
-                    self._deliver(held, views)
-                    return
-                shapes = tuple(view.shape for view in views)
-                views += self._queued_outputs(outputs, self._plan(shapes).output_shapes, ordering)
-                addresses = tuple(view.address for view in views)
-                if layouts and len(self._checked) < MOST_LAYOUTS:
-                    self._checked[layouts] = shapes
-            staged = [n for n, x in enumerate(addresses) if x % VECTOR_BYTES]
-            self._start(self._plan(shapes), addresses, staged)
+            if plan is None or stream is None or math.gcd(*addresses) % VECTOR_BYTES:
+                self._check_and_enqueue(feeds, outputs, stream, key)
+                return
+            checks.check_apart(self._ports, addresses, plan.port_bytes, len(feeds))
+            self._runner.use(stream, self.is_idle)
+            self.is_idle, self._last_sizes = False, plan.sizes
+            plan.start(addresses)
+
+    def _check_and_enqueue(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None, key: Any
+    ) -> None:
+        tensors = checks.in_order(self._program.inputs, feeds)
+        checks.in_order(self._program.outputs, outputs, "output")
+        check_stream(stream)
+        self._use(self._stream if stream is None else stream)
+        ordering = self._stream if stream is None else NO_ORDERING
+        pairs = zip(self._program.inputs, tensors, strict=True)
+        views = [lent(self._device_input(*pair, ordering)) for pair in pairs]
+        if self._performer:
+            held = self._performed(self._performer, views)
+            views += self._queued_outputs(outputs, tuple(x.shape for x in held), ordering)
+            self._deliver(held, views)
+            return
+        plan = self._plan(shapes := tuple(view.shape for view in views))
+        views += self._queued_outputs(outputs, plan.output_shapes, ordering)
+        if key and len(self._checked) < MOST_LAYOUTS:
+            self._checked[key] = shapes
+        self._start(plan, views)
 
     def synchronize(self) -> None:
         if not self.is_idle:
@@ -163,16 +175,18 @@ class CudaContext(DeviceContext):
             return plan
         return self._runner.plan(shapes, 0, bind_inputs(self._program, self._profiles, shapes))
 
-    def _start(self, plan: Plan, places: Sequence[int], staged: list[int]) -> None:
-        """Queue a run. The `staged` tensors, on the host or misaligned, go through a copy."""
+    def _start(self, plan: Plan, views: Sequence[View]) -> None:
+        """Queue a run. Tensors that are on the host or misaligned go through a copy."""
+        places = [x.address for x in views]
+        staged = [n for n, x in enumerate(views) if not _is_in_place(x)]
         self._last_sizes, count, sizes = plan.sizes, len(self._program.inputs), plan.port_bytes
         checks.check_apart(self._ports, places, sizes, count)
-        addresses = list(places)
+        addresses = places.copy()
         for n in staged:
             addresses[n] = self._staged(self._ports[n].buffer, sizes[n])
             if n < count:
                 self._runner.copy(addresses[n], places[n], sizes[n])
-        plan.start(addresses)
+        plan.start(tuple(addresses))
         for n in staged:
             if n >= count:
                 self._runner.copy(places[n], addresses[n], sizes[n])

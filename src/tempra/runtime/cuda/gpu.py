@@ -73,7 +73,8 @@ class Gpu:
 
     def __enter__(self) -> None:
         """Make this GPU current in the calling thread, for the length of a `with` block."""
-        call(cu.cuCtxPushCurrent, self._context)
+        if status := cu.cuCtxPushCurrent(self._context)[0]:
+            check(cu.cuCtxPushCurrent, status)
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
