@@ -44,6 +44,26 @@ def test_any_budget_gives_identical_results(saved, engine, part, monkeypatch):
             np.testing.assert_equal(streamed.run(feeds), engine.run(feeds))
 
 
+def test_a_program_of_several_stages_is_streamed_and_refitted(device):
+    case = Case(
+        """e = MatMul(x, v); all, y0 = GRU<hidden_size=96>(e, w, r); n = ArgMax<keepdims=0>(at)
+        ids = Range(zero, n, one); rows = Gather(v, ids); y1 = MatMul(rows, u)""",
+        x=f32["S", 2, 160],
+        at=f32[9],
+        v=f32[160, 128].weight,
+        u=f32[128, 160].weight,
+        w=f32[1, 288, 128].between(-0.1, 0.1).weight,
+        r=f32[1, 288, 96].between(-0.1, 0.1).weight,
+        zero=0,
+        one=1,
+    )
+    engine = build(case.model(), device)
+    streamed = tempra.load(engine.to_bytes(strip=True), weight_budget=0)
+    streamed.refit(case.model())
+    for feeds in map(case.feeds, [0, 1, 0, 0, 2]):
+        np.testing.assert_equal(streamed.run(feeds), engine.run(feeds))
+
+
 def test_the_budget_can_change_under_a_context(engine):
     context, feeds, everything = engine.context(), LAYERS.feeds(), engine.weight_budget
     expected = context.run(feeds)
