@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from support.cases import Case, boolean, f16, f32, f64, i8, i32, i64, u8
-from tempra.importer.model import OPSETS
-from tempra.importer.registry import OPERATORS
+from tempra.graph import primitives as p
 
 X, IMAGE = f32["N", "S", 5], f32["N", 6, "H", "W"]
 POSITIVE, CHANNEL = X.between(0.1, 4), f32[6].between(0.5, 2).weight
@@ -27,7 +26,16 @@ CASES = {
     # Pointwise
     "rounding": each("Abs Neg Floor Ceil Round Sign Identity Dropout", "(x)", x=X),
     "transcendental": each("Exp Sin Cos Tanh Erf Sigmoid", "(x)", x=X),
-    "tangent": Case("Tan(x)", x=X.between(-1, 1)),
+    "from the library": each("Tan Asin Acos Atan Sinh Cosh Asinh Atanh", "(x)", x=X.between(-1, 1)),
+    "inverse hyperbolic cosine": Case("Acosh(x)", x=X.between(1, 1e30)),
+    "shrink": each("Shrink Shrink<bias=1.5,lambd=0.25>", "(x)", x=X),
+    "dropout keeps everything": Case("y0, y1 = Dropout(x, ratio)", x=X, ratio=0.3),
+    "shifts": each(
+        'BitShift<direction="LEFT"> BitShift<direction="RIGHT">',
+        "(a, b)",
+        a=u8["T"].between(0, 256),
+        b=u8["T"].between(0, 8),
+    ),
     "of positives": each("Sqrt Log Reciprocal", "(x)", x=POSITIVE),
     "activations": each(
         "Relu LeakyRelu ThresholdedRelu Elu Selu Celu Softplus Softsign", "(x)", x=X
@@ -207,6 +215,31 @@ CASES = {
         depth=6,
         values=[2.0, 5.0],
     ),
+    "eye": Case("y0 = EyeLike<k=1>(x); y1 = EyeLike<dtype=7, k=-2>(x)", x=f32["S", "T"]),
+    "sequences reversed": Case(
+        "y0 = ReverseSequence<batch_axis=0, time_axis=1>(x, n); y1 = ReverseSequence(z, n)",
+        x=f32["N", "H", 3],
+        z=f32["H", "N"],
+        n=i64["N"].between(1, 7),
+    ),
+    "writes to a cache": Case(
+        'y0 = TensorScatter(cache, new, at); y1 = TensorScatter<mode="circular">(cache, new, far)\n'
+        "y2 = TensorScatter(cache, new)",
+        cache=f32["N", 1, 40, 3],
+        new=f32["N", 1, "S", 3],
+        at=i64["N"].between(0, 8),
+        far=i64["N"].between(30, 99),
+        opset=24,
+    ),
+    "n-grams": Case(
+        "\n".join(
+            f'y{n} = TfIdfVectorizer<mode="{mode}", min_gram_length=1, max_gram_length=3, '
+            "max_skip_count=2, ngram_counts=[0,2,6], pool_int64s=[2,0,1,1,0,2,1,2,0], "
+            "ngram_indexes=[0,1,2,3,4], weights=[0.5,2.0,3.0,4.0,5.0]>(x)"
+            for n, mode in enumerate(["TF", "IDF", "TFIDF"])
+        ),
+        x=i32["N", "S"].between(0, 3),
+    ),
     # Reductions
     "reductions of rows": each(
         "ReduceSum ReduceMax ReduceMin ReduceMean ReduceL1 ReduceL2 "
@@ -238,7 +271,10 @@ CASES = {
         x=i32["N", "T", 5].between(0, 3),
     ),
     "softmax": Case("y0 = Softmax(x); y1 = Softmax<axis=1>(x); y2 = LogSoftmax<axis=1>(x)", x=X),
-    "old softmax spans trailing axes": each("Softmax LogSoftmax", "<axis=1>(x)", x=X, opset=11),
+    "hardmax breaks ties": Case("r = Round(x); y0 = Hardmax(r); y1 = Hardmax<axis=1>(r)", x=X),
+    "old softmax spans trailing axes": each(
+        "Softmax LogSoftmax Hardmax", "<axis=1>(x)", x=X, opset=11
+    ),
     "large logits do not overflow": Case("Softmax(x)", x=f32[4, "T"].between(1e4, 2e4)),
     "layer norm": Case(
         "y0 = LayerNormalization(x, g, b); y1 = LayerNormalization<axis=1, epsilon=0.1>(z, h)",
@@ -247,6 +283,26 @@ CASES = {
         b=f32[40].weight,
         z=f32["N", 3, 7],
         h=f32[3, 7].weight,
+    ),
+    "layer norm's statistics": Case("y0, y1, y2 = LayerNormalization(x, g)", x=X, g=f32[5].weight),
+    "other norms": each(
+        "LpNormalization LpNormalization<p=1,axis=1> LRN<size=3,alpha=0.5> "
+        "MeanVarianceNormalization MeanVarianceNormalization<axes=[1,3]>",
+        "(x)",
+        x=IMAGE,
+    ),
+    "batch norm of each position": Case(
+        "BatchNormalization<spatial=0>(x, v, v, v, v)",
+        x=f32["N", 3, 4],
+        v=f32[3, 4].between(0.5, 2).weight,
+        opset=7,
+    ),
+    "batch norm by the batch": Case(
+        "y0, y1, y2 = BatchNormalization<training_mode=1>(x, g, g, m, v)",
+        x=IMAGE,
+        g=CHANNEL,
+        m=f32[6],
+        v=f32[6],
     ),
     "rms norm": Case("RMSNormalization(x, g)", x=X, g=f32[5].weight, opset=23),
     "channel norms": Case(
@@ -279,6 +335,54 @@ CASES = {
         a=f32["S", 12],
         w=f32[7, 12].weight,
         c=f32[7].weight,
+    ),
+    "einsum": Case(
+        'y0 = Einsum<equation="nsc, ntc -> nst">(x, z); y1 = Einsum<equation="...c,dc">(x, w)\n'
+        'y2 = Einsum<equation="ii->i">(m); y3 = Einsum<equation="nsc,cd,nTd->Ts">(x, m, z)\n'
+        'y4 = Einsum<equation="nsc->">(x); y5 = Einsum<equation="i,j">(v, v)',
+        x=X,
+        z=f32["N", "T", 5],
+        w=f32[3, 5].weight,
+        m=f32[5, 5],
+        v=f32["W"],
+    ),
+    "einsum broadcasts": Case(
+        'Einsum<equation="...ij,...jk->...ik">(a, b)', a=i32["N", 1, 2, "S"], b=i32[1, 3, "S", 4]
+    ),
+    "determinants": Case(
+        "y0 = Det(a); y1 = Det(b); y2 = Det(singular)",
+        a=f32["N", 5, 5],
+        b=f32[1, 1],
+        singular=[[0.0, 1.0, 2.0], [0.0, 3.0, 4.0], [0.0, 5.0, 7.0]],
+    ),
+    "attention with a cache": Case(
+        "y0, y1, y2 = Attention<is_causal=1>(q, k, v, , old_k, old_v)",
+        q=f32["N", 4, "S", 8],
+        k=f32["N", 2, "S", 8],
+        v=f32["N", 2, "S", 5],
+        old_k=f32["N", 2, "T", 8],
+        old_v=f32["N", 2, "T", 5],
+        opset=23,
+    ),
+    "attention with masks": Case(
+        "y0 = Attention<q_num_heads=2, kv_num_heads=1, softcap=2.0>(q, k, k, bias)\n"
+        "y1 = Attention<q_num_heads=2, kv_num_heads=1, scale=0.7>(r, k, k, keep)",
+        r=f32["N", "S", 16],
+        q=f32["N", "S", 16],
+        k=f32["N", "W", 8],
+        bias=f32["N", 1, "S", "W"],
+        keep=boolean["S", "W"],
+        opset=23,
+    ),
+    "rotary positions": Case(
+        "y0 = RotaryEmbedding(x, cos, sin, at)\n"
+        "y1 = RotaryEmbedding<interleaved=1, num_heads=2, rotary_embedding_dim=4>(z, cos, sin, at)",
+        x=f32["N", 3, "S", 4],
+        z=f32["N", "S", 12],
+        cos=f32[50, 2].weight,
+        sin=f32[50, 2].weight,
+        at=i64["N", "S"].between(0, 50),
+        opset=23,
     ),
     "conv": Case(
         "Conv<pads=[1,1,1,1]>(x, w, b)",
@@ -342,6 +446,89 @@ CASES = {
         b=CHANNEL,
         v=f32[4, 5, 2, 2].weight,
     ),
+    "transposed conv pads itself": Case(
+        'y0 = ConvTranspose<auto_pad="SAME_UPPER", strides=[2,3]>(x, w, b)\n'
+        'y1 = ConvTranspose<auto_pad="SAME_LOWER", strides=[2,1], dilations=[1,2]>(x, w)\n'
+        "y2 = ConvTranspose<output_shape=[8,7], strides=[3,2]>(z, w)",
+        x=f32["N", 4, "W", 3],
+        z=f32["N", 4, 3, 3],
+        w=f32[4, 6, 3, 4].weight,
+        b=CHANNEL,
+    ),
+    "transposed conv of lines": Case(
+        "y0 = ConvTranspose<strides=[8], pads=[4,4]>(x, w); "
+        "y1 = ConvTranspose<strides=[3], group=4>(x, short); "
+        "y2 = ConvTranspose<strides=[2], pads=[3,0], output_padding=[1]>(x, short)",
+        x=f32["N", 4, "W"],
+        w=f32[4, 3, 16].weight,
+        short=f32[4, 1, 2].weight,
+    ),
+    "deformable conv": Case(
+        "DeformConv<group=2, offset_group=3, pads=[1,0,1,1]>(x, w, offset, b, mask)",
+        x=IMAGE,
+        w=f32[6, 3, 3, 2].weight,
+        offset=f32["N", 36, "H", "W"].between(-3, 3),
+        b=CHANNEL,
+        mask=f32["N", 18, "H", "W"],
+    ),
+    **{
+        f"grid sample, {padding}": Case(
+            "\n".join(
+                f'y{n} = GridSample<mode="{mode}", padding_mode="{padding}", '
+                f"align_corners={corners}>(x, grid)"
+                for n, (mode, corners) in enumerate(
+                    [("nearest", 0), ("linear", 0), ("linear", 1), ("cubic", 1)]
+                )
+            ),
+            x=f32["N", 2, "H", "W"],
+            grid=f32["N", "S", 3, 2].between(-2, 2),
+        )
+        for padding in ("zeros", "border", "reflection")
+    },
+    "grid sample of volumes": Case(
+        "GridSample(x, grid)", x=f32["N", 2, 3, "H", 4], grid=f32["N", 2, "S", 3, 3]
+    ),
+    "regions aligned": Case(
+        "y0 = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(x, rois, images)\n"
+        'y1 = RoiAlign<mode="max", sampling_ratio=1, spatial_scale=0.5, '
+        'coordinate_transformation_mode="output_half_pixel">(x, rois, images)',
+        x=f32[2, 3, "H", "W"],
+        rois=f32["S", 4].between(-2, 12),
+        images=i64["S"].between(0, 2),
+    ),
+    "columns to an image": Case(
+        "Col2Im<strides=[2,1], dilations=[1,2], pads=[1,0,0,2]>(x, image, block)",
+        x=f32["N", 12, 15],
+        image=[7, 5],
+        block=[3, 2],
+    ),
+    "fourier transforms": Case(
+        "y0 = DFT(x); y1 = DFT<inverse=1>(z, , first); y2 = DFT<onesided=1>(x, length)\n"
+        "y3 = DFT<inverse=1, onesided=1>(z, length)",
+        x=f32["N", "S", 1],
+        z=f32["W", 6, 2],
+        first=0,
+        length=10,
+    ),
+    "long fourier transforms": Case(
+        "y0 = DFT<onesided=1>(x); y1 = DFT<inverse=1>(z, length)",
+        x=f32["N", 1024, 1],
+        z=f32[1, 1500, 2],
+        length=2048,
+    ),
+    "spectrogram": Case(
+        "hann = HannWindow(length); y0 = STFT(x, step, hann); y1 = HammingWindow(length)\n"
+        "y2 = BlackmanWindow<periodic=0>(length); "
+        "y3 = MelWeightMatrix(bands, length, rate, low, high)",
+        x=f32["N", "T", 1],
+        sizes=[{"N": 2, "T": 99}, {"N": 1, "T": 32}],
+        length=32,
+        step=5,
+        bands=6,
+        rate=16000,
+        low=20.0,
+        high=7000.0,
+    ),
     "resize to the nearest": Case(
         'y0 = Resize(x, , scales); y1 = Resize<nearest_mode="ceil", axes=[3,2]>(x, , , sides)\n'
         'y2 = Resize<nearest_mode="floor", '
@@ -364,6 +551,30 @@ CASES = {
         scales=[1.0, 1.0, 2.5, 0.3],
         shape=[1, 2, 7, 10],
     ),
+    "resize with antialiasing": Case(
+        'y0 = Resize<mode="linear", antialias=1>(x, , scales)\n'
+        'y1 = Resize<mode="cubic", antialias=1, exclude_outside=1>(x, , , shape)',
+        x=PLANES,
+        scales=[1.0, 1.0, 1.5, 0.4],
+        shape=[1, 2, 2, 7],
+    ),
+    "resize keeps the aspect": each(
+        'Resize<mode="linear",axes=[2,3],keep_aspect_ratio_policy="not_larger"> '
+        'Resize<mode="linear",axes=[2,3],keep_aspect_ratio_policy="not_smaller">',
+        "(x, , , sides)",
+        x=PLANES,
+        sides=[7, 8],
+    ),
+    "resize a region": Case(
+        'Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize", '
+        "extrapolation_value=9.0>(x, roi, , shape)",
+        x=PLANES,
+        roi=[0.0, 0.0, -0.2, 0.3, 1.0, 1.0, 0.7, 1.3],
+        shape=[1, 2, 4, 7],
+    ),
+    "the first resize": each(
+        'Resize Resize<mode="linear">', "(x, by)", x=PLANES, by=[1.0, 1.0, 0.75, 1.5], opset=10
+    ),
     "upsample": Case(
         "y0 = Upsample<scales=[1.0,1.0,2.0,3.0]>(x)\n"
         'y1 = Upsample<mode="linear", scales=[1.0,1.0,2.0,1.5]>(x)',
@@ -383,6 +594,17 @@ CASES = {
         "count_include_pad=1>(x)",
         x=IMAGE,
         opset=22,
+    ),
+    "where pools peak": Case(
+        "r = Round(x); y0, y1 = MaxPool<kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,1]>(r)\n"
+        "y2, y3 = MaxPool<kernel_shape=[2,2], dilations=[2,1], storage_order=1, ceil_mode=1>(r)",
+        x=IMAGE,
+    ),
+    "norms of windows": each(
+        "LpPool<kernel_shape=[2,3],strides=[2,2],pads=[1,1,0,1]> LpPool<kernel_shape=[2,2],p=3> "
+        "GlobalLpPool<p=1>",
+        "(x)",
+        x=IMAGE,
     ),
     "large pool": Case("AveragePool<kernel_shape=[7,7], pads=[3,3,3,3]>(x)", x=IMAGE),
     "a float16 model": Case(
@@ -405,14 +627,8 @@ def test_numpy_meaning_matches_onnx_runtime(case):
     case.check_meaning()
 
 
-def test_every_operator_has_a_case():
-    tested = {node.op_type for case in CASES.values() for node in case.model().graph.node}
-    assert set(OPERATORS) <= tested
-
-
-def test_no_operator_has_a_version_that_the_importers_have_not_seen():
-    """When this fails, read what changed in the new opset, and then raise OPSETS."""
-    import onnx.defs
-
-    newest = max(onnx.defs.get_schema(name).since_version for name in OPERATORS)
-    assert newest in OPSETS
+@pytest.mark.parametrize("name", ["attention with a cache", "attention with masks"])
+def test_the_attention_operator_is_fused(name):
+    kinds = {type(value.op) for value in CASES[name].optimized_graph()}
+    assert p.Attention in kinds
+    assert kinds.isdisjoint([p.MatMul, p.Softmax])

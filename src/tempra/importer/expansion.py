@@ -16,27 +16,29 @@ from tempra.graph.types import TensorType
 _DOMAIN = "tempra.body"
 
 
-def has_body(node: ir.Node, opsets: Mapping[str, int]) -> bool:
-    return defined_by_body(node.op_type, node.domain, opsets.get(node.domain, 1))
-
-
-def defined_by_body(operator: str, domain: str, opset: int) -> bool:
+def has_body(operator: str, domain: str, opset: int) -> bool:
     return onnx.defs.has(operator, opset, domain) and bool(
         _versions(onnx.defs.get_schema(operator, opset, domain))
     )
 
 
-def body_of(
-    node: ir.Node, input_types: Sequence[TensorType | None], opsets: Mapping[str, int]
-) -> ir.Graph:
-    """A graph that means what the node does, from the inputs it has to the outputs it names.
+def captured(node: ir.Node) -> list[ir.Value]:
+    """What the subgraphs of a node use from outside it."""
+    graphs = [x.value for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH]
+    inside = {*graphs, *(inner for graph in graphs for inner in graph.subgraphs())}
+    used = (x for graph in graphs for inner in graph.all_nodes() for x in inner.inputs)
+    return list({x: None for x in used if x is not None and x.name and x.graph not in inside})
 
-    There is a type for each of those inputs, or None for one that is not a tensor.
+
+def body_of(node: ir.Node, input_types: Sequence[TensorType | None], opset: int) -> ir.Graph:
+    """A graph from the inputs that a node has, and those it captures, to the outputs it names.
+
+    There is a type for each input that it has, or None for one that is not a tensor.
     """
-    opset = opsets.get(node.domain, 1)
     schema: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)
-    call = _call(node, schema)
-    given = iter(input_types)
+    call, given = _call(node, schema), iter(input_types)
+    outer = {x.name or "": f"outer {n}" for n, x in enumerate(captured(node))}
+    _rename_in_subgraphs(call, outer)
     types = [_type_proto(next(given)) if name else onnx.TypeProto() for name in call.input]
     version = max((v for v in _versions(schema) if v <= opset), default=min(_versions(schema)))
     try:
@@ -50,7 +52,17 @@ def body_of(
         raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
     if not (function := onnx.FunctionProto.FromString(text)).node:
         raise ModelError("its inputs and attributes do not fit the operator")
+    named = [pair for pair in zip(call.output, function.output, strict=False) if pair[0]]
+    call.output[:], function.output[:] = zip(*named, strict=True)
+    call.input.extend([*[""] * (len(function.input) - len(call.input)), *outer.values()])
+    function.input.extend(outer.values())
     return _inlined(call, function)
+
+
+def _rename_in_subgraphs(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    for inner in (inner for attribute in node.attribute for inner in attribute.g.node):
+        inner.input[:] = [names.get(name, name) for name in inner.input]
+        _rename_in_subgraphs(inner, names)
 
 
 def _versions(schema: Any) -> list[int]:
@@ -94,8 +106,6 @@ def _inlined(call: onnx.NodeProto, function: onnx.FunctionProto) -> ir.Graph:
         [onnx.ValueInfoProto(name=name) for name in names if name]
         for names in (call.input, call.output)
     )
-    call.output.extend([""] * (len(function.output) - len(call.output)))
-    del call.output[len(function.output) :]
     proto = helper.make_model(
         helper.make_graph([call], "body", inputs, outputs),
         functions=[function],

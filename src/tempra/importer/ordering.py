@@ -9,9 +9,10 @@ from tempra.errors import ModelError, ShapeError
 from tempra.graph import dims, serial
 from tempra.graph import primitives as p
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import BOOL
+from tempra.graph.dtypes import BOOL, I64, computed_as, is_float
 from tempra.graph.value import Value
 from tempra.importer.indexing import gather_elements, positions
+from tempra.importer.pointwise import modulo
 from tempra.importer.registry import Ints, importer, one_of
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
@@ -119,6 +120,12 @@ def scattered(x: Value, picks: Sequence[Value], updates: Value, reduction: str =
         x.graph.require(
             dims.is_equal(size, expected), "the updates are {}, not {}", updates.shape, wanted
         )
+    if reduction == "mean" and x.dtype != BOOL:
+        wide = computed_as(x.dtype) if is_float(x.dtype) else I64
+        ones = (x.graph.constant(1, wide).stretched(*y.shape) for y in (x, updates))
+        count = scattered(next(ones), picks, next(ones), "add")
+        total = scattered(x.cast(wide), picks, updates.cast(wide), "add")
+        return ((total if is_float(wide) else total - modulo(total, count)) / count).cast(x.dtype)
     function: Any = one_of("reduction", reduction, _REDUCTIONS)
     op = serial.Scatter(_ON_TRUTHS.get(function, function) if x.dtype == BOOL else function)
     rows = targets.reshape(targets.size), updates.reshape(targets.size, width)

@@ -5,7 +5,11 @@ from __future__ import annotations
 import functools
 import math
 
-from tempra.graph.dtypes import BOOL, F64, is_float
+import onnx_ir as ir
+
+from tempra.errors import ModelError
+from tempra.graph import primitives as p
+from tempra.graph.dtypes import BOOL, F64, U8, is_float
 from tempra.graph.functions import FROM_LIBRARY
 from tempra.graph.value import Value
 from tempra.importer.quantization import converted
@@ -155,6 +159,17 @@ def cast_like(x: Value, other: Value, *, saturate: int = 1, round_mode: str = "u
     return converted(x, other.dtype, saturate, round_mode)
 
 
+@importer("BitCast", since=26)
+def bit_cast(x: Value, *, to: int) -> Value:
+    dtype = element_type(to)
+    if len({ir.DataType.from_numpy(kind).bitwidth for kind in (x.dtype, dtype)}) > 1:
+        raise ModelError(f"{x.dtype} and {dtype} differ in width")
+    if BOOL in (x.dtype, dtype):  # in memory, a truth is a byte of 0 or 1
+        byte = x.cast(U8) if x.dtype == BOOL else x.apply(p.Reinterpret(U8))
+        return byte.cast(BOOL) if dtype == BOOL else byte.apply(p.Reinterpret(dtype))
+    return x.apply(p.Reinterpret(dtype))
+
+
 @importer("Identity")
 def identity(x: Value) -> Value:
     return x
@@ -260,8 +275,6 @@ def mish(x: Value) -> Value:
 @importer("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if one_of("approximate", approximate, {"none": False, "tanh": True}):
-        root = math.sqrt(2 / math.pi)
-        step = (x * (x * x * (0.044715 * root) + root)).map("tanh")
-    else:
-        step = (x * math.sqrt(0.5)).map("erf")
-    return x * (step * 0.5 + 0.5)
+        root = math.sqrt(8 / math.pi)  # 1 + tanh(u) would cancel, and is 2 * sigmoid(2 * u)
+        return x * (x * (x * x * (0.044715 * root) + root)).map("sigmoid")
+    return x * ((x * math.sqrt(0.5)).map("erf") * 0.5 + 0.5)

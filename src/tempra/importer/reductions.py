@@ -20,8 +20,14 @@ from tempra.importer.registry import Dims, Ints, importer
 Combine: TypeAlias = Callable[[Value, Ints], Value]
 
 
-def _in_floats(combine: Combine) -> Combine:
-    return lambda x, axes: combine(x if is_float(x.dtype) else x.cast(F64), axes)
+def _widened(combine: Combine, *, needs_floats: bool = False) -> Combine:
+    """Steps between the elements and the result are not rounded to a narrow type."""
+
+    def widened(x: Value, axes: Ints) -> Value:
+        wide = F64 if needs_floats and not is_float(x.dtype) else computed_as(x.dtype)
+        return combine(x.cast(wide), axes).cast(x.dtype)
+
+    return widened
 
 
 def lp_norm(x: Value, order: int, total: Callable[[Value], Value]) -> Value:
@@ -32,6 +38,10 @@ def lp_norm(x: Value, order: int, total: Callable[[Value], Value]) -> Value:
     if order <= 2:
         return total(size) if order == 1 else total(size * size).map("sqrt")
     return total(size.map("pow", order)).map("pow", 1 / order)
+
+
+def _energy(x: Value, axes: Ints) -> Value:
+    return (x * x).reduce("add", axes)
 
 
 def _log_sum_exp(x: Value, axes: Ints) -> Value:
@@ -45,12 +55,12 @@ _REDUCTIONS: dict[str, Combine] = {
     "ReduceProd": lambda x, axes: x.reduce("mul", axes),
     "ReduceMax": lambda x, axes: x.reduce("max", axes),
     "ReduceMin": lambda x, axes: x.reduce("min", axes),
-    "ReduceMean": Value.mean,
+    "ReduceMean": _widened(Value.mean),
     "ReduceL1": lambda x, axes: x.map("abs").reduce("add", axes),
-    "ReduceL2": _in_floats(lambda x, axes: (x * x).reduce("add", axes).map("sqrt")),
-    "ReduceSumSquare": lambda x, axes: (x * x).reduce("add", axes),
-    "ReduceLogSum": _in_floats(lambda x, axes: x.reduce("add", axes).map("log")),
-    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceL2": _widened(lambda x, axes: _energy(x, axes).map("sqrt"), needs_floats=True),
+    "ReduceSumSquare": _widened(_energy),
+    "ReduceLogSum": _widened(lambda x, axes: x.reduce("add", axes).map("log"), needs_floats=True),
+    "ReduceLogSumExp": _widened(_log_sum_exp, needs_floats=True),
 }
 
 
@@ -59,15 +69,15 @@ def _reduction(
 ) -> Value:
     if not axes and not noop_with_empty_axes:
         axes = tuple(range(x.rank))
-    reduced, wide = marks(x.graph, axes, x.rank), x.cast(computed_as(x.dtype))
+    reduced = marks(x.graph, axes, x.rank)
     kept = tuple(chosen_size([mark], [1], n) for mark, n in zip(reduced, x.shape, strict=True))
     if are_numbers(reduced):
-        result = combine(wide, tuple(axis for axis, mark in enumerate(reduced) if mark == 1))
+        result = combine(x, tuple(axis for axis, mark in enumerate(reduced) if mark == 1))
     else:  # each axis becomes one that is kept and one that is reduced, and one of them is 1
         spans = (chosen_size([mark], [n], 1) for mark, n in zip(reduced, x.shape, strict=True))
-        pairs = wide.reshape(*itertools.chain(*zip(kept, spans, strict=True)))
+        pairs = x.reshape(*itertools.chain(*zip(kept, spans, strict=True)))
         result = combine(pairs, tuple(range(1, pairs.rank, 2)))
-    return result.cast(x.dtype).reshape(*(kept if keepdims else squeezed(kept, reduced, len(axes))))
+    return result.reshape(*(kept if keepdims else squeezed(kept, reduced, len(axes))))
 
 
 def arg_extreme(
@@ -92,7 +102,7 @@ importer("ArgMin")(functools.partial(arg_extreme, "min"))
 
 @importer("GlobalAveragePool")
 def global_average_pool(x: Value) -> Value:
-    return _reduction(Value.mean, x, tuple(range(2, x.rank)), noop_with_empty_axes=1)
+    return _reduction(_widened(Value.mean), x, tuple(range(2, x.rank)), noop_with_empty_axes=1)
 
 
 @importer("GlobalMaxPool")
@@ -121,13 +131,8 @@ def softmax_1(x: Value, *, axis: int = 1) -> Value:
 
 @importer("LogSoftmax", since=13)
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    """The largest term of the sum is 1. Leaving it out keeps the digits of a near certainty."""
-    wide = x.cast(computed_as(x.dtype))
-    shifted = wide - wide.reduce("max", [axis])
-    is_peak = shifted.map("eq", 0)
-    ties = is_peak.cast(wide.dtype).reduce("add", [axis]) - 1
-    rest = is_peak.select(0, shifted.map("exp")).reduce("add", [axis])
-    return (shifted - (rest + ties).map("log1p")).cast(x.dtype)
+    shifted = x - x.reduce("max", [axis])
+    return shifted - shifted.map("exp").reduce("add", [axis]).map("log")
 
 
 @importer("LogSoftmax")

@@ -17,6 +17,7 @@ from tempra.graph.folding import MOST_ELEMENTS
 from tempra.graph.graph import Graph
 from tempra.graph.types import TensorType
 from tempra.graph.value import Value
+from tempra.importer import expansion
 from tempra.importer.branches import branch
 from tempra.importer.items import Either, Item
 from tempra.importer.registry import Importer, element_type, find_importer
@@ -29,6 +30,7 @@ class Walk:
     graph: Graph
     opsets: Mapping[str, int]
     items: ChainMap[ir.Value, Item]
+    is_expanding: bool = False  # a node's function body, whose own nodes mean nothing to the user
 
     def through(self, nodes: ir.Graph, *arguments: Item) -> list[Item]:
         """The outputs of a graph, given those of its inputs that are not initializers."""
@@ -37,6 +39,9 @@ class Walk:
             raise ModelError(f"its subgraph takes {len(inputs)} inputs, not {len(arguments)}")
         inner = replace(self, items=self.items.new_child(dict(zip(inputs, arguments, strict=True))))
         for node in nodes:
+            if self.is_expanding:
+                inner._add(node)
+                continue
             with located(label(node)), self.graph.crediting([label(node)]):
                 inner._add(node)
         return [inner._item(output) for output in nodes.outputs]
@@ -53,7 +58,7 @@ class Walk:
                 )
         for output, result in zip(node.outputs, results, strict=False):
             self.items[output] = result
-            if isinstance(result, Value):
+            if isinstance(result, Value) and not self.is_expanding:
                 result.name = result.name or output.name or ""
 
     def _results(self, node: ir.Node, inputs: Sequence[Item | None]) -> Sequence[Item]:
@@ -65,10 +70,19 @@ class Walk:
             )
             then, otherwise = (functools.partial(self._results, node, way) for way in ways)
             return branch(self.graph, split.condition, then, otherwise)
-        convert = importer_of(node, self.opsets)
-        assert convert is not None
+        if not (convert := importer_of(node, self.opsets)):
+            return self._expanded(node, [x for x in inputs if x is not None])
         attributes = {name: self._attribute(given) for name, given in node.attributes.items()}
         return convert(self.graph, inputs, attributes, len(node.outputs))
+
+    def _expanded(self, node: ir.Node, inputs: Sequence[Item]) -> list[Any]:
+        if not is_supported(node, self.opsets):
+            raise ModelError(f"its definition uses {operator(node)}, which is not supported")
+        types = [x.type if isinstance(x, Value) else None for x in inputs]
+        body = expansion.body_of(node, types, self.opsets.get(node.domain, 1))
+        inner = replace(self, opsets={**self.opsets, **body.opset_imports}, is_expanding=True)
+        results = inner.through(body, *inputs, *map(self._item, expansion.captured(node)))
+        return [results.pop(0) if output.name else None for output in node.outputs]
 
     def _item(self, tensor: ir.Value) -> Item:
         if tensor not in self.items:
@@ -100,6 +114,11 @@ class Walk:
 
 def importer_of(node: ir.Node, opsets: Mapping[str, int]) -> Importer | None:
     return find_importer(operator(node), opsets.get(node.domain, 1))
+
+
+def is_supported(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    opset = opsets.get(node.domain, 1)
+    return bool(importer_of(node, opsets)) or expansion.has_body(node.op_type, node.domain, opset)
 
 
 def operator(node: ir.Node) -> str:

@@ -59,6 +59,11 @@ def cast(op: p.Cast, out: Value, x: Lazy) -> Lazy:
     return pointwise(out.shape, lambda at: x[at].to(op.dtype))
 
 
+@lowering(p.Reinterpret)
+def reinterpret(op: p.Reinterpret, out: Value, x: Lazy) -> Lazy:
+    return pointwise(out.shape, lambda at: scalar.bitcast(x[at].to(out.inputs[0].dtype), op.dtype))
+
+
 @lowering(p.Assert)
 def assertion(op: p.Assert, out: Value, x: Lazy, holds: Lazy) -> Lazy:
     fault = Fault(", ".join(out.nodes), op.message)

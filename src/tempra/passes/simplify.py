@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tempra.graph import dims
 from tempra.graph import primitives as p
+from tempra.graph.dtypes import computed_as
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Outcome, rule
 
@@ -38,6 +39,27 @@ def multiply_inside_erf(value: Value) -> Outcome:
     )
 
 
+@rule(p.Map)
+def keep_near_certainties(value: Value) -> Outcome:
+    """log(sum(exp(x - max(x)))) == log1p(the sum less its largest term), which is 1.
+
+    Beside that 1, the other terms of a confident classifier would be rounded away.
+    """
+    if not value.is_map("log") or not isinstance(op := value.inputs[0].op, p.Reduce):
+        return None
+    (terms,) = value.inputs[0].inputs
+    if op.function != "add" or not terms.is_map("exp") or not terms.inputs[0].is_map("sub"):
+        return None
+    x, peak = terms.inputs[0].inputs
+    if (peak.op, peak.inputs) != (p.Reduce("max", op.axes), (x,)):
+        return None
+    shifted = terms.inputs[0].cast(computed_as(x.dtype))
+    is_peak = shifted.map("eq", 0)
+    ties = is_peak.cast(shifted.dtype).reduce("add", op.axes) - 1
+    others = is_peak.select(0, shifted.map("exp")).reduce("add", op.axes)
+    return (others + ties).map("log1p").cast(value.dtype)
+
+
 @rule(p.Conv)
 def pad_inside_conv(value: Value) -> Outcome:
     """conv(pad(x, 0)) == conv(x) with more padding, when only spatial axes are padded."""
@@ -52,4 +74,10 @@ def pad_inside_conv(value: Value) -> Outcome:
     return None
 
 
-SIMPLIFY = (join_reshapes, join_transposes, multiply_inside_erf, pad_inside_conv)
+SIMPLIFY = (
+    join_reshapes,
+    join_transposes,
+    multiply_inside_erf,
+    keep_near_certainties,
+    pad_inside_conv,
+)
