@@ -138,8 +138,9 @@ def test_a_summary_is_a_record_that_outlives_its_engine(saved):
         f"profileMemory={own} profileTensorValues=3 diagnostics=0 RuntimeProof=False"
     )
     assert small.total_weights_size_in_bytes == sum(map(np.size, other_weights().values())) * 4 + 20
-    with pytest.raises(tempra.Error, match="no profile -1"):
-        tempra.load(saved).summary(-1)
+    for wrong in (-1, 0.0):
+        with pytest.raises(tempra.Error, match=f"no profile {wrong}"):
+            tempra.load(saved).summary(wrong)
 
 
 def test_a_size_with_no_bound_is_a_diagnostic():

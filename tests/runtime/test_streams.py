@@ -100,6 +100,8 @@ def test_a_recorder_keeps_each_error_of_every_thread_once(engine):
         assert (len(few), few.has_overflowed) == (0, False)
     assert engine.run_async(BAD).exception()
     assert len(errors) == 41
+    with pytest.raises(tempra.Error, match="capacity"):
+        tempra.ErrorRecorder("many")
 
 
 def test_a_build_can_be_cancelled():

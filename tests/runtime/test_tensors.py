@@ -31,8 +31,9 @@ def test_copies_of_all_four_kinds(device):
 def test_views_and_raw_addresses_share_memory(device):
     whole = on(device, np.zeros(8, np.float32))
     tempra.copy(whole.view(2, offset=8), np.float32([1, 2]))
-    tempra.copy(tempra.Tensor((), "f4", device, address=whole.address + 28), np.array(3, "f4"))
-    assert whole.view((2, 4)).numpy().tolist() == [[0, 0, 1, 2], [0, 0, 0, 3]]
+    tempra.copy(tempra.Tensor((), "f4", device, address=whole.address + 28), np.float32(3))
+    tempra.copy(whole.view(4, "u1"), np.float32(7).tobytes())
+    assert whole.view((2, 4)).numpy().tolist() == [[7, 0, 1, 2], [0, 0, 0, 3]]
     assert (whole.nbytes, whole.view(32, np.uint8).shape) == (32, (32,))
     assert on(device, np.zeros((3, 0))).numpy().shape == (3, 0)
 
@@ -43,7 +44,7 @@ def test_views_and_raw_addresses_share_memory(device):
         (lambda x: tempra.copy(x, np.zeros(9, "f4")), r"copy float32\[9\] to float32\[8\]"),
         (lambda x: tempra.copy(x, np.zeros(8)), "copy float64"),
         (lambda x: tempra.copy(np.zeros(16, "f4")[::2], x), "contiguous"),
-        (lambda x: tempra.copy(np.frombuffer(bytes(32), "f4"), x), "read-only"),
+        (lambda x: tempra.copy(bytes(32), x), "read-only"),
         (lambda x: tempra.copy([0] * 8, x), "target cannot be used as a tensor"),
         (lambda x: tempra.copy(x, x, stream="0"), "handle"),
         (lambda x: x.view(9), "does not lie within the 32 bytes"),

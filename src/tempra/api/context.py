@@ -121,8 +121,7 @@ class Context:
 
     def _checked(self, memory: Any) -> View:
         view = view_of("the context's memory", memory)
-        is_read_only = not getattr(getattr(view.owner, "flags", None), "writeable", True)
-        if view.device != self._device or view.address % ALIGNMENT or is_read_only:
+        if view.device != self._device or view.address % ALIGNMENT or view.is_read_only:
             raise InputError(
                 f"the context's memory must be writable, on {self._device}, "
                 f"and start at a multiple of {ALIGNMENT} bytes",

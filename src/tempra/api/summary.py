@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from tempra.errors import InputError
 from tempra.plan.engine_file import EngineFile
@@ -111,7 +112,8 @@ def automatic_budget(program: Program, threads: int, free_bytes: int) -> int:
 
 
 def check_profile(program: Program, profile: int) -> None:
-    if profile not in (numbers := range(len(program.profiles))):
+    numbers = range(len(program.profiles))
+    if not isinstance(profile, Integral) or profile not in numbers:
         raise InputError(f"the engine has no profile {profile!r}", hint=f"choose from {[*numbers]}")
 
 

@@ -69,6 +69,10 @@ class View(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def is_read_only(self) -> bool:
+        return isinstance(self.owner, np.ndarray) and not self.owner.flags.writeable
+
+    @property
     def dlpack_device(self) -> tuple[int, int]:
         return (_HOST, 0) if self.device.kind == "cpu" else (_CUDA, self.device.ordinal)
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, Self, TypeVar
 
-from tempra.errors import Error
+from tempra.errors import Error, InputError
 from tempra.runtime.forks import reset_after_fork
 
 _Arguments = ParamSpec("_Arguments")
@@ -24,6 +24,8 @@ class ErrorRecorder:
     """
 
     def __init__(self, capacity: int = 256) -> None:
+        if not isinstance(capacity, int) or capacity < 1:
+            raise InputError(f"capacity must be a whole number from 1 up, not {capacity!r}")
         self.capacity, self.has_overflowed = capacity, False
         self._errors: list[Error] = []
         self._lock = threading.Lock()

@@ -21,6 +21,8 @@ from tempra.runtime.shapes import MOST_BYTES
 
 log = logging.getLogger("tempra")
 
+MOST_AXES = 64  # as in NumPy
+
 
 class Tensor:
     """A contiguous tensor on any device. `torch.from_dlpack` and the like take it without a copy.
@@ -142,7 +144,7 @@ def copy(target: Any, source: Any, *, stream: int | None = None) -> None:
     alive until it is done, and one on the host should be pinned.
     """
     check_stream(stream)
-    to, come = copy_ends(target, source, stream)
+    to, come = _copy_ends(target, source, stream)
     if stream is None and to.device == come.device == CPU:
         np.copyto(to.array(), come.array())
         return
@@ -158,12 +160,11 @@ def copy(target: Any, source: Any, *, stream: int | None = None) -> None:
         device.gpu().mark(device.gpu().intake)()
 
 
-def copy_ends(target: Any, source: Any, stream: int | None) -> tuple[View, View]:
-    if isinstance(source, np.ndarray):
+def _copy_ends(target: Any, source: Any, stream: int | None) -> tuple[View, View]:
+    if isinstance(source, (np.ndarray, np.generic)):
         source = np.require(source, requirements="C")
-    if isinstance(target, np.ndarray) and not target.flags.writeable:
+    if (to := view_of("the copy's target", target, stream)).is_read_only:
         raise InputError("the copy's target is read-only")
-    to = view_of("the copy's target", target, stream)
     come = view_of("the copy's source", source, stream)
     if (to.dtype, to.shape) != (come.dtype, come.shape):
         raise ShapeError(
@@ -194,6 +195,8 @@ def host_array(name: str, tensor: Any) -> Array:
     """The same memory as an array, in whatever layout it has."""
     if isinstance(tensor, np.ndarray):
         return tensor
+    if isinstance(tensor, (bytes, bytearray, memoryview)):
+        return np.asarray(memoryview(tensor))
     if (device := dlpack.device_of(tensor)) != CPU:
         raise InputError(f"{name} is on {device}, not in host memory")
     return tensor.numpy() if type(tensor) is Tensor else dlpack.host_array(name, tensor)
@@ -222,7 +225,7 @@ def check_stream(stream: object) -> None:
     if stream is not None and not (isinstance(stream, int) and 0 <= stream < 2**63):
         raise InputError(
             f"{stream!r} is not the handle of a CUDA stream",
-            hint="in PyTorch, that is stream.cuda_stream",
+            hint="in PyTorch, that is stream.cuda_stream; a tempra.Stream has methods of its own",
         )
 
 
@@ -234,9 +237,10 @@ def _layout(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], DType, int]:
         raise InputError(f"there is no tensor of {dtype!r} and shape {shape!r}: {error}") from error
     if not is_supported(kind):
         raise InputError(f"a tensor cannot hold {kind}")
-    if min(sizes, default=0) < 0 or (size := math.prod(sizes) * kind.itemsize) > MOST_BYTES:
+    span = math.prod(size or 1 for size in sizes) * kind.itemsize
+    if min(sizes, default=0) < 0 or span > MOST_BYTES or len(sizes) > MOST_AXES:
         raise ShapeError(f"there is no tensor of shape {list(sizes)}: it is negative or too large")
-    return sizes, kind, size
+    return sizes, kind, math.prod(sizes) * kind.itemsize
 
 
 def _allocate(device: Device, size: int, pinned: bool) -> tuple[int, object]:
