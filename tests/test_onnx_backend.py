@@ -11,6 +11,7 @@ import pytest
 from onnx.backend.test.runner import Runner
 
 import tempra
+from operator_table import PAGE, current_page
 from support.cases import Case, f32
 from tempra.backends.cuda.compiler import Compiler
 from tempra.backends.cuda.targets import ARCHITECTURES
@@ -114,6 +115,11 @@ def test_no_operator_has_a_version_that_the_importers_have_not_seen():
     """When this fails, read what changed in the new opset, and then raise OPSETS."""
     standard = filter(onnx.defs.has, OPERATORS)
     assert max(onnx.defs.get_schema(name).since_version for name in standard) in OPSETS
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < OPSETS[-1], reason="needs the newest onnx")
+def test_the_list_of_operators_is_current():
+    assert PAGE.read_text() == current_page(), "run python tests/operator_table.py"
 
 
 SUBTRACT = Case("y0 = Sub(a, b); y1 = Neg(a)", a=f32["N"], b=f32["N"]).model()
