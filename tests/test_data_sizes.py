@@ -20,7 +20,8 @@ from support.cases import (
 from tempra.backends.cuda import sorting
 
 LONG = [{"N": 2, "S": 700}, {"N": 1, "S": 257}, {"N": 1, "S": 3}]
-FEW = [{"N": 2, "S": 3, "T": 9}]  # the interpreter takes milliseconds over each row of a sort
+FEW = [{"N": 2, "S": 3, "T": 9}]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NMS = {"boxes": f32["N", "T", 4].between(10, 40), "scores": f32["N", 2, "T"].between(0, 1)}
 
 CASES = {
@@ -91,9 +92,7 @@ CASES = {
 def test_matches_onnx_runtime(case, backend, monkeypatch):
     if backend == "interpreted":
         monkeypatch.setattr(case, "sizes", FEW)
-        monkeypatch.setattr(sorting, "MOST_COUNTED", 4)
-        monkeypatch.setattr(sorting, "TILE", 4)
-        monkeypatch.setattr(sorting, "LONGEST", 256)
+        monkeypatch.setattr(sorting, "BITS", 1)  # so that short rows take several passes
     case.check(backend)
 
 
@@ -112,7 +111,7 @@ def test_constants_fold_to_the_same(name):
     assert_close(build(folded.model(), "cpu").run({}), onnx_runtime(model, feeds))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_rows_of_a_million_are_sorted_with_nan_on_top(device):
     x = np.random.default_rng(0).integers(0, 10**5, (2, 2**20 + 77)).astype(np.float32)
     x[:, [5, 999_999]] = np.nan
@@ -162,6 +161,7 @@ RANDOM = {
 }
 
 
+@pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize("line", RANDOM)
 def test_random_numbers_have_their_distribution_and_follow_their_seed(line, backend):
     feeds = {"x": np.full((200, 100), 0.2, "f4"), "logits": np.log([[1, 3, 6]] * 200, dtype="f4")}
@@ -184,3 +184,9 @@ def test_random_numbers_have_their_distribution_and_follow_their_seed(line, back
     if backend == "cpu":
         unseeded = [runs(engine_for(line.replace(", SEED", ""))) for _ in range(2)]
         assert not np.array_equal(*unseeded)
+
+
+@pytest.mark.parametrize("backend", ["interpreted", *DEVICES[1:]])
+def test_a_seed_gives_the_same_numbers_on_every_device(backend):
+    model = Case("RandomNormal<shape=[5, 9], seed=3.0>()").model()
+    assert_close(build(model, backend).run({}), build(model, "cpu").run({}))

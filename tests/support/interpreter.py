@@ -179,6 +179,9 @@ def _confined(arrays):
         check(pointers, mask)
         return store(self, pointers, value, mask, *others, **options)
 
+    def splat(self, kind, scalar):  # Triton's own gives a comparison the type of what it compared
+        return interpreter.TensorHandle(np.full(kind.shape, scalar.data[0]), scalar.dtype.scalar)
+
     def with_working_index(tensor, scope):  # Triton 3.6's own fails under NumPy 2.4
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -186,7 +189,10 @@ def _confined(arrays):
     patches = ExitStack()
     patches.enter_context(
         mock.patch.multiple(
-            builder, create_masked_load=checked_load, create_masked_store=checked_store
+            builder,
+            create_masked_load=checked_load,
+            create_masked_store=checked_store,
+            create_splat=splat,
         )
     )
     patches.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", with_working_index))

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import base64
 import importlib.metadata
-import json
 import os
-import subprocess
-import sys
-import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -16,12 +12,12 @@ from dataclasses import asdict, dataclass, replace
 
 from tempra.backends.cuda.generation import Draft, Source
 from tempra.backends.cuda.targets import Architecture
+from tempra.backends.cuda.workers import Worker
 from tempra.backends.request import Progress
 from tempra.errors import DeviceError
 from tempra.plan.program import Function, Launch, TensorMap
 
 MOST_WORKERS = 32
-_WORKER = "from tempra.backends.cuda.triton_adapter import serve; serve()"
 
 
 @dataclass(frozen=True)
@@ -31,8 +27,6 @@ class _Compiled:
 
 
 class Compiler(ExitStack):
-    """Triton holds the GIL and may crash on an odd tile, so it runs in processes of its own."""
-
     def __init__(self, gpu: Architecture, progress: Progress) -> None:
         super().__init__()
         try:
@@ -46,9 +40,9 @@ class Compiler(ExitStack):
         self.binaries: list[bytes] = []
         self.failures: dict[Source, str] = {}
         self._compiled: dict[Source, _Compiled] = {}
-        self._local = threading.local()
+        self._busy: set[Worker] = set()
         self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_WORKERS))
-        self.callback(self._threads.shutdown, cancel_futures=True)
+        self.callback(self._stop)
 
     def compile(self, drafts: Iterable[Draft]) -> None:
         sources = dict.fromkeys(draft.source for draft in drafts)
@@ -83,35 +77,15 @@ class Compiler(ExitStack):
             self._compiled[source] = _Compiled(function, boxes)
 
     def _ask(self, source: Source) -> dict:
-        worker = getattr(self._local, "worker", None)
-        if worker is None or worker.poll() is not None:
-            worker = self._local.worker = self._start()
-        assert worker.stdin is not None
-        assert worker.stdout is not None
-        worker.stdin.write(json.dumps(asdict(source)) + "\n")
-        worker.stdin.flush()
-        line = worker.stdout.readline()
-        return (
-            json.loads(line)
-            if line
-            else {"error": f"Triton's process ended with status {worker.wait()}"}
-        )
+        self._busy.add(worker := Worker.hired())
+        reply = worker.ask(asdict(source))
+        self._busy.remove(worker)
+        worker.rest()
+        return reply
 
-    def _start(self) -> subprocess.Popen[str]:
-        settings = {
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "TRITON_DISABLE_LINE_INFO": "1",
-            "TRITON_INTERPRET": "0",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-c", _WORKER],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | settings,
-            text=True,
-        )
-        self.enter_context(worker)
-        self.callback(worker.kill)
-        return worker
+    def _stop(self) -> None:
+        """After an error or an interrupt, nothing goes on compiling."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(self._busy):
+            worker.kill()
+        self._threads.shutdown()

@@ -13,6 +13,7 @@ from tempra.backends.cuda.depthwise import depthwise_tactics
 from tempra.backends.cuda.loops import Rows, flat_tactics, row_tactics
 from tempra.backends.cuda.matmul_tactics import matmul_tactics
 from tempra.backends.cuda.serial import running_tactics, scatter_tactics, suppression_tactics
+from tempra.backends.cuda.sorting import Merging, merging_tactics
 from tempra.backends.cuda.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.writer import NARROW_LIMIT, Parameter, Writer
@@ -37,6 +38,7 @@ _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     Convolution: ("depthwise", depthwise_tactics),
     Attention: ("attention", attention_tactics),
     Running: ("scan", running_tactics),
+    Merging: ("sort", merging_tactics),
     Scattering: ("scatter", scatter_tactics),
     Suppression: ("suppression", suppression_tactics),
 }

@@ -1,68 +1,93 @@
-"""Sorting as counting: a key's place is the number of keys that precede it.
+"""Sorting by merging many runs at a time: a key's place is the number of keys that precede it.
 
-Short rows are counted outright. Longer ones are sorted in tiles, which are then merged many at a
-time, by a binary search in each. A pass that a row is too short to need launches nothing.
+Every pass is the same binary, and one that a row is too short to need launches nothing.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from tempra.graph import dims, scalar
+from tempra.backends.cuda.tactic import Size, Tactic
+from tempra.backends.cuda.targets import Architecture
+from tempra.backends.cuda.writer import Writer
+from tempra.graph import dims
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import I32, I64
-from tempra.graph.scalar import Scalar, apply, select
+from tempra.graph.dtypes import I64
 from tempra.lowering.kernels import Kernel, Loop, Store
-from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in, strides_of
+from tempra.lowering.lazy import stored_in, strides_of
 from tempra.lowering.schedule import Schedule
 from tempra.lowering.serial import Scattering, Sorting, within
 
-MOST_COUNTED = 2048
-TILE, MERGED = 256, 64
-LONGEST = 2**32
+BITS = 6  # a pass merges 2^BITS runs
+PASSES = 6
+KEYS = 16  # in a block
+
+
+@dataclass(frozen=True)
+class Merging(Sorting):
+    """Pass `number` writes half `number % 2` of its result, and reads the other half."""
+
+    number: int
 
 
 def add_sorting(kernel: Sorting, schedule: Schedule) -> None:
-    (rows, length), nodes = kernel.keys.shape, kernel.nodes
-    buffer = schedule.buffer(I64, rows * length, constant=kernel.runs_at_load)
-    order = stored_in(buffer, (rows, length))
-    run, runs = 1, length if dims.at_most(length, MOST_COUNTED) else TILE
-    while run == 1 or not (dims.at_most(length, run) or run >= LONGEST):
-        needed = rows if run == 1 else rows * dims.is_at_most(run + 1, length)
-        places = replace(_places(kernel, order, needed, run, runs), nodes=nodes)
-        targets = schedule.store(places, range(2)).reshaped(needed * length)
-        columns = pointwise((needed * length, 1), lambda at: scalar.index(at[0] % length))
-        flat = replace(order.reshaped(rows * length, 1), nodes=nodes)
-        schedule.add(Scattering(Store.strided(buffer, (1, 1), flat), targets, columns, None))
-        run, runs = (LONGEST if runs == length and run == 1 else run * dims.typical(runs)), MERGED
-    first = replace(order.view(kernel.result.shape, lambda at: at), nodes=nodes)
+    shape = (2, *kernel.keys.shape)
+    buffer = schedule.buffer(I64, dims.product(shape), constant=kernel.runs_at_load)
+    halves = replace(stored_in(buffer, shape), nodes=kernel.nodes)
+    result = Store.strided(buffer, strides_of(shape), halves)
+    needed = [_is_needed(number, shape[2]) for number in range(PASSES)]
+    for number in (number for number in range(PASSES) if needed[number] != 0):
+        schedule.add(Merging(result, kernel.keys, kernel.descending, number))
+    last = dims.total(needed[1:]) % 2
+    first = halves.view(kernel.result.shape, lambda at: (last, *at))
     schedule.add(Loop(replace(kernel.result, values=first)))
 
 
-def _places(kernel: Sorting, order: Lazy, rows: Dim, run: int, runs: Dim) -> Lazy:
-    """Where each key goes in the buffer, when `runs` sorted runs of that length are merged."""
-    length = order.shape[1]
+def _is_needed(number: int, length: Dim) -> Dim:
+    return dims.is_at_most(2 ** (BITS * number) + 1, length) if number else 1
 
-    def place(at: Position) -> Scalar:
-        row, column = at
-        start = 0 if runs == length and run == 1 else column // (run * runs) * (run * runs)
 
-        def preceding(number: Dim) -> Scalar:
-            first = start + number * run
-            if run == 1:
-                other = dims.minimum(first, length - 1)
-                return (scalar.less(first, length) & kernel.precedes(row, other, column)).to(I32)
-            count: Scalar = scalar.index(0)
-            for step in (run >> n for n in range(run.bit_length())):
-                is_inside, probe = within(count + scalar.index(first + step - 1), length)
-                is_before = kernel.precedes(row, within(order[row, probe], length)[1], column)
-                fits = apply("le", count, run - step)
-                count = count + select(is_inside & fits & is_before, scalar.index(step), 0)
-            return count.to(I32)
+@dataclass(frozen=True, kw_only=True)
+class SearchRuns(Tactic):
+    """Each key is looked for in each of the runs that are merged, by a binary search."""
 
-        return scalar.reduce("add", runs, preceding).to(I64) + scalar.index(row * length + start)
+    def write(self, kernel: Merging, out: Writer) -> Dim:
+        rows, length = kernel.keys.shape
+        flat = out.tile("x", rows * length, f"{out.program} * {KEYS}", KEYS, "rows")
+        row, column = out.split(flat, (rows, length))
+        number, size = out.parameter(kernel.number, "i64"), out.dim(length)
+        live, half = " & ".join(["(x >= 0)", *out.live(flat)]), out.dim(rows * length)
+        out.wait()
+        out.release()
+        out.line(f"""
+            own = (x * 0 + {out.dim(column)}).to(tl.int64)
+            line = {out.pointer(kernel.result.buffer)} + (x - own)
+            run = tl.full((), 1, tl.int64) << {number} * {BITS}
+            start = own & -(run << {BITS})
+            first = start + tl.arange(0, {2**BITS})[None, :] * run
+            count, step = first * 0, run
+        """)
+        with out.block("while step > 0"):
+            out.line(f"""
+                probe = first + count + step - 1
+                inside = (probe < {size}) & (count + step <= run) & {live}
+                found = tl.load(line + (1 - {number} % 2) * {half} + probe, inside, 0)
+                found = tl.where(run > 1, found, probe)
+                found = tl.minimum(tl.maximum(found, 0), {size} - 1)
+            """)
+            other = out.bind("other", length, "found" if out.wide else "found.to(tl.int32)")
+            precedes = out.value(kernel.precedes(row, other, column))
+            out.line(f"count += tl.where(inside & {precedes}, step, 0)\nstep = step >> 1")
+        out.line(f"""
+            place = start + tl.sum(count, 1, keep_dims=True)
+            tl.store(line + {number} % 2 * {half} + place, own, (place < {size}) & {live})
+        """)
+        return dims.ceildiv(rows * length, KEYS) * _is_needed(kernel.number, length)
 
-    return pointwise((rows, length), place)
+
+def merging_tactics(kernel: Merging, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+    return [SearchRuns(warps=8)]
 
 
 def in_order_of_targets(kernel: Scattering, schedule: Schedule) -> Kernel:
