@@ -22,7 +22,7 @@ from tempra.graph.reading import element_name, read_as
 from tempra.graph.types import TensorType
 from tempra.importer.branches import settled
 from tempra.importer.registry import element_type
-from tempra.importer.walk import STANDARD, Walk, importer_of, label
+from tempra.importer.walk import STANDARD, Walk, is_supported, label
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # each registers its operators
     importlib.import_module(f"{__package__}.{_module.name}")
@@ -113,7 +113,7 @@ def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
     lines = [
         f"{label(node)} (opset {opsets.get(node.domain, 1)})"
         for node in model.graph.all_nodes()
-        if not importer_of(node, opsets)
+        if not is_supported(node, opsets)
     ]
     if lines:
         raise ModelError(
