@@ -8,6 +8,7 @@ an empty cache, and then one token at a time.
 """
 
 import argparse
+import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -53,7 +54,8 @@ def generate(run: Callable, tokens: list[int], count: int, empty=np.zeros) -> It
     for _ in range(count):
         outputs = run({"tokens": np.array([tokens]), **cache})
         cache = {name: outputs[f"new_{name}"] for name in CACHES}
-        yield (logits := np.asarray(outputs["logits"]))
+        logits = outputs["logits"]
+        yield (logits := logits.numpy() if isinstance(logits, tempra.Tensor) else logits)
         tokens = [int(logits.argmax())]
 
 
@@ -70,7 +72,8 @@ def main() -> None:
         engine = tempra.build(path, device=args.device, profiles=[profile])
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    steps = generate(engine.run, tokenizer.encode(args.text), args.tokens)
+    empty = functools.partial(tempra.Tensor, device=engine.device)  # so the cache stays there
+    steps = generate(engine.run, tokenizer.encode(args.text), args.tokens, empty)
     print(args.text + tokenizer.decode([int(logits.argmax()) for logits in steps]))
 
 

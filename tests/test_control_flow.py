@@ -8,20 +8,7 @@ import pytest
 
 import tempra
 from support.cases import Case, assert_close, boolean, build, f32, i32, i64, onnx_runtime
-
-
-class Flow(Case):
-    """A case whose lines hold subgraphs: its text stays whole, and its outputs are named."""
-
-    def __init__(self, text, outputs="y", **options):
-        super().__init__(f"{outputs} = Unused()", **options)
-        self.text = text
-
-    def model(self, symbolic=True):
-        self.lines = [f"{self.lines[0].split(' = ')[0]} = Unused() {self.text}"]
-        model = super().model(symbolic)
-        del model.graph.node[0]
-        return model
+from support.flow import Flow
 
 
 def branches(then, otherwise, names="t"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tempra.graph.graph import Graph, ancestors
-from tempra.graph.primitives import VIEWS, Op
+from tempra.graph.primitives import VIEWS, Constant, Op
 from tempra.graph.value import Value
 
 log = logging.getLogger("tempra")
@@ -55,9 +55,8 @@ def _sweep(graph: Graph, rules: list[Rule]) -> bool:
             continue
         twin = seen.setdefault((value.op, value.inputs), value)
         if twin is not value and twin in graph:
-            twin.nodes = (
-                tuple(dict.fromkeys(twin.nodes + value.nodes)) if value.inputs else twin.nodes
-            )
+            if any(not isinstance(x.op, Constant) for x in value.inputs):  # filling is no work
+                twin.nodes = tuple(dict.fromkeys(twin.nodes + value.nodes))
             graph.replace(value, twin)
             changed = True
         else:
