@@ -49,9 +49,9 @@ class Residency:
     def of(program: Program, budget: int | None) -> Residency:
         steps = program.code.steps
         constants = [buffer for buffer in buffers_of(steps) if buffer.is_constant]
-        if (everything := streamable_bytes(program)) <= (everything if budget is None else budget):
+        everything = streamable_bytes(program)
+        if budget is None or budget >= everything:
             return Residency(program, everything, tuple(constants), (), ((),) * len(program.stages))
-        assert budget is not None
         tables = _tables(steps)
         streamed = _over_budget(_streamable(program), tables, budget)
         return Residency(
