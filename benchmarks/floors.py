@@ -66,16 +66,15 @@ def arena_over_live(kernels: list[Kernel], sizes: Sizes) -> float:
 
 def row(path: Path, name: str, batch: int) -> list[str]:
     sizes = MODELS[name].sizes(batch)
-    model = pipeline.optimized_model(
-        pipeline.durable_half(read_source(path), "fp16", [profile(sizes)], 0)
-    )
+    durable = pipeline.durable_half(read_source(path), "fp16", [profile(sizes)], 0)
+    model = pipeline.optimized_model(durable)
     (graph,) = model.stages
     floors = {
         "compute": sum(map(operations, graph)) / H100_FLOPS,
         "memory": sum(map(least_bytes, graph)) / H100_BYTES_PER_SECOND,
     }
     bound = max(floors, key=floors.__getitem__)
-    _, (schedule,) = pipeline.schedules_for(model, "fp16", Target("cuda", "sm_90"), narrows=True)
+    _, (schedule,) = pipeline.schedules_for(model, durable, Target("cuda", "sm_90"), narrows=True)
     kernels = gpu_forms(schedule)
     count = sum(not kernel.runs_at_load for kernel in kernels)
     ratio = arena_over_live(kernels, Sizes(dict(sizes)))

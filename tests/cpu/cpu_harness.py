@@ -13,7 +13,8 @@ from tempra.backends import cpu
 from tempra.backends.cpu.machines import MACHINES
 from tempra.runtime.cpu import runs_here
 
-TARGETS = tuple(MACHINES)
+# Targets that add only instructions for narrow types are in test_cpu_narrow.py.
+TARGETS = tuple(name for name, machine in MACHINES.items() if not machine.has_vnni)
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 

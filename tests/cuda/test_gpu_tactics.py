@@ -3,15 +3,17 @@
 from dataclasses import astuple
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from support.cases import Case, boolean, f32
+from support.cases import Case, boolean, build, f32, onnx_runtime
 from tempra.backends.cuda.attention import Flash
 from tempra.backends.cuda.depthwise import Patches
 from tempra.backends.cuda.generation import Generator
 from tempra.backends.cuda.loops import ByRows, Flat
 from tempra.backends.cuda.matmul import Tiled
 from tempra.backends.cuda.matmul_streamed import Streamed, can_stream
+from tempra.backends.cuda.matmul_windowed import Windowed, can_window
 
 ROWS = [{"S": 70}, {"S": 1}]
 IMAGES = [{"N": 2, "H": 5, "W": 7}, {"N": 1, "H": 3, "W": 2}]
@@ -78,7 +80,9 @@ def forcing(tactic, used):
 
     def tactics(self, kernel, point):
         offered = ranked(self, kernel, point)
-        if isinstance(tactic, Streamed):
+        if isinstance(tactic, Windowed):
+            fits = isinstance(offered[0], (Tiled, Streamed)) and can_window(kernel)
+        elif isinstance(tactic, Streamed):
             fits = isinstance(offered[0], (Tiled, Streamed)) and can_stream(kernel)
         else:
             fits = any(type(other) is type(tactic) for other in offered)
@@ -97,9 +101,64 @@ def forcing(tactic, used):
 )
 def test_tactic_is_right(case, tactic, precision, backend):
     if isinstance(tactic, Streamed) and precision == "fp32":
-        pytest.skip("the copy engine is used for float16 alone")
+        pytest.skip("the copy engine is not used for float32")
     used = []
     with forcing(tactic, used):
         # Splitting needs the variant that is specialized for the optimum.
         case.check(backend, precision=precision, symbolic=getattr(tactic, "split", 1) == 1)
     assert used
+
+
+BOTTLENECK = Case(
+    """a = Conv<pads=[2,2,2,2], strides=[2,2]>(x, w0); r = Relu(a)
+    b = Conv<pads=[1,1,1,1]>(r, w1, bias); s = Add(b, r)
+    t = Relu(s); c = Conv<pads=[1,1,1,1], strides=[2,2]>(t, w2); d = Conv<strides=[2,2]>(t, w3)
+    u = Add(c, d); e = Conv(u, w4); v = Add(e, u); y = Conv(v, w5)""",
+    x=f32["N", 3, 11, 20],
+    w0=f32[128, 3, 5, 5].weight,
+    w1=f32[128, 128, 3, 3].between(-0.04, 0.04).weight,
+    bias=f32[128].weight,
+    w2=f32[192, 128, 3, 3].between(-0.04, 0.04).weight,
+    w3=f32[192, 128, 1, 1].weight,
+    w4=f32[192, 192, 1, 1].between(-0.1, 0.1).weight,
+    w5=f32[8, 192, 1, 1].weight,
+    sizes=[{"N": 3}],
+)
+COPIED = {"depth": 64, "residents": 2, "warps": 4, "stages": 2}
+NARROW_TACTICS = [
+    ("int8", Tiled(rows=64, columns=128, depth=64, warps=4, stages=3)),
+    ("int8", Tiled(rows=64, columns=64, depth=64, split=2, warps=4, stages=3)),
+    ("int8", Streamed(rows=64, columns=128, pieces=2, unrolled=True, **COPIED)),
+    ("fp8", Streamed(rows=128, columns=64, pieces=1, **COPIED)),
+    ("int8", Windowed(rows=64, columns=128, pieces=2, box=(2, 4, 8), **COPIED)),
+    ("fp16", Windowed(rows=64, columns=128, pieces=1, box=(4, 4, 4), **COPIED)),
+]
+
+
+@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("precision", "tactic"),
+    NARROW_TACTICS,
+    ids=[f"{precision} {type(t).__name__}{astuple(t)}" for precision, t in NARROW_TACTICS],
+)
+def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
+    monkeypatch.setattr("tempra.backends.cuda.forms.LEAST_INTERLEAVED", 0)
+    model, feeds, used = BOTTLENECK.model(symbolic=False), BOTTLENECK.feeds(), []
+    options = (
+        {} if precision == "fp16" else {"calibration": [feeds], "calibration_method": "minmax"}
+    )
+    ranked = Generator.tactics
+
+    def tactics(self, kernel, point):
+        """FP32 kernels that calibrate keep their own tactics."""
+        is_narrow = getattr(kernel, "precision", np.dtype("f4")).itemsize < 4
+        return (forced if is_narrow else ranked)(self, kernel, point)
+
+    forced = forcing(tactic, used).new
+    monkeypatch.setattr(Generator, "tactics", tactics)
+    got = build(model, backend, precision=precision, **options).run(feeds)["y"]
+    want = onnx_runtime(model, feeds)["y"]
+    tolerance = {"fp16": 2e-3, "int8": 4e-2, "fp8": 0.12}[precision]
+    assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
+    assert any(kernel.interleaved for kernel in used) == (precision != "fp16")
+    assert len(used) >= 3

@@ -21,7 +21,7 @@ from tempra.graph.buffer import Buffer, Role
 from tempra.plan.program import STATUS, TensorMap
 from tempra.runtime.cpu.context import CpuContext
 from tempra.runtime.cpu.runner import HostRunner
-from tempra.runtime.devices import Device
+from tempra.runtime.devices import CPU, Device
 from tempra.runtime.shapes import Sizes, fault_error
 
 
@@ -36,9 +36,10 @@ def _source_as_binary(compiler, source):
 
 
 def build_sources(model, target="sm_90", **options):
+    runs = Device.runs
     with (
         mock.patch.object(Compiler, "_ask", _source_as_binary),
-        mock.patch.object(Device, "runs", return_value=False),
+        mock.patch.object(Device, "runs", lambda self, kind: self == CPU and runs(self, kind)),
     ):
         return tempra.build(model, target=target, **options)
 
@@ -47,6 +48,7 @@ class InterpretedEngine(HostRunner):
     def __init__(self, model, prepares=True, **options):
         engine = build_sources(model, **options)
         super().__init__(program := engine._program)
+        self.engine, self.layer_precisions = engine, engine.layer_precisions
         self.sources = [json.loads(binary) for binary in program.code.binaries]
         self.constants = {STATUS: np.zeros(len(program.code.faults) + 2, np.int64)}
         stored = {Role.WEIGHT: engine._file.durable.weights, Role.LITERAL: program.literals}

@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tempra.api.engine import Engine, check_threads
 from tempra.api.programs import device_for, target_of
-from tempra.errors import CancelledBuildError, Error, InputError, choose_from
-from tempra.plan.engine_file import EngineFile, StoredProgram
+from tempra.errors import CancelledBuildError, Error, InputError
+from tempra.plan.engine_file import Durable, EngineFile, StoredProgram
+from tempra.plan.program import Program
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
 
@@ -20,21 +22,28 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tempra")
 
-PRECISIONS = ("fp32", "fp16")
 OPTIMIZATION_LEVELS = range(6)
+
+Path: TypeAlias = "str | os.PathLike[str]"
 
 
 @recorded
 def build(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: Path | bytes | onnx.ModelProto,
     *,
     device: str | None = None,
     precision: str = "fp32",
     threads: int | None = None,
     profiles: Sequence[Mapping[str, Any]] | None = None,
+    precision_overrides: Mapping[str, str] | None = None,
+    calibration: Iterable[Mapping[str, Any] | Path] | Path | None = None,
+    calibration_cache: Path | None = None,
+    calibration_method: str | None = None,
+    max_error: float | None = None,
     optimization_level: int = 3,
-    timing_cache: str | os.PathLike[str] | None = None,
+    timing_cache: Path | None = None,
     target: str | None = None,
+    skip_rewrites: Sequence[str] = (),
     progress: Callable[[str, int, int], object] | None = None,
 ) -> Engine:
     """Compile an ONNX model into an engine.
@@ -42,42 +51,70 @@ def build(
     Args:
         model: A path, the bytes of a file, or a `ModelProto`.
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if one is usable.
-        precision: "fp32" or "fp16". Inputs and outputs keep the model's own types.
+        precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep the
+            model's own types, and a quantized model keeps its own 8-bit layers.
         threads: The most CPU threads that one run uses. By default, all that the process may.
         profiles: Each maps a dimension's name to (min, opt, max), or an input's name to three
             shapes. A dimension that is left out may have any size.
+        precision_overrides: The precisions of some nodes, by patterns such as "/head/*" for their
+            names, their outputs or their operators.
+        calibration: Real inputs, for 8-bit layers and for `max_error`: an iterable of feeds, or
+            .npz files, or a folder of them.
+        calibration_cache: A file in TensorRT's format. It is written from `calibration`, and
+            without that it is read.
+        calibration_method: "percentile", "entropy" or "minmax". By default the first, or for
+            FP8 the last.
+        max_error: The largest relative L2 error of any output, against FP32, on `calibration`.
+            As few layers as that needs stay in a higher precision.
         optimization_level: 0 to 5: how many GPU kernels are timed. 0 times none.
         timing_cache: A file that keeps those timings for later builds.
         target: Compile for another machine, such as "sm_90" or "avx512".
+        skip_rewrites: The names of graph rewrites to leave out, for finding one at fault.
         progress: Called with a phase's name, and how many of how many of its items are done.
             If it returns False, the build is cancelled.
     """
     from tempra.builder import pipeline
     from tempra.builder import timing_cache as timings_file
+    from tempra.builder.overrides import checked_precision
+    from tempra.builder.tailoring import Tailoring
     from tempra.importer.source import read_source
 
     check_threads(threads)
-    progress = progress and _cancellable(progress)
-    if str(precision).lower() not in PRECISIONS:
-        raise InputError(
-            f"precision {precision!r} is not supported", hint=choose_from("", PRECISIONS)
-        )
+    report, precision = _cancellable(progress), checked_precision(precision)
     if optimization_level not in OPTIMIZATION_LEVELS:
         raise InputError(f"optimization_level must be from 0 to 5, not {optimization_level!r}")
     place = Device.named(device) if device is not None else _default_device(target)
     machine = target_of(place, target)
+    runs_here = place.runs(machine)
     durable = pipeline.durable_half(
-        read_source(model), precision.lower(), profiles, int(optimization_level)
+        read_source(model), precision, profiles, int(optimization_level), skip_rewrites
     )
+
+    def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
+        here, kind = (place, machine) if runs_here else (CPU, target_of(CPU))
+        untuned = replace(variant, settings=replace(variant.settings, optimization_level=0))
+        return _engine(*pipeline.compile_program(untuned, kind, None, {}, None), here, threads).run
+
+    asked = Tailoring(
+        precision_overrides, calibration, calibration_cache, calibration_method, max_error
+    )
+    durable = asked.applied(durable, machine, runs_here, trial, report)
+    pipeline.warn_if_emulated(durable.settings, machine)
     with timings_file.timing_cache(timing_cache) as timings:
-        timer = place.ordinal if place.runs(machine) else None
-        durable, program = pipeline.compile_program(durable, machine, timer, timings, progress)
-    return Engine(EngineFile(durable, (StoredProgram.of(program),)), program, place, threads)
+        timer = place.ordinal if runs_here else None
+        durable, program = pipeline.compile_program(durable, machine, timer, timings, report)
+    return _engine(durable, program, place, threads)
 
 
-def _cancellable(progress: Callable[[str, int, int], object]) -> Callable[[str, int, int], None]:
+def _engine(durable: Durable, program: Program, device: Device, threads: int | None) -> Engine:
+    return Engine(EngineFile(durable, (StoredProgram.of(program),)), program, device, threads)
+
+
+def _cancellable(
+    progress: Callable[[str, int, int], object] | None,
+) -> Callable[[str, int, int], None]:
     def report(phase: str, done: int, total: int) -> None:
-        if progress(phase, done, total) is False:
+        if progress and progress(phase, done, total) is False:
             raise CancelledBuildError(f"the build was cancelled while {phase}")
 
     return report

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import logging
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 from tempra.backends.request import Bench, Dump, Progress, Request, no_dump
+from tempra.builder import layers
 from tempra.builder.assembly import assemble
 from tempra.builder.profiles import complete_profiles, dimensions
-from tempra.graph.dtypes import F16, Array
-from tempra.graph.primitives import Weight
+from tempra.errors import InputError, choose_from
+from tempra.graph.formats import TYPES
 from tempra.importer.model import declared_inputs, import_graph
 from tempra.importer.source import Source, flat_model
 from tempra.lowering.fusion import lower
 from tempra.lowering.schedule import Schedule
 from tempra.passes.attention import fuse_attention
 from tempra.passes.merge import merge_projections
-from tempra.passes.precision import HalfPrecision, choose_half_precision
-from tempra.passes.rewrite import apply_rules
+from tempra.passes.precision import choose_precisions
+from tempra.passes.rewrite import Rule, apply_rules
 from tempra.passes.simplify import SIMPLIFY
 from tempra.passes.staging import Staged, cut_into_stages
 from tempra.plan.engine_file import Durable
@@ -42,9 +43,11 @@ def durable_half(
     precision: str,
     profiles: Sequence[Mapping[str, Any]] | None,
     optimization_level: int,
+    skipped_rewrites: Sequence[str] = (),
 ) -> Durable:
     complete = complete_profiles(profiles, declared_inputs(flat_model(source)))
-    return Durable(source.model, source.weights, Settings(precision, complete, optimization_level))
+    settings = Settings(precision, complete, optimization_level, _rewrites_named(skipped_rewrites))
+    return Durable(source.model, source.weights, settings)
 
 
 def compile_program(
@@ -66,7 +69,9 @@ def compile_program(
     progress("importing", 0, 1)
     model = optimized_model(durable, dump)
     progress("importing", 1, 1)
-    weights, schedules = schedules_for(model, durable.settings.precision, target, narrows)
+    if not narrows:
+        warn_if_emulated(durable.settings, target)
+    durable, schedules = schedules_for(model, durable, target, narrows, dump)
     symbols = model.whole.symbols.items()
     optima = [
         {s: profile[name][1] if name in profile else s.typical for name, s in symbols}
@@ -77,44 +82,77 @@ def compile_program(
     request = Request(target, optima, level, timings, progress, bench, dump)
     code = backend(target.device).compile_schedules(schedules, request)
     program = assemble(model, schedules, code, durable.settings.profiles, target)
-    return replace(durable, weights=weights), program
+    return durable, program
 
 
 def optimized_model(durable: Durable, dump: Dump = no_dump) -> Staged:
     sizes = dimensions(durable.settings.profiles)
     graph = import_graph(flat_model(Source(durable.model, {})), durable.weights, sizes)
     model = cut_into_stages(graph, [s for name, s in graph.symbols.items() if name in sizes])
-    skipped = durable.settings.skipped_rewrites
-    for number, stage in enumerate(model.stages):
-        prefix = f"stage{number}-" if model.script else ""
-        dump(f"{prefix}import", stage)
-        for name, rules in PASSES.items():
-            apply_rules(stage, [rule for rule in rules if rule.name not in skipped])
-            dump(prefix + name, stage)
+    _rewrite(model, {"import": [], **PASSES}, durable.settings, dump)
     return model
 
 
 def schedules_for(
-    model: Staged, precision: str, target: Target, narrows: bool
-) -> tuple[Mapping[str, Array], list[Schedule]]:
-    """The weights as they are stored, and a schedule for each stage."""
-    choose = choose_half_precision if precision == "fp16" else lambda stage: HalfPrecision()
-    halves = {stage: choose(stage) for stage in model.stages}
-    narrow = set[str]().union(*(half.weights for half in halves.values()))
-    for stage, half in halves.items():
-        narrow -= {x.op.name for x in stage if isinstance(x.op, Weight)} - half.weights
-    weights = {
-        name: weight.astype(F16, copy=False) if narrows and name in narrow else weight
-        for name, weight in model.whole.weights.items()
-    }
-    if precision == "fp16" and target.device == "cpu":
-        log.warning("on a CPU, fp16 narrows the stored weights, and all arithmetic is in fp32")
-        halves = dict.fromkeys(halves, HalfPrecision())
+    model: Staged, durable: Durable, target: Target, narrows: bool, dump: Dump = no_dump
+) -> tuple[Durable, list[Schedule]]:
+    """The durable half with each layer's precision and weights, and a schedule for each stage."""
+    hardware = hardware_of(target)
+    if narrows:
+        durable = layers.with_byte_weights(model, durable, hardware)
+    wishes = layers.wishes_of(durable.settings)
+    for stage in model.stages:
+        stage.weights = durable.weights
+        layers.quantizer(durable.settings, hardware).apply(stage)
+    objection = functools.partial(hardware.objection, wishes=wishes)
+    _rewrite(model, layers.quantizing_passes(objection), durable.settings, dump)
+    choices = {stage: choose_precisions(stage, wishes) for stage in model.stages}
+    if narrows:
+        durable = layers.with_half_weights(choices, durable, hardware)
+    native = [dtype for precision, dtype in TYPES.items() if hardware.has(precision)]
     schedules: list[Schedule] = []
-    for stage, half in halves.items():
-        stage.weights = weights
-        schedules.append(lower(stage, half.stored, half.products, *schedules[-1:]))
-    return weights, schedules
+    for stage, chosen in choices.items():
+        stage.weights = durable.weights
+        stored = {x: dtype for x, dtype in chosen.stored.items() if dtype in native}
+        products = {x: name for x, name in chosen.products.items() if hardware.has(name)}
+        schedules.append(lower(stage, stored, products, *schedules[-1:]))
+    return durable, schedules
+
+
+def warn_if_emulated(settings: Settings, target: Target) -> None:
+    hardware, precision = hardware_of(target), settings.precision
+    if lack := hardware.lack(precision):
+        otherwise = layers.wishes_of(settings).otherwise
+        log.warning(
+            "%s, so %sarithmetic is in %s",
+            lack,
+            "" if precision == "tf32" else f"{precision} narrows the stored weights, and all ",
+            otherwise if hardware.has(otherwise) else "fp32",
+        )
+
+
+def hardware_of(target: Target) -> layers.Hardware:
+    return layers.Hardware(backend(target.device), target)
+
+
+def _rewrites_named(names: Sequence[str]) -> tuple[str, ...]:
+    quantizing = layers.quantizing_passes(lambda product, precision: "")
+    known = dict.fromkeys(rule.name for rules in (PASSES | quantizing).values() for rule in rules)
+    names = (names,) if isinstance(names, str) else tuple(names)
+    for name in names:
+        if name not in known:
+            raise InputError(f"there is no rewrite {name!r}", hint=choose_from(name, known))
+    return names
+
+
+def _rewrite(
+    model: Staged, passes: Mapping[str, Sequence[Rule]], settings: Settings, dump: Dump
+) -> None:
+    for number, stage in enumerate(model.stages):
+        for name, rules in passes.items():
+            if rules:
+                apply_rules(stage, [r for r in rules if r.name not in settings.skipped_rewrites])
+            dump(f"stage{number}-{name}" if model.script else name, stage)
 
 
 def backend(device: str) -> ModuleType:

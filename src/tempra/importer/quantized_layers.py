@@ -12,7 +12,8 @@ from tempra.graph import primitives as p
 from tempra.graph.dtypes import F32, I8, I32, U8
 from tempra.graph.quantized import dequantize, integer_product, quantize
 from tempra.graph.value import Value
-from tempra.importer.layers import average_pool, conv, gemm, matmul
+from tempra.importer.layers import conv, gemm, matmul
+from tempra.importer.pooling import average_pool
 from tempra.importer.quantization import dequantize_linear, dynamic_quantize_linear, spread
 from tempra.importer.registry import Ints, importer, one_of
 

@@ -30,9 +30,8 @@ def work_of(kernel: Kernel) -> Work:
         for load in formula.loads:
             read[load.buffer] = read.get(load.buffer, 0) + _evaluations(load)
     moved = [dims.minimum(count, b.size) * b.dtype.itemsize for b, count in read.items()]
-    precision = getattr(kernel, "precision", result.values.value.dtype)
     written = size * result.buffer.dtype.itemsize
-    return Work(result.buffer, precision.name, flops, dims.total([written, *moved]))
+    return Work(result.buffer, kernel.arithmetic, flops, dims.total([written, *moved]))
 
 
 def stored_tensors(formulas: Mapping[Value, Lazy]) -> Iterator[View]:

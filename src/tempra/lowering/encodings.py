@@ -44,8 +44,8 @@ def spelled_out(conversion: Apply) -> Scalar | None:
 
 def rounded_to_tf32(x: Scalar) -> Scalar:
     """Tensor cores ignore a float's last 13 bits, which would make every product too small."""
-    nudged = scalar.bitcast(scalar.bitcast(x, _WORD) + 2**12, F32)
-    return select(apply("eq", x, x), nudged, x)
+    rounded = apply("and", scalar.bitcast(x, _WORD) + 2**12, 2**32 - 2**13)
+    return select(apply("eq", x, x), scalar.bitcast(rounded, F32), x)
 
 
 def _integer_of(code: Scalar, dtype: DType) -> Scalar:

@@ -6,20 +6,23 @@ Each product is emitted at the end of its epilogue.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 
 from tempra.graph import primitives as p
 from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dtypes import F16, F32, I32
+from tempra.graph.dtypes import I32, DType, computed_as
+from tempra.graph.formats import TYPES
 from tempra.graph.graph import Graph
+from tempra.graph.scalar import Argument
 from tempra.graph.serial import Serial
 from tempra.graph.value import Value
 from tempra.lowering import quantized  # noqa: F401 - importing it registers its bodies
 from tempra.lowering.accounts import stored_tensors
 from tempra.lowering.bodies import body_of
 from tempra.lowering.constants import constant_formula
-from tempra.lowering.kernels import TOTAL, Loop, Store
+from tempra.lowering.kernels import Loop, Store
 from tempra.lowering.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.products import has_template, product_kernel, result_order
 from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
@@ -33,14 +36,14 @@ MOST_PARTS = 160  # of an inlined formula; it bounds compile time and the depth 
 
 def lower(
     graph: Graph,
-    half: Collection[Value] = (),
-    half_products: Collection[Value] = (),
+    narrow: Mapping[Value, DType] = MappingProxyType({}),
+    precisions: Mapping[Value, str] = MappingProxyType({}),
     earlier: Schedule | None = None,
 ) -> Schedule:
-    """`half` are the values to store as float16, and `half_products` multiply in float16."""
+    """`narrow` has the types to store some float32 values as, and `precisions` is for products."""
     schedule = Schedule(earlier)
     schedule.guards = graph.guards
-    return _Fusion(graph, half, half_products, schedule).run()
+    return _Fusion(graph, narrow, precisions, schedule).run()
 
 
 def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
@@ -51,11 +54,11 @@ class _Fusion:
     def __init__(
         self,
         graph: Graph,
-        half: Collection[Value],
-        half_products: Collection[Value],
+        narrow: Mapping[Value, DType],
+        precisions: Mapping[Value, str],
         schedule: Schedule,
     ) -> None:
-        self.graph, self.half, self.half_products = graph, half, half_products
+        self.graph, self.narrow, self.precisions = graph, narrow, precisions
         self.schedule = schedule
         self.position = {value: place for place, value in enumerate(graph)}
         self.formulas: dict[Value, Lazy] = {}
@@ -101,7 +104,7 @@ class _Fusion:
             operands = [replace(x, value=x.value.to(I32)) for x in operands]
         lazy = body_of(value, operands)
         nodes = _joined(*(operand.nodes for operand in operands), value.nodes)
-        return replace(lazy, nodes=nodes, dtype=F16 if value in self.half else lazy.dtype)
+        return replace(lazy, nodes=nodes, dtype=self.narrow.get(value, lazy.dtype))
 
     def operand(self, user: Value, value: Value) -> Lazy:
         """The formula of `value`, stored first if inlining it into `user` would repeat work."""
@@ -173,18 +176,20 @@ class _Fusion:
             result = stored_in(buffer, product.shape, strides)
             for view in route:
                 result = body_of(view, [result])
-        precision = F16 if product in self.half_products or product.dtype == F16 else F32
+        chosen = self.precisions.get(product)
+        precision = TYPES[chosen] if chosen else product.inputs[0].dtype
         kernel = product_kernel(product.op, operands, store, precision)
         if any(x.repeats_reductions for x in kernel.operands):  # joining axes can hide sharing
             operands = [self.without_reductions(product, x) for x in product.inputs]
             kernel = product_kernel(product.op, operands, store, precision)
-        self.schedule.add(kernel)
+        self.schedule.add(replace(kernel, tf32=chosen == "tf32"))
         return result
 
     def epilogue_formula(self, epilogue: Epilogue) -> Lazy:
         product, *members = epilogue.routes
-        dtype = F16 if product in self.half else product.dtype
-        inner = {product: Lazy(product.shape, TOTAL, dtype, product.nodes)}
+        total = Argument(computed_as(product.dtype), 0)
+        dtype = self.narrow.get(product, product.dtype)
+        inner = {product: Lazy(product.shape, total, dtype, product.nodes)}
         for member in members:
             operands = [inner.get(x) or self.without_reductions(member, x) for x in member.inputs]
             inner[member] = self.body(member, operands)

@@ -8,12 +8,12 @@ its template. Epilogues and scores never hold reductions.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Shape
-from tempra.graph.dtypes import F32, I64, DType
+from tempra.graph.dtypes import F32, I8, I32, I64, U8, DType
 from tempra.graph.primitives import Window
 from tempra.graph.scalar import Scalar
 from tempra.lowering.lazy import Lazy, offset_of, position_in
@@ -72,6 +72,11 @@ class Kernel:
         return 0
 
     @property
+    def arithmetic(self) -> str:
+        """The name of the type that it multiplies in."""
+        return self.result.values.value.dtype.name
+
+    @property
     def runs_at_load(self) -> bool:
         return self.result.buffer.is_constant
 
@@ -82,12 +87,36 @@ class Loop(Kernel):
 
 
 @dataclass(frozen=True)
-class Matmul(Kernel):
+class Product(Kernel):
+    """Integers are summed exactly, in int32. All floats are summed in float32."""
+
+    precision: DType = field(default=F32, kw_only=True)  # of the first operand
+    tf32: bool = field(default=False, kw_only=True)  # whether float32 operands may be rounded
+
+    @property
+    def arithmetic(self) -> str:
+        return "tf32" if self.tf32 else self.right_type.name
+
+    @property
+    def is_integer(self) -> bool:
+        return self.precision in (I8, U8)
+
+    @property
+    def right_type(self) -> DType:
+        return I8 if self.is_integer else self.precision
+
+    @property
+    def total(self) -> Scalar:
+        """What stands for the sum in its epilogue."""
+        return scalar.Argument(I32, 0) if self.is_integer else TOTAL
+
+
+@dataclass(frozen=True)
+class Matmul(Product):
     """result[b, m, n] = epilogue(sum(a[b, m, k] * b[b, k, n] for k))."""
 
     a: Lazy
     b: Lazy
-    precision: DType  # of the multiplied operands; sums are always float32
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
@@ -99,7 +128,7 @@ class Matmul(Kernel):
 
 
 @dataclass(frozen=True)
-class Convolution(Kernel):
+class Convolution(Product):
     """result[n, *pixel, k] = epilogue(sum(x[n, *source, c] * weights[k, *tap, c] for tap, c)).
 
     Channels come last, and `c` runs over the group of filter `k`. There may be any number of
@@ -110,7 +139,6 @@ class Convolution(Kernel):
     weights: Lazy
     windows: tuple[Window, ...]
     groups: int
-    precision: DType
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
@@ -126,7 +154,7 @@ class Convolution(Kernel):
 
 
 @dataclass(frozen=True)
-class Attention(Kernel):
+class Attention(Product):
     """result[b, i, e] = epilogue(sum(softmax(scores[b, i, :])[j] * v[b, j, e] for j)).
 
     In `scores[b, i, j]`, TOTAL is sum(q[b, i, d] * k[b, j, d] for d). Head sizes are static.
@@ -139,7 +167,6 @@ class Attention(Kernel):
     v: Lazy
     scores: Lazy
     zero_if_undefined: bool
-    precision: DType
 
     @property
     def operands(self) -> tuple[Lazy, ...]:

@@ -7,15 +7,23 @@ from dataclasses import replace
 
 from tempra.graph import dims, scalar
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import F32, DType, computed_as
+from tempra.graph.dtypes import F32, I8, U8, DType, computed_as
+from tempra.graph.formats import FP8
 from tempra.graph.value import Value
 from tempra.lowering.bodies import under_window
-from tempra.lowering.kernels import TOTAL, Attention, Convolution, Kernel, Matmul, Store
+from tempra.lowering.kernels import TOTAL, Attention, Convolution, Matmul, Product, Store
 from tempra.lowering.lazy import Lazy, Position, position_in, unflatten
 
 
 def has_template(value: Value) -> bool:
-    if not isinstance(value.op, p.PRODUCTS) or computed_as(value.dtype) != F32:
+    if not isinstance(value.op, p.PRODUCTS):
+        return False
+    if value.inputs[0].dtype.itemsize == 1:
+        a, b = value.inputs
+        is_depthwise = isinstance(value.op, p.Conv) and b.shape[1] == 1 and value.op.groups > 1
+        if is_depthwise or (a.dtype, b.dtype) not in ((I8, I8), (U8, I8), (FP8, FP8)):
+            return False
+    elif computed_as(value.dtype) != F32:
         return False
     if any(0 in x.shape for x in value.inputs) and not isinstance(value.op, p.Attention):
         return False
@@ -32,12 +40,12 @@ def result_order(product: Value) -> tuple[int, ...]:
     return axes
 
 
-def product_kernel(op: p.Op, operands: Sequence[Lazy], result: Store, precision: DType) -> Kernel:
+def product_kernel(op: p.Op, operands: Sequence[Lazy], result: Store, precision: DType) -> Product:
     if isinstance(op, p.Conv):
         return _convolution(op, operands[0], operands[1], result, precision)
     if isinstance(op, p.Attention):
-        return _attention(op, operands, result, precision)
-    return _matmul(operands[0], operands[1], result, precision)
+        return replace(_attention(op, operands, result), precision=precision)
+    return replace(_matmul(operands[0], operands[1], result), precision=precision)
 
 
 def patches(x: Lazy, windows: Sequence[p.Window], groups: int = 1) -> Lazy:
@@ -54,6 +62,20 @@ def patches(x: Lazy, windows: Sequence[p.Window], groups: int = 1) -> Lazy:
     return replace(x, shape=shape, value=element(position_in(shape)))
 
 
+def is_dequantized(x: Lazy) -> bool:
+    """Whether an image is an 8-bit tensor with its channels last, and a scale and a zero point."""
+    loads = [load for load in x.loads if not load.buffer.is_constant]
+    layouts = [(load.dtype.itemsize, dims.stride(load.offset, x.axes[-1])) for load in loads]
+    return layouts == [(1, 1)] and not x.reductions and x.cost <= 4
+
+
+def is_pointwise(conv: Convolution) -> bool:
+    return conv.groups == 1 and all(
+        window.size == 1 and window.before == 0 and dims.at_most(window.reach, size)
+        for window, size in zip(conv.windows, conv.x.shape[1:-1], strict=True)
+    )
+
+
 def as_matmul(conv: Convolution) -> Matmul:
     """A convolution as the product of its patches and its filters, with a batch of its groups."""
     a = patches(conv.x, conv.windows, conv.groups)
@@ -62,10 +84,10 @@ def as_matmul(conv: Convolution) -> Matmul:
     result = conv.result.viewed(
         lambda lazy: lazy.reshaped(rows, groups, filters).transposed(1, 0, 2)
     )
-    return Matmul(result, a, b, conv.precision)
+    return Matmul(result, a, b, precision=conv.precision, tf32=conv.tf32)
 
 
-def _matmul(a: Lazy, b: Lazy, result: Store, precision: DType) -> Matmul:
+def _matmul(a: Lazy, b: Lazy, result: Store) -> Matmul:
     *batch, rows, columns = result.shape
     count: dims.Dim
     a = a.broadcast_to(*batch, *a.shape[-2:])
@@ -77,25 +99,20 @@ def _matmul(a: Lazy, b: Lazy, result: Store, precision: DType) -> Matmul:
         result.viewed(lambda lazy: lazy.reshaped(count, rows, columns)),
         a.reshaped(count, rows, a.shape[-1]),
         b.reshaped(count, b.shape[-2], columns),
-        precision,
     )
 
 
-def _convolution(op: p.Conv, x: Lazy, weights: Lazy, result: Store, precision: DType) -> Kernel:
+def _convolution(op: p.Conv, x: Lazy, weights: Lazy, result: Store, precision: DType) -> Product:
     perm = _channels_last(len(x.shape))
     result = result.viewed(lambda lazy: lazy.transposed(*perm))
     x, weights = x.transposed(*perm), weights.transposed(*perm)
-    conv = Convolution(result, x, weights, op.windows, op.groups, precision)
-    is_pointwise = all(
-        window.size == 1 and window.before == 0 and dims.at_most(window.reach, size)
-        for window, size in zip(op.windows, x.shape[1:-1], strict=True)
-    )
-    return as_matmul(conv) if is_pointwise and op.groups == 1 else conv
+    conv = Convolution(result, x, weights, op.windows, op.groups, precision=precision)
+    # A GPU's copy engine can pick every other pixel, but only while it is known as an image.
+    stays_image = precision != F32 and any(window.stride > 1 for window in op.windows)
+    return as_matmul(conv) if is_pointwise(conv) and not stays_image else conv
 
 
-def _attention(
-    op: p.Attention, operands: Sequence[Lazy], result: Store, precision: DType
-) -> Kernel:
+def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store) -> Attention:
     def flat(lazy: Lazy) -> Lazy:
         return lazy.reshaped(dims.product(lazy.shape[:-2]), *lazy.shape[-2:])
 
@@ -117,7 +134,6 @@ def _attention(
         flat(v),
         flat(scores),
         op.zero_if_undefined,
-        precision,
     )
 
 

@@ -73,5 +73,13 @@ def _longest_epilogue(product: Value, position: Mapping[Value, int], taken: set[
             routes[value] = route
         return value in routes
 
-    *_, members = [product], *single_exits(product, position, admits)
+    regions = single_exits(product, position, admits)
+    *_, members = [product], *(region for region in regions if not _widens_early(region[-1]))
     return Epilogue({member: routes[member] for member in members})
+
+
+def _widens_early(value: Value) -> bool:
+    """Whether it is a narrow tensor dequantized for users that could as well do that themselves."""
+    is_dequantized = isinstance(value.op, p.Dequantize) and value.inputs[0].dtype.itemsize == 1
+    is_needed = value.is_output or any(isinstance(x.op, p.PRODUCTS) for x in value.users)
+    return is_dequantized and not is_needed

@@ -2,5 +2,6 @@
 
 from tempra.backends.cpu.compiler import compile_schedules
 from tempra.backends.cpu.machines import find_target
+from tempra.backends.cpu.precisions import precisions_of, why_slower
 
-__all__ = ["compile_schedules", "find_target"]
+__all__ = ["compile_schedules", "find_target", "precisions_of", "why_slower"]

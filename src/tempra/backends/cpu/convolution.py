@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.matmul import TiledProduct
-from tempra.backends.cpu.operands import as_view, depth_loops, packed
+from tempra.backends.cpu.multipliers import multiplier_for
+from tempra.backends.cpu.operands import as_left, as_view, depth_loops, packed, with_sign_restored
 from tempra.backends.cpu.tiles import best_tile
 from tempra.graph import dims
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32
 from tempra.lowering.bodies import under_window
 from tempra.lowering.kernels import Convolution
 from tempra.lowering.lazy import Lazy, Position, unflatten
@@ -33,32 +33,48 @@ class DirectConvolution(TiledProduct):
 
 
 def add_convolution(schedule: Schedule, machine: Machine, conv: Convolution) -> None:
-    x, groups = as_view(schedule, conv.x), conv.groups
+    multiplier = multiplier_for(machine, conv)
+    conv = _in_whole_groups(replace(conv, x=as_view(schedule, conv.x)), multiplier.group)
+    x, groups = conv.x, conv.groups
     filters, *taps, channels = conv.weights.shape
     rank = len(x.shape)
     by_planes = natural_order(x)[-1] != rank - 1 and dims.at_most(channels * groups, _FEW_CHANNELS)
+    by_planes &= multiplier.group == 1
     order = (0, rank - 1, *range(1, rank - 1)) if by_planes else tuple(range(rank))
     depth_order = [axis - 1 for axis in order[1:]]
 
-    left = _windows(x, conv, depth_order)
+    left = _windows(as_left(x, multiplier), conv, depth_order)
     is_contiguous = by_planes or x.stride(rank - 1) == 1
-    if _pads(conv) or not is_contiguous or depth_loops(left) is None:
+    if _pads(conv) or not is_contiguous or depth_loops(left, multiplier) is None:
         before = (0, *(window.before for window in conv.windows), 0)
         space = (dims.maximum(window.reach + window.before, 0) for window in conv.windows)
-        x = schedule.store(x.padded(before, (x.shape[0], *space, x.shape[-1])), order, F32)
+        x = as_left(x.padded(before, (x.shape[0], *space, x.shape[-1])), multiplier)
+        x = schedule.store(x, order, multiplier.left)
         left = _windows(x, conv, depth_order, shift=before[1:-1])
 
     each = filters // groups
     weights = conv.weights.reshaped(groups, each, *taps, channels)
     weights = weights.transposed(0, *(2 + axis for axis in depth_order), 1)
-    tile = best_tile(machine, each)
-    right = packed(
-        schedule, weights.reshaped(groups, dims.product(taps) * channels, each), tile.columns
-    )
+    weights = weights.reshaped(groups, dims.product(taps) * channels, each)
+    tile = best_tile(machine, each, multiplier)
+    right = packed(schedule, weights, tile.columns, multiplier)
     result = conv.result.viewed(
         lambda y: y.reshaped(left.shape[1], groups, each).transposed(1, 0, 2)
     )
+    result = with_sign_restored(schedule, conv, result, weights, multiplier)
     schedule.add(DirectConvolution(result, left, right, tile))
+
+
+def _in_whole_groups(conv: Convolution, size: int) -> Convolution:
+    """With channels of zeros added, up to a multiple of what one instruction takes."""
+    *pixels, _ = conv.x.shape
+    *taps, channels = conv.weights.shape
+    if (wider := dims.ceildiv(channels, size) * size) == channels:
+        return conv
+    x = conv.x.reshaped(*pixels, conv.groups, channels)
+    x = x.padded((0,) * len(x.shape), (*x.shape[:-1], wider)).reshaped(*pixels, conv.groups * wider)
+    weights = conv.weights.padded((0,) * (len(taps) + 1), (*taps, wider))
+    return replace(conv, x=x, weights=weights)
 
 
 def _pads(conv: Convolution) -> bool:

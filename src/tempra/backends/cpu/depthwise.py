@@ -18,6 +18,7 @@ from tempra.graph.primitives import Window
 from tempra.lowering.bodies import under_window
 from tempra.lowering.kernels import Convolution
 from tempra.lowering.lazy import Lazy, Position, flatten
+from tempra.lowering.products import is_dequantized
 from tempra.lowering.schedule import Schedule
 
 _STRIP_LENGTHS = (8, 7, 6, 5, 4)  # eight sums hide an FMA's latency, and leave room for 7 weights
@@ -123,7 +124,7 @@ class Depthwise(Task):
 
 def add_depthwise(schedule: Schedule, machine: Machine, conv: Convolution) -> None:
     x, (channels, *taps, _) = conv.x, conv.weights.shape
-    if x.stride(len(x.shape) - 1) != 1:
+    if x.stride(len(x.shape) - 1) != 1 and not is_dequantized(x):
         x = schedule.store(x, range(len(x.shape)), F32)
     weights = conv.weights.reshaped(channels, dims.product(taps)).transposed(1, 0)
     schedule.add(Depthwise(conv.result, x, packed(schedule, weights, machine.lanes), conv.windows))

@@ -73,11 +73,11 @@ class Emitter(Indexer):
 
     # Memory
 
-    def scratch(self, size: Dim) -> Buffer:
-        """Floats of the thread's own, which last until the step is over."""
-        buffer = Buffer(Role.STATE, f"scratch{len(self._scratch)}", F32, size)
-        self._scratch[buffer] = self.scratch_size
-        self.scratch_size += dims.ceildiv(size, _LINE) * _LINE
+    def scratch(self, size: Dim, dtype: DType = F32) -> Buffer:
+        """Elements of the thread's own, which last until the step is over."""
+        buffer = Buffer(Role.STATE, f"scratch{len(self._scratch)}", dtype, size)
+        self._scratch[buffer] = self.scratch_size * (4 // dtype.itemsize)
+        self.scratch_size += dims.ceildiv(size * dtype.itemsize, 4 * _LINE) * _LINE
         return buffer
 
     def address(self, buffer: Buffer, offset: Dim) -> Value:

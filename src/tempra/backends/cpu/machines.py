@@ -19,6 +19,8 @@ class Machine:
     tiles: tuple[tuple[int, int], ...]  # the register tiles of products, as rows by vectors
     cache: int  # bytes of private cache that a core can be counted on to have
     features: tuple[str, ...]  # by LLVM's names
+    has_vnni: bool = False
+    has_bfloat16: bool = False
 
     @property
     def is_arm(self) -> bool:
@@ -32,12 +34,17 @@ class Machine:
 _SSE4 = ("sse4.2", "popcnt")
 _AVX2 = (*_SSE4, "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_VNNI = (*_AVX512, "avx512vnni")
+_TILES, _WIDE_TILES = ((4, 3), (6, 2)), ((6, 4), (8, 3), (8, 2))
 
 # Best first. A tile's sums, one row of the right operand and one element of the left must fit the
 # registers: there are 32 with AVX-512 and NEON, and otherwise 16. Without FMA, products need one.
 MACHINES = {
-    "avx512": Machine(16, ((6, 4), (8, 3), (8, 2)), 2**20, _AVX512),
-    "avx2": Machine(8, ((4, 3), (6, 2)), 2**19, _AVX2),
+    "avx512_bf16": Machine(16, _WIDE_TILES, 2**20, (*_VNNI, "avx512bf16"), True, True),
+    "avx512_vnni": Machine(16, _WIDE_TILES, 2**20, _VNNI, has_vnni=True),
+    "avx512": Machine(16, _WIDE_TILES, 2**20, _AVX512),
+    "avx2_vnni": Machine(8, _TILES, 2**19, (*_AVX2, "avxvnni"), has_vnni=True),
+    "avx2": Machine(8, _TILES, 2**19, _AVX2),
     "sse4": Machine(4, ((4, 2),), 2**18, _SSE4),
     "neon": Machine(4, ((4, 4), (6, 3), (8, 2)), 2**19, ("neon",)),
 }

@@ -9,15 +9,24 @@ from typing import ClassVar
 from tempra.backends.cpu.emitter import Write
 from tempra.backends.cpu.loops import Loops
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import depth_loops, finished, packed, rows_in_place, start_of
+from tempra.backends.cpu.multipliers import multiplier_for
+from tempra.backends.cpu.operands import (
+    as_left,
+    depth_loops,
+    finished,
+    packed,
+    rows_in_place,
+    start_of,
+    with_sign_restored,
+)
 from tempra.backends.cpu.prefetch import prefetch_epilogue, prefetch_left
 from tempra.backends.cpu.routine import Routine, Task
 from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
 from tempra.graph import dims, scalar
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32
+from tempra.graph.dtypes import I32
 from tempra.graph.scalar import Scalar
-from tempra.lowering.kernels import TOTAL, Matmul, Store
+from tempra.lowering.kernels import Matmul
 from tempra.lowering.lazy import Lazy, position_in
 from tempra.lowering.schedule import Schedule
 
@@ -51,6 +60,11 @@ class TiledProduct(Task):
         return dims.product([*self.result.shape, *self.left.shape[2:]])
 
     @property
+    def arithmetic(self) -> str:
+        multiplier = self.tile.multiplier
+        return "int8" if multiplier.total == I32 else multiplier.left.name
+
+    @property
     def tactic(self) -> str:
         return f"{self.tile.rows}x{self.tile.columns} tiles{', staged' * self.staged}"
 
@@ -65,7 +79,11 @@ class TiledProduct(Task):
 
     def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
         """The panels from `start` to `stop`, or to the end, for one block of rows."""
-        left = self._stage(f, b, rows) if self.staged else rows_in_place(self.left, b, rows.first)
+        left = (
+            self._stage(f, b, rows)
+            if self.staged
+            else rows_in_place(self.left, b, rows.first, self.tile.multiplier)
+        )
         is_far, columns = not self.fits_cache(f.machine), self.tile.columns
 
         def finish(panel: Dim, row: Dim, column: Dim, total: Scalar) -> Write:
@@ -82,18 +100,21 @@ class TiledProduct(Task):
             multiply(f, left, rows, right, partial(finish, panel))
 
     def _stage(self, f: Routine, b: Dim, rows: Rows) -> Left:
-        _, total, depth = self.left.shape
-        stride = dims.ceildiv(depth, f.machine.lanes) * f.machine.lanes
-        block = f.scratch(rows.among.most * stride)
+        (_, total, depth), multiplier = self.left.shape, self.tile.multiplier
+        dtype, group = multiplier.left, multiplier.group
+        lanes = f.machine.lanes * group
+        stride = dims.ceildiv(depth, lanes) * lanes
+        block = f.scratch(rows.among.most * stride, dtype)
         with f.unless_done(b * total + rows.first):
             for row in f.loop(rows.count):
-                for k in f.vectors(depth):
-                    f.store(block, row * stride + k, self.left[b, rows.first + row, k])
-        return Left(block, lambda row: row * stride, ((depth, 1),))
+                for k in f.vectors(depth, width=lanes):
+                    f.store(block, row * stride + k, self.left[b, rows.first + row, k].to(dtype))
+        return Left(block, lambda row: row * stride, ((depth // group, group),))
 
     def fits_cache(self, machine: Machine) -> bool:
         """Whether the weights stay in the private cache from one block to the next."""
-        return 4 * dims.typical(dims.product(self.right.shape[1:])) <= machine.cache // 4
+        size = dims.typical(dims.product(self.right.shape[1:])) * self.right.dtype.itemsize
+        return size <= machine.cache // 4
 
     def most_rows(self, machine: Machine) -> int:
         row_bytes = 4 * max(dims.typical(self.right.shape[2]), 1)
@@ -105,22 +126,30 @@ class TiledProduct(Task):
 
 
 def add_matmul(schedule: Schedule, machine: Machine, matmul: Matmul) -> None:
-    a, b = matmul.a, matmul.b
+    a, b, multiplier = matmul.a, matmul.b, multiplier_for(machine, matmul)
     _, rows, columns = matmul.result.shape
     is_scattered = any(dims.stride(load.offset, a.axes[2]) not in (0, 1) for load in a.loads)
     if a.reductions or a.cost > _CHEAP or (is_scattered and not dims.at_most(a.shape[2], _SHALLOW)):
-        a = schedule.store(a, range(3), F32)
+        a = schedule.store(a, range(3), a.value.dtype)
     # Packing pays only if each weight is used again, and tiles only if there are columns to fill.
     if columns == 1 or (rows == 1 and not b.is_constant):
-        schedule.add(_as_reduction(matmul.result, a, schedule.store(b) if b.reductions else b))
+        schedule.add(_as_reduction(matmul, a, schedule.store(b) if b.reductions else b))
         return
-    tile = best_tile(machine, columns)
-    right = packed(schedule, b, tile.columns)
-    schedule.add(TiledProduct(matmul.result, a, right, tile, staged=depth_loops(a) is None))
+    tile, group = best_tile(machine, columns, multiplier), multiplier.group
+    right = packed(schedule, b, tile.columns, multiplier)
+    result = with_sign_restored(schedule, matmul, matmul.result, b, multiplier)
+    a = a.padded((0, 0, 0), (*a.shape[:2], dims.ceildiv(a.shape[2], group) * group))
+    a = as_left(a, multiplier)
+    schedule.add(TiledProduct(result, a, right, tile, staged=depth_loops(a, multiplier) is None))
 
 
-def _as_reduction(result: Store, a: Lazy, b: Lazy) -> Loops:
+def _as_reduction(matmul: Matmul, a: Lazy, b: Lazy) -> Loops:
+    result, dtype = matmul.result, matmul.total.dtype
     batch, row, column = position_in(result.shape)
-    total = scalar.reduce("add", a.shape[2], lambda k: a[batch, row, k] * b[batch, k, column])
-    value = scalar.replace(result.values.value, {TOTAL: total})
+
+    def term(k: Dim) -> Scalar:
+        return a[batch, row, k].to(dtype) * b[batch, k, column].to(dtype)
+
+    total = scalar.reduce("add", a.shape[2], term)
+    value = scalar.replace(result.values.value, {matmul.total: total})
     return Loops(replace(result, values=replace(result.values, value=value)))

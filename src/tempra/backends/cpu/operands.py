@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tempra.backends.cpu.emitter import Write
+from tempra.backends.cpu.multipliers import FLOATS, QUADS, Multiplier
 from tempra.backends.cpu.tiles import Depth, Left
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Symbol
-from tempra.graph.dtypes import F32
+from tempra.graph.dtypes import I32, U8
 from tempra.graph.scalar import Scalar
-from tempra.lowering.kernels import TOTAL, Store
-from tempra.lowering.lazy import Lazy, position_in
+from tempra.lowering.kernels import Product, Store
+from tempra.lowering.lazy import Lazy, Position, pointwise, position_in
 from tempra.lowering.schedule import Schedule
 
 
@@ -22,26 +23,54 @@ def as_view(schedule: Schedule, lazy: Lazy) -> Lazy:
     return schedule.store(lazy) if lazy.reductions else lazy
 
 
-def packed(schedule: Schedule, right: Lazy, columns: int) -> Lazy:
-    """right[..., k, n] as [..., panel, k, column] in a buffer of its own, padded with zeros."""
-    right = as_view(schedule, right)
+def packed(schedule: Schedule, right: Lazy, columns: int, multiplier: Multiplier = FLOATS) -> Lazy:
+    """right[..., k, n] as [..., panel, k, column] in a buffer of its own, padded with zeros.
+
+    For a multiplier that takes groups along k, each column is such a group.
+    """
+    right, group = as_view(schedule, right), multiplier.group
     *batch, depth, total = right.shape
-    shape = (*batch, dims.ceildiv(total, columns), depth, columns)
-    *at, panel, k, column = position_in(shape)
-    value = right.at_or([*at, k, panel * columns + column], 0)
-    return schedule.store(replace(right, shape=shape, value=value), range(len(shape)), F32)
+    shape = (*batch, dims.ceildiv(total, columns), dims.ceildiv(depth, group), columns, group)
+    *at, panel, k, column, member = position_in(shape)
+    value = right.at_or([*at, k * group + member, panel * columns + column], 0)
+    panels = replace(right, shape=shape, value=value).reshaped(*shape[:-2], columns * group)
+    return schedule.store(panels, range(len(panels.shape)), multiplier.right)
+
+
+def as_left(x: Lazy, multiplier: Multiplier) -> Lazy:
+    """VNNI takes an unsigned left operand, so a signed one moves up by 128."""
+    if multiplier != QUADS or x.value.dtype == U8:
+        return x
+    return replace(x, value=scalar.apply("xor", x.value.to(U8), 128), dtype=U8)
+
+
+def with_sign_restored(
+    schedule: Schedule, kernel: Product, result: Store, right: Lazy, multiplier: Multiplier
+) -> Store:
+    """Take back from result[b, m, n] what `as_left` added to its sum with right[b, k, n]."""
+    if multiplier != QUADS or kernel.precision == U8:
+        return result
+    right, (count, depth, columns) = as_view(schedule, right), right.shape
+
+    def excess(at: Position) -> Scalar:
+        return scalar.reduce("add", depth, lambda k: right[at[0], k, at[2]].to(I32)) * 128
+
+    stored = schedule.store(pointwise((count, 1, columns), excess)).broadcast_to(*result.shape)
+    value = scalar.replace(result.values.value, {kernel.total: kernel.total - stored.value})
+    return replace(result, values=replace(result.values, value=value))
 
 
 def start_of(view: Lazy, position: Sequence[Dim]) -> tuple[Buffer, Dim]:
-    """Where an element of a float32 view lies. Axes beyond the position are at zero."""
+    """Where an element of a view lies. Axes beyond the position are at zero."""
     load = view[[*position, *[0] * (len(view.shape) - len(position))]]
+    load = load.operands[0] if isinstance(load, scalar.Apply) else load  # a widened bfloat16
     assert isinstance(load, scalar.Load), load
     return load.buffer, load.offset
 
 
-def depth_loops(view: Lazy) -> Depth | None:
-    """The fewest loops along the depth of view[b, row, *depth], if it is float32 in place."""
-    if view.access is None or view.access.dtype != F32:
+def depth_loops(view: Lazy, multiplier: Multiplier = FLOATS) -> Depth | None:
+    """The fewest loops along the depth of view[b, row, *depth], if it can be read in place."""
+    if view.access is None or view.access.dtype != multiplier.left:
         return None
     loops: list[tuple[Dim, Dim]] = []
     for axis, extent in list(enumerate(view.shape))[2:]:
@@ -52,11 +81,15 @@ def depth_loops(view: Lazy) -> Depth | None:
             extent *= loops.pop()[0]
         if extent != 1:
             loops.append((extent, stride))
-    return tuple(loops) or ((1, 1),)
+    *outer, (extent, stride) = loops or [(1, 1)]
+    group = multiplier.group
+    if group > 1 and (stride != 1 or extent % group != 0):
+        return None
+    return (*outer, (extent // group, stride * group))
 
 
-def rows_in_place(view: Lazy, batch: Dim, first: Dim) -> Left:
-    depth = depth_loops(view)
+def rows_in_place(view: Lazy, batch: Dim, first: Dim, multiplier: Multiplier = FLOATS) -> Left:
+    depth = depth_loops(view, multiplier)
     assert depth is not None
     buffer, _ = start_of(view, ())
     return Left(buffer, lambda row: start_of(view, (batch, first + row))[1], depth)
@@ -65,4 +98,4 @@ def rows_in_place(view: Lazy, batch: Dim, first: Dim) -> Left:
 def finished(result: Store, position: Sequence[Dim], total: Scalar) -> Write:
     """What to store for a sum of products, after the epilogue."""
     offset, value = result.at(position)
-    return result.buffer, offset, scalar.replace(value, {TOTAL: total})
+    return result.buffer, offset, scalar.replace(value, {scalar.Argument(total.dtype, 0): total})

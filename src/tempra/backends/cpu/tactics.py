@@ -17,6 +17,7 @@ from tempra.backends.cpu.winograd import add_winograd, winograd_size
 from tempra.graph import dims
 from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul, Store
 from tempra.lowering.lazy import stored_in, strides_of
+from tempra.lowering.products import as_matmul, is_pointwise
 from tempra.lowering.schedule import Schedule
 
 _FEW_COLUMNS = 8  # as many lines as a set of the first-level cache holds
@@ -27,6 +28,8 @@ def choose_tasks(schedule: Schedule, machine: Machine) -> list[Task]:
         match kernel:
             case Matmul():
                 add_matmul(schedule, machine, kernel)
+            case Convolution() if is_pointwise(kernel):
+                add_matmul(schedule, machine, as_matmul(kernel))
             case Convolution(is_depthwise=True):
                 add_depthwise(schedule, machine, kernel)
             case Convolution() if size := winograd_size(kernel):

@@ -2,6 +2,7 @@
 
 The left operand is read where it lies, one broadcast element at a time. The right operand is packed
 in panels of [depth][tile.columns], so the loop over the depth reads it in order and needs no mask.
+Operands of 8 or 16 bits come in groups of 32 bits along the depth, which then counts groups.
 """
 
 from __future__ import annotations
@@ -11,9 +12,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tempra.backends.cpu.casts import element_of
 from tempra.backends.cpu.emitter import Emitter, Write, computed
 from tempra.backends.cpu.ir import Value, Variable, constant
 from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.multipliers import FLOATS, PAIRS, Multiplier
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim
@@ -33,6 +36,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    multiplier: Multiplier = FLOATS
 
     @property
     def columns(self) -> int:
@@ -46,7 +50,7 @@ class Tile:
         return depth * self.vectors // 2
 
 
-def best_tile(machine: Machine, columns: Dim) -> Tile:
+def best_tile(machine: Machine, columns: Dim, multiplier: Multiplier = FLOATS) -> Tile:
     """The tile that issues the fewest FMAs and loads for each row."""
     vectors = max(-(-dims.typical(columns) // machine.lanes), 1)
 
@@ -57,7 +61,9 @@ def best_tile(machine: Machine, columns: Dim) -> Tile:
         used = vectors if isinstance(columns, int) else panels * width
         return used + (panels + used / height) / 2
 
-    return Tile(*min(machine.tiles, key=instructions), machine.lanes)
+    # Products that are added by a second instruction need a register in between.
+    shapes = [shape for shape in machine.tiles if multiplier != PAIRS or shape != (4, 3)]
+    return Tile(*min(shapes, key=instructions), machine.lanes, multiplier)
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,8 @@ def multiply(f: Emitter, left: Left, rows: Rows, right: Right, finish: Finish) -
     """
     tile = rows.among.tile
     is_sliced = _slices(f.machine, left, tile) != 1
-    sums = f.scratch((rows.among.most if is_sliced else tile.rows) * tile.columns)
+    dtype = tile.multiplier.total
+    sums = f.scratch((rows.among.most if is_sliced else tile.rows) * tile.columns, dtype)
 
     def place(top: Dim, row: Dim) -> Dim:
         return (top * is_sliced + row) * tile.columns
@@ -128,7 +135,7 @@ def multiply(f: Emitter, left: Left, rows: Rows, right: Right, finish: Finish) -
 
     def write(top: Dim, row: Dim) -> Write:
         total = f.value(scalar.load(sums, place(top, row) + f.lanes(filled, width)))
-        return finish(top + row, right.first + column, computed(total, column))
+        return finish(top + row, right.first + column, computed(total, column, dtype))
 
     for top, height in sum_tiles(f, left, rows, right, sums, place):
         together = 2 if height % 2 == 0 else 1
@@ -243,7 +250,7 @@ class _Sums:
     ) -> None:
         self.f, self.tile, self.starts, self.vectors, self.ahead = f, tile, starts, vectors, ahead
         self.right = f.variable(right)
-        zero = f.splat(constant(0, "float"), tile.lanes)
+        zero = f.splat(constant(0, element_of(tile.multiplier.total)), tile.lanes)
         count = min(-(-_CHAINS // (len(starts) * vectors)), _UNROLL)
         self.sets: list[list[list[Variable]]] = [
             [[f.variable(zero) for _ in range(vectors)] for _ in starts] for _ in range(count)
@@ -268,22 +275,24 @@ class _Sums:
 
     def totals(self) -> Iterator[tuple[int, int, Scalar]]:
         for row, vector in itertools.product(range(len(self.starts)), range(self.vectors)):
-            first, *others = (computed(s[row][vector].get(), self.f.lanes()) for s in self.sets)
+            lanes, dtype = self.f.lanes(), self.tile.multiplier.total
+            first, *others = (computed(s[row][vector].get(), lanes, dtype) for s in self.sets)
             yield row, vector, sum(others, first)
 
     def _steps(self, offset: Dim, stride: Dim, count: int) -> None:
         f, tile, right = self.f, self.tile, self.right.get()
-        rows = [f.advanced(start, f.index(offset)) for start in self.starts]
+        word, item = tile.multiplier.word, element_of(tile.multiplier.left)
+        rows = [f.advanced(start, f.index(offset), item) for start in self.starts]
         if self.ahead:
             self.ahead.advance(count, len(rows))
         for step in range(count):
             places = (step * tile.columns + n * tile.lanes for n in range(self.vectors))
-            weights = [f.read(f.advanced(right, place), "float", tile.lanes) for place in places]
+            weights = [f.read(f.advanced(right, place), word, tile.lanes) for place in places]
             for row, sums in zip(rows, self.sets[step % len(self.sets)], strict=True):
                 element = f.splat(
-                    f.read(f.advanced(row, f.index(step * stride)), "float"), tile.lanes
+                    f.read(f.advanced(row, f.index(step * stride), item), word), tile.lanes
                 )
                 for weight, total in zip(weights, sums, strict=True):
-                    total.set(f.intrinsic("fmuladd", element, weight, total.get()))
+                    total.set(tile.multiplier.accumulate(f, element, weight, total.get()))
                 f.settle([total.get() for total in sums])
         self.right.set(f.advanced(right, count * tile.columns))

@@ -8,7 +8,7 @@ product for each point of the patch, and transforms the sums while they are stil
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,6 +30,7 @@ from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Dim, Shape
 from tempra.graph.dtypes import F32
+from tempra.graph.primitives import Window
 from tempra.graph.scalar import Scalar
 from tempra.lowering.kernels import Convolution, Store
 from tempra.lowering.lazy import Lazy, position_in, stored_in, unflatten
@@ -198,32 +199,41 @@ def _corner(f: Routine, patch: Dim, grid: Shape, size: int) -> Shape:
 
 def winograd_size(conv: Convolution) -> int | None:
     """The side of the patches that should be quickest, unless direct convolution is."""
-    filters, *taps, channels = map(dims.typical, conv.weights.shape)
-    is_plain = all(window.stride == window.dilation == 1 for window in conv.windows)
-    if (
-        taps != [3, 3]
-        or not is_plain
-        or conv.groups > 1
-        or min(filters, channels) < _LEAST_CHANNELS
-    ):
+    filters, *_, channels = map(dims.typical, conv.weights.shape)
+    if conv.groups > 1 or conv.is_integer or not conv.weights.is_constant or conv.runs_at_load:
         return None
-    if not conv.weights.is_constant or conv.runs_at_load:
-        return None
+    costs = _costs(conv.windows, conv.result.shape[0], channels, filters)
+    return min(costs, key=costs.__getitem__)
+
+
+def winograd_saving(windows: Sequence[Window], images: Dim, channels: int, filters: int) -> float:
+    """How many times as fast as direct convolution it should be."""
+    costs = _costs(windows, images, channels, filters)
+    return costs[None] / min(costs.values())
+
+
+def _costs(
+    windows: Sequence[Window], images: Dim, channels: int, filters: int
+) -> dict[int | None, float]:
+    """By the side of the patches, where None is direct convolution."""
+    is_plain = [(w.size, w.stride, w.dilation) for w in windows] == [(3, 1, 1)] * 2
+    if not is_plain or min(filters, channels) < _LEAST_CHANNELS:
+        return {None: 1}
 
     def cost(size: int | None) -> float:
-        patches = dims.typical(dims.product(_grid(conv, size or 1)))
+        patches = dims.typical(dims.product(_grid(images, windows, size or 1)))
         points = (size + 2) ** 2 if size else 9
         transforms = _TRANSFORM_COST * patches * (channels + filters) if size else 0
         return points * (max(patches, _FETCH_COST) * channels * filters + transforms)
 
-    return min((None, *SIZES), key=cost)
+    return {size: cost(size) for size in (None, *SIZES)}
 
 
 def add_winograd(schedule: Schedule, machine: Machine, conv: Convolution, size: int) -> None:
     x, (filters, _, _, channels) = conv.x, conv.weights.shape
     if x.stride(3) != 1:
         x = schedule.store(x, range(4), F32)
-    grid, points = _grid(conv, size), (size + 2) ** 2
+    grid, points = _grid(x.shape[0], conv.windows, size), (size + 2) ** 2
     before = (0, *(window.before for window in conv.windows), 0)
     x = x.padded(before, (grid[0], grid[1] * size + 2, grid[2] * size + 2, channels))
 
@@ -240,9 +250,8 @@ def add_winograd(schedule: Schedule, machine: Machine, conv: Convolution, size: 
     schedule.add(WinogradProduct(conv.result, source, fused, right, tile))
 
 
-def _grid(conv: Convolution, size: int) -> Shape:
-    images, height, width, _ = conv.result.shape
-    return images, dims.ceildiv(height, size), dims.ceildiv(width, size)
+def _grid(images: Dim, windows: Sequence[Window], size: int) -> Shape:
+    return images, *(dims.ceildiv(window.outputs, size) for window in windows)
 
 
 def _transformed_weights(schedule: Schedule, weights: Lazy, size: int, tile: Tile) -> Lazy:

@@ -7,13 +7,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tempra.backends.cuda import elements
 from tempra.backends.cuda.matmul import dot
 from tempra.backends.cuda.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.writer import Writer
 from tempra.graph import dims, scalar
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F16
+from tempra.graph.dtypes import F32
+from tempra.lowering.encodings import rounded_to_tf32
 from tempra.lowering.kernels import TOTAL, Attention
 from tempra.lowering.lazy import Lazy
 
@@ -47,7 +49,8 @@ class Flash(Tactic):
 
         def tile(x: Lazy, row: Dim, column: Dim, shape: tuple[int, int]) -> str:
             value = scalar.guarded(scalar.less(column, x.shape[2]), x[b, row, column], 0)
-            return out.let(f"tl.broadcast_to({out.value(value.to(kernel.precision))}, {shape})")
+            value = rounded_to_tf32(value) if kernel.tf32 else value.to(kernel.precision)
+            return out.let(f"tl.broadcast_to({out.value(value)}, {shape})")
 
         def weigh(start: str) -> None:
             """Load a tile of keys and values, and leave their `scores` and `values`."""
@@ -60,14 +63,14 @@ class Flash(Tactic):
                 v = f"tl.where({mask}, {v}, 0)"
             scores = scalar.replace(kernel.scores[b, i, j], {TOTAL: _PRODUCT})
             out.preload(scores, weights_only=False)
-            out.define(_PRODUCT, out.let(dot(q, k, "None", kernel.precision)))
+            out.define(_PRODUCT, out.let(dot(q, k, "None", kernel)))
             out.line(f"values = {v}\nscores = {out.value(scores)}")
             for mask in out.live(j):
                 out.line(f'scores = tl.where({mask}, scores, -float("inf"))')
 
         out.wait()
         q = tile(kernel.q, i, dq, (self.queries, depth))
-        weights = "weights" + ".to(tl.float16)" * (kernel.precision == F16)
+        weights = f"weights.to({elements.names(kernel.precision, out.gpu)[0]})"
         exponentials = f"""
             shift = tl.where(peak == -float("inf"), 0, peak)
             weights = tl.exp2((scores - shift) * {math.log2(math.e)})
@@ -76,7 +79,7 @@ class Flash(Tactic):
             weigh("0")
             out.line("peak = tl.max(scores, 1, keep_dims=True)" + exponentials)
             out.line("mass = tl.sum(weights, 1, keep_dims=True)")
-            out.line(f"total = {dot(weights, 'values', 'None', kernel.precision)}")
+            out.line(f"total = {dot(weights, 'values', 'None', kernel)}")
         else:
             out.line(f"""
                 peak = tl.full(({self.queries}, 1), -float("inf"), tl.float32)
@@ -92,7 +95,7 @@ class Flash(Tactic):
                 out.line(f"""
                     fade = tl.exp2((before - shift) * {math.log2(math.e)})
                     mass = mass * fade + tl.sum(weights, 1, keep_dims=True)
-                    total = {dot(weights, "values", "total * fade", kernel.precision)}
+                    total = {dot(weights, "values", "total * fade", kernel)}
                 """)
         out.release()
         mean = "total * (1 / mass)"
@@ -106,7 +109,13 @@ class Flash(Tactic):
 def attention_tactics(kernel: Attention, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     batch, queries, keys = map(size, kernel.scores.shape)
     depth, width, item = _padded(kernel.q), _padded(kernel.v), kernel.precision.itemsize
-    lengths = (16, 32, 64, 128, 256) if kernel.precision == F16 else (16, 32)
+    lengths = (
+        (16, 32, 64, 128, 256)
+        if kernel.precision != F32
+        else (16, 32, 64)
+        if kernel.tf32
+        else (16, 32)
+    )
     tactics = [
         Flash(queries=rows, keys=columns, warps=warps, stages=1 if columns >= keys else stages)
         for rows, columns in itertools.product(lengths[:4], lengths)

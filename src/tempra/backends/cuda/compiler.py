@@ -58,7 +58,7 @@ class Compiler(ExitStack):
         arguments = list(draft.arguments)
         maps = [(n, x) for n, x in enumerate(arguments) if isinstance(x, TensorMap)]
         for (n, tensor), (box, swizzle) in zip(maps, compiled.boxes, strict=True):
-            arguments[n] = replace(tensor, box=tuple(box), swizzle=swizzle)
+            arguments[n] = replace(tensor, box=(*tensor.box[:-1], box[-1]), swizzle=swizzle)
         return Launch(
             compiled.function, tuple(arguments), draft.blocks, draft.when, tactic=draft.tactic
         )

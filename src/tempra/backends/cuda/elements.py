@@ -12,6 +12,11 @@ _NATIVE = {BF16: ("tl.bfloat16", "bf16"), FP8: ("tl.float8e4nv", "fp8e4nv")}
 _INSTRUCTIONS = {
     ("cast", F32, BF16): "{0}.to(tl.bfloat16)",
     ("cast", BF16, F32): "{0}.to(tl.float32)",
+    # Triton moves a tile between layouts before a widening, but only after a conversion.
+    ("cast", U8, F32): "{0}.to(tl.int32).to(tl.float32)",
+    # The instruction for signed bytes is slow. Beside 2^23, a float's last place is worth 1.
+    ("cast", I8, F32): "({0}.to(tl.uint8).to(tl.int32) ^ 0x4B000080)"
+    ".to(tl.float32, bitcast=True) - 8388736.0",
     ("saturate", F32, I8): "intrinsics.to_int8({0})",
     ("saturate", F32, U8): "intrinsics.to_uint8({0})",
     ("saturate", F32, FP8): "{0}.to(tl.float8e4nv)",

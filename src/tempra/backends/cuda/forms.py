@@ -10,20 +10,24 @@ from dataclasses import replace
 
 from tempra.backends.cuda.depthwise import MOST_TAPS
 from tempra.backends.cuda.loops import loop_form
+from tempra.backends.cuda.matmul import BAND, Packed, interleaved_column
 from tempra.backends.cuda.sorting import add_sorting, in_order_of_targets
 from tempra.backends.cuda.tactic import power_of_two_below
+from tempra.backends.cuda.targets import packs_tightly
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Role
-from tempra.graph.dtypes import DType
+from tempra.graph.dtypes import F32, DType
+from tempra.lowering.encodings import rounded_to_tf32
 from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
 from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in
-from tempra.lowering.products import as_matmul
+from tempra.lowering.products import as_matmul, is_dequantized
 from tempra.lowering.schedule import Schedule
 from tempra.lowering.serial import Scattering, Sorting
 
 VECTOR_BYTES = 16
 MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
 MOST_PROLOGUE_COLUMNS = 512
+LEAST_INTERLEAVED = 2**20  # results; fewer are better served by tiles narrower than a band
 MOST_COPIED_BYTES = 2**20
 MOST_CHUNKS = 16  # of a long reduction; a second kernel adds up their results
 
@@ -93,7 +97,7 @@ def _matmul(kernel: Matmul, schedule: Schedule) -> Matmul:
     is_read_rarely = columns <= MOST_PROLOGUE_COLUMNS or rows <= 16
     if not (is_simple and is_read_rarely and a.cost <= MOST_PROLOGUE_COST):
         a = _in_memory(a, kernel.precision, schedule)
-    return replace(kernel, a=a, b=_right_operand(kernel.b, kernel.precision, schedule))
+    return _packed(replace(kernel, a=a), schedule)
 
 
 def _in_memory(x: Lazy, precision: DType, schedule: Schedule) -> Lazy:
@@ -102,20 +106,36 @@ def _in_memory(x: Lazy, precision: DType, schedule: Schedule) -> Lazy:
     return x if is_ready else schedule.store(x, range(3), precision)
 
 
-def _right_operand(b: Lazy, precision: DType, schedule: Schedule) -> Lazy:
+def _packed(kernel: Matmul, schedule: Schedule, image: Convolution | None = None) -> Packed:
     """Weights are packed with each column's products together, starting on a 16-byte boundary."""
-    if not b.is_constant:
-        return _in_memory(b, precision, schedule)
+    b, dtype, result = kernel.b, kernel.right_type, kernel.result
     batch, depth, columns = b.shape
-    padded = (batch, columns, _rounded_up(depth, VECTOR_BYTES // precision.itemsize))
-    packed = schedule.dense(b.transposed(0, 2, 1).padded((0, 0, 0), padded), precision)
-    return packed.view(b.shape, lambda at: (at[0], at[2], at[1]))
+    interleaved = (
+        b.is_constant
+        and result.buffer.dtype.itemsize == 1
+        and kernel.precision != F32
+        and columns % BAND == 0
+        and dims.typical(dims.product(result.shape)) >= LEAST_INTERLEAVED
+    )
+    if interleaved:
+        b = b.view(b.shape, lambda at: (*at[:2], interleaved_column(at[2])))
+    if b.is_constant:
+        b = replace(b, value=rounded_to_tf32(b.value)) if kernel.tf32 else b
+        padded = (batch, columns, _rounded_up(depth, VECTOR_BYTES // dtype.itemsize))
+        packed = schedule.dense(b.transposed(0, 2, 1).padded((0, 0, 0), padded), dtype)
+        b = packed.view(b.shape, lambda at: (at[0], at[2], at[1]))
+    else:
+        b = _in_memory(b, dtype, schedule)
+    return Packed(
+        result, kernel.a, b, interleaved, image, precision=kernel.precision, tf32=kernel.tf32
+    )
 
 
 def _convolution(conv: Convolution, schedule: Schedule) -> Kernel:
     x, rank = conv.x, len(conv.x.shape)
     is_ready = x.access and x.access.dtype == conv.precision and x.stride(rank - 1) == 1
     is_aligned = dims.multiple(x.shape[-1]) * conv.precision.itemsize % VECTOR_BYTES == 0
+    is_direct = conv.is_depthwise and math.prod(w.size for w in conv.windows) <= MOST_TAPS
     overlaps = any(window.stride < window.size for window in conv.windows)
     if conv.groups == 1 and not overlaps and not is_ready:  # each input is in one patch
         matmul = as_matmul(conv)
@@ -123,15 +143,37 @@ def _convolution(conv: Convolution, schedule: Schedule) -> Kernel:
             replace(matmul, a=schedule.store(matmul.a, range(3), conv.precision)), schedule
         )
     if conv.groups == 1 and not is_aligned:
-        conv = _with_aligned_pixels(conv, schedule)
-    elif not is_ready:
+        is_small = conv.precision.itemsize == 1 and packs_tightly(
+            conv.windows, dims.typical(x.shape[-1])
+        )
+        conv = _with_aligned_pixels(_in_pairs_of_rows(conv) if is_small else conv, schedule)
+    elif not is_ready and not (is_direct and is_dequantized(x)):
         conv = replace(conv, x=schedule.store(x, range(rank), conv.precision))
-    if conv.is_depthwise and math.prod(window.size for window in conv.windows) <= MOST_TAPS:
+    if is_direct:
         return replace(
             conv, weights=schedule.store(conv.weights, [*range(1, rank), 0], conv.precision)
         )
-    matmul = as_matmul(conv)
-    return replace(matmul, b=_right_operand(matmul.b, conv.precision, schedule))
+    return _packed(as_matmul(conv), schedule, conv)
+
+
+def _in_pairs_of_rows(conv: Convolution) -> Convolution:
+    """A stride of two rows as a stride of one, over pixels that hold the channels of both."""
+    down, across = conv.windows
+    taps = -(-down.size // 2)
+
+    def paired(x: Lazy, before: dims.Dim, pairs: dims.Dim) -> Lazy:
+        count, _, width, _ = x.shape
+        x = x.padded((0, before, 0, 0), (count, 2 * pairs, width, 4))
+        return x.view(
+            (count, pairs, width, 8), lambda at: (at[0], 2 * at[1] + at[3] // 4, at[2], at[3] % 4)
+        )
+
+    return replace(
+        conv,
+        x=paired(conv.x, down.before, down.outputs + taps - 1),
+        weights=paired(conv.weights, 0, taps),
+        windows=(replace(down, size=taps, stride=1, before=0), across),
+    )
 
 
 def _with_aligned_pixels(conv: Convolution, schedule: Schedule) -> Convolution:

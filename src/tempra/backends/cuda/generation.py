@@ -11,6 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from tempra.backends.cuda.attention import attention_tactics
 from tempra.backends.cuda.depthwise import depthwise_tactics
 from tempra.backends.cuda.loops import Rows, flat_tactics, row_tactics
+from tempra.backends.cuda.matmul import Packed
 from tempra.backends.cuda.matmul_tactics import matmul_tactics
 from tempra.backends.cuda.serial import running_tactics, scatter_tactics, suppression_tactics
 from tempra.backends.cuda.sorting import Merging, merging_tactics
@@ -28,13 +29,13 @@ Point = Mapping[Symbol, int]  # a size for each free dimension
 
 MOST_PREFETCH_BYTES = 12 * 2**20  # a quarter of the L2 cache
 LEAST_PREFETCH_BYTES = 2**14
-# Stand-ins for the two parameters that say what to prefetch.
-_AHEAD, _LINES = Axis("ahead", 0).dim, Axis("lines", 0).dim
+# Stand-ins for the parameters that say what a kernel's place is.
+_AHEAD, _LINES, _BACKWARDS = (Axis(name, 0).dim for name in ("ahead", "lines", "backwards"))
 
 _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     Loop: ("pointwise", flat_tactics),
     Rows: ("reduction", row_tactics),
-    Matmul: ("matmul", matmul_tactics),
+    Packed: ("matmul", matmul_tactics),
     Convolution: ("depthwise", depthwise_tactics),
     Attention: ("attention", attention_tactics),
     Running: ("scan", running_tactics),
@@ -42,6 +43,21 @@ _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     Scattering: ("scatter", scatter_tactics),
     Suppression: ("suppression", suppression_tactics),
 }
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a kernel's neighbours mean for it.
+
+    It starts fetching the next kernel's weights, which are `ahead`. Every other kernel goes through
+    its blocks `backwards`, and so starts with what the one before has just left in the L2 cache.
+    """
+
+    ahead: Buffer | None = None
+    backwards: bool = False
+
+
+ALONE = Place()
 
 
 @dataclass(frozen=True)
@@ -83,34 +99,30 @@ class Generator:
         """The ways to write a kernel, most promising first."""
         return _FAMILIES[type(kernel)][1](kernel, lambda dim: size_at(dim, point), self.gpu)
 
-    def draft(
-        self, kernel: Kernel, tactic: Tactic, fixed: Point, ahead: Buffer | None = None
-    ) -> Draft:
-        """The kernel, specialized for the `fixed` sizes. It starts fetching the weights `ahead`."""
+    def draft(self, kernel: Kernel, tactic: Tactic, fixed: Point, place: Place = ALONE) -> Draft:
+        """The kernel, specialized for the `fixed` sizes."""
         for wide in (False, True):
             out = Writer(self.gpu, fixed, self.faults, wide)
-            prefetch = self._prefetch(out, kernel, ahead)
+            first = self._placed(out, kernel, place)
             blocks = out.size(tactic.write(kernel, out))
             if not any(map(_may_be_huge, out.magnitudes)):
                 break
         types = tuple(kind for _, kind in out.parameters.values())
         source = Source(out.source(), types, tactic.warps, tactic.stages, self.gpu.number)
-        arguments = (*prefetch, *list(out.parameters)[len(prefetch) :])
+        arguments = (*first, *list(out.parameters)[len(first) :])
         when = dims.product(out.conditions)
         magnitudes = () if wide else tuple(out.magnitudes)
         return Draft(source, arguments, blocks, when, magnitudes, repr(tactic))
 
-    def _prefetch(self, out: Writer, kernel: Kernel, ahead: Buffer | None) -> tuple[Parameter, ...]:
-        """Every kernel takes both arguments, so that the next one cannot change its source."""
+    def _placed(self, out: Writer, kernel: Kernel, place: Place) -> tuple[Parameter, ...]:
+        """Every kernel takes these arguments, so that its neighbours cannot change its source."""
         if not self.gpu.is_hopper_or_later or kernel.runs_at_load:
             return ()
         memory, lines = out.parameter(_AHEAD, "*u8"), out.parameter(_LINES, "i32")
         out.line(f"intrinsics.prefetch({memory}, {lines})")
-        return (
-            (0, 0)
-            if ahead is None
-            else (ahead, min(dims.typical(ahead.bytes), MOST_PREFETCH_BYTES) // 128)
-        )
+        out.backwards = out.parameter(_BACKWARDS, "i32")
+        size = min(dims.typical(place.ahead.bytes), MOST_PREFETCH_BYTES) if place.ahead else 0
+        return place.ahead or 0, size // 128, int(place.backwards)
 
 
 def size_at(dim: Dim, point: Point) -> int:

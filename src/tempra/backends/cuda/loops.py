@@ -151,6 +151,8 @@ def flat_tactics(kernel: Loop, size: Size, gpu: Architecture) -> Sequence[Tactic
     vector, threads = 16 // kernel.result.buffer.dtype.itemsize, 128
     share = power_of_two_below(size(kernel.result.shape[0]) // (threads * gpu.processors))
     counts = [min(share, vector, 8), 2, 4, 8, *[16] * (share >= 64)]
+    if vector == 16 and share >= 64:  # starting the blocks would take longer than their work
+        counts = [16, 32, 8]
     return [Flat(length=threads * count, warps=threads // 32) for count in dict.fromkeys(counts)]
 
 

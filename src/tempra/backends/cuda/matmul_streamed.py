@@ -1,47 +1,77 @@
-"""Large float16 products, fed by the tensor copy engine of Hopper and later GPUs."""
+"""Large products of 16 or 8 bits, fed by the tensor copy engine of Hopper and later GPUs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tempra.backends.cuda import elements
+from tempra.backends.cuda.matmul import (
+    Packed,
+    column_pieces,
+    dot,
+    finished,
+    start_sums,
+    sums_in_pieces,
+)
 from tempra.backends.cuda.tactic import Tactic
 from tempra.backends.cuda.writer import Writer
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Role
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F16, F32
-from tempra.lowering.kernels import TOTAL, Matmul
+from tempra.graph.dtypes import BOOL, computed_as
+from tempra.lowering.kernels import Matmul
 from tempra.lowering.lazy import Lazy, pointwise
 from tempra.plan.program import TensorMap
 
 
-def tensor_map(matrix: Lazy, box: tuple[int, int] = (0, 0)) -> TensorMap | None:
-    """A descriptor of a view [1, rows, columns], if the copy engine can move it.
+def tensor_map(view: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
+    """A descriptor of a view, if the copy engine can move it.
 
-    Rows must be evenly spaced on 16-byte boundaries. The caller's own tensors are left out, since
-    a descriptor would have to be encoded again for each new address.
+    Its last axis must be contiguous, and the others evenly spaced on 16-byte boundaries. The
+    caller's own tensors are left out, since a descriptor would have to be encoded again for each
+    new address.
     """
-    access, pitch = matrix.access, matrix.stride(1)
-    if access is None or pitch is None or matrix.shape[0] != 1 or matrix.stride(2) != 1:
+    access, last = view.access, len(view.shape) - 1
+    if access is None or view.stride(last) != 1 or access.buffer.role in (Role.INPUT, Role.OUTPUT):
         return None
-    start = dims.substitute(access.offset, dict.fromkeys(matrix.axes, 0))
-    is_aligned = all(dims.multiple(dim) * access.dtype.itemsize % 16 == 0 for dim in (start, pitch))
-    is_ours = access.buffer.role not in (Role.INPUT, Role.OUTPUT)
-    if access.dtype != F16 or not (is_aligned and is_ours and dims.at_most(matrix.shape[2], pitch)):
+    strides: list[Dim] = [1]
+    for axis in reversed(range(last)):
+        span = strides[0] * view.shape[axis + 1]
+        stride = span if view.shape[axis] == 1 else view.stride(axis)
+        if stride is None or not dims.at_most(view.shape[last], stride):
+            return None
+        strides.insert(0, stride)
+    start, item = dims.substitute(access.offset, dict.fromkeys(view.axes, 0)), access.dtype.itemsize
+    if (
+        item > 2
+        or access.dtype == BOOL
+        or any(dims.multiple(x) * item % 16 for x in (start, *strides[:-1]))
+    ):
         return None
-    return TensorMap(access.buffer, start, matrix.shape[1:], (pitch, 1), box, swizzle=0)
+    return TensorMap(access.buffer, start, view.shape, tuple(strides), box, swizzle=0)
+
+
+def matrix_map(matrices: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
+    return (
+        tensor_map(matrices.reshaped(*matrices.shape[1:]), box) if matrices.shape[0] == 1 else None
+    )
 
 
 def can_stream(kernel: Matmul) -> bool:
-    return kernel.precision == F16 and all(
-        map(tensor_map, (kernel.a, kernel.b.transposed(0, 2, 1)))
-    )
+    a, b = matrix_map(kernel.a), matrix_map(kernel.b.transposed(0, 2, 1))
+    return bool(a and b and a.buffer.dtype == kernel.precision)
 
 
 def streamed_addends(kernel: Matmul) -> list[Lazy]:
     """The matrices that the epilogue reads, such as a residual, which can be streamed too."""
     values = kernel.result.values
-    return [x for load in values.loads if tensor_map(x := Lazy(values.shape, load.to(F32), F16))]
+    views = (Lazy(values.shape, x.to(computed_as(x.dtype)), x.dtype) for x in values.loads)
+    return [view for view in views if matrix_map(view)]
+
+
+def written_by(kernel: Matmul) -> Lazy:
+    result = kernel.result
+    return pointwise(result.shape, lambda at: scalar.load(result.buffer, result.at(at)[0]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +81,8 @@ class Streamed(Tactic):
     The loops over tiles and over depth are one pipeline, so the next tile's operands arrive during
     this tile's epilogue. That runs on `pieces` slices of columns in turn, which leaves more shared
     memory for stages. Descriptors clip ragged edges, and read zeros beyond them.
+
+    A shallow product is `unrolled`: then a stage is a whole tile, with all that its epilogue reads.
     """
 
     rows: int
@@ -58,75 +90,115 @@ class Streamed(Tactic):
     depth: int
     residents: int
     pieces: int
+    unrolled: bool = False
 
-    def write(self, kernel: Matmul, out: Writer) -> Dim:
-        _, rows, columns = kernel.result.shape
-        across = dims.ceildiv(columns, self.columns)
-        tiles = dims.ceildiv(rows, self.rows) * across
-        a = _descriptor(out, kernel.a, (self.rows, self.depth))
-        b = _descriptor(out, kernel.b.transposed(0, 2, 1), (self.columns, self.depth))
-        count, width = out.dim(tiles), out.dim(across)
-        steps = out.dim(dims.ceildiv(kernel.a.shape[2], self.depth))
+    def write(self, kernel: Packed, out: Writer) -> Dim:
+        across = dims.ceildiv(kernel.result.shape[2], self.columns)
+        tiles = self.row_tiles(kernel) * across
+        steps = out.size(dims.ceildiv(kernel.a.shape[2], self.depth))
+        weights = matrix_map(kernel.b.transposed(0, 2, 1), (self.columns, self.depth))
+        b, count, width = descriptor(out, weights), out.dim(tiles), out.dim(across)
         out.wait()
         # The epilogue has its own counter, or else the pipeline would wait for it.
-        out.line("finished = tl.program_id(0) - tl.num_programs(0)")
-        with out.block(
-            f"for tile in tl.range(tl.program_id(0), {count}, tl.num_programs(0), flatten=True)"
-        ):
-            out.line(f"""
-                first_row = tile // {width} * {self.rows}
-                first_column = tile % {width} * {self.columns}
-                total = tl.zeros(({self.rows}, {self.columns}), tl.float32)
-            """)
-            with out.block(f"for step in range({steps})"):
+        out.line("done = tl.program_id(0) - tl.num_programs(0)")
+        loop = f"tl.program_id(0), {count}, tl.num_programs(0), flatten={not self.unrolled}"
+
+        def multiply(step: Dim) -> None:
+            left = out.let(self.left(out, kernel, corner, step))
+            right = out.let(f"{b}.load([first_column, {out.dim(step * self.depth)}])")
+            out.line(f"total = {dot(left, f'{right}.T', 'total', kernel)}")
+
+        with out.block(f"for turn in tl.range({loop})"):
+            out.line(f"tile = {out.in_turn('turn', count)}")
+            corner = self.corner(out, kernel, f"tile // {width}")
+            out.line(f"first_column = tile % {width} * {self.columns}")
+            if self.unrolled:
+                assert isinstance(steps, int)
+                positions = self._positions(out, kernel, corner, "first_column")
+                for piece, position in enumerate(positions):
+                    self._fetch(out, kernel, corner, "first_column", piece, position)
+                start_sums(out, kernel, self.rows, self.columns)
+                for step in range(steps):
+                    multiply(step)
+                self._finish(out, kernel, corner, "first_column", positions)
+            else:
+                start_sums(out, kernel, self.rows, self.columns)
+                with out.block(f"for step in range({out.dim(steps)})"):
+                    multiply(out.bind("step", steps))
                 out.line(f"""
-                    left = {a}.load([first_row, step * {self.depth}])
-                    right = {b}.load([first_column, step * {self.depth}])
-                    total = tl.dot(left, right.T, total)
+                    done += tl.num_programs(0)
+                    again = {out.in_turn("done", count)}
+                    start = again % {width} * {self.columns}
                 """)
-            out.line(f"""
-                finished += tl.num_programs(0)
-                top, start = finished // {width} * {self.rows}, finished % {width} * {self.columns}
-            """)
-            self._finish(out, kernel)
+                corner = self.corner(out, kernel, f"again // {width}")
+                positions = self._positions(out, kernel, corner, "start")
+                self._finish(out, kernel, corner, "start", positions)
         out.release()
         return dims.minimum(tiles, out.gpu.processors * self.residents)
 
-    def _finish(self, out: Writer, kernel: Matmul) -> None:
-        result, (_, rows, columns) = kernel.result, kernel.result.shape
-        totals, width = ["total"], self.columns
-        while len(totals) < self.pieces:
-            width //= 2
-            for total in totals:
-                halves = f"{total}.reshape({self.rows}, 2, {width}).permute(0, 2, 1)"
-                out.line(f"{total}0, {total}1 = {halves}.split()")
-            totals = [total + half for total in totals for half in "01"]
-        written = pointwise(result.shape, lambda at: scalar.load(result.buffer, result.at(at)[0]))
-        m = out.tile("m", rows, "top", self.rows, "rows")
-        for piece, total in enumerate(totals):
-            corner = out.let(f"start + {piece * width}")
-            n = out.tile(
-                f"n{piece}",
-                columns,
-                corner,
-                width,
-                "columns",
-                ragged=dims.multiple(columns) % self.columns != 0,
-            )
-            for addend in streamed_addends(kernel):
-                box = _descriptor(out, addend, (self.rows, width))
-                out.define(addend[0, m, n].to(F16), out.let(f"{box}.load([top, {corner}])"))
-            summed = scalar.Argument(TOTAL.dtype, piece)
-            out.define(summed, total)
-            code = out.result(scalar.replace(result.at([0, m, n])[1], {TOTAL: summed}))
-            if tensor_map(written):
-                box = _descriptor(out, written, (self.rows, width))
-                out.line(f"{box}.store([top, {corner}], {code})")
+    # How rows are cut into tiles
+
+    def row_tiles(self, kernel: Packed) -> Dim:
+        return dims.ceildiv(kernel.result.shape[1], self.rows)
+
+    def corner(self, out: Writer, kernel: Packed, number: str) -> list[str]:
+        """Where a tile of rows starts, in the coordinates of `rows_map`."""
+        return [out.let(f"{number} * {self.rows}")]
+
+    def rows_map(self, kernel: Packed, matrices: Lazy, width: int) -> TensorMap | None:
+        return matrix_map(matrices, (self.rows, width))
+
+    def row_axis(self, out: Writer, kernel: Packed, corner: list[str]) -> Dim:
+        return out.tile("m", kernel.result.shape[1], corner[0], self.rows, "rows")
+
+    def left(self, out: Writer, kernel: Packed, corner: list[str], step: Dim) -> str:
+        a = descriptor(out, self.rows_map(kernel, kernel.a, self.depth))
+        return f"{a}.load([{corner[0]}, {out.dim(step * self.depth)}])"
+
+    # The epilogue
+
+    def _positions(
+        self, out: Writer, kernel: Packed, corner: list[str], start: str
+    ) -> list[list[Dim]]:
+        m = self.row_axis(out, kernel, corner)
+        return [[0, m, n] for n in column_pieces(out, kernel, start, self.columns, self.pieces)]
+
+    def _place(self, corner: list[str], start: str, piece: int) -> str:
+        return f"[{', '.join(corner)}, {start} + {piece * self.columns // self.pieces}]"
+
+    def _fetch(
+        self, out: Writer, kernel: Packed, corner: list[str], start: str, piece: int, at: list[Dim]
+    ) -> None:
+        width = self.columns // self.pieces
+        for addend in streamed_addends(kernel):
+            box = descriptor(out, self.rows_map(kernel, addend, width))
+            tile = f"{box}.load({self._place(corner, start, piece)}).reshape({self.rows}, {width})"
+            out.define(addend[at].to(addend.dtype), out.let(tile))
+
+    def _finish(
+        self, out: Writer, kernel: Packed, corner: list[str], start: str, positions: list[list[Dim]]
+    ) -> None:
+        sums = sums_in_pieces(out, kernel, self.rows, self.columns, self.pieces)
+        written = self.rows_map(kernel, written_by(kernel), self.columns // self.pieces)
+        for piece, position in enumerate(positions):
+            if not self.unrolled:
+                self._fetch(out, kernel, corner, start, piece, position)
+            code = finished(out, kernel, position, sums[piece], piece)
+            if written:
+                box = descriptor(out, written)
+                place = self._place(corner, start, piece)
+                out.line(f"{box}.store({place}, {code}.reshape({box}.block_shape))")
             else:
-                out.store(result, [0, m, n], code)
+                out.store(kernel.result, position, code)
 
 
-def _descriptor(out: Writer, matrix: Lazy, box: tuple[int, int]) -> str:
-    described = tensor_map(matrix, box)
+def descriptor(out: Writer, described: TensorMap | None) -> str:
+    """Triton is told that a box is a matrix, which it is in shared memory.
+
+    If it knew of more axes, it would take the tile through registers to reshape it.
+    """
     assert described is not None
-    return out.parameter(described, f"tensordesc<fp16[{box[0]},{box[1]}]>")
+    *outer, width = described.box
+    box = [*[1] * (len(outer) - 1), dims.product(outer), width]
+    element = elements.names(described.buffer.dtype, out.gpu)[1]
+    return out.parameter(described, f"tensordesc<{element}[{','.join(map(str, box))}]>")

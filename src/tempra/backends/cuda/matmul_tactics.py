@@ -8,18 +8,19 @@ slower than the best of twelve. Without a GPU, that first choice is taken.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tempra.backends.cuda.matmul import MOST_SPLIT_TILES, Tiled
+from tempra.backends.cuda.matmul import BAND, MOST_SPLIT_TILES, Packed, Tiled
 from tempra.backends.cuda.matmul_streamed import Streamed, can_stream, streamed_addends
+from tempra.backends.cuda.matmul_windowed import Windowed, best_box, can_window
 from tempra.backends.cuda.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.graph import dims
-from tempra.graph.dtypes import F16
+from tempra.graph.dtypes import F32
 from tempra.graph.scalar import Apply
-from tempra.lowering.kernels import Matmul
 
 # What one processor does in a cycle: bytes from the L2 cache, and products.
 BYTES, WARPGROUP_PRODUCTS, WARP_PRODUCTS, FP32_PRODUCTS = 42, 5800, 770, 80
@@ -27,10 +28,13 @@ BYTES, WARPGROUP_PRODUCTS, WARP_PRODUCTS, FP32_PRODUCTS = 42, 5800, 770, 80
 # operand; to set up the copy engine; to meet the other parts of a split tile.
 BLOCK, STEP, STALL, PROLOGUE, DESCRIPTORS, MEETING = 220, 35, 150, 300, 1250, 1200
 
+MOST_UNROLLED = 4  # steps
+
 # Rows, columns, warps, and the most blocks that share a processor.
 _STREAMED_TILES = (
-    *((128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (128, 128, 4, 2), (64, 256, 4, 2)),
-    *((128, 64, 4, 2), (64, 128, 4, 3), (64, 64, 4, 4)),
+    *((128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (128, 128, 4, 2), (128, 128, 8, 2)),
+    *((64, 256, 4, 2), (256, 64, 8, 2), (128, 64, 4, 3), (128, 64, 4, 2), (64, 128, 4, 3)),
+    (64, 64, 4, 4),
 )
 
 
@@ -41,32 +45,39 @@ class _Problem(NamedTuple):
     depth: int
     item: int  # bytes of an operand's element
     computes_operand: bool
+    has_tensor_cores: bool
+    pixels: list[int]  # of a convolution: its images, and their rows and columns
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.batch * -(-self.rows // rows) * -(-self.columns // columns)
 
 
-def matmul_tactics(kernel: Matmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+def matmul_tactics(kernel: Packed, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     batch, rows, columns = map(size, kernel.result.shape)
     computes = any(isinstance(x, Apply) and x.function in ("add", "mul") for x in kernel.a.parts)
-    problem = _Problem(
-        batch, rows, columns, size(kernel.a.shape[2]), kernel.precision.itemsize, computes
-    )
+    depth, item = size(kernel.a.shape[2]), kernel.precision.itemsize
+    pixels = [*map(size, kernel.image.result.shape[:-1])] if kernel.image else []
+    problem = _Problem(batch, rows, columns, depth, item, computes, item < 4 or kernel.tf32, pixels)
     found: list[Tiled | Streamed] = list(_tiled(kernel, problem, gpu))
     if gpu.is_hopper_or_later and can_stream(kernel):
-        found += _streamed(problem, len(streamed_addends(kernel)), gpu)
+        found += _streamed(kernel, problem, [], gpu)
+    elif gpu.is_hopper_or_later and can_window(kernel):
+        found += _streamed(kernel, problem, pixels, gpu)
     cycles = {tactic: _cycles(tactic, problem, gpu) for tactic in found}
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.
     seen: Counter[object] = Counter()
     for tactic in sorted(cycles, key=cycles.__getitem__):
-        tile = type(tactic), tactic.rows, tactic.columns
+        tile = type(tactic), tactic.rows, tactic.columns, getattr(tactic, "unrolled", False)
         cycles[tactic] *= 1.1 ** seen[tile]
         seen[tile] += 1
     return sorted(cycles, key=cycles.__getitem__)
 
 
-def _tiled(kernel: Matmul, problem: _Problem, gpu: Architecture) -> Iterator[Tiled]:
-    lengths, largest = (16, 32, 64, 128, 256), 128 * 256 if kernel.precision == F16 else 64 * 128
+def _tiled(kernel: Packed, problem: _Problem, gpu: Architecture) -> Iterator[Tiled]:
+    lengths, largest = (
+        (16, 32, 64, 128, 256),
+        128 * 256 if kernel.precision != F32 else 64 * 128 * (1 + kernel.tf32),
+    )
     sides = (
         [n for n in lengths if n <= max(power_of_two_above(side), 16)]
         for side in (problem.rows, problem.columns)
@@ -77,7 +88,7 @@ def _tiled(kernel: Matmul, problem: _Problem, gpu: Architecture) -> Iterator[Til
             problem.tiles(rows, columns),
             -(-problem.depth // depth),
         )
-        if area > largest:
+        if area > largest or (kernel.interleaved and (columns < BAND or rows < 64)):
             continue
         warps = 8 if area == largest else 4 if area > 512 else 2
         # Half the shared memory lets the next kernel's blocks, or a second block, move in.
@@ -98,9 +109,11 @@ def _tiled(kernel: Matmul, problem: _Problem, gpu: Architecture) -> Iterator[Til
                 )
 
 
-def _depths(kernel: Matmul, depth: int) -> list[int]:
+def _depths(kernel: Packed, depth: int) -> list[int]:
     """The step sizes that waste little, and that keep a convolution's steps within one tap."""
-    lengths = (16, 32, 64, 128, 256) if kernel.precision == F16 else (16, 32)
+    lengths = {1: (32, 64, 128, 256), 2: (16, 32, 64, 128, 256), 4: (16, 32)}[
+        kernel.precision.itemsize
+    ]
     inner = kernel.a.axes[2]
     runs = [
         atom.right
@@ -109,44 +122,64 @@ def _depths(kernel: Matmul, depth: int) -> list[int]:
         if isinstance(atom, dims.Call) and inner in atom.variables and isinstance(atom.right, int)
     ]
     within_a_tap = [n for n in lengths if all(run % n == 0 for run in runs)]
-    usable = [n for n in within_a_tap or lengths if n == 16 or -depth % n <= max(depth // 3, 8)]
+    usable = [
+        n for n in within_a_tap or lengths if n == lengths[0] or -depth % n <= max(depth // 3, 8)
+    ]
+    if kernel.precision.itemsize == 1 and len(usable) > 1:
+        usable.pop(0)  # a step of one instruction never paid
     return usable[-3:]
 
 
-def _streamed(problem: _Problem, addends: int, gpu: Architecture) -> Iterator[Streamed]:
+def _streamed(
+    kernel: Packed, problem: _Problem, pixels: list[int], gpu: Architecture
+) -> Iterator[Streamed]:
+    """With `pixels`, the left operand is the patches of that many images, rows and columns."""
+    run = dims.typical(kernel.image.x.shape[3]) if kernel.image and pixels else 0
+    longest = min(128 // problem.item, max(power_of_two_above(problem.depth), 64))
+    depth = math.gcd(longest, run)
+    steps = -(-problem.depth // depth)
+    is_shallow = isinstance(kernel.a.shape[2], int) and steps <= MOST_UNROLLED
+    addends = sum(x.dtype.itemsize for x in streamed_addends(kernel))
+    written = min(kernel.result.buffer.dtype.itemsize, 2)
     for rows, columns, warps, most in _STREAMED_TILES:
         tiles = problem.tiles(rows, columns)
         if problem.depth < 40 or columns >= 2 * problem.columns or tiles * 2 < gpu.processors:
             continue
+        tile: dict[str, Any] = {"rows": rows, "columns": columns, "depth": depth, "warps": warps}
+        tile |= {"box": best_box(pixels, rows)[0]} if pixels else {}
         residents = min(most, max(-(-tiles // gpu.processors), 2))
-        for pieces in (2, 4) if columns >= 128 else (1, 2):
-            room = gpu.shared_bytes_each(residents) - rows * columns // pieces * 2 * (1 + addends)
-            if (stages := min(room // ((rows + columns) * 64 * 2), 6)) >= 2:
-                yield Streamed(
-                    rows=rows,
-                    columns=columns,
-                    depth=64,
-                    residents=residents,
-                    pieces=pieces,
-                    warps=warps,
-                    stages=stages,
+        counts = (columns // BAND,) if kernel.interleaved else (2, 4) if columns >= 128 else (1, 2)
+        for pieces, unrolled in itertools.product(counts, [False, True][: 1 + is_shallow]):
+            piece, stage = rows * columns // pieces, (rows + columns) * depth * problem.item
+            room = gpu.shared_bytes_each(residents) - piece * (written + addends * (not unrolled))
+            stage = stage * steps + rows * columns * addends if unrolled else stage
+            if (stages := min(room // stage, 4 if unrolled else 6)) >= 2 and (
+                unrolled or steps > 1
+            ):
+                yield (Windowed if pixels else Streamed)(
+                    **tile, residents=residents, pieces=pieces, stages=stages, unrolled=unrolled
                 )
 
 
 def _cycles(tactic: Tiled | Streamed, problem: _Problem, gpu: Architecture) -> float:
     split, area = tactic.split if isinstance(tactic, Tiled) else 1, tactic.rows * tactic.columns
-    turns = max(-(-problem.tiles(tactic.rows, tactic.columns) * split // gpu.processors), 1)
+    tiles = problem.tiles(tactic.rows, tactic.columns)
+    if isinstance(tactic, Windowed):
+        tiles = best_box(problem.pixels, tactic.rows)[1] * -(-problem.columns // tactic.columns)
+    turns = max(-(-tiles * split // gpu.processors), 1)
     steps = -(-problem.depth // (tactic.depth * split))
-    if problem.item == 4:
+    if not problem.has_tensor_cores:
         rate = FP32_PRODUCTS * min(area / 4096, 1) ** 0.5
     else:
-        rate = WARPGROUP_PRODUCTS if tactic.rows >= 64 else WARP_PRODUCTS
+        rate = (WARPGROUP_PRODUCTS if tactic.rows >= 64 else WARP_PRODUCTS) * 2 / problem.item
     edges = min(tactic.rows, problem.rows) + min(tactic.columns, problem.columns)
     loading, multiplying = edges * tactic.depth * problem.item / BYTES, area * tactic.depth / rate
     step = max(loading, multiplying) + 0.43 * min(loading, multiplying)
     if isinstance(tactic, Streamed):
         start, step, residents = DESCRIPTORS, step * 0.85, tactic.residents
-        step *= 1 + 0.15 * (tactic.stages == 2 and residents <= 2)
+        step *= 1 + 0.15 * (tactic.stages == 2 and residents <= 2 and not tactic.unrolled)
+        # In 8 bits the epilogue weighs twice as much, and only a second block can hide it.
+        step *= 1 + 0.3 * (problem.item == 1 and residents == 1)
     else:
         start = (MEETING + split * area // 9) * (split > 1)
         step += PROLOGUE * (problem.computes_operand and tactic.stages > 1)

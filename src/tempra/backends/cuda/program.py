@@ -7,16 +7,15 @@ from dataclasses import replace
 
 from tempra.backends.cuda.compiler import Compiler
 from tempra.backends.cuda.forms import gpu_forms
-from tempra.backends.cuda.generation import Draft, Generator, Point, kind_of, size_at
+from tempra.backends.cuda.generation import ALONE, Draft, Generator, Place, Point, kind_of, size_at
 from tempra.backends.cuda.tactic import Tactic
 from tempra.backends.cuda.targets import ARCHITECTURES
-from tempra.backends.cuda.tuning import Tuner, weights_ahead
+from tempra.backends.cuda.tuning import Tuner, places_of
 from tempra.backends.cuda.variants import Variant, variants_of
 from tempra.backends.cuda.writer import NARROW_LIMIT
 from tempra.backends.request import Dump, Request
 from tempra.errors import DeviceError
 from tempra.graph import dims
-from tempra.graph.buffer import Buffer
 from tempra.graph.types import Guard
 from tempra.lowering.accounts import work_of
 from tempra.lowering.kernels import Kernel
@@ -36,7 +35,7 @@ def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
         for schedule in schedules:
             kernels = gpu_forms(schedule)
             at_load += [
-                _Plan(kernel, None, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
+                _Plan(kernel, ALONE, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
                 for kernel in kernels
                 if kernel.runs_at_load
             ]
@@ -74,10 +73,10 @@ def _tuned(
         return Tuner(kernels, point, generator, compiler, asked).rank()
 
     rankings = map(ranking, request.optima)
-    for kernel, ahead, *ranked in zip(kernels, weights_ahead(kernels), *rankings, strict=True):
+    for kernel, place, *ranked in zip(kernels, places_of(kernels), *rankings, strict=True):
         tuned = list(zip(request.optima, ranked, strict=True))
         variants = variants_of(kernel, tuned, generator, request.optimization_level > 0)
-        yield _Plan(kernel, ahead, variants, generator)
+        yield _Plan(kernel, place, variants, generator)
 
 
 class _Plan:
@@ -86,13 +85,13 @@ class _Plan:
     def __init__(
         self,
         kernel: Kernel,
-        ahead: Buffer | None,
+        place: Place,
         variants: Sequence[Variant],
         generator: Generator,
     ) -> None:
         def drafts(variant: Variant) -> Iterator[Draft]:
             for tactic in variant.tactics[:MOST_TRIES]:
-                yield generator.draft(kernel, tactic, variant.fixed, ahead).only(variant.when)
+                yield generator.draft(kernel, tactic, variant.fixed, place).only(variant.when)
 
         self.kernel, self.label = kernel, ", ".join(kernel.nodes)
         self._untried = [drafts(variant) for variant in variants]

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tempra.errors import InputError, choose_from
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.value import Value
 from tempra.plan.program import Target
 
 
@@ -47,3 +51,25 @@ def find_target(name: str) -> Target:
             f"Tempra cannot compile for the GPU {name!r}", hint=choose_from("", ARCHITECTURES)
         )
     return Target("cuda", name)
+
+
+def precisions_of(target: Target) -> tuple[str, ...]:
+    return "fp32", "tf32", "fp16", "bf16", "int8", *["fp8"] * ARCHITECTURES[target.name].has_fp8
+
+
+def packs_tightly(windows: Sequence[p.Window], channels: int) -> bool:
+    """Whether two rows by two columns of an 8-bit image make one aligned vector."""
+    steps = [(window.stride, window.dilation) for window in windows]
+    return channels <= 4 and steps == [(2, 1), (2, 1)]
+
+
+def why_slower(target: Target, product: Value, otherwise: str) -> str:
+    """Why a product gains nothing from 8 bits, if so. Tensor cores take 32 of those at a time."""
+    if not isinstance(product.op, p.Conv):
+        return ""
+    channels = dims.typical(product.inputs[1].shape[1])
+    if product.op.groups > 1 and channels < 8:
+        return "groups of few channels are limited by memory, not by arithmetic"
+    if channels < 8 and otherwise != "fp32" and not packs_tightly(product.op.windows, channels):
+        return "so few channels would be padded to as many bytes as they have in half precision"
+    return ""

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
+_SIGNED_PRODUCT = re.compile(r"(mma\S*)\.s32\.s8\.s8")
 _IN_HALVES = (
     r"{ .reg .b16 a<2>, b<2>; mov.b32 {a0, a1}, \4; mov.b32 {b0, b1}, \5; "
     r"\1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
@@ -47,16 +48,21 @@ def compile_kernel(text: str, types: list[str], warps: int, stages: int, archite
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 
-def binary_of(built: Any) -> bytes:
+def binary_of(built: Any, is_unsigned: bool = False) -> bytes:
     """The cubin, assembled again if need be without instructions on pairs of 16-bit integers.
 
     LLVM packs small indices into pairs, and ptxas 12.8 then loses the low half of a constant
     operand: `x + (-3, 0)` becomes `x + 0`, and a convolution reads the wrong pixels.
+
+    With `is_unsigned`, the left operands of its integer products become uint8.
     """
     from triton.compiler.compiler import make_backend
 
     ptx, count = _PACKED.subn(_IN_HALVES, built.asm["ptx"])
     assert not re.search(r"\.[su]16x2", ptx), "a packed instruction of an unknown form is left"
+    if is_unsigned:
+        ptx, count = _SIGNED_PRODUCT.subn(r"\1.s32.u8.s8", ptx)
+        assert count, "the integer products are in instructions of an unknown form"
     if not count:
         return bytes(built.asm["cubin"])
     target = built.metadata.target
@@ -67,7 +73,7 @@ def binary_of(built: Any) -> bytes:
 def _reply(request: dict[str, Any]) -> dict[str, Any]:
     try:
         built = compile_kernel(**request)
-        binary = binary_of(built)
+        binary = binary_of(built, "dot_unsigned" in request["text"])
     except Exception as error:  # noqa: BLE001 - Triton's failures have no common class
         return {"error": f"{error}\n{error.__cause__ or ''}".strip()}
     meta = built.metadata

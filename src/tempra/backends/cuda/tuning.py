@@ -17,11 +17,10 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from tempra.backends.cuda.compiler import Compiler
-from tempra.backends.cuda.generation import Draft, Generator, Point, Source, weights_of
+from tempra.backends.cuda.generation import Draft, Generator, Place, Point, Source, weights_of
 from tempra.backends.cuda.tactic import Tactic
 from tempra.backends.request import Request
 from tempra.graph import dims
-from tempra.graph.buffer import Buffer
 from tempra.graph.dtypes import Array
 from tempra.lowering.kernels import Kernel, Matmul
 from tempra.lowering.memory import place_activations
@@ -56,7 +55,7 @@ class Tuner:
         self.kernels, self.point, self.generator = kernels, point, generator
         self.compiler, self.request = compiler, request
         self.sizes = {symbol.name: size for symbol, size in point.items()}
-        self.ahead = weights_ahead(kernels)
+        self.places = places_of(kernels)
         self._placed: dict[tuple[int, Tactic], Draft] = {}
 
     def rank(self) -> list[Sequence[Tactic]]:
@@ -162,7 +161,7 @@ class Tuner:
     def _in_place(self, number: int, tactic: Tactic) -> Draft:
         if (number, tactic) not in self._placed:
             draft = self.generator.draft(
-                self.kernels[number], tactic, self.point, self.ahead[number]
+                self.kernels[number], tactic, self.point, self.places[number]
             )
             self._placed[number, tactic] = draft
         return self._placed[number, tactic]
@@ -187,9 +186,9 @@ class Tuner:
         )
 
 
-def weights_ahead(kernels: Sequence[Kernel]) -> list[Buffer | None]:
-    """For each kernel, the weights of the next, which can be on their way while it runs."""
-    return [*map(weights_of, kernels[1:]), None][: len(kernels)]
+def places_of(kernels: Sequence[Kernel]) -> list[Place]:
+    weights = [*map(weights_of, kernels[1:]), None][: len(kernels)]
+    return [Place(ahead, backwards=number % 2 == 1) for number, ahead in enumerate(weights)]
 
 
 def _agree(expected: Array, actual: Array) -> bool:

@@ -6,6 +6,7 @@ Every name in the source is made here, so nothing that a user wrote ever reaches
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from tempra.backends.cuda.targets import Architecture
 from tempra.graph import dims, scalar
 from tempra.graph.buffer import Buffer
 from tempra.graph.dims import Atom, Axis, Call, Dim, Shape, Symbol
-from tempra.graph.dtypes import BOOL, is_added, is_float
+from tempra.graph.dtypes import BOOL, F32, is_added, is_float
 from tempra.graph.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Scalar
 from tempra.lowering.encodings import bits_type, spelled_out
 from tempra.lowering.kernels import Store
@@ -40,6 +41,7 @@ class Writer:
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # each with its name and type
         self.magnitudes: dict[Dim, None] = {}  # what must stay below NARROW_LIMIT
         self.conditions: list[Dim] = []  # under which this kernel may be used
+        self.backwards = ""  # the parameter that says whether work is taken from the end
         self._lines: list[str] = []
         self._depth = 1
         self._names = itertools.count()
@@ -88,7 +90,14 @@ class Writer:
 
     @property
     def program(self) -> str:
-        return "tl.program_id(0).to(tl.int64)" if self.wide else "tl.program_id(0)"
+        number = "tl.program_id(0).to(tl.int64)" if self.wide else "tl.program_id(0)"
+        return self.in_turn(number, "tl.num_programs(0)")
+
+    def in_turn(self, number: str, count: str) -> str:
+        """Which of `count` pieces of work comes at that turn."""
+        if not self.backwards:
+            return number
+        return f"({number} + {self.backwards} * ({count} - 1 - {number} - {number}))"
 
     def size(self, dim: Dim) -> Dim:
         return dims.substitute(dim, self.fixed)
@@ -249,6 +258,9 @@ class Writer:
             case Const(dtype=dtype) if is_added(dtype):
                 bits = self._scalar(scalar.bitcast(value, bits_type(dtype)))
                 return f"{bits}.to({elements.names(dtype, self.gpu)[0]}, bitcast=True)"
+            case Const() if _is_particular(value):
+                bits = self.parameter(int.from_bytes(value.bits, "little", signed=True), "i32")
+                return f"{bits}.to(tl.float32, bitcast=True)"
             case Const():
                 return spelling.constant(value)
             case Index(dim=int(number)):
@@ -330,6 +342,11 @@ class Writer:
     @staticmethod
     def _mask(masks: Sequence[str]) -> str:
         return ", " + " & ".join(masks) if masks else ""
+
+
+def _is_particular(number: Const) -> bool:
+    """Whether it may be a layer's own, as a scale is. As an argument, it lets layers share code."""
+    return number.dtype == F32 and math.isfinite(number.value) and number.bits[:2] != bytes(2)
 
 
 def _is_from_raw_data(atom: Atom) -> bool:

@@ -1,0 +1,35 @@
+"""What a processor multiplies in, and where that pays."""
+
+from __future__ import annotations
+
+from tempra.backends.cpu.machines import machine_of
+from tempra.backends.cpu.winograd import winograd_saving
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.value import Value
+from tempra.plan.program import Target
+
+_LEAST_DEPTH = 48  # without VNNI, a shorter sum saves less than its conversions cost
+
+
+def precisions_of(target: Target) -> tuple[str, ...]:
+    machine = machine_of(target)
+    return "fp32", *["bf16"] * machine.has_bfloat16, *["int8"] * (not machine.is_arm)
+
+
+def why_slower(target: Target, product: Value, otherwise: str) -> str:
+    """Why a product gains nothing from 8 bits, if so. Without VNNI, they gain twice at most."""
+    op, weights = product.op, tuple(map(dims.typical, product.inputs[1].shape))
+    if isinstance(op, p.Conv) and op.groups > 1 and weights[1] < 8:
+        return "groups of few channels are limited by memory, not by arithmetic"
+    if machine_of(target).has_vnni:
+        return ""
+    depth = dims.typical(dims.product(weights[1:])) if isinstance(op, p.Conv) else weights[-2]
+    if depth < _LEAST_DEPTH:
+        return f"without VNNI, sums of only {depth} products are as fast in floats"
+    # A layer that came quantized is owed exact sums, which Winograd's method does not give.
+    if isinstance(op, p.Conv) and op.groups == 1 and isinstance(product.inputs[1].op, p.Weight):
+        filters, channels = weights[:2]
+        if winograd_saving(op.windows, product.shape[0], channels, filters) > 1.8:
+            return "without VNNI, Winograd's method in floats is faster"
+    return ""

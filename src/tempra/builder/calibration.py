@@ -1,0 +1,158 @@
+"""Find the ranges of the tensors that are to be in 8 bits, from sample data or from a cache."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from tempra.backends.request import Progress
+from tempra.builder import calibration_cache, layers, pipeline
+from tempra.builder.batches import Batch, Feeds
+from tempra.builder.statistics import Statistics
+from tempra.errors import InputError, located
+from tempra.graph import dims
+from tempra.graph.dtypes import Array
+from tempra.graph.formats import BYTES
+from tempra.graph.ranges import Range
+from tempra.importer.source import Source, flat_model
+from tempra.passes.calibrated import Candidate, skip_connections
+from tempra.plan.engine_file import Durable
+from tempra.plan.program import Target
+from tempra.plan.settings import Settings
+
+Run = Callable[[Feeds], Mapping[str, Any]]
+Compile = Callable[[Durable], Run]  # for this machine, with no tuning
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    needed: list[str]  # the inputs of the layers that this target multiplies in 8 bits
+    channels: dict[str, int]  # all that any target could use; 0 unless they can be smoothed
+
+
+def calibrated(
+    durable: Durable,
+    target: Target,
+    data: Iterable[Batch] | None,
+    cache: str | os.PathLike[str] | None,
+    method: str | None,
+    compile_: Compile,
+    progress: Progress,
+) -> Durable:
+    """Data goes before a cache, which is then written. So a stale one can never hide new data."""
+    wanted, cached = _wanted(durable, target), calibration_cache.read(cache) if cache else None
+    if data is not None:
+        # FP8 spends its digits evenly over a wide range, so clipping gains it nothing.
+        method = method or ("minmax" if durable.settings.precision == "fp8" else "percentile")
+        text = calibration_cache.as_text(
+            _measured(durable, wanted, data, method, compile_, progress), method
+        )
+        if cache:
+            calibration_cache.write(cache, text)
+        ranges = calibration_cache.from_text(text)  # the same to the last bit as a later build's
+    elif cached is not None:
+        ranges = {name: cached[name] for name in wanted.channels if name in cached}
+        with located(str(cache)):
+            _check(ranges, wanted)
+    elif wanted.needed and not _came_quantized(durable):
+        empty = f"{os.fspath(cache)!r} is missing or empty, and " if cache else ""
+        raise InputError(
+            f"{empty}8-bit layers need the ranges of their inputs, such as {wanted.needed[0]!r}",
+            hint="give `calibration`, a few batches of real inputs, or a `calibration_cache`",
+        )
+    else:
+        ranges = {}
+    return replace(durable, settings=replace(durable.settings, ranges=ranges))
+
+
+def _came_quantized(durable: Durable) -> bool:
+    nodes = flat_model(Source(durable.model, {})).graph.all_nodes()
+    return any("quantize" in node.op_type.lower() or "QLinear" in node.op_type for node in nodes)
+
+
+def _wanted(durable: Durable, target: Target) -> _Wanted:
+    """Tensors inside loops and branches cannot be watched, so layers there stay as they are."""
+    graph, model = flat_model(Source(durable.model, {})).graph, pipeline.optimized_model(durable)
+    visible = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+    hardware, wishes = pipeline.hardware_of(target), layers.wishes_of(durable.settings)
+    wanted = _Wanted([], {})
+    found = layers.byte_layers(model, wishes)
+    for product, layer in found.items():
+        if isinstance(layer, Candidate) and (name := layer.source.name) in visible:
+            channels = dims.typical(layer.source.shape[-1]) if layer.is_smoothable else 0
+            wanted.channels[name] = wanted.channels.get(name) or channels
+            if not hardware.objection(product, wishes.of(product), wishes):
+                wanted.needed.append(name)
+    for stage in model.stages:
+        for _, skip in skip_connections(stage, found):
+            if skip.name in visible:
+                wanted.channels.setdefault(skip.name, 0)
+    return wanted
+
+
+def _measured(
+    durable: Durable,
+    wanted: _Wanted,
+    data: Iterable[Batch],
+    method: str,
+    compile_: Compile,
+    progress: Progress,
+) -> dict[str, Range]:
+    if not wanted.channels:
+        return {}
+    run = compile_(_watching(durable, list(wanted.channels)))
+    watched = [Statistics(name, by_channel=bool(n)) for name, n in wanted.channels.items()]
+    done = 0
+    for done, (label, feeds) in enumerate(data, 1):
+        with located(label):
+            for statistics, values in zip(watched, run(feeds).values(), strict=True):
+                statistics.add(on_host(values))
+        progress("calibrating", done, done + 1)
+    progress("calibrating", done, done)
+    return {statistics.name: statistics.range(method) for statistics in watched}
+
+
+def on_host(values: Any) -> Array:
+    result: Array = values.numpy() if hasattr(values, "numpy") else values
+    return result
+
+
+def in_fp32(durable: Durable) -> Durable:
+    given = durable.settings
+    return replace(durable, settings=Settings("fp32", given.profiles, 0, given.skipped_rewrites))
+
+
+def _watching(durable: Durable, names: list[str]) -> Durable:
+    """The model in FP32, with those tensors as its outputs."""
+    model = flat_model(Source(durable.model, {}))
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    copies = [ir.node("Identity", [values[name]], name=name) for name in names]
+    for name, copy in zip(names, copies, strict=True):
+        copy.outputs[0].name = f"{name} (watched)"
+    model.graph.extend(copies)
+    model.graph.outputs[:] = [copy.outputs[0] for copy in copies]
+    return replace(in_fp32(durable), model=ir.serde.serialize_model(model).SerializeToString())
+
+
+def _check(ranges: Mapping[str, Range], wanted: _Wanted) -> None:
+    hint = "it is from another model or export; build with `calibration` to write it again"
+    if missing := [repr(name) for name in dict.fromkeys(wanted.needed) if name not in ranges]:
+        more = f" and {len(missing) - _MOST_NAMED} more" * (len(missing) > _MOST_NAMED)
+        listed = ", ".join(missing[:_MOST_NAMED])
+        raise InputError(f"the calibration cache lacks the tensors {listed}{more}", hint=hint)
+    for name, (peak, low, high, outliers) in ranges.items():
+        fits = all(c < wanted.channels[name] and 0 < x < math.inf for c, x in outliers)
+        if not (fits and 0 <= peak < math.inf and -math.inf < low <= 0 <= high < math.inf):
+            raise InputError(
+                f"the calibration cache has impossible numbers for {name!r}", hint=hint
+            )
+
+
+def needs_calibration(settings: Settings) -> bool:
+    return any(x in BYTES for x in (settings.precision, *layers.wishes_of(settings).nodes.values()))

@@ -1,0 +1,165 @@
+"""Settle each layer's precision for a target, and narrow the weights to match.
+
+A first build decides, and records what it decided in the settings. A rebuild follows that record.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+from tempra.graph import primitives as p
+from tempra.graph.dtypes import DType, is_float
+from tempra.graph.formats import BYTES, TYPES
+from tempra.graph.graph import Graph
+from tempra.graph.ranges import Scaling
+from tempra.graph.value import Value
+from tempra.passes.calibrated import Candidate, Quantizer, candidate
+from tempra.passes.precision import Precisions, Wishes
+from tempra.passes.quantized import (
+    Objection,
+    fold_scale,
+    multiply_bytes,
+    quantize_before_pooling,
+    quantized_in,
+    recentre,
+    skip_round_trip,
+)
+from tempra.passes.rewrite import Rule
+from tempra.passes.staging import Staged
+from tempra.plan.engine_file import Durable
+from tempra.plan.narrowing import narrowed_to
+from tempra.plan.program import Target
+from tempra.plan.settings import Layer, Settings
+
+CAME_QUANTIZED = "the model has it quantized"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a target multiplies in, and where that pays."""
+
+    backend: ModuleType
+    target: Target
+
+    def has(self, precision: str) -> bool:
+        return precision in self.backend.precisions_of(self.target)
+
+    def slower(self, product: Value, precision: str, wishes: Wishes) -> str:
+        """Why a product would be slower in 8 bits, if it would."""
+        if not self.has(precision):
+            return ""
+        return str(self.backend.why_slower(self.target, product, wishes.otherwise))
+
+    def lack(self, precision: str) -> str:
+        return "" if self.has(precision) else f"{self.target.name} does not multiply in {precision}"
+
+    def objection(self, product: Value, precision: str, wishes: Wishes) -> str:
+        return self.lack(precision) or self.slower(product, precision, wishes)
+
+    def layer(self, precision: str) -> Layer:
+        lack = self.lack(precision)
+        narrows = lack and precision != "tf32"
+        return Layer(precision, f"only its weights, since {lack}" if narrows else lack)
+
+
+def wishes_of(settings: Settings) -> Wishes:
+    return Wishes(settings.precision, {node: x.precision for node, x in settings.layers.items()})
+
+
+def products_of(stage: Graph) -> Iterator[Value]:
+    return (x for x in stage if isinstance(x.op, p.PRODUCTS) and not x.is_constant)
+
+
+def byte_layers(model: Staged, wishes: Wishes) -> dict[Value, Candidate | str]:
+    """Each float product that is wished in 8 bits, as a layer or with the reason against."""
+    uses = Counter(x.op.name for stage in model.stages for x in stage if isinstance(x.op, p.Weight))
+
+    def verdict(product: Value) -> Candidate | str:
+        found = candidate(product)
+        if isinstance(found, Candidate) and any(uses[x.name] > 1 for x in found.axes):
+            return "its weights are also used elsewhere"
+        return found
+
+    return {
+        product: verdict(product)
+        for stage in model.stages
+        for product in products_of(stage)
+        if wishes.of(product) in BYTES and product.inputs[0].dtype.itemsize > 1
+        if is_float(product.dtype) and not quantized_in(product)
+    }
+
+
+def with_byte_weights(model: Staged, durable: Durable, hardware: Hardware) -> Durable:
+    settings, wishes = durable.settings, wishes_of(durable.settings)
+    layers, scalings, types = dict(settings.layers), {}, {}
+    for product, layer in byte_layers(model, wishes).items():
+        precision = wishes.of(product)
+        if isinstance(layer, Candidate):
+            layer = hardware.slower(product, precision, wishes) or layer
+        is_known = isinstance(layer, Candidate) and layer.source.name in settings.ranges
+        if isinstance(layer, str) or (hardware.has(precision) and not is_known):
+            reason = layer if isinstance(layer, str) else "the range of its input is not known"
+            layers |= dict.fromkeys(product.nodes, Layer(wishes.otherwise, reason))
+            continue
+        layers = dict.fromkeys(product.nodes, hardware.layer(precision)) | layers
+        tensor = layer.source.name if is_known and layer.is_smoothable else ""
+        for weight, axis in layer.axes.items():
+            scalings[weight.name], types[weight.name] = Scaling(axis, tensor), TYPES[precision]
+    return _narrowed(durable, types, replace(settings, layers=layers, scalings=scalings))
+
+
+def quantizer(settings: Settings, hardware: Hardware) -> Quantizer:
+    native = [TYPES[precision] for precision in BYTES if hardware.has(precision)]
+    return Quantizer(settings.ranges, settings.scalings, native.__contains__)
+
+
+def quantizing_passes(objection: Objection) -> dict[str, list[Rule]]:
+    return {
+        "narrow": [recentre],
+        "quantize": [skip_round_trip, quantize_before_pooling, multiply_bytes(objection)],
+        "rescale": [fold_scale],
+    }
+
+
+def with_half_weights(
+    choices: Mapping[Graph, Precisions], durable: Durable, hardware: Hardware
+) -> Durable:
+    """A weight is narrowed only if all the stages that use it agree."""
+    wanted: dict[str, set[DType]] = {}
+    layers, wishes = dict(durable.settings.layers), wishes_of(durable.settings)
+    for stage, chosen in choices.items():
+        for x in stage:
+            if isinstance(x.op, p.Weight):
+                wanted.setdefault(x.op.name, set()).add(chosen.weights.get(x.op.name, x.dtype))
+        for product in products_of(stage):
+            layer = _record(product, chosen, wishes, hardware)
+            layers |= {node: layer for node in product.nodes if layer and node not in layers}
+        for value, reason in chosen.reasons.items():
+            fresh = (n for n in value.nodes if n not in layers or value in chosen.products)
+            layers |= dict.fromkeys(fresh, Layer("fp32", reason))
+    types = {
+        name: dtype
+        for name, (dtype, *others) in wanted.items()
+        if not others and dtype.itemsize == 2 and durable.weights[name].dtype.itemsize > 2
+    }
+    return _narrowed(durable, types, replace(durable.settings, layers=layers))
+
+
+def _record(product: Value, chosen: Precisions, wishes: Wishes, hardware: Hardware) -> Layer | None:
+    dtype = product.inputs[0].dtype
+    if dtype.itemsize == 1:
+        return Layer("fp8" if is_float(dtype) else "int8", CAME_QUANTIZED)
+    precision = chosen.products.get(product) or {2: "fp16"}.get(dtype.itemsize)
+    if dtype == TYPES["bf16"]:
+        precision = "bf16"
+    if precision and (quantized := quantized_in(product)):
+        return Layer(precision, hardware.objection(product, quantized, wishes))
+    return hardware.layer(precision) if precision else None
+
+
+def _narrowed(durable: Durable, types: Mapping[str, DType], settings: Settings) -> Durable:
+    weights = {**durable.weights, **narrowed_to(types, durable.weights, settings)}
+    return replace(durable, weights=weights, settings=settings)

@@ -1,0 +1,83 @@
+"""From what the caller asks about precision to the settings that a build follows."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tempra.backends.request import Progress
+from tempra.builder import budget, calibration
+from tempra.builder.batches import Data, batches
+from tempra.builder.overrides import with_overrides
+from tempra.builder.statistics import METHODS
+from tempra.errors import InputError, choose_from
+from tempra.importer.model import declared_inputs
+from tempra.importer.source import Source, flat_model
+from tempra.plan.engine_file import Durable
+from tempra.plan.program import Target
+
+
+@dataclass(frozen=True)
+class Tailoring:
+    overrides: Mapping[str, str] | None
+    data: Data | None
+    cache: str | os.PathLike[str] | None
+    method: str | None
+    max_error: float | None
+
+    def applied(
+        self,
+        durable: Durable,
+        target: Target,
+        runs_here: bool,
+        compile_: calibration.Compile,
+        progress: Progress,
+    ) -> Durable:
+        if self.overrides is not None:
+            durable = with_overrides(durable, self.overrides)
+        in_bytes = calibration.needs_calibration(durable.settings)
+        method = self._checked_method(in_bytes)
+        data = None
+        if self.data is not None:
+            inputs = declared_inputs(flat_model(Source(durable.model, {})))
+            data = batches(self.data, list(inputs))
+        samples = []
+        if self.max_error is not None:
+            budget.check_budget(self.max_error, durable.settings.precision, bool(data), runs_here)
+            assert data is not None
+            samples = list(itertools.islice(map(budget.held, data), budget.MOST_BATCHES))
+            data = itertools.chain(samples, data)
+        if in_bytes:
+            durable = calibration.calibrated(
+                durable, target, data, self.cache, method, compile_, progress
+            )
+        if self.max_error is None:
+            return durable
+        return budget.within_budget(durable, target, samples, self.max_error, compile_, progress)
+
+    def _checked_method(self, in_bytes: bool) -> str | None:
+        """An argument that would do nothing is refused."""
+        given = {
+            "calibration": None if self.max_error is not None else self.data,
+            "calibration_cache": self.cache,
+            "calibration_method": self.method,
+        }
+        for name, value in given.items():
+            if value is not None and not in_bytes:
+                raise InputError(
+                    f"`{name}` was given, but nothing is to be in 8 bits",
+                    hint='choose precision="int8" or "fp8"',
+                )
+        if self.cache is not None and not isinstance(self.cache, (str, os.PathLike)):
+            raise InputError(f"`calibration_cache` is a path, not a {type(self.cache).__name__}")
+        if self.method is None:
+            return None
+        if (method := str(self.method).lower().replace("-", "").replace("_", "")) not in METHODS:
+            raise InputError(
+                f"there is no calibration method {self.method!r}", hint=choose_from("", METHODS)
+            )
+        if self.data is None:
+            raise InputError("`calibration_method` needs data", hint="give it as `calibration`")
+        return method
