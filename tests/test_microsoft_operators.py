@@ -62,6 +62,16 @@ CASES = {
         x=X,
         z=KEYS,
     ),
+    "products with activations": Fused(
+        'y0 = ms.FusedConv<activation="Clip", activation_params=[0.0,0.5], pads=[1,1]>(x, w, b)\n'
+        'y1 = ms.FusedConv<activation="Relu", pads=[2,0]>(x, w, b, x)\n'
+        'y2 = ms.FusedGemm<activation="LeakyRelu", activation_alpha=0.2, transB=1>(rows, m, b)',
+        x=f32["N", 16, "S"],
+        w=f32[16, 16, 3].weight,
+        b=BIAS,
+        rows=f32["S", 5],
+        m=f32[16, 5].weight,
+    ),
     "rotary positions": Fused(
         "y0 = ms.RotaryEmbedding(x, at, cos, sin)\n"
         "y1 = ms.RotaryEmbedding<interleaved=1>(heads, first, cos, sin)\n"

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,6 @@ from onnx.backend.test.runner import Runner
 import tempra
 from operator_table import PAGE, current_page
 from support.cases import Case, f32
-from tempra.backends.cuda.compiler import Compiler
-from tempra.backends.cuda.targets import ARCHITECTURES
 from tempra.compat import onnx_backend
 from tempra.importer.model import OPSETS
 from tempra.importer.registry import OPERATORS
@@ -60,15 +57,6 @@ def node_cases():
         return sorted(filter(is_counted, collect_testcases(None)), key=lambda case: case.name)
 
 
-@pytest.fixture(scope="module")
-def lasting_compiler():
-    """One Triton process for all builds. Starting one for each would take most of the time."""
-    ask, compiler = Compiler._ask, Compiler(ARCHITECTURES["sm_90"], print)
-    with compiler, ThreadPoolExecutor(1) as thread, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Compiler, "_ask", lambda _, x: thread.submit(ask, compiler, x).result())
-        yield
-
-
 def failure(case, device):
     def arrays(tensors):
         to_array = onnx.numpy_helper.to_array
@@ -86,7 +74,7 @@ def failure(case, device):
 
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("device", ["CPU", pytest.param("CUDA", marks=pytest.mark.gpu)])
-def test_node_cases(device, share, node_cases, lasting_compiler):
+def test_node_cases(device, share, node_cases):
     listed = {name for names in FAILURES_ON[device].values() for name in names}
     outcomes = {case.name: failure(case, device) for case in node_cases[share::SHARES]}
     surprises = [

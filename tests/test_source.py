@@ -5,6 +5,8 @@ import onnx
 import onnx.parser
 import pytest
 
+import tempra
+from support.cases import Case, f32, i64
 from tempra.importer.source import flat_model, read_source
 
 BRANCHES = """<ir_version: 10, opset_import: ["": 21]>
@@ -29,3 +31,35 @@ def test_the_weights_of_subgraphs_are_parted_under_names_of_their_own(external, 
     assert [source.weights[name].tolist() for name in read] == [[1, 2], [3, 4], [5, 6]]
     assert "only" in read
     assert "w" not in read
+
+
+def with_external_table(rows, location, offset=0):
+    model = Case("Gather(table, at)", at=i64[1], table=f32[1, 4].weight).model()
+    (table,) = model.graph.initializer
+    onnx.external_data_helper.set_external_data(table, location, offset, 16 * rows)
+    table.ClearField("raw_data")
+    table.dims[0] = rows
+    return model.SerializeToString()
+
+
+def test_weights_may_lie_beyond_four_gigabytes(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(with_external_table(1, "data", offset=2**32 + 64))
+    with (tmp_path / "data").open("wb") as sparse:
+        sparse.seek(2**32 + 64)
+        sparse.write(np.float32([1, 2, 3, 4]).tobytes())
+    assert read_source(tmp_path / "m.onnx").weights["table"].tolist() == [[1, 2, 3, 4]]
+
+
+def test_links_into_a_download_cache_are_followed_but_no_others(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    (blobs / "1").write_bytes(with_external_table(1, "data"))
+    for path in (blobs / "2", tmp_path / "private"):
+        path.write_bytes(np.float32([1, 2, 3, 4]).tobytes())
+    (snapshot / "m.onnx").symlink_to("../blobs/1")
+    (snapshot / "data").symlink_to("../blobs/2")
+    assert read_source(snapshot / "m.onnx").weights["table"].tolist() == [[1, 2, 3, 4]]
+    (snapshot / "data").unlink()
+    (snapshot / "data").symlink_to("../private")
+    with pytest.raises(tempra.Error, match="initializer 'table': cannot read its data from 'data'"):
+        read_source(snapshot / "m.onnx")

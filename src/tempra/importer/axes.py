@@ -28,7 +28,8 @@ def places(graph: Graph, axes: Shape, rank: int) -> list[Shape]:
 
 def marks(graph: Graph, axes: Shape, rank: int) -> Shape:
     """For each axis of a tensor, the condition that it is among `axes`."""
-    return tuple(dims.minimum(dims.total(here), 1) for here in places(graph, axes, rank))
+    # As remainders, these are atoms that proofs do not look into, which would take very long.
+    return tuple(dims.total(here) % 2 for here in places(graph, axes, rank))
 
 
 def chosen(conditions: Iterable[Dim], options: Iterable[Dim], otherwise: Dim) -> Dim:

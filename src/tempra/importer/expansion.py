@@ -102,6 +102,9 @@ def _type_proto(kind: TensorType | None) -> onnx.TypeProto:
 
 def _inlined(call: onnx.NodeProto, function: onnx.FunctionProto) -> ir.Graph:
     call.domain = function.domain = _DOMAIN
+    plain = [x for x in call.attribute if x.type != x.GRAPH]  # the body holds subgraphs already
+    call.ClearField("attribute")
+    call.attribute.extend(plain)
     inputs, outputs = (
         [onnx.ValueInfoProto(name=name) for name in names if name]
         for names in (call.input, call.output)

@@ -6,9 +6,20 @@ from tempra.errors import ModelError
 from tempra.graph.dtypes import F32, I32, computed_as
 from tempra.graph.value import Value
 from tempra.importer import pointwise
-from tempra.importer.layers import matmul
+from tempra.importer.layers import conv, gemm, matmul
 from tempra.importer.normalizations import layer_norm, rms_norm
-from tempra.importer.registry import importer
+from tempra.importer.registry import Floats, Ints, find_importer, importer, one_of
+
+# What may follow a product, and the attributes that its parameters stand for.
+_ACTIVATIONS = {
+    **dict.fromkeys(
+        ["Identity", "Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"], ()
+    ),
+    **dict.fromkeys(["LeakyRelu", "Elu", "ThresholdedRelu"], ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
 
 # Normalizations
 
@@ -96,6 +107,66 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
 
 
 # Products
+
+
+@importer("com.microsoft.FusedConv")
+def fused_conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "Identity",
+    activation_params: Floats = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    result = conv(
+        x,
+        weights,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return _activated(_biased(result, residual), activation, *activation_params)
+
+
+@importer("com.microsoft.FusedGemm")
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "Identity",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Value:
+    result = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    given = (activation_alpha, activation_beta, activation_gamma)
+    return _activated(result, activation, *(x for x in given if x is not None))
+
+
+def _activated(x: Value, activation: str, *settings: float) -> Value:
+    names = one_of("activation", activation, _ACTIVATIONS)
+    convert = find_importer(activation, 7)
+    assert convert is not None
+    if len(settings) != len(names):
+        raise ModelError(f"{activation} takes {len(names)} parameter(s), not {list(settings)}")
+    result: Value = convert(x.graph, [x], dict(zip(names, settings, strict=True)), 1)[0]
+    return result
 
 
 @importer("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")

@@ -140,6 +140,8 @@ def group_query_attention(
         q, k, v = split(packed, (num_heads, kv_num_heads, kv_num_heads), axis=1, outputs=3)
     else:
         q, k, v = in_heads(query, num_heads), *(in_heads(x, kv_num_heads) for x in (key, value))
+    for past in filter(None, (past_key, past_value)):
+        past.require_rank(4)
     graph, (batch, _, length, _) = q.graph, q.shape
     room = total[0] if past_key is None else dims.maximum(total[0], past_key.shape[2])
     graph.require(dims.is_at_most(length, total[0]), "{} is longer than {}", q.shape, total)
@@ -160,7 +162,9 @@ def group_query_attention(
     masks = [graph.iota(room) <= last]
     masks += band(q, k, first, local_window_size - 1 if local_window_size > 0 else -1, causal - 1)
     if attention_bias is not None:
-        masks.append(attention_bias.padded(-1, 0, room - attention_bias.shape[-1]))
+        masks.append(
+            attention_bias.padded(-1, 0, room - attention_bias.shape[attention_bias.axis(-1)])
+        )
     keys, values = k, v
     if head_sink is not None or smooth_softmax == 1:  # one more key, whose value is zero
         keys, values = (x.padded(2, 0, 1) for x in (k, v))

@@ -190,7 +190,7 @@ def split(
 
 @importer("DepthToSpace")
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    (n, c, h, w), b = _image_shape(x), blocksize
+    (n, c, h, w), b = _image_shape(x, blocksize), blocksize
     if one_of("mode", mode, {"DCR": True, "CRD": False}):
         blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
@@ -200,7 +200,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 @importer("SpaceToDepth")
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    (n, c, h, w), b = _image_shape(x), blocksize
+    (n, c, h, w), b = _image_shape(x, blocksize), blocksize
     order = one_of("mode", mode, {"DCR": (3, 5, 1), "CRD": (1, 3, 5)})
     blocks = x.reshape(n, c, h // b, b, w // b, b).transpose(0, *order, 2, 4)
     return blocks.reshape(n, c * b**2, h // b, w // b)
@@ -263,6 +263,8 @@ def _require_sizes(graph: Graph, shape: Dims) -> None:
         graph.require(dims.is_at_most(0, size), "{} has a negative size", shape)
 
 
-def _image_shape(x: Value) -> Dims:
+def _image_shape(x: Value, blocksize: int) -> Dims:
+    if blocksize < 1:
+        raise ModelError(f"blocksize = {blocksize} must be positive")
     x.require_rank(4)
     return x.shape

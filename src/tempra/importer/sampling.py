@@ -14,7 +14,7 @@ from tempra.graph.dims import Dim
 from tempra.graph.dtypes import I64, computed_as
 from tempra.graph.value import Value
 from tempra.importer.interpolation import LINEAR, Kernel, cubic
-from tempra.importer.registry import Ints, importer, one_of
+from tempra.importer.registry import Ints, Sizes, importer, one_of
 from tempra.importer.windows import sliding_windows, spread, tap_positions
 
 
@@ -95,6 +95,19 @@ def grid_sample(
         return _read(x, planes, [point.map("round") for point in map(folded, points, space)])
     taps = list(map(around, range(rank), points, space))
     return _summed(_weighted(x, planes, taps), rank).cast(x.dtype)
+
+
+@importer("AffineGrid", since=20)
+def affine_grid(theta: Value, size: Sizes, *, align_corners: int = 0) -> Value:
+    rank, wide = len(size) - 2, computed_as(theta.dtype)
+    theta.graph.require(int(rank in (2, 3)), "{} is not the shape of images or volumes", size)
+    matrices = theta.stretched(size[0], rank, rank + 1).cast(wide)
+    *columns, grid = matrices.reshape(size[0], *[1] * rank, rank, rank + 1).unstacked(-1, rank + 1)
+    for axis, (length, column) in enumerate(zip(size[2:], reversed(columns), strict=True), 1):
+        twice = _floats(theta, length, axis, rank + 2) * 2
+        unit = twice / dims.maximum(length - 1, 1) if align_corners else (twice + 1) / length
+        grid += column * (unit - 1)
+    return grid.cast(theta.dtype)
 
 
 @importer("DeformConv", since=19)

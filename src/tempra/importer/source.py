@@ -51,7 +51,7 @@ def read_source(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Sour
             data = Path(model).read_bytes()
         except OSError as error:
             raise ModelError(f"cannot read the model: {error.strerror}") from error
-        return _part(_parse(data), Path(model).absolute().parent)
+        return _part(_parse(data), Path(model).absolute())
 
 
 def flat_model(source: Source) -> ir.Model:
@@ -95,14 +95,14 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         raise ModelError(f"the graph is malformed: {cause}") from error
 
 
-def _part(proto: onnx.ModelProto, folder: Path | None) -> Source:
+def _part(proto: onnx.ModelProto, path: Path | None) -> Source:
     if not proto.graph.output:
         raise ModelError("the model has no graph, or its graph has no outputs")
     model = _flattened(proto)
     for node in model.graph.all_nodes():
         for name, attribute in node.attributes.items():
             if isinstance(attribute.value, ir.ExternalTensor):
-                contents = ir.tensor(_contents(attribute.value, folder))
+                contents = ir.tensor(_contents(attribute.value, path))
                 node.attributes[name] = ir.AttrTensor(name, contents)
     passes.LiftConstantsToInitializersPass(size_limit=MOST_ELEMENTS + 1)(model)
     _lift_initializers(model)
@@ -111,7 +111,7 @@ def _part(proto: onnx.ModelProto, folder: Path | None) -> Source:
         tensor = value.const_value
         assert tensor is not None
         with located(f"initializer {name!r}"):
-            weights[name] = _contents(tensor, folder)
+            weights[name] = _contents(tensor, path)
         shape = ir.Shape(weights[name].shape)
         value.const_value = ir.ExternalTensor("", None, None, tensor.dtype, shape=shape, name=name)
     return Source(ir.serde.serialize_model(model).SerializeToString(), weights)
@@ -146,16 +146,38 @@ def _unused(stem: str, names: Counter[str | None]) -> str:
     return name
 
 
-def _contents(tensor: ir.TensorProtocol, folder: Path | None) -> Array:
+def _contents(tensor: ir.TensorProtocol, path: Path | None) -> Array:
     if tensor.dtype == ir.DataType.STRING:
         raise ModelError("tensors of strings are not supported")
     where = ""
     if isinstance(tensor, ir.ExternalTensor):
         where = f" from {os.fspath(tensor.location)!r}"
-        if folder is None:
+        if path is None:
             raise ModelError(f"its data would be read{where}", hint="pass the model as a path")
-        tensor.base_dir = folder
     try:
+        if isinstance(tensor, ir.ExternalTensor) and path:
+            tensor = _beside(tensor, path)
         return np.array(tensor.numpy(), order="C")
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read its data{where}: {error}") from error
+
+
+def _beside(tensor: ir.ExternalTensor, model: Path) -> ir.ExternalTensor:
+    """Data must lie under the model's folder, which onnx_ir checks as it reads.
+
+    A download cache keeps links to the model and to its data, and both files in one other folder.
+    """
+    folder, location = model.parent, Path(tensor.location)
+    real_folder, real = model.resolve().parent, (folder / location).resolve()
+    is_inside = not location.is_absolute() and ".." not in location.parts
+    if model.is_symlink() and is_inside and real.parent == real_folder:
+        folder, location = real_folder, Path(real.name)
+    return ir.ExternalTensor(
+        location,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name,
+        base_dir=folder,
+    )
