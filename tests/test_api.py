@@ -34,7 +34,7 @@ def engine():
 SURFACE = {
     "build": "model device precision threads profiles optimization_level timing_cache target "
     "progress",
-    "load": "engine device threads weight_budget rebuild",
+    "load": "engine device threads weight_budget rebuild trust_code",
     "devices": "",
     "claim": "device clusters",
     "init": "",

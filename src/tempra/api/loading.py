@@ -22,6 +22,7 @@ def load(
     threads: int | None = None,
     weight_budget: Budget = None,
     rebuild: bool = True,
+    trust_code: bool = True,
 ) -> Engine:
     """Open a saved engine, from a path or from bytes. It holds native code: load only trusted ones.
 
@@ -35,13 +36,21 @@ def load(
         weight_budget: The most bytes of weights to keep on the device, or "auto" for as many as
             fit. The others are streamed in each run. By default, all are kept.
         rebuild: If false, it is an error that no program in the file fits.
+        trust_code: If false, the file's programs and the cache are ignored, and one is built.
     """
     check_threads(threads)
     budget, file = checked_budget(weight_budget), read_file(engine)
     place = _default_device(file) if device is None else Device.named(device)
     if place != CPU:
         place.gpu()
-    if (stored := programs.fitting(file, place)) is None:
+    if not trust_code:
+        if not rebuild:
+            raise InputError("trust_code=False leaves no program to run unless rebuild=True")
+        stored = programs.compiled(file, programs.target_of(place), place)
+        file = replace(file, programs=(stored,))
+    elif (fitting := programs.fitting(file, place)) is not None:
+        stored = fitting
+    else:
         if not rebuild:
             raise EngineFileError(
                 programs.misfit(file, place),

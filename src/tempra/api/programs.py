@@ -47,7 +47,7 @@ def with_target(file: EngineFile, name: str) -> EngineFile:
     target = target_of(device := device_for(str(name)), str(name))
     if any(stored.target == target for stored in current(file)):
         return file
-    return replace(file, programs=(*file.programs, _compiled(file, target, device)))
+    return replace(file, programs=(*file.programs, compiled(file, target, device)))
 
 
 def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
@@ -61,7 +61,7 @@ def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
         except EngineFileError as error:
             log.warning("ignoring a cached program: %s", error.message)
     log.warning("%s; rebuilding it", misfit(file, device))
-    stored = _compiled(file, target_of(device), device)
+    stored = compiled(file, target_of(device), device)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         alone = EngineFile(replace(file.durable, model=b"", weights={}), (stored,))
@@ -77,7 +77,7 @@ def misfit(file: EngineFile, device: Device) -> str:
     return f"the engine has programs for {has}, but {device} needs {needs.name} (ABI {ABI})"
 
 
-def _compiled(file: EngineFile, target: Target, device: Device) -> StoredProgram:
+def compiled(file: EngineFile, target: Target, device: Device) -> StoredProgram:
     from tempra.builder.pipeline import compile_program
 
     timer = device.ordinal if device.runs(target) else None

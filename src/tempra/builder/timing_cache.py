@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
 
 from tempra._version import __version__
 from tempra.errors import EngineFileError
@@ -21,9 +24,29 @@ def timing_cache(path: str | os.PathLike[str] | None) -> Iterator[dict[str, floa
     timings = {} if path is None else _read(Path(path))
     yield timings
     if path is not None:
-        merged = timings | _read(Path(path))
-        content = {"format": FORMAT, "release": __version__, "seconds": merged}
-        write_atomically(path, [json.dumps(content, indent=0, sort_keys=True).encode()])
+        with _only_writer(Path(path)):
+            merged = timings | _read(Path(path))
+            content = {"format": FORMAT, "release": __version__, "seconds": merged}
+            text = json.dumps(content | {"checksum": _checksum(merged)}, indent=0, sort_keys=True)
+            write_atomically(path, [text.encode()])
+
+
+@contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    """The lock is on the folder, since the file itself is replaced."""
+    try:
+        folder = os.open(path.resolve().parent, os.O_RDONLY)
+    except OSError as error:
+        raise EngineFileError(f"{path}: cannot write the file: {error.strerror}") from error
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _checksum(timings: dict[str, float]) -> str:
+    return xxh3_64_hexdigest(json.dumps(timings, sort_keys=True).encode())
 
 
 def _read(path: Path) -> dict[str, float]:
@@ -35,8 +58,11 @@ def _read(path: Path) -> dict[str, float]:
             raise EngineFileError(
                 f"{path}: this timing cache needs Tempra {content['release']} or later"
             )
-        return {key: float(seconds) for key, seconds in content["seconds"].items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        timings = {key: float(seconds) for key, seconds in content["seconds"].items()}
+        if content.get("checksum") not in (None, _checksum(timings)):
+            raise ValueError("it is damaged, and fails its checksum")
+        return timings
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise EngineFileError(
             f"{path}: cannot read this as a timing cache ({error})",
             hint="name another file, or delete it",

@@ -37,7 +37,10 @@ _ON_CONDITIONS: dict[str, Callable[..., Dim]] = {
     "or": dims.maximum,
     "not": lambda a: 1 - a,
 }
-_DIVISIONS: dict[str, Callable[..., Dim]] = {"div": dims.floordiv, "rem": dims.mod}
+_DIVISIONS: dict[str, Callable[..., Dim]] = {  # both round towards zero
+    "div": lambda a, b: dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b,
+    "rem": lambda a, b: dims.maximum(a, 0) % b - dims.maximum(-a, 0) % b,
+}
 
 
 def constant_of(values: Array, kind: TensorType) -> p.Constant:
@@ -87,13 +90,8 @@ def _fold_symbolic(op: p.Op, arrays: list[Array], operand: TensorType) -> Array 
             return np.asarray(ufunc.reduce(arrays[0], axes, keepdims=True))
         case p.Map(function):
             table = _SYMBOLIC | (_ON_CONDITIONS if operand.dtype == BOOL else {})
-            if function in _DIVISIONS and _rounds_down(*arrays):
+            if function in _DIVISIONS and all(dims.at_most(0, dim) for dim in arrays[1].flat):
                 table = _DIVISIONS
             if function in table:
                 return np.asarray(np.frompyfunc(table[function], len(arrays), 1)(*arrays), object)
     return None
-
-
-def _rounds_down(dividends: Array, divisors: Array) -> bool:
-    """Whether division that rounds towards zero is known to round down."""
-    return all(dims.at_most(0, dim) for dim in (*dividends.flat, *divisors.flat))

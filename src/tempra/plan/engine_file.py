@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tempra._version import __version__
+from tempra.errors import EngineFileError
 from tempra.graph.dtypes import Array, named
 from tempra.plan import container
 from tempra.plan.container import Bytes
@@ -77,8 +78,16 @@ class EngineFile:
 
     @staticmethod
     def read(data: memoryview) -> EngineFile:
-        header, sections = container.unpack(data)
+        try:
+            return EngineFile._from_header(*container.unpack(data))
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise EngineFileError(
+                f"the engine's header is not one that Tempra wrote ({error!r})",
+                hint="rebuild it from the model",
+            ) from error
 
+    @staticmethod
+    def _from_header(header: dict[str, Any], sections: list[memoryview]) -> EngineFile:
         def weight(entry: dict[str, Any]) -> Array:
             dtype, shape = named(entry["type"]), entry["shape"]
             if entry["data"] is None:
