@@ -33,7 +33,7 @@ def engine():
 # Each public name, with its parameters if it is called. Entries may be added, and never changed.
 SURFACE = {
     "build": "model device precision threads profiles optimization_level timing_cache target "
-    "progress",
+    "plugin_override progress",
     "load": "engine device threads weight_budget rebuild trust_code",
     "devices": "",
     "claim": "device clusters",

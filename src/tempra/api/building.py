@@ -44,6 +44,7 @@ def build(
     timing_cache: Path | None = None,
     target: str | None = None,
     skip_rewrites: Sequence[str] = (),
+    plugin_override: bool = False,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> Engine:
     """Compile an ONNX model into an engine.
@@ -70,6 +71,7 @@ def build(
         timing_cache: A file that keeps those timings for later builds.
         target: Compile for another machine, such as "sm_90" or "avx512".
         skip_rewrites: The names of graph rewrites to leave out, for finding one at fault.
+        plugin_override: Let registered plugins replace built-in operators and local functions.
         progress: Called with a phase's name, and how many of how many of its items are done.
             If it returns False, the build is cancelled.
     """
@@ -87,7 +89,7 @@ def build(
     machine = target_of(place, target)
     runs_here = place.runs(machine)
     durable = pipeline.durable_half(
-        read_source(model), precision, profiles, int(optimization_level), skip_rewrites
+        read_source(model, plugin_override), precision, profiles, int(optimization_level), skip_rewrites
     )
 
     def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:

@@ -12,6 +12,7 @@ from typing import Any
 from tempra.backends.request import Bench, Dump, Progress, Request, no_dump
 from tempra.builder import layers
 from tempra.builder.assembly import assemble
+from tempra.builder.plugin_finishing import with_expansions, with_plugins_finished
 from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.errors import InputError, choose_from
 from tempra.graph.formats import TYPES
@@ -47,7 +48,7 @@ def durable_half(
 ) -> Durable:
     complete = complete_profiles(profiles, declared_inputs(flat_model(source)))
     settings = Settings(precision, complete, optimization_level, _rewrites_named(skipped_rewrites))
-    return Durable(source.model, source.weights, settings)
+    return Durable(with_expansions(source, dimensions(complete)), source.weights, settings)
 
 
 def compile_program(
@@ -82,7 +83,7 @@ def compile_program(
     request = Request(target, optima, level, timings, progress, bench, dump)
     code = backend(target.device).compile_schedules(schedules, request)
     program = assemble(model, schedules, code, durable.settings.profiles, target)
-    return durable, program
+    return durable, with_plugins_finished(program, request, ordinal)
 
 
 def optimized_model(durable: Durable, dump: Dump = no_dump) -> Staged:

@@ -87,6 +87,7 @@ class Suppress(Serial):
     """
 
     limit: Dim
+    margin: int = 0  # added to the sides of each box, but not to those of an overlap
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         return TensorType(I64, (*inputs[1].shape[:2], self.limit))
@@ -96,7 +97,7 @@ class Suppress(Serial):
         result = np.full((*candidates.shape[:2], size(self.limit)), -1)
         for image, kind in np.ndindex(*candidates.shape[:2]):
             low, high = boxes[image, :, :2], boxes[image, :, 2:]
-            areas, chosen = (high - low).prod(1), list[int]()
+            areas, chosen = (high - low + self.margin).prod(1), list[int]()
             for box in candidates[image, kind][candidates[image, kind] >= 0]:
                 sides = np.minimum(high[chosen], high[box]) - np.maximum(low[chosen], low[box])
                 shared = sides.clip(0).prod(1)

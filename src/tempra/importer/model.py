@@ -21,8 +21,10 @@ from tempra.graph.graph import Graph
 from tempra.graph.reading import element_name, read_as
 from tempra.graph.types import TensorType
 from tempra.importer.branches import settled
+from tempra.importer.plugin_lookup import identity_of
 from tempra.importer.registry import element_type
-from tempra.importer.walk import STANDARD, Walk, is_supported, label
+from tempra.importer.walk import STANDARD, Walk, is_plugin, is_supported, label
+from tempra.plugins.registry import HOW_TO_REGISTER, absence
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # each registers its operators
     importlib.import_module(f"{__package__}.{_module.name}")
@@ -111,12 +113,13 @@ def _means_the_same(model: ir.Model, old: int, new: int) -> bool:
 
 def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
     lines = [
-        f"{label(node)} (opset {opsets.get(node.domain, 1)})"
+        f"{label(node)} (opset {opsets.get(node.domain, 1)}): {absence(identity_of(node))}"
         for node in model.graph.all_nodes()
-        if not is_supported(node, opsets)
+        if not is_supported(node, opsets) and not is_plugin(node, opsets)
     ]
     if lines:
         raise ModelError(
             "\n  ".join(["these nodes are not supported:", *lines]),
-            hint="export the model with other operators in their place",
+            hint="export the model with other operators in their place, "
+            f"or write a plugin for each and {HOW_TO_REGISTER}",
         )

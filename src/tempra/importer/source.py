@@ -17,6 +17,7 @@ from onnx_ir.passes import common as passes
 from tempra.errors import InputError, ModelError, located
 from tempra.graph.dtypes import Array
 from tempra.graph.folding import MOST_ELEMENTS
+from tempra.importer.plugin_lookup import override_with_plugins
 
 _IMPOSTORS = {
     b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
@@ -36,12 +37,14 @@ class Source:
     weights: dict[str, Array]
 
 
-def read_source(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Source:
+def read_source(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto, plugin_override: bool = False
+) -> Source:
     """Weights are copied, so the model's files may change or vanish afterwards."""
     if isinstance(model, onnx.ModelProto):
-        return _part(model, None)
+        return _part(model, None, plugin_override)
     if isinstance(model, (bytes, bytearray, memoryview)):
-        return _part(_parse(bytes(model)), None)
+        return _part(_parse(bytes(model)), None, plugin_override)
     if not isinstance(model, (str, os.PathLike)):
         raise InputError(
             f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}"
@@ -51,7 +54,7 @@ def read_source(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Sour
             data = Path(model).read_bytes()
         except OSError as error:
             raise ModelError(f"cannot read the model: {error.strerror}") from error
-        return _part(_parse(data), Path(model).absolute())
+        return _part(_parse(data), Path(model).absolute(), plugin_override)
 
 
 def flat_model(source: Source) -> ir.Model:
@@ -59,8 +62,14 @@ def flat_model(source: Source) -> ir.Model:
     return _flattened(onnx.load_from_string(source.model))
 
 
-def _flattened(proto: onnx.ModelProto) -> ir.Model:
+def serialized(model: ir.Model) -> bytes:
+    return bytes(ir.serde.serialize_model(model).SerializeToString())
+
+
+def _flattened(proto: onnx.ModelProto, plugin_override: bool = False) -> ir.Model:
     model = _deserialize(proto)
+    if plugin_override:
+        override_with_plugins(model)
     try:
         if model.functions:
             passes.InlinePass()(model)
@@ -95,10 +104,10 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         raise ModelError(f"the graph is malformed: {cause}") from error
 
 
-def _part(proto: onnx.ModelProto, path: Path | None) -> Source:
+def _part(proto: onnx.ModelProto, path: Path | None, plugin_override: bool) -> Source:
     if not proto.graph.output:
         raise ModelError("the model has no graph, or its graph has no outputs")
-    model = _flattened(proto)
+    model = _flattened(proto, plugin_override)
     for node in model.graph.all_nodes():
         for name, attribute in node.attributes.items():
             if isinstance(attribute.value, ir.ExternalTensor):
@@ -114,7 +123,7 @@ def _part(proto: onnx.ModelProto, path: Path | None) -> Source:
             weights[name] = _contents(tensor, path)
         shape = ir.Shape(weights[name].shape)
         value.const_value = ir.ExternalTensor("", None, None, tensor.dtype, shape=shape, name=name)
-    return Source(ir.serde.serialize_model(model).SerializeToString(), weights)
+    return Source(serialized(model), weights)
 
 
 def _lift_initializers(model: ir.Model) -> None:

@@ -20,6 +20,8 @@ from tempra.graph.value import Value
 from tempra.importer import expansion
 from tempra.importer.branches import branch
 from tempra.importer.items import Either, Item
+from tempra.importer.plugin_lookup import has_plugin, is_claimed
+from tempra.importer.plugin_nodes import import_plugin_node
 from tempra.importer.registry import Importer, element_type, find_importer
 
 STANDARD = ("", "ai.onnx")
@@ -70,19 +72,23 @@ class Walk:
             )
             then, otherwise = (functools.partial(self._results, node, way) for way in ways)
             return branch(self.graph, split.condition, then, otherwise)
+        if not self.is_expanding and is_plugin(node, self.opsets):
+            return import_plugin_node(self.graph, node, inputs, self._attributes(node), self._body)
         if not (convert := importer_of(node, self.opsets)):
             return self._expanded(node, [x for x in inputs if x is not None])
-        attributes = {name: self._attribute(given) for name, given in node.attributes.items()}
-        return convert(self.graph, inputs, attributes, len(node.outputs))
+        return convert(self.graph, inputs, self._attributes(node), len(node.outputs))
 
     def _expanded(self, node: ir.Node, inputs: Sequence[Item]) -> list[Any]:
         if not is_supported(node, self.opsets):
             raise ModelError(f"its definition uses {operator(node)}, which is not supported")
         types = [x.type if isinstance(x, Value) else None for x in inputs]
         body = expansion.body_of(node, types, self.opsets.get(node.domain, 1))
-        inner = replace(self, opsets={**self.opsets, **body.opset_imports}, is_expanding=True)
-        results = inner.through(body, *inputs, *map(self._item, expansion.captured(node)))
+        results = self._body(body, [*inputs, *map(self._item, expansion.captured(node))])
         return [results.pop(0) if output.name else None for output in node.outputs]
+
+    def _body(self, body: ir.Graph, inputs: Sequence[Item]) -> list[Any]:
+        inner = replace(self, opsets={**self.opsets, **body.opset_imports}, is_expanding=True)
+        return inner.through(body, *inputs)
 
     def _item(self, tensor: ir.Value) -> Item:
         if tensor not in self.items:
@@ -102,6 +108,9 @@ class Walk:
         value.name = name
         return value
 
+    def _attributes(self, node: ir.Node) -> dict[str, Any]:
+        return {name: self._attribute(given) for name, given in node.attributes.items()}
+
     def _attribute(self, attribute: ir.Attr) -> Any:
         if attribute.type == ir.AttributeType.GRAPH:
             return functools.partial(self.through, attribute.value)
@@ -119,6 +128,10 @@ def importer_of(node: ir.Node, opsets: Mapping[str, int]) -> Importer | None:
 def is_supported(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     opset = opsets.get(node.domain, 1)
     return bool(importer_of(node, opsets)) or expansion.has_body(node.op_type, node.domain, opset)
+
+
+def is_plugin(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    return is_claimed(node) or (not is_supported(node, opsets) and has_plugin(node))
 
 
 def operator(node: ir.Node) -> str:

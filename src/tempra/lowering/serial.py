@@ -68,6 +68,7 @@ class Suppression(Kernel):
     boxes: Lazy  # [rows, boxes, 4]
     candidates: Lazy
     allowed: Lazy
+    margin: int
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
@@ -81,7 +82,9 @@ class Suppression(Kernel):
             apply("max", apply("min", x[n + 2], y[n + 2]) - apply("max", x[n], y[n]), 0)
             for n in (0, 1)
         )
-        first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (x, y))
+        first, second = (
+            (box[2] - box[0] + self.margin) * (box[3] - box[1] + self.margin) for box in (x, y)
+        )
         shared = height * width
         return apply("lt", self.allowed.value, shared / (first + second - shared))
 
@@ -110,7 +113,7 @@ def emit_serial(value: Value, operands: Sequence[Lazy], schedule: Schedule) -> L
             schedule.add(Loop(store(x)))
             if 0 not in updates.shape:
                 schedule.add(Scattering(store(result), targets, updates, function))
-        case ops.Suppress(limit), [boxes, candidates, allowed]:
+        case ops.Suppress(limit, margin), [boxes, candidates, allowed]:
             (images, classes, count), (_, *box) = candidates.shape, boxes.shape
             rows = images * classes
             boxes = schedule.dense(boxes, boxes.dtype).reshaped(images, 1, *box)
@@ -118,7 +121,7 @@ def emit_serial(value: Value, operands: Sequence[Lazy], schedule: Schedule) -> L
             candidates = schedule.dense(candidates, I64).reshaped(rows, count)
             schedule.add(Loop(store(pointwise((rows, limit), lambda at: scalar.index(-1)))))
             schedule.add(
-                Suppression(store(result.reshaped(rows, limit)), boxes, candidates, allowed)
+                Suppression(store(result.reshaped(rows, limit)), boxes, candidates, allowed, margin)
             )
     return result
 

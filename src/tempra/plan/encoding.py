@@ -13,6 +13,7 @@ from tempra.graph import control as c
 from tempra.graph import dims
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import named
+from tempra.graph.plugin_call import Count, PluginCall, Recipe
 from tempra.graph.scalar import Fault
 from tempra.graph.types import Guard
 from tempra.plan import program as p
@@ -20,6 +21,7 @@ from tempra.plan import program as p
 _RECORDS = (
     *(dims.Symbol, dims.Call, dims.Expr, Buffer, Fault, Guard, p.Work, p.View),
     *(p.Target, p.Function, p.TensorMap, p.Launch, p.Step, p.Code, p.Placement, p.Port, p.Stage),
+    *(PluginCall, Recipe, Count),
     *(c.Block, c.Read, c.Measure, c.Require, c.Run, c.Repeat, c.Builtin, c.If, c.Loop, p.Program),
 )
 _CONSTRUCTORS: dict[str, Any] = {record.__name__: record for record in _RECORDS} | {

@@ -70,6 +70,7 @@ class Launch:
     when: Dim = 1
     workspace: Dim = 0  # on a CPU, bytes of scratch memory for each thread
     tactic: str = ""  # for people
+    layers: tuple[Dim, Dim] = (1, 1)  # on a GPU, the second and third sizes of a plugin's grid
 
 
 @dataclass(frozen=True)

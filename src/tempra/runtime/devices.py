@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tempra.errors import DeviceError, InputError
 from tempra.graph.dtypes import Array
+from tempra.graph.plugin_call import plugin_calls
 from tempra.plan.program import Target
 from tempra.runtime.context import Executable
 from tempra.runtime.streaming import Residency
@@ -75,6 +76,10 @@ class Device(NamedTuple):
     def link(
         self, residency: Residency, weights: Mapping[str, Array], threads: int | None
     ) -> Executable:
+        if any(plugin_calls(residency.program.script)):
+            from tempra.runtime.plugin_calls import make_plugins
+
+            make_plugins(residency.program, self)
         if self.kind == "cuda":
             from tempra.runtime.cuda.executable import CudaExecutable
 

@@ -12,6 +12,7 @@ from tempra.errors import ShapeError
 from tempra.graph.buffer import Buffer
 from tempra.graph.dtypes import Array, DType
 from tempra.plan.program import Program
+from tempra.runtime.devices import CPU
 from tempra.runtime.probe import Probe
 from tempra.runtime.shapes import Sizes, arrange, check_stage
 
@@ -45,6 +46,7 @@ class Held:
 
 class Runner(ABC):
     probe: Probe | None = None
+    device = CPU
 
     def __init__(self, program: Program, given_bytes: int | None = None) -> None:
         """`given_bytes` is the size of an arena that the caller has supplied."""
@@ -93,6 +95,11 @@ class Runner(ABC):
     @abstractmethod
     def arena(self) -> int:
         """Its address."""
+
+    @property
+    def stream(self) -> int:
+        """The CUDA stream on which work is queued."""
+        return 0
 
     def timed(self, start: Start, addresses: Sequence[int]) -> float:
         """Run some steps, and give their seconds on the device."""

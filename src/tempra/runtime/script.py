@@ -12,6 +12,7 @@ import numpy as np
 from tempra.errors import Error, ShapeError, located
 from tempra.graph import control as c
 from tempra.graph.dims import Symbol
+from tempra.graph.plugin_call import PluginCall
 from tempra.runtime.runner import Held, Plan, Runner
 from tempra.runtime.sequences import FUNCTIONS
 from tempra.runtime.shapes import Sizes, bind_inputs, check_guards, check_profiles
@@ -27,6 +28,7 @@ class Performer:
         self._generators: dict[int, np.random.Generator] = {}
         self._held: set[tuple[int, ...]] = set()
         self._guarded: dict[int, list[str]] = {}
+        self._callers: dict[int, Callable[[list[Held], Sizes], list[Held]]] = {}
         self._ways: dict[type, Callable[[Any, list[Any]], Sequence[Any]]] = {
             c.Read: self._read,
             c.Measure: self._measure,
@@ -34,6 +36,7 @@ class Performer:
             c.Run: self._run,
             c.Repeat: self._repeat,
             c.Builtin: self._call,
+            PluginCall: self._call_plugin,
             c.If: self._if,
             c.Loop: self._loop,
         }
@@ -150,6 +153,13 @@ class Performer:
             return [self._runner.upload(np.array(key))]
         with located(action.node):
             return [FUNCTIONS[action.function](self._runner, *inputs, *arguments)]
+
+    def _call_plugin(self, action: PluginCall[int], inputs: list[Held]) -> Sequence[Held]:
+        if id(action) not in self._callers:
+            from tempra.runtime.plugin_calls import caller_of
+
+            self._callers[id(action)] = caller_of(action, self._runner)
+        return self._callers[id(action)](inputs, self._sizes)
 
     # Control flow
 

@@ -34,17 +34,29 @@ def define(text: str, intrinsics: ModuleType) -> Any:
 
 
 def compile_kernel(text: str, types: list[str], warps: int, stages: int, architecture: int) -> Any:
+    from tempra.backends.cuda import intrinsics
+
+    kernel = define(text, intrinsics)
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    options = {"num_warps": warps, "num_stages": stages}
+    return compile_function(kernel, signature, {}, options, architecture)
+
+
+def compile_function(
+    kernel: Any,
+    signature: dict[str, str],
+    constants: dict[str, Any],
+    options: dict[str, Any],
+    architecture: int,
+) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from tempra.backends.cuda import intrinsics
-
-    kernel = define(text, intrinsics)
+    types = signature.values()
     # Without the promise of alignment, Triton emits scalar loads and no pipelining.
     aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind[0] == "*"}
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), {}, aligned)
-    options = {"num_warps": warps, "num_stages": stages}
+    source = ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 
@@ -70,6 +82,17 @@ def binary_of(built: Any, is_unsigned: bool = False) -> bytes:
     return bytes(backend.make_cubin(ptx, {}, backend.parse_options({}), target.arch))
 
 
+def launch_details(built: Any) -> dict[str, Any]:
+    """The fields of a `Function`."""
+    meta = built.metadata
+    return {
+        "name": meta.name,
+        "threads": meta.num_warps * 32,
+        "shared_bytes": meta.shared,
+        "scratch_pointers": 2,
+    }
+
+
 def _reply(request: dict[str, Any]) -> dict[str, Any]:
     try:
         built = compile_kernel(**request)
@@ -80,10 +103,7 @@ def _reply(request: dict[str, Any]) -> dict[str, Any]:
     assert not meta.global_scratch_size, "the launcher passes null scratch pointers"
     return {
         "cubin": base64.b64encode(binary).decode(),
-        "name": meta.name,
-        "threads": meta.num_warps * 32,
-        "shared_bytes": meta.shared,
-        "scratch_pointers": 2,
+        **launch_details(built),
         # Triton may move a tile as several narrower boxes.
         "boxes": [(x["block_size"], x["swizzle"]) for x in meta.tensordesc_meta or ()],
     }

@@ -56,7 +56,7 @@ class BoundLaunch:
     ) -> None:
         self.function, self.handle = launch.function, library[launch.function]
         self._delivery = delivery
-        self.blocks = sizes(launch.blocks)
+        self.blocks, self._layers = sizes(launch.blocks), sizes.shape(launch.layers)
         self.slots: list[tuple[Buffer, int]] = []  # which word holds each buffer's address
         self._maps: dict[int, Any] = {}
         words: list[int] = []
@@ -102,7 +102,7 @@ class BoundLaunch:
         return parameters
 
     def _describe(self, target: Any) -> None:
-        target.gridDimX, target.gridDimY, target.gridDimZ = self.blocks, 1, 1
+        target.gridDimX, target.gridDimY, target.gridDimZ = self.blocks, *self._layers
         target.blockDimX, target.blockDimY, target.blockDimZ = self.function.threads, 1, 1
         target.sharedMemBytes = self.function.shared_bytes
 

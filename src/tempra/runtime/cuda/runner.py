@@ -22,6 +22,7 @@ from tempra.runtime.cuda.gpu import Gpu, call
 from tempra.runtime.cuda.kernels import BoundLaunch, Library
 from tempra.runtime.cuda.memory import Allocation, Status, copy
 from tempra.runtime.cuda.replay import Replay
+from tempra.runtime.devices import Device
 from tempra.runtime.dlpack import View
 from tempra.runtime.footprint import arena_bytes
 from tempra.runtime.runner import WHOLE, Held, Rows, Runner, Start
@@ -71,6 +72,7 @@ class CudaRunner(Runner):
             )
         super().__init__(shared.program, memory and memory.nbytes - scratch)
         self._shared, self._gpu = shared, shared.gpu
+        self.device = Device("cuda", self._gpu.ordinal)
         self.own_stream = self._gpu.stream(self)
         self._queue = _Queue(self.own_stream)
         self._arena: Allocation | View | None = memory and memory._replace(
@@ -139,6 +141,10 @@ class CudaRunner(Runner):
     @property
     def arena(self) -> int:
         return self._arena.address if self._arena else 0
+
+    @property
+    def stream(self) -> int:
+        return self._queue.stream
 
     def timed(self, start: Start, addresses: Sequence[int]) -> float:
         """The stream first sleeps, so that the host's time in queueing the work is not counted."""
