@@ -301,8 +301,8 @@ def test_the_lowest_integer_over_minus_one_wraps(backend):
     ("case", "message"),
     [
         (
-            Case("a = Det(x); y = Fancy(a)", x=f32[2, 2]),
-            r"(?s)Det 'node0' \(opset 21\).*Fancy 'node1'",
+            Case("a = ImageDecoder(x); y = Fancy(a)", x=f32[2, 2]),
+            r"(?s)ImageDecoder 'node0' \(opset 21\).*Fancy 'node1'",
         ),
         (
             Case("MatMul(x, w)", x=f32["N", 4], w=f32[5, 3].weight),
@@ -314,8 +314,8 @@ def test_the_lowest_integer_over_minus_one_wraps(backend):
         (Case("Add(x, b)", x=f32[2], b=boolean[2]), "Add 'node0': the element types differ"),
         (Case("Add(x, lost)", x=f32[2]), "nothing produces the tensor 'lost'"),
         (
-            Case("Reshape(x, to)", x=f32[2], to=i64[1]),
-            "Reshape 'node0': 'to' must be known at build time",
+            Case("Reshape(x, to)", x=f32[2], to=i64["N"]),
+            "Reshape 'node0': 'to' decides sizes, so it needs a small fixed shape",
         ),
         (Case("Relu(x)", x=f32[2], opset=99), "opset 99"),
     ],

@@ -58,6 +58,8 @@ def import_graph(model: ir.Model, weights: Mapping[str, Array], sizes: Mapping[s
     atoms = map(dims.as_atom, sizes.values())
     graph.symbols = {atom.name: atom for atom in atoms if isinstance(atom, dims.Symbol)}
     for name, declared in declared_inputs(model).items():
+        if lost := [dim for dim in declared.shape if isinstance(dim, str) and dim not in sizes]:
+            raise ModelError(f"no profile has a range for {lost[0]!r}")
         shape = tuple(sizes[dim] if isinstance(dim, str) else dim for dim in declared.shape)
         value = graph.inputs[name] = graph.apply(p.Input(TensorType(declared.dtype, shape), name))
         value.name = name

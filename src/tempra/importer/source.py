@@ -59,7 +59,7 @@ def read_source(
 
 def flat_model(source: Source) -> ir.Model:
     """The model, with its local functions inlined and its nodes in order."""
-    return _flattened(onnx.load_from_string(source.model))
+    return _flattened(_parse(source.model))
 
 
 def serialized(model: ir.Model) -> bytes:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from tempra.errors import ModelError, located
 from tempra.graph import primitives as p
 from tempra.graph.dtypes import is_float
+from tempra.graph.dtypes import is_supported as is_stored_type
 from tempra.graph.folding import MOST_ELEMENTS
 from tempra.graph.graph import Graph
 from tempra.graph.types import TensorType
@@ -99,7 +100,9 @@ class Walk:
 
     def _initializer(self, name: str, tensor: ir.TensorProtocol) -> Value:
         """Scalars and small integer tensors are compiled in, as settings. The rest is opaque."""
-        array, dtype = self.graph.weights[name], element_type(tensor.dtype)
+        array, dtype = self.graph.weights.get(name), element_type(tensor.dtype)
+        if array is None or not is_stored_type(array.dtype):
+            raise ModelError(f"there are no numbers for the initializer {name!r}")
         if array.ndim == 0 or (not is_float(dtype) and array.size <= MOST_ELEMENTS):
             self.graph.pinned.add(name)
             value = self.graph.constant(array)
@@ -115,6 +118,8 @@ class Walk:
         if attribute.type == ir.AttributeType.GRAPH:
             return functools.partial(self.through, attribute.value)
         if attribute.type == ir.AttributeType.TENSOR:
+            if isinstance(attribute.value, ir.ExternalTensor):  # a build has read them all in
+                raise ModelError(f"attribute {attribute.name!r} refers to another file")
             element_type(attribute.value.dtype)
             return attribute.value.numpy()
         is_list = isinstance(attribute.value, (list, tuple))

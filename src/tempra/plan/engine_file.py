@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from tempra.graph.dtypes import Array, named
 from tempra.plan import container
 from tempra.plan.container import Bytes
 from tempra.plan.encoding import decode, encode
-from tempra.plan.program import ABI, Program, Target
+from tempra.plan.program import ABI, Profile, Program, Target
 from tempra.plan.settings import Settings
 
 
@@ -105,5 +106,17 @@ class EngineFile:
             for entry in header["programs"]
         )
         settings = Settings.from_json(header["settings"])
+        if not programs or not _are_profiles(settings.profiles):
+            raise ValueError("its programs or its profiles are missing or malformed")
         durable = Durable(bytes(sections[header["model"]]), weights, settings, missing)
         return EngineFile(durable, programs, header["release"])
+
+
+def _are_profiles(profiles: Sequence[Profile]) -> bool:
+    spans = (span for profile in profiles for span in profile.values())
+    return len({frozenset(profile) for profile in profiles}) == 1 and all(
+        operator.index(low)
+        <= operator.index(usual)
+        <= operator.index(usual if high is None else high)
+        for low, usual, high in spans
+    )
