@@ -32,8 +32,9 @@ def engine():
 
 # Each public name, with its parameters if it is called. Entries may be added, and never changed.
 SURFACE = {
-    "build": "model device precision threads profiles optimization_level timing_cache target "
-    "plugin_override progress",
+    "build": "model device precision threads profiles precision_overrides calibration "
+    "calibration_cache calibration_method max_error optimization_level timing_cache target "
+    "skip_rewrites plugin_override progress",
     "load": "engine device threads weight_budget rebuild trust_code",
     "devices": "",
     "claim": "device clusters",

@@ -89,7 +89,11 @@ def build(
     machine = target_of(place, target)
     runs_here = place.runs(machine)
     durable = pipeline.durable_half(
-        read_source(model, plugin_override), precision, profiles, int(optimization_level), skip_rewrites
+        read_source(model, plugin_override),
+        precision,
+        profiles,
+        int(optimization_level),
+        skip_rewrites,
     )
 
     def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:

@@ -387,7 +387,9 @@ def substitute(
             if isinstance(node, Index):
                 # Indices that come from data may nest deeply, so they share the memo too.
                 inner = (atom for atom in node.indirections if atom not in values)
-                moved = {atom: indirect(visit(atom.scalar), atom.extent) for atom in inner}
+                moved: Substitution = {
+                    atom: indirect(visit(atom.scalar), atom.extent) for atom in inner
+                }
                 done[node] = index(dims.substitute(node.dim, {**values, **moved}))
             elif isinstance(node, Reduce) and node.axis in values:
                 outer = {atom: dim for atom, dim in values.items() if atom is not node.axis}
