@@ -4,6 +4,7 @@ import re
 import warnings
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -19,23 +20,47 @@ from tempra.importer.registry import OPERATORS
 SHARES = 48  # collecting the cases takes seconds, so they are not parameters themselves
 LEFT_OUT_DOMAINS = {"ai.onnx.ml", "ai.onnx.preview.training"}
 
-# Each of these must still fail, so the list can only shrink.
-FAILURES = {
-    "it counts cells beyond the declared pads in the divisor, as ONNX Runtime and PyTorch do not": [
-        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-    ],
-    "it expects NumPy's rounding error of 2e-7 where the true result is 0": [
-        "test_dft_inverse",
-        "test_dft_inverse_opset19",
-    ],
-    "far below zero, 1 + erf(x) has too few digits in float32: the error is 4e-7": [
-        "test_geglu",
-        "test_geglu_expanded",
-        "test_geglu_approximate_none",
-        "test_geglu_approximate_none_expanded",
-    ],
-}
-FAILURES_ON = {"CPU": FAILURES, "CUDA": FAILURES}
+_IS_OLD = onnx.__version__.startswith("1.23.")
+_WRAPS = np.float32(9).astype(ml_dtypes.int4) != 0
+
+# The names that fail, whether that holds here, and why. They must fail, so the list only shrinks.
+FAILURES = [
+    (
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        not _IS_OLD,
+        "it counts cells beyond the declared pads in the divisor, as ONNX Runtime does not",
+    ),
+    (
+        "dft_inverse(_opset19)?",
+        True,
+        "it expects NumPy's rounding error of 2e-7 where the true result is 0",
+    ),
+    (
+        "geglu(_approximate_none)?(_expanded)?",
+        True,
+        "far below zero, 1 + erf(x) has too few digits in float32: the error is 4e-7",
+    ),
+    (
+        "resize_downsample_scales_(linear|cubic)_align_corners|maxunpool_export_with_output_shape",
+        _IS_OLD,
+        "onnx 1.24 changed the case, and we pass the new one",
+    ),
+    (
+        "cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?",
+        _WRAPS,
+        "the standard leaves floats out of range undefined, and this ml_dtypes wraps them around",
+    ),
+]
+ON_GPUS = (
+    "attention_4d_fp16|attention_4d_causal_fp16(_expanded)?",
+    True,
+    "tensor cores take the probabilities in float16, which moves a result by two last places",
+)
+
+
+def is_listed(case, device):
+    failures = [*FAILURES, ON_GPUS] if device == "CUDA" else FAILURES
+    return any(holds and re.fullmatch(f"test_({names})", case.name) for names, holds, _ in failures)
 
 
 def is_counted(case):
@@ -75,12 +100,10 @@ def failure(case, device):
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("device", ["CPU", pytest.param("CUDA", marks=pytest.mark.gpu)])
 def test_node_cases(device, share, node_cases):
-    listed = {name for names in FAILURES_ON[device].values() for name in names}
-    outcomes = {case.name: failure(case, device) for case in node_cases[share::SHARES]}
     surprises = [
-        f"{name}: {outcome or 'it passes now, so take it off the list'}"
-        for name, outcome in outcomes.items()
-        if bool(outcome) != (name in listed)
+        f"{case.name}: {outcome or 'it passes now, so take it off the list'}"
+        for case in node_cases[share::SHARES]
+        if bool(outcome := failure(case, device)) != is_listed(case, device)
     ]
     if surprises:
         pytest.fail("\n".join(surprises), pytrace=False)
@@ -89,7 +112,7 @@ def test_node_cases(device, share, node_cases):
 @pytest.mark.parametrize(("device", "least"), [("CPU", 0.98), ("CUDA", 0.95)])
 def test_few_node_cases_are_listed_as_failing(device, least, node_cases):
     assert len(node_cases) > 1500
-    assert sum(map(len, FAILURES_ON[device].values())) <= (1 - least) * len(node_cases)
+    assert sum(is_listed(case, device) for case in node_cases) <= (1 - least) * len(node_cases)
 
 
 def test_every_operator_is_in_a_node_case_or_in_a_model_of_our_own(node_cases):

@@ -6,7 +6,6 @@ from tempra.errors import ShapeError
 from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.importer.pooling import average_pool as average_pool
 from tempra.importer.registry import Ints, importer
 from tempra.importer.windows import sliding_windows
 

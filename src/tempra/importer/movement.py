@@ -235,13 +235,24 @@ def pad(
     before, after = (tuple(chosen(here, half, 0) for here in where) for half in halves)
     if one_of("mode", mode, {"constant": True, "edge": False, "reflect": False, "wrap": False}):
         value = x.like(0) if fill is None or fill.size == 0 else fill.reshape()
-        return x.apply(p.Pad(before, after, mode), value)
+        return _padded(x, before, after, mode, value)
     for axis, size in enumerate(x.shape):  # what is cropped away is not copied either
         start, end = dims.maximum(-before[axis], 0), size + dims.minimum(after[axis], 0)
         x.graph.require(dims.is_at_most(start, end), "cannot crop {} by {}", x.shape, pads)
         x = x.slice(axis, start, dims.maximum(end - start, 0))
     before, after = (tuple(dims.maximum(n, 0) for n in side) for side in (before, after))
-    return x.apply(p.Pad(before, after, mode))
+    return _padded(x, before, after, mode)
+
+
+def _padded(x: Value, before: Dims, after: Dims, mode: str, *fill: Value) -> Value:
+    """Each new size that comes from data is one atom, or their product would have no end."""
+    ends = list(after)
+    for axis, size in enumerate(map(dims.total, zip(before, x.shape, after, strict=True))):
+        if is_raw(before[axis], x.graph) or is_raw(after[axis], x.graph):
+            message = "cannot crop {} by {} and {}"
+            x.graph.require(dims.is_at_most(0, size), message, x.shape, before, after)
+            ends[axis] += dims.sealed(size) - size
+    return x.apply(p.Pad(before, tuple(ends), mode), *fill)
 
 
 def _clamped(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:

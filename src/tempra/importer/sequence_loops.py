@@ -50,6 +50,7 @@ def sequence_map(first: Tensors, *others: Item, body: Body, graph: Graph) -> Seq
 
 def _split_as_listed(x: Value, axis: int, lengths: Value) -> Sequence[Item]:
     graph = x.graph
+    lengths.require_rank(1)
     (total,) = graph.sizes(lengths.reduce("add", [0]))
     fits = dims.is_equal(total, x.shape[axis])
     graph.require(fits, f"cannot split axis {axis} of {{}} into {{}} elements", x.shape, (total,))
