@@ -26,9 +26,11 @@ from benchmarks.export import export_missing, onnx_path
 from benchmarks.reference import TOLERANCES, Reference, worst_error
 from benchmarks.zoo import MODELS, Tensors
 
+PRECISIONS = ["fp32", "fp16", "int8"]
 LARGEST_BATCH = {"cpu": 16, "cuda": 64}
 TIMED_BATCHES = {"cpu": (1,), "cuda": (1, 16, 64)}
 ROUNDS = {"cpu": 9, "cuda": 31}
+ROUGH = {"int8": 0.25}  # random weights, in ranges that were calibrated for others
 METHOD = (
     "Times are medians of runs that take turns, each a `context.run` on device tensors. Memory is "
     "the rise in the process's resident set on the CPU, and the fall in free memory on a GPU. "
@@ -65,11 +67,14 @@ class Study:
         largest = self.model.sizes(LARGEST_BATCH[self.device])
         profile = {dim: (1, self.model.sizes(1)[dim], size) for dim, size in largest.items()}
         options = {"timing_cache": scratch / "timings"} | build_options(args)
+        calibration = None
+        if precision == "int8":  # later builds read the same ranges from the cache
+            options["calibration_cache"], calibration = scratch / "ranges", [self.feeds(2)]
         self.build = partial(
             tempra.build, device=self.device, precision=precision, profiles=[profile], **options
         )
         self.saved = scratch / "model.engine"
-        self.build(self.path).save(self.saved)
+        self.build(self.path, calibration=calibration).save(self.saved)
 
     def feeds(self, batch: int = 1) -> Tensors:
         return self.model.feeds(self.model.sizes(batch))
@@ -86,12 +91,13 @@ class Study:
         old = _save_with_other_weights(self.path, other, engine)
         from_file = _seconds(engine.refit, other)
         _require_same(bound.results(), self.build(other).run(self.feeds()), "a fresh build")
-        expected = Reference(other, machine.cores()).run(self.feeds())
-        if (error := worst_error(bound.results(), expected)) > TOLERANCES[self.precision]:
+        error = worst_error(bound.results(), Reference(other, machine.cores()).run(self.feeds()))
+        if error > (TOLERANCES | ROUGH)[self.precision]:
             raise SystemExit(f"the refitted engine is wrong: relative error {error:.1e}")
         from_arrays = _seconds(engine.refit, old)
         _require_same(bound.results(), untouched.results(), "the first weights")
         yield "Refit", f"{from_arrays:.2f} s from arrays, {from_file:.2f} s from ONNX"
+        yield "Error after a refit", f"{error:.1e}"
         after, before = self._medians(bound, untouched)
         yield "Time after a refit, over before", f"{after / before:.2f}"
 
@@ -207,7 +213,7 @@ def _mb(size: int) -> str:
 def main() -> None:
     parser = common_parser("python -m benchmarks.deployment", __doc__)
     parser.set_defaults(models=["resnet50", "bert-base"])
-    parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=["fp32", "fp16"])
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     args, rows = parser.parse_args(), []
     export_missing(args.folder, ["dynamo"], args.models)
     for name in args.models:

@@ -29,23 +29,32 @@ BLOCK = Case(
 )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_refit_equals_a_fresh_build_bit_for_bit(device, precision):
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_a_refit_equals_a_fresh_build_bit_for_bit(device, precision, tmp_path):
     new = weights_of(BLOCK.model())
     zeros = {name: np.zeros(32, np.float32) for name in ("offset", "b", "mean", "bq", "bk")}
     plain = (
         new | zeros | {"g": np.ones(32, np.float32), "wk": new["wq"], "filters": -new["filters"]}
     )
-    engine = build(with_weights(BLOCK.model(), plain), device, precision=precision)
+    options, calibration = {"precision": precision}, None
+    if precision == "int8":
+        options["calibration_cache"], calibration = tmp_path / "ranges", [BLOCK.feeds()]
+    engine = build(with_weights(BLOCK.model(), plain), device, calibration=calibration, **options)
     context, feeds = engine.context(), BLOCK.feeds()
     first = context.run(feeds)
     engine.refit(BLOCK.model())
-    fresh = build(BLOCK.model(), device, precision=precision)
+    fresh = build(BLOCK.model(), device, **options)
     np.testing.assert_equal([engine.run(feeds), context.run(feeds)], [fresh.run(feeds)] * 2)
     assert engine.to_bytes() == fresh.to_bytes()
     assert (context.run(feeds)["y"] != first["y"]).all()
     engine.refit(plain)
     np.testing.assert_equal(context.run(feeds), first)
+    stripped = tempra.load(fresh.to_bytes(strip=True))
+    stripped.refit(plain)
+    np.testing.assert_equal(stripped.run(feeds), first)
+    assert (
+        stripped.weights["filters"].dtype.itemsize == {"fp32": 4, "fp16": 2, "int8": 1}[precision]
+    )
     if precision == "fp16":
         with pytest.raises(tempra.Error, match=r"'wq'.*(float16|FP16|fp16)"):
             engine.refit({"wq": new["wq"] * 1e7})
