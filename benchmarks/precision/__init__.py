@@ -1,0 +1,1 @@
+"""Reduced precision: `accuracy` on real data, and speed on a `cpu` and a `gpu`."""
