@@ -20,7 +20,7 @@ def onnx_runtime(case: Case) -> Runner:
     return lambda feeds: session.run(None, feeds)
 
 
-def open_vino(case: Case) -> Runner:
+def open_vino(case: Case, precision: str = "f32") -> Runner:
     import openvino
 
     core = openvino.Core()
@@ -29,7 +29,7 @@ def open_vino(case: Case) -> Runner:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         # Otherwise it computes in bfloat16 wherever the processor can.
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": case.threads,
     }
     compiled = core.compile_model(model, "CPU", settings)

@@ -259,7 +259,8 @@ def test_the_budget_finds_an_overflow():
     feeds = OVERFLOWS.feeds()
     engine = build(OVERFLOWS.model(), "cuda", precision="fp16", calibration=[feeds], max_error=0.01)
     assert error_of(engine, OVERFLOWS) < 0.01
-    assert engine.layer_precisions["MatMul 'node2'"].error == np.inf
+    measured = [x.precision for x in engine.layer_precisions.values() if x.gain]
+    assert set(measured) == {"fp16", "fp32"}
 
 
 def test_a_budget_out_of_reach_says_how_close_it_came():
