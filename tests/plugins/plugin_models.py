@@ -1,13 +1,17 @@
 """Models with plugins' nodes, and a way to build or run them in another process."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
+from onnx.numpy_helper import to_array
 
 from support.cases import Case, assert_close, build
+from tempra import plugins
 
 HERE = Path(__file__).parent
 
@@ -21,8 +25,6 @@ def check(case: Case, reference, backend="cpu", **options):
 
 
 def assert_matches(actual, case, run, reference):
-    from onnx.numpy_helper import to_array
-
     weights = {x.name: to_array(x) for x in case.model().graph.initializer}
     expected = reference(**case.feeds(run), **weights)
     expected = expected if isinstance(expected, (tuple, list)) else [expected]
@@ -63,3 +65,11 @@ def check_in_fresh_process(folder, device, case, reference, *sources):
     python(_RUN, folder, device, len(case.sizes), *sources)
     for run in range(len(case.sizes)):
         assert_matches(dict(np.load(folder / f"out{run}.npz")), case, run, reference)
+
+
+def library_of(source, target, *flags):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    options = ["-Wall", "-Werror", "-shared", "-fPIC", "-I", plugins.include_folder(), *flags]
+    subprocess.run(["cc", *options, source, "-o", target, "-ldl"], check=True, timeout=60)
+    return target

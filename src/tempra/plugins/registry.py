@@ -12,6 +12,8 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+import xxhash
+
 from tempra.errors import InputError, located
 from tempra.plugins.classes import Creator
 from tempra.plugins.failures import PluginError, blaming
@@ -140,7 +142,8 @@ def load(source: str | os.PathLike[str]) -> None:
 
 
 def _run_file(path: Path) -> None:
-    if (name := f"tempra_plugins:{path}") in sys.modules:
+    # Triton puts a module's name into those of its functions, so this one must be an identifier.
+    if (name := f"tempra_plugins_{xxhash.xxh3_64_hexdigest(bytes(path))}") in sys.modules:
         return
     if not path.is_file() or not (spec := importlib.util.spec_from_file_location(name, path)):
         raise PluginError(

@@ -62,7 +62,8 @@ def _bound(
     options = {k: v for k, v in call.keywords.items() if k not in signature.parameters}
     named = {k: v for k, v in call.keywords.items() if k not in options}
     (bound := signature.bind(*call.arguments, **named)).apply_defaults()
-    types, arguments, constants = {}, list[Buffer | Dim](), {}
+    arguments: list[Buffer | Dim] = []
+    types, constants = {}, {}
     for name, given in bound.arguments.items():
         is_constant = "constexpr" in str(signature.parameters[name].annotation)
         if is_constant and isinstance(given, (Spec, DimensionExpr)):
