@@ -31,5 +31,7 @@ def flip(x, *, gain: float, shift: int = 0):
     rows, columns = x.shape
     sums, y = Spec([rows], "float32"), Spec([columns, rows], x.dtype)
     launch(row_sums, rows, x, sums, columns, num_warps=2)
-    launch(flipped, (cdiv(columns, 32), rows), x, sums, y, rows, columns, gain, shift, None, block=32)
+    launch(
+        flipped, (cdiv(columns, 32), rows), x, sums, y, rows, columns, gain, shift, None, block=32
+    )
     return y

@@ -53,7 +53,9 @@ def every_kind(x, half):
     )
 
 
-@pytest.mark.parametrize("profiles", [None, [{"S": (1, 7, 40), "T": (1, 9, 70)}]], ids=["any", "few"])
+@pytest.mark.parametrize(
+    "profiles", [None, [{"S": (1, 7, 40), "T": (1, 9, 70)}]], ids=["any", "few"]
+)
 def test_every_kind_is_saved_and_runs_in_a_fresh_process(profiles, device, tmp_path):
     build(EVERY_KIND.model(), device, profiles=profiles).save(tmp_path / "model.engine")
     check_in_fresh_process(tmp_path, device, EVERY_KIND, every_kind, samples.__file__)
@@ -217,7 +219,7 @@ def test_attributes_become_fields(caplog):
             super().__init__(fields)
             seen.append({x.name: (x.type, x.data.tobytes()) for x in fields})
 
-    register(Seeing, *"f fs i big s ss t absent".split())
+    register(Seeing, *["f", "fs", "i", "big", "s", "ss", "t", "absent"])
     attributes = 'f=0.5, fs=[1.0, 2.0], i=3, big=[1, 5000000000], s="é", ss=["a", "bc"], other=1'
     with caplog.at_level(logging.WARNING, "tempra"):
         build(Case(f"Seeing<{attributes}, t=int8[2] {{4, 5}}>(x)", x=ROWS).model(), "cpu")

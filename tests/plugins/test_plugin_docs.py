@@ -10,7 +10,9 @@ from plugin_models import HERE, assert_matches, check, check_in_fresh_process, l
 from support.cases import Case, f32
 from tempra import plugins
 
-EXAMPLES = re.findall(r"```(?:python|c)\n(.*?)```", (HERE.parents[1] / "docs/plugins.md").read_text(), re.S)
+EXAMPLES = re.findall(
+    r"```(?:python|c)\n(.*?)```", (HERE.parents[1] / "docs/plugins.md").read_text(), re.S
+)
 
 
 def example(name, folder, suffix=".py"):

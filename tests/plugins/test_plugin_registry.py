@@ -137,5 +137,7 @@ def test_a_package_registers_through_its_entry_point(tmp_path):
     (info := tmp_path / "packaged-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: packaged\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[tempra.plugins]\nbroken = absent\nmine = packaged\n")
-    script = "from tempra import plugins; print(plugins.get_plugin_registry().get_creator('Mine').name)"
+    script = (
+        "from tempra import plugins; print(plugins.get_plugin_registry().get_creator('Mine').name)"
+    )
     assert python(script, path=[tmp_path]) == "ran\nMine\n"

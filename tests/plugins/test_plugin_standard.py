@@ -42,7 +42,8 @@ TWINS = {
         REGIONS,
     ),
     "regions at their largest": (
-        f"ROIAlign_TRT<{POOLED}, mode=0, coordinate_transformation_mode=0, spatial_scale=0.5>(x, r, i)",
+        f"ROIAlign_TRT<{POOLED}, mode=0, spatial_scale=0.5, "
+        "coordinate_transformation_mode=0>(x, r, i)",
         f'j = Cast<to=7>(i); y = RoiAlign<{POOLED}, mode="max", spatial_scale=0.5, '
         'coordinate_transformation_mode="output_half_pixel">(x, r, j)',
         REGIONS,
@@ -145,7 +146,9 @@ def batched_nms(options, boxes, scores):
             kept = []
             for number in np.argsort(-table[:, kind])[: options["topK"]]:
                 box = boxes[image, number, 0 if options["shareLocation"] else kind]
-                is_clear = all(overlap(box, x[2], *margins) <= options["iouThreshold"] for x in kept)
+                is_clear = all(
+                    overlap(box, x[2], *margins) <= options["iouThreshold"] for x in kept
+                )
                 if is_clear and table[number, kind] > options["scoreThreshold"]:
                     kept.append((table[number, kind], kind, box))
             found += kept
