@@ -1,4 +1,4 @@
-"""What `tempra serve` adds to a request's time, and what batching gains, on MiniLM.
+"""What `tempra serve` adds to a request, and what batching gains, on MiniLM and on a trivial model.
 
 Requests are binary, hold one sentence, and ask for the pooled output. The clients run on this
 machine too, so they send ready-made bytes over plain sockets, and answers are checked afterwards.
@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-import tritonclient.http as triton
+import onnx.parser
 
 import tempra
 from benchmarks import machine
@@ -26,28 +26,33 @@ from benchmarks.arguments import add_folder, positive
 from benchmarks.console import markdown_table, note, sentence
 from benchmarks.export import export_missing, onnx_path
 from benchmarks.reference import TOLERANCES, Reference, worst_error
-from benchmarks.zoo import profile
+from benchmarks.zoo import Tensors, profile
 
-MODEL, OUTPUT, CLIENTS = "minilm", "pooler_output", 32
+OUTPUT, CLIENTS = "pooler_output", 32
+
+# So little work that only the server is measured.
+TRIVIAL = """<ir_version: 9, opset_import: ["": 18]>
+trivial (int64[batch, sequence] input_ids, int64[batch, sequence] attention_mask)
+    => (float[batch, sequence] pooler_output)
+{ kept = Mul(input_ids, attention_mask)  pooler_output = Cast<to = 1>(kept) }"""
 
 
 class Caller:
     """One client, with a sentence of its own."""
 
-    def __init__(self, seed: int, tokens: int, reference: Reference, tolerance: float) -> None:
-        ids = np.random.default_rng(seed).integers(1000, 20000, (1, tokens))
-        self.feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-        self.expected, self.tolerance = {OUTPUT: reference.run(self.feeds)[OUTPUT]}, tolerance
+    def __init__(self, model: str, feeds: Tensors, reference: Reference) -> None:
+        self.feeds, self.expected = feeds, {OUTPUT: reference.run(feeds)[OUTPUT]}
         inputs = [
-            triton.InferInput(name, [*x.shape], "INT64").set_data_from_numpy(x)
-            for name, x in self.feeds.items()
+            {"name": name, "shape": x.shape, "datatype": "INT64"}
+            | {"parameters": {"binary_data_size": x.nbytes}}
+            for name, x in feeds.items()
         ]
-        body, length = triton.InferenceServerClient.generate_request_body(
-            inputs, [triton.InferRequestedOutput(OUTPUT)]
-        )
+        outputs = [{"name": OUTPUT, "parameters": {"binary_data": True}}]
+        header = json.dumps({"inputs": inputs, "outputs": outputs}).encode()
+        body = b"".join([header, *(x.tobytes() for x in feeds.values())])
         self.request = (
-            f"POST /v2/models/{MODEL}/infer HTTP/1.1\r\nHost: localhost\r\n"
-            f"Inference-Header-Content-Length: {length}\r\nContent-Length: {len(body)}\r\n\r\n"
+            f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\n"
+            f"Inference-Header-Content-Length: {len(header)}\r\nContent-Length: {len(body)}\r\n\r\n"
         ).encode() + body
         self.answers: set[bytes] = set()
 
@@ -73,10 +78,10 @@ class Caller:
             times.append(time.perf_counter() - began)
         return times
 
-    def check(self) -> None:
+    def check(self, tolerance: float) -> None:
         for answer in self.answers:
             error = worst_error({OUTPUT: np.frombuffer(answer, "f4")[None]}, self.expected)
-            if error > self.tolerance:
+            if error > tolerance:
                 sys.exit(f"an answer is wrong: its relative error is {error:.1e}")
 
 
@@ -106,11 +111,31 @@ def measure(
         for port, measured in zip(ports, rates, strict=True):
             measured.append(asyncio.run(requests_a_second(callers, port, args.seconds)))
     for caller in callers:
-        caller.check()
+        caller.check(TOLERANCES[engine.precision])
     call, request = (1e3 * statistics.median(times) for times in (direct, served))
     alone, batched = map(statistics.median, rates)
     times = [f"{milliseconds:.2f}" for milliseconds in (call, request, request - call)]
     return [*times, f"{alone:.0f}", f"{batched:.0f}", f"{batched / alone:.2f}"]
+
+
+def rows_for(path: Path, lengths: list[int], args: argparse.Namespace) -> Iterator[list[str]]:
+    precision = "fp32" if args.device == "cpu" else "fp16"
+    sizes = profile({"batch": 8, "sequence": 32})
+    engine = tempra.build(path, device=args.device, precision=precision, profiles=[sizes])
+    reference, random = Reference(path, 1), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        engine.save(saved := Path(folder, f"{path.stem}.engine"))
+        ports = [stack.enter_context(server(saved, *x)) for x in (["--max-batch=1"], [])]
+        for tokens in lengths:
+            callers = [
+                Caller(
+                    path.stem, {"input_ids": ids, "attention_mask": np.ones_like(ids)}, reference
+                )
+                for ids in random.integers(1000, 20000, (CLIENTS, 1, tokens))
+            ]
+            row = [path.stem, str(tokens), *measure(callers, engine, ports, args)]
+            note(" ".join(row))
+            yield row
 
 
 def main() -> None:
@@ -122,22 +147,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="for each server, in a round")
     args = parser.parse_args()
 
-    export_missing(args.folder, ["dynamo"], [MODEL])
-    path = onnx_path(args.folder, "dynamo", MODEL)
-    precision = "fp32" if args.device == "cpu" else "fp16"
-    sizes = profile({"batch": 8, "sequence": 32})
-    engine = tempra.build(path, device=args.device, precision=precision, profiles=[sizes])
-    reference, rows = Reference(path, 1), []
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        engine.save(saved := Path(folder, f"{MODEL}.engine"))
-        ports = [stack.enter_context(server(saved, *x)) for x in (["--max-batch=1"], [])]
-        for tokens in args.tokens:
-            callers = [Caller(n, tokens, reference, TOLERANCES[precision]) for n in range(CLIENTS)]
-            rows.append([str(tokens), *measure(callers, engine, ports, args)])
-            note(" ".join(rows[-1]))
+    export_missing(args.folder, ["dynamo"], ["minilm"])
+    rows = [*rows_for(onnx_path(args.folder, "dynamo", "minilm"), args.tokens, args)]
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(TRIVIAL), trivial := Path(folder, "trivial.onnx"))
+        rows += rows_for(trivial, args.tokens[:1], args)
     latency = ["engine.run, ms", "Over HTTP, ms", "Added, ms"]
     load = [f"Requests/s from {CLIENTS} clients: alone", "batched", "Gain"]
-    print(markdown_table(["Tokens", *latency, *load], rows))
+    print(markdown_table(["Model", "Tokens", *latency, *load], rows))
     print(f"\n{sentence(machine.describe(args.device))}")
 
 

@@ -14,11 +14,13 @@ from tempra.serve.settings import Settings
 CONSTANTS = """<float[4, 4] w = {1, 2, 3, 4, 5, 6, 7, 8, 9, 8, 7, 6, 5, 4, 3, 2},
     int64[1] zero = {0}, int64[1] one = {1}, int64[1] minus = {-1}, int64[1] far = {-99999},
     int64[2] rows = {-1, 4}, int64[3] back = {-1, 4, 4}, int64[3] turned = {4, -1, 4},
-    int64 s0 = {0}, int64 s1 = {1}, int64[2] inner = {1, 2}>"""
+    int64 s0 = {0}, int64 s1 = {1}, int64[1] four = {4}, int64[2] inner = {1, 2}>"""
 COUNT = "s = Shape(x)  n = Gather(s, s0)"
 
 # Each maps x[batch, 4, 4] to a y of that shape.
 INDEPENDENT = {
+    "summed within a sample": "y = CumSum(x, s1)",
+    "sorted within a sample": "y, i = TopK<axis = 1>(x, four)",
     "a product": "y = MatMul(x, w)",
     "softmax within a sample": "y = Softmax<axis = 1>(x)",
     "flattened into rows": "r = Reshape(x, rows)  m = MatMul(r, w)  y = Reshape(m, back)",
@@ -32,6 +34,8 @@ INDEPENDENT = {
 DEPENDENT = {
     "softmax across samples": "y = Softmax<axis = 0>(x)",
     "scaled by the largest": "m = ReduceMax(x)  y = Div(x, m)",
+    "summed along the samples": "y = CumSum(x, s0)",
+    "sorted across samples": "s = Shape<end = 1>(x)  y, i = TopK<axis = 0>(x, s)",
     "reversed": "y = Slice(x, minus, far, zero, minus)",
     "less the first": "f = Slice(x, zero, one, zero)  y = Sub(x, f)",
     "reshaped, not transposed": "r = Reshape(x, turned)  y = Transpose<perm = [1, 0, 2]>(r)",
@@ -51,6 +55,7 @@ DEPENDENT = {
 def test_the_proof_agrees_with_running_samples_apart(name):
     body = (INDEPENDENT | DEPENDENT)[name]
     model = model_of(f"g (float[batch, 4, 4] x) => (float[batch, 4, 4] y) {CONSTANTS} {{{body}}}")
+    onnxruntime.set_default_logger_severity(3)  # it would list each constant that is not used
     session = onnxruntime.InferenceSession(model.SerializeToString())
     x = np.random.default_rng(0).random((3, 4, 4), np.float32)
     apart = np.concatenate([session.run(None, {"x": row[None]})[0] for row in x])

@@ -66,11 +66,25 @@ def until(condition, workers):
         time.sleep(0.2)
 
 
-def test_a_bare_ray_starts_its_own_cluster(tmp_path, offline):
+PLUGIN = """
+from tempra import plugins
+
+@plugins.function("Triple")
+def triple(x):
+    return 3 * x
+"""
+
+
+def test_a_bare_ray_starts_its_own_cluster_and_ships_plugins(tmp_path, offline):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    custom = "g (float[n] x) => (float[n] y) { y = Triple(x) }"
+    options = [write_model(tmp_path / "custom.onnx", custom), "--plugins", tmp_path / "mine.py"]
     with running(
-        "--ray", write_model(tmp_path / "lookup.onnx", LOOKUP), "--max-body=1K", **offline
+        "--ray", write_model(tmp_path / "lookup.onnx", LOOKUP), *options, "--max-body=1K", **offline
     ) as server:
         check_with_nvidias_client(server)
+        _, text = server.ask("/v2/models/custom/infer", as_json({"x": np.float32([1, 2])}))
+        assert from_json(text)["y"].tolist() == [3, 6]
         assert server.ask(INFER, "{")[0] == 400
         assert server.ask(INFER, " " * 2000)[0] == 413
 

@@ -19,7 +19,7 @@ from serving import (
 )
 
 import tempra
-from commands import model_of, tempra_command, write_model
+from commands import in_process, model_of, write_model
 
 INFER = "/v2/models/lookup/infer"
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -206,7 +206,8 @@ def test_a_token_a_full_queue_and_a_shutdown(folder):
             server.process.wait(30)
 
 
-def test_mistakes_in_starting_a_server(server, folder):
+def test_mistakes_in_starting_a_server(server, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     mistakes = {
         f"--port={server.address.rpartition(':')[2]}": "cannot listen",
         "centre.onnx lookup.engine": "would both be served as 'lookup'",
@@ -216,5 +217,5 @@ def test_mistakes_in_starting_a_server(server, folder):
         "--token=": "empty",
     }
     for arguments, clue in mistakes.items():
-        done = tempra_command("serve", "lookup.engine", *arguments.split(), folder=folder)
+        done = in_process("serve", "lookup.engine", *arguments.split())
         assert (done.returncode, clue in done.stderr) == (2, True), done.stderr

@@ -4,13 +4,18 @@ Every subcommand is loaded to answer `--help`, so each imports NumPy, Rich and t
 its function, not at the top of its file.
 """
 
+import logging
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
 from tempra._version import __version__
+from tempra.cli.bench import bench
 from tempra.cli.build import build
+from tempra.cli.compare import compare
+from tempra.cli.debug import debug
+from tempra.cli.inspect import inspect
 from tempra.cli.run import run
 from tempra.cli.serve import ServeCommand, serve
 from tempra.errors import Error
@@ -24,8 +29,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(build)
-app.command()(run)
+for _command in (build, run, bench, compare, inspect, debug):
+    app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 
 
@@ -41,8 +46,14 @@ def _root(
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Say what the build assumes and declines.")
+    ] = False,
 ) -> None:
     """Compile ONNX models into engines for the CPU or an NVIDIA GPU, and run them."""
+    from tempra.cli.terminal import show_log
+
+    show_log(logging.DEBUG if verbose else logging.WARNING)
 
 
 def main() -> None:
@@ -50,6 +61,8 @@ def main() -> None:
         app(prog_name="tempra")
     except Error as error:
         _fail(str(error))
+    except MemoryError as error:
+        _fail(f"out of memory: {error}\n  use smaller shapes")
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
 

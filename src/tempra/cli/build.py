@@ -2,67 +2,93 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tempra.cli.destinations import check_destination
-from tempra.cli.groups import with_groups
-from tempra.cli.options import Building, Loading
-from tempra.cli.profiles import describe_profile
+from tempra.cli.groups import flag, given, with_groups
+from tempra.cli.options import (
+    Building,
+    Choosing,
+    Feeding,
+    Json,
+    Judging,
+    Loading,
+    Source,
+    switch,
+    writable,
+)
 from tempra.errors import InputError
-
-if TYPE_CHECKING:
-    from tempra.api import Engine
 
 
 @with_groups
 def build(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", exists=True, dir_okay=False, help="An ONNX file.")
-    ],
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", metavar="ENGINE", dir_okay=False, help="The file to write."),
-    ],
+    source: Source,
     *,
+    output: Annotated[Path, writable("ENGINE", "The file to write.", "--output", "-o")],
+    strip: Annotated[
+        bool, switch("--strip", "Leave out the weights, for --weights to give.")
+    ] = False,
+    verify: Annotated[
+        bool, switch("--verify", "Run it against a reference first; on a mismatch, write nothing.")
+    ] = False,
     loading: Loading,
     building: Building,
+    choosing: Choosing,
+    feeding: Feeding,
+    judging: Judging,
+    json: Json = False,
 ) -> None:
-    """Compile a model and save the engine."""
+    """Compile a model and save the engine.
+
+    Given an engine, save it again: stripped, refitted, or with a program for this machine.
+    """
     from rich.filesize import decimal
 
-    from tempra.api import is_engine
-    from tempra.cli.engines import build_engine
-    from tempra.cli.terminal import say
+    from tempra.cli.descriptions import show_engine
+    from tempra.cli.session import Session
+    from tempra.cli.terminal import say, show_json
+    from tempra.cli.verdicts import MISMATCH, Judge, show_verdict
+    from tempra.tools.inspection import inspect_engine
 
-    if is_engine(model):
+    session = Session(source, loading, building, feeding, choosing)
+    for_runs = given(judging) | {
+        "weight_budget": loading.weight_budget,
+        "use_profile": feeding.use_profile,
+    }
+    if not verify and (idle := [name for name, x in for_runs.items() if x is not None]):
+        raise InputError(f"{flag(idle[0])} is not saved in an engine, and so needs --verify")
+    if session.is_engine and given(choosing):
         raise InputError(
-            f"{model} is already an engine", hint="give the ONNX model it was built from"
+            f"{source} is already built, so its outputs are fixed", hint="give the model"
         )
-    check_destination(output, model)
+    judge = Judge(session, judging) if verify else None
+    session.will_write(output, reads=judge.file if judge else None)
 
     began = time.perf_counter()
-    engine = build_engine(model, loading, building)
-    engine.save(output)
-    seconds = time.perf_counter() - began
+    engine, seconds = session.engine, time.perf_counter() - began
+    verdict = judge.verdict() if judge else None
+    if is_good := verdict is None or verdict.passed:
+        engine.save(output, strip=strip)
 
-    _show_bindings(engine)
-    size = decimal(output.stat().st_size)
-    say(f"Built {output} ({size}) for {engine.device} in {engine.precision}, in {seconds:.1f} s")
-
-
-def _show_bindings(engine: "Engine") -> None:
-    from tempra.cli.terminal import describe_shape, say, show_table
-
-    show_table(
-        ["", "Name", "Type", "Shape"],
-        [
-            [role, binding.name, binding.dtype.name, describe_shape(binding.shape)]
-            for role, bindings in [("input", engine.inputs), ("output", engine.outputs)]
-            for binding in bindings
-        ],
-    )
-    for number, profile in enumerate(engine.profiles):
-        if profile:
-            say(f"Profile {number}: {describe_profile(profile)}")
+    facts = inspect_engine(engine)
+    facts |= {"seconds": seconds, "verification": verdict}
+    if is_good:
+        facts |= {
+            "file": output,
+            "file_bytes": output.stat().st_size,
+            "stripped": strip or facts["stripped"],
+        }
+    if json:
+        show_json(facts)
+    else:
+        show_engine(facts)
+        if verdict:
+            show_verdict(verdict)
+        if is_good:
+            what = f"{output} ({decimal(facts['file_bytes'])}) for {facts['target']}"
+            say(f"Built {what} in {engine.precision}, in {seconds:.1f} s")
+        else:
+            say(f"{output} was not written; `tempra debug` finds the cause")
+    if not is_good:
+        raise typer.Exit(MISMATCH)

@@ -57,6 +57,21 @@ class Loading:
     threads: Annotated[
         int | None, option("N", "CPU threads. Default: one for each core.", min=1)
     ] = None
+    plugins: Annotated[
+        list[str] | None,
+        option("FILE_OR_MODULE", "Load the plugins of a .py file, a module or a .so. Repeatable."),
+    ] = None
+    distrust_code: Annotated[
+        bool, switch("--distrust-code", "Ignore an engine's native code, and compile its model.")
+    ] = False
+    weights: Annotated[
+        Path | None,
+        readable("FILE", "Refit from this ONNX or safetensors file, as a stripped engine needs."),
+    ] = None
+    weight_budget: Annotated[
+        str | None,
+        option("BYTES", "Keep only so much of the weights on the device, as 512M, or auto."),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +91,30 @@ class Building:
         str | None,
         option("TYPE", "fp32 (the default), tf32, fp16, bf16, int8 or fp8.", "--precision"),
     ] = None
+    override: Annotated[
+        list[str] | None,
+        option("PATTERN=TYPE", "Another precision for nodes or operators that match. Repeatable."),
+    ] = None
+    calibration: Annotated[
+        list[Path] | None,
+        option("PATH", "Sample inputs: a file, or a folder of .npz. Repeatable.", exists=True),
+    ] = None
+    calibration_cache: Annotated[
+        Path | None, writable("FILE", "Ranges in TensorRT's format: read, or else written.")
+    ] = None
+    calibration_method: Annotated[str | None, option("NAME", "entropy, minmax or percentile.")] = (
+        None
+    )
+    max_error: Annotated[
+        float | None,
+        option("X", "Raise layers' precision until the relative error is below this.", min=0),
+    ] = None
+    plugin_override: Annotated[
+        bool, switch("--plugin-override", "Let plugins replace built-in operators.")
+    ] = False
+    skip_rewrite: Annotated[
+        list[str] | None, option("NAME", "Turn a rewrite off, as `debug` suggests. Repeatable.")
+    ] = None
     optimization_level: Annotated[
         int | None,
         option("N", "0 to 5: how hard to search for fast GPU kernels. Default: 3.", min=0),
@@ -86,4 +125,68 @@ class Building:
     target: Annotated[
         str | None,
         option("NAME", "Compile for another machine, such as sm_90 or avx512.", "--target"),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """What to run on."""
+
+    shapes: Annotated[
+        list[str] | None,
+        option(
+            "NAME:SHAPE,...",
+            "The sizes to run at, as x:1x3x224x224, x:[1,3,224,224] or batch=8. A model without "
+            "--range is tuned for them. Default: the profile's optimum.",
+        ),
+    ] = None
+    inputs: Annotated[
+        list[str] | None,
+        option(
+            "[NAME=]FILE",
+            "An .npz, Polygraphy's .json or a folder of input_N.pb; or one input's .npy, .pb or "
+            "raw bytes. Repeatable. Default: seeded values.",
+        ),
+    ] = None
+    iteration: Annotated[
+        int | None, option("N", "Which set of a .json file's several. Default: 0.", min=0)
+    ] = None
+    seed: Annotated[int | None, option("N", "For seeded inputs. Default: 0.", min=0)] = None
+    use_profile: Annotated[
+        int | None, option("N", "Run within this profile. Default: the first that fits.", min=0)
+    ] = None
+
+
+@dataclass(frozen=True)
+class Choosing:
+    """Which tensors are the outputs."""
+
+    outputs: Annotated[
+        list[str] | None,
+        option("NAME", "Give this tensor, or those that match it, as an output. Repeatable."),
+    ] = None
+    all_outputs: Annotated[bool, switch("--all-outputs", "Give every tensor.")] = False
+    exclude: Annotated[list[str] | None, option("NAME", "Leave this output out. Repeatable.")] = (
+        None
+    )
+
+
+@dataclass(frozen=True)
+class Judging:
+    """What counts as right."""
+
+    against: Annotated[
+        str | None,
+        option(
+            "REFERENCE",
+            "onnxruntime (the default), an .onnx file for it to run, an engine, or saved outputs.",
+        ),
+    ] = None
+    rtol: Annotated[
+        list[str] | None,
+        option("[NAME=]X", "Relative tolerance, for all or one. Default: by precision."),
+    ] = None
+    atol: Annotated[
+        list[str] | None,
+        option("[NAME=]X", "Absolute tolerance. Default: rtol times the output's RMS."),
     ] = None

@@ -1,83 +1,61 @@
 """`tempra run`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
-import typer
-
-from tempra.cli.destinations import check_destination
 from tempra.cli.groups import with_groups
-from tempra.cli.options import Building, Loading
-
-if TYPE_CHECKING:
-    import numpy as np
+from tempra.cli.options import Building, Choosing, Feeding, Json, Loading, Source, writable
 
 
 @with_groups
 def run(
-    source: Annotated[
-        Path,
-        typer.Argument(
-            metavar="MODEL_OR_ENGINE",
-            exists=True,
-            dir_okay=False,
-            help="A saved engine, or an ONNX file to build first.",
-        ),
-    ],
-    inputs: Annotated[
-        Path | None,
-        typer.Option(
-            "--inputs",
-            metavar="X.npz",
-            exists=True,
-            dir_okay=False,
-            help="An array for each input, by name. Default: seeded values, at the first "
-            "profile's optimum.",
-        ),
-    ] = None,
-    save_outputs: Annotated[
-        Path | None,
-        typer.Option(
-            "--save-outputs", metavar="Y.npz", dir_okay=False, help="Write the outputs, by name."
-        ),
-    ] = None,
+    source: Source,
     *,
+    feeding: Feeding,
+    choosing: Choosing,
+    save_inputs: Annotated[Path | None, writable("FILE", "As .npz or Polygraphy's .json.")] = None,
+    save_outputs: Annotated[Path | None, writable("FILE", "As .npz or Polygraphy's .json.")] = None,
     loading: Loading,
     building: Building,
+    json: Json = False,
 ) -> None:
-    """Run a model or an engine once, and describe its outputs."""
-    from tempra.cli.archives import read_tensors, write_tensors
-    from tempra.cli.engines import open_engine
-    from tempra.cli.terminal import describe_shape, say, show_table
-    from tempra.tools.feeds import seeded_feeds
+    """Run once, and describe the outputs."""
+    from tempra.cli.session import Session
+    from tempra.cli.terminal import describe_shape, say, show_json, show_table
+    from tempra.tools.inspection import statistics
+    from tempra.tools.tensor_files import check_writable, write_tensors
 
-    if save_outputs:
-        check_destination(save_outputs, source, inputs)
-    given_feeds = read_tensors(inputs) if inputs else None
+    session = Session(source, loading, building, feeding, choosing)
+    session.will_write(save_inputs, save_outputs)
+    files = {"input": save_inputs, "output": save_outputs}
+    for path in filter(None, files.values()):
+        check_writable(path)
 
-    engine = open_engine(source, loading, building)
-    feeds = seeded_feeds(engine) if given_feeds is None else given_feeds
-    outputs = engine.run(feeds)
+    tensors = {"input": session.feeds, "output": session.run()}
+    for role, file in files.items():
+        if file:
+            write_tensors(file, tensors[role], role)
 
+    engine = session.engine
+    facts = {role: [statistics(*x) for x in named.items()] for role, named in tensors.items()}
+    if json:
+        place = {"device": engine.device, "precision": engine.precision, "profile": session.profile}
+        show_json(place | {f"{role}s": listed for role, listed in facts.items()})
+        return
     show_table(
         ["", "Name", "Type", "Shape", "Min", "Mean", "Max"],
         [
-            [role, name, tensor.dtype.name, describe_shape(tensor.shape), *_statistics(tensor)]
-            for role, tensors in [("input", feeds), ("output", outputs)]
-            for name, tensor in tensors.items()
+            [role, x["name"], x["dtype"], describe_shape(x["shape"]), *_figures(x)]
+            for role, listed in facts.items()
+            for x in listed
         ],
     )
-    say(f"Ran on {engine.device} in {engine.precision}, with {inputs or 'seeded inputs'}")
-    if save_outputs:
-        write_tensors(save_outputs, outputs)
-        say(f"Saved the outputs to {save_outputs}")
+    data = ", ".join(feeding.inputs or ["seeded inputs"])
+    say(f"Ran on {engine.device} in {engine.precision}, with {data}")
+    for role, file in files.items():
+        if file:
+            say(f"Saved the {role}s to {file}")
 
 
-def _statistics(tensor: "np.ndarray") -> list[str]:
-    import numpy as np
-
-    if tensor.size == 0:
-        return ["", "", ""]
-    values = tensor.astype(np.float64)
-    with np.errstate(all="ignore"):  # Infinities of both signs have no mean; "nan" says so.
-        return [f"{value:.5g}" for value in (values.min(), values.mean(), values.max())]
+def _figures(tensor: dict[str, Any]) -> list[str]:
+    return [f"{tensor[name]:.5g}" if name in tensor else "" for name in ("min", "mean", "max")]

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -98,7 +98,7 @@ def serve(
 ) -> None:
     """Serve over HTTP, with the Open Inference Protocol (KServe v2)."""
     _require("serve", "starlette", "uvicorn", "pydantic", "prometheus_client")
-    from tempra.cli.engines import open_engine
+    from tempra.cli.session import Session
     from tempra.cli.terminal import say, show_json
     from tempra.serve.process import serve_here
     from tempra.serve.settings import Settings
@@ -130,7 +130,7 @@ def serve(
     elif replicas or gpus_per_replica:
         raise InputError(f"{flag('replicas' if replicas else 'gpus_per_replica')} needs --ray")
     else:
-        engines = {name: open_engine(path, loading, building) for name, path in named.items()}
+        engines = {name: Session(path, loading, building).engine for name, path in named.items()}
         serve_here(engines, settings, host, port, announce)
 
 
@@ -147,7 +147,7 @@ def _on_ray(
     building: Building,
 ) -> None:
     _require("ray", "ray", "fastapi")
-    from tempra.cli.engines import engine_bytes, load_options
+    from tempra.cli.session import Session, load_options
     from tempra.serve.clusters import Share, joined_ray, private_ray
 
     options = load_options(loading)
@@ -160,12 +160,21 @@ def _on_ray(
     is_private = address == _PRIVATE
     even_share = max(len(os.sched_getaffinity(0)) // replicas, 1) if is_private else 1
     share = Share(options.pop("threads", even_share), (gpus or 1) if device == "cuda" else 0)
-    engines = {name: engine_bytes(path, device, building) for name, path in sources.items()}
+    engines = {
+        name: Session(path, replace(loading, device=device), building).to_bytes()
+        for name, path in sources.items()
+    }
     with private_ray(share, replicas) if is_private else joined_ray(address):
-        from tempra.serve.replicas import serve_on_ray
+        from tempra.serve.replicas import Cargo, serve_on_ray
 
         serve_on_ray(
-            engines, settings, host, port, announce, replicas=replicas, share=share, options=options
+            Cargo.packed(engines, loading.plugins or (), options),
+            settings,
+            host,
+            port,
+            announce,
+            replicas=replicas,
+            share=share,
         )
 
 

@@ -1,10 +1,13 @@
 """What the commands print. Names come from models, so nothing here is read as markup."""
 
+import dataclasses
 import json
 import logging
+import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -20,7 +23,7 @@ def say(line: str) -> None:
 
 
 def show_json(result: object, indent: int | None = 2) -> None:
-    sys.stdout.write(json.dumps(result, indent=indent) + "\n")
+    sys.stdout.write(json.dumps(_plain(result), indent=indent) + "\n")
     sys.stdout.flush()
 
 
@@ -40,6 +43,11 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def describe_shape(shape: Iterable[int | str]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def describe_some(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 @contextmanager
@@ -62,20 +70,28 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield update
 
 
-@contextmanager
-def library_warnings() -> Iterator[None]:
-    """Show the library's warnings, above the progress bar if there is one."""
-    logger, handler = logging.getLogger("tempra"), _MessageHandler(logging.WARNING)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
+def show_log(level: int) -> None:
+    """Show the library's messages, above the progress bar if there is one."""
+    logger = logging.getLogger("tempra")
+    logger.setLevel(level)
+    logger.handlers = [_MessageHandler()]
 
 
 class _MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain(record.levelname.lower(), record.getMessage())
+        complain(record.levelname.lower(), self.format(record))
+
+
+def _plain(item: object) -> object:
+    """Strict JSON has no infinity or NaN, so they become "inf" and "nan"."""
+    if dataclasses.is_dataclass(item):
+        return _plain(vars(item))
+    if isinstance(item, Mapping):
+        return {key: _plain(value) for key, value in item.items()}
+    if isinstance(item, (list, tuple)):
+        return [*map(_plain, item)]
+    is_odd = isinstance(item, Path) or (isinstance(item, float) and not math.isfinite(item))
+    return str(item) if is_odd else item
 
 
 def _printable(text: str) -> str:

@@ -40,9 +40,9 @@ def serve_here(
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
     )
-    for number in STOP_SIGNALS:  # uvicorn raises the signal again when it has finished
-        signal.signal(number, server.handle_exit)
     with listen(host, port) as listener:
+        for number in STOP_SIGNALS:  # uvicorn raises the signal again when it has finished
+            signal.signal(number, server.handle_exit)
         announce(url_of(host, listener.getsockname()[1]), service.batching)
         server.run([listener])
 

@@ -5,14 +5,19 @@ from __future__ import annotations
 import logging
 import math
 import signal
+import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
 from starlette.types import ASGIApp
 
 import tempra
+from tempra import plugins
 from tempra.errors import DeviceError
 from tempra.serve.app import Service
 from tempra.serve.clusters import Share
@@ -23,15 +28,36 @@ APPLICATION = "tempra"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
-class Replica:
-    def __init__(
-        self, engines: Mapping[str, ray.ObjectRef], settings: Settings, share: Share, options: dict
-    ) -> None:
-        device = "cuda" if share.gpus else "cpu"
-        loaded = {
-            name: tempra.load(ray.get(stored), device=device, threads=share.cores, **options)
-            for name, stored in engines.items()
+@dataclass(frozen=True)
+class Cargo:
+    """All that a replica loads. It travels through Ray, so no disk need be shared."""
+
+    engines: Mapping[str, ray.ObjectRef]
+    plugins: Sequence[tuple[str, bytes | None]]  # a file's name and contents, or a module's name
+    options: Mapping[str, Any]  # for `tempra.load`
+
+    @staticmethod
+    def packed(engines: Mapping[str, bytes], plugins: Sequence[str], options: dict) -> Cargo:
+        files = [(x.name, x.read_bytes() if x.is_file() else None) for x in map(Path, plugins)]
+        return Cargo({name: ray.put(data) for name, data in engines.items()}, files, options)
+
+    def unpacked(self, folder: Path, share: Share) -> dict[str, tempra.Engine]:
+        for number, (name, contents) in enumerate(self.plugins):
+            if contents is not None:
+                (path := folder / f"{number}-{name}").write_bytes(contents)
+            plugins.load(name if contents is None else path)
+        options = {
+            **self.options,
+            "device": "cuda" if share.gpus else "cpu",
+            "threads": share.cores,
         }
+        return {name: tempra.load(ray.get(x), **options) for name, x in self.engines.items()}
+
+
+class Replica:
+    def __init__(self, cargo: Cargo, settings: Settings, share: Share) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        loaded = cargo.unpacked(Path(self._folder.name), share)
         self._service = Service(loaded, settings, serve.get_replica_context().replica_id.unique_id)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -42,7 +68,7 @@ class Replica:
 
 
 def serve_on_ray(
-    engines: Mapping[str, bytes],
+    cargo: Cargo,
     settings: Settings,
     host: str,
     port: int,
@@ -50,7 +76,6 @@ def serve_on_ray(
     *,
     replicas: int,
     share: Share,
-    options: dict,
 ) -> None:
     """Serve on the cluster that this process has joined, until a stop signal."""
     _check_room(replicas, share)
@@ -78,7 +103,6 @@ def serve_on_ray(
         max_constructor_retry_count=2,
         logging_config=quiet,
     )
-    stored = {name: ray.put(data) for name, data in engines.items()}
     try:
         try:
             serve.start(
@@ -87,7 +111,7 @@ def serve_on_ray(
                 logging_config=quiet,
                 controller_options={"runtime_env": {"env_vars": variables}},
             )
-            handle = serve.run(deployment.bind(stored, settings, share, options), name=APPLICATION)
+            handle = serve.run(deployment.bind(cargo, settings, share), name=APPLICATION)
         except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
             reason = str(error).rpartition("tempra.errors.")[2].strip()
             raise DeviceError(f"the replicas did not start: {reason}") from error

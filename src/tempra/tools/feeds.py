@@ -1,46 +1,111 @@
-"""Seeded inputs, for running an engine without real data."""
+"""Seeded inputs, for running a model without real data."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tempra.errors import InputError
+from tempra.api import Binding, Engine
+from tempra.errors import InputError, ShapeError
+from tempra.graph import primitives as p
+from tempra.graph.dtypes import Array, is_float
+from tempra.graph.reading import element_name
+from tempra.importer.model import import_graph
+from tempra.plan.program import Profile
+from tempra.runtime.feeds import host_input
+from tempra.tools.models import Model
 
-if TYPE_CHECKING:
-    from tempra.api import Binding, Engine
+_FEW = 8  # so few integers are more likely sizes or counts than data
 
 
-def seeded_feeds(engine: Engine, *, profile: int = 0, seed: int = 0) -> dict[str, np.ndarray]:
+def seeded_feeds(engine: Engine, *, profile: int = 0, seed: int = 0) -> dict[str, Array]:
     """Valid inputs with each free dimension at the profile's optimum, the same on every call."""
-    sizes = {name: optimum for name, (_, optimum, _) in engine.profiles[profile].items()}
+    return completed_feeds(Model.inside(engine), optimum(profiles_of(engine)[profile]), {}, seed)
+
+
+def completed_feeds(
+    model: Model, sizes: Mapping[str, int], given: Mapping[str, Array], seed: int
+) -> dict[str, Array]:
+    """The feeds that were given, and seeded ones for the other inputs."""
+    missing = [binding for name, binding in model.inputs.items() if name not in given]
+    has_integers = any(binding.dtype.kind == "i" for binding in missing)
+    tables = _table_sizes(model, sizes) if has_integers else {}
     random = np.random.default_rng(seed)
-    return {
-        binding.name: _values(binding, _shape(binding, sizes), random).astype(binding.dtype)
-        for binding in engine.inputs
-    }
+    made = {x.name: _values(x, sizes, tables.get(x.name), random).astype(x.dtype) for x in missing}
+    return {name: made[name] if name in made else given[name] for name in model.inputs}
 
 
-def _shape(binding: Binding, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    for dimension in binding.shape:
-        if isinstance(dimension, str) and dimension not in sizes:
-            raise InputError(
-                f"cannot make up input {binding.name!r}: the profile has no size for {dimension!r}",
-                hint="give the inputs yourself",
-            )
-    return tuple(sizes[size] if isinstance(size, str) else size for size in binding.shape)
+def as_declared(engine: Engine, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """Converted as a run would, once, so that every runner gets the same arrays."""
+    return {x.buffer.name: host_input(x, feeds[x.buffer.name]) for x in engine._program.inputs}
 
 
-def _values(binding: Binding, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    name = binding.name.lower()
-    if "mask" in name:
+def profiles_of(engine: Engine) -> Sequence[Profile]:
+    """Unlike `engine.profiles`, these include the dimensions that they fix."""
+    return engine._file.durable.settings.profiles
+
+
+def optimum(profile: Profile) -> dict[str, int]:
+    return {name: size for name, (_, size, _) in profile.items()}
+
+
+def first_that_fits(profiles: Sequence[Profile], sizes: Mapping[str, int]) -> int:
+    """Or else 0, whose limits a run will then report."""
+
+    def fits(profile: Profile) -> bool:
+        spans = ((size, *profile[name]) for name, size in sizes.items())
+        return all(low <= size and (high is None or size <= high) for size, low, _, high in spans)
+
+    return next((number for number, profile in enumerate(profiles) if fits(profile)), 0)
+
+
+def bind_shape(sizes: dict[str, int], binding: Binding, shape: Sequence[int]) -> None:
+    """Add what an input's shape says about the free dimensions. A size of -1 says nothing."""
+    misfit = f"input {binding.name!r} cannot have the shape {list(shape)}"
+    if len(shape) != len(binding.shape):
+        raise ShapeError(misfit, hint=f"the model takes {list(binding.shape)}")
+    for dim, size in zip(binding.shape, shape, strict=True):
+        if size == -1:
+            continue
+        if size < 0 or (isinstance(dim, int) and size != dim):
+            raise ShapeError(misfit, hint=f"the model takes {list(binding.shape)}")
+        if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
+            raise ShapeError(misfit, hint=f"{dim} is also given as {sizes[dim]}")
+
+
+def _table_sizes(model: Model, sizes: Mapping[str, int]) -> dict[str, int]:
+    """For each input that indexes tables, the length of the shortest."""
+    free = {name: sizes[name] for name in model.dimensions}
+    lengths: dict[str, int] = {}
+    for value in import_graph(model.onnx, model.source.weights, free):
+        if isinstance(value.op, p.Gather):
+            table, *indices = value.inputs
+            for index, length in zip(indices, table.shape[value.op.axis :], strict=False):
+                while isinstance(index.op, (*p.VIEWS, p.Cast)):
+                    index = index.inputs[0]
+                if isinstance(index.op, p.Input) and isinstance(length, int) and length:
+                    lengths[index.op.name] = min(length, lengths.get(index.op.name, length))
+    return lengths
+
+
+def _values(
+    binding: Binding, sizes: Mapping[str, int], table: int | None, random: np.random.Generator
+) -> Array:
+    shape = tuple(sizes[size] if isinstance(size, str) else size for size in binding.shape)
+    name, count = binding.name, int(np.prod(shape, dtype=object))
+    if count > 2**34:
+        raise InputError(f"input {name!r} would have {count:,} elements", hint="ask for fewer")
+    if element_name(name, 0) in sizes:  # a profile gives its values
+        return np.reshape([sizes[element_name(name, n)] for n in range(count)], shape)
+    if "mask" in name.lower():
         return np.ones(shape)
-    if binding.dtype.kind not in "biu":
-        # Not negative, so roots and logarithms of an input stay real.
-        return random.random(shape)
-    if "type" in name or "segment" in name:
-        # A table of token types may have a single row, as RoBERTa's does.
+    if is_float(binding.dtype):
+        return random.random(shape)  # not negative, so roots and logarithms stay real
+    if table is not None:
+        return random.integers(0, min(table, np.iinfo(binding.dtype).max), shape)
+    if "type" in name.lower() or "segment" in name.lower():  # the table may have a single row
         return np.zeros(shape)
-    return random.integers(0, 2, shape)
+    if binding.dtype in (np.int8, np.uint8):
+        return random.integers(0, 256, shape)
+    return np.ones(shape) if count <= _FEW else random.integers(0, 2, shape)

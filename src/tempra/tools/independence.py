@@ -17,7 +17,9 @@ from tempra.graph import dims, scalar
 from tempra.graph import primitives as p
 from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dims import Axis, Dim, Symbol
+from tempra.graph.dtypes import F32
 from tempra.graph.graph import Graph
+from tempra.graph.serial import Accumulate, Order
 from tempra.graph.value import Value
 from tempra.lowering.bodies import body_of
 from tempra.lowering.constants import constant_formula
@@ -86,9 +88,11 @@ class _Proof:
                 return constant_formula(value.op, Schedule())
             case p.Attention(score):
                 return None if score.variables else _reads_of_attention(value, *operands)
+            case Accumulate() | Order():
+                return _reads_of_rows(value, *operands)
         try:
             return body_of(value, operands)
-        except KeyError:  # it is no formula, as a sort is not
+        except KeyError:  # it is no formula, as a scatter is not
             return None
 
     def settled(self, value: Value, lazy: Lazy) -> Lazy | None:
@@ -151,6 +155,16 @@ def _reads_of_attention(value: Value, q: Lazy, k: Lazy, v: Lazy, *extras: Lazy) 
             return sum((x[*batch, i, j].to(dot.dtype) for x in scores), dot * v[*batch, j, e])
 
         return scalar.reduce("add", k.shape[-2], term)
+
+    return pointwise(value.shape, element)
+
+
+def _reads_of_rows(value: Value, x: Lazy) -> Lazy:
+    """Each element depends on its own place in its row, and on the whole of that row."""
+
+    def element(at: Position) -> scalar.Scalar:
+        row = scalar.reduce("add", x.shape[1], lambda column: x[at[0], column].to(F32))
+        return row + scalar.index(at[1]).to(F32)
 
     return pointwise(value.shape, element)
 

@@ -1,0 +1,105 @@
+"""`tempra debug`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tempra.cli.groups import flag, given, with_groups
+from tempra.cli.options import Building, Feeding, Json, Judging, Loading, Source, option, switch
+from tempra.errors import InputError
+
+if TYPE_CHECKING:
+    from tempra.tools.debugging import Finding
+
+
+@with_groups
+def debug(
+    source: Source,
+    *,
+    cut: Annotated[
+        Path | None,
+        option("FOLDER", "Write the failing part, with its inputs and outputs.", file_okay=False),
+    ] = None,
+    no_bisect: Annotated[
+        bool, switch("--no-bisect", "Do not build again to find a guilty rewrite.")
+    ] = False,
+    dump: Annotated[
+        Path | None,
+        option("FOLDER", "Only write the graph after each pass, and the code.", file_okay=False),
+    ] = None,
+    judging: Judging,
+    feeding: Feeding,
+    loading: Loading,
+    building: Building,
+    json: Json = False,
+) -> None:
+    """Find the first tensor that diverges or overflows, and why. A fault exits with status 1."""
+    from tempra.cli.session import Session
+    from tempra.cli.terminal import progress_bar, say, show_json
+    from tempra.cli.verdicts import MISMATCH, Judge, show_differences
+    from tempra.tools.debugging import PART_FILES, Debugger
+    from tempra.tools.rebuilding import dump_build
+
+    session = Session(source, loading, building, feeding)
+    session.will_write(cut, dump)
+    if dump:
+        if idle := [*given(judging), *["cut"] * bool(cut), *["no_bisect"] * no_bisect]:
+            raise InputError(f"--dump runs nothing, so {flag(idle[0])} would have no effect")
+        files = dump_build(session.engine, dump)
+        show_json({"files": files}) if json else say(f"Wrote {len(files)} files to {dump}")
+        return
+    judge = Judge(session, judging)
+    if not judge.is_a_model:
+        raise InputError(
+            f"{judge.file} cannot give the inner tensors", hint="give --against an .onnx file"
+        )
+    if cut and cut.exists():
+        session.will_write(*(cut / name for name in PART_FILES), reads=judge.file)
+
+    debugger = Debugger(session.engine, judge.model(), session.feeds, judge.tolerances())
+    with progress_bar() as progress:
+        finding, part = debugger.investigate(progress, bisects=not no_bisect) or (None, None)
+    saved = None
+    if cut and part:
+        part.save(cut)
+        saved = {"folder": cut, "nodes": len(part.model.graph), "fails_alone": bool(part.failing)}
+
+    if json:
+        show_json({"outputs": debugger.differences, "finding": finding, "part": saved})
+    else:
+        show_differences(debugger.differences)
+        _show(finding) if finding else say("The outputs are right and finite")
+        if saved:
+            alone = "fails by itself" if saved["fails_alone"] else "matches the reference by itself"
+            say(f"Wrote {saved['nodes']} node(s) to {cut}, with their inputs; that part {alone}")
+    if finding:
+        raise typer.Exit(MISMATCH)
+
+
+def _show(finding: "Finding") -> None:
+    from tempra.cli.terminal import describe_some, say
+    from tempra.cli.verdicts import show_differences
+
+    if finding.first_stored and (kernel := finding.kernel):
+        say(
+            f"The first wrong tensor in memory is from kernel {kernel.number}, {kernel.precision} "
+            f"{kernel.kind} of {describe_some(kernel.nodes)}:"
+        )
+        show_differences([finding.first_stored])
+    place = f"{finding.tensor!r}, at {finding.node}"
+    if finding.cause == "model":
+        say(f"Infinity or NaN begins in {place}, as it does in the reference")
+        say("So the cause is in the model or its inputs: an overflow, or an undefined result")
+    elif finding.cause == "overflow":
+        say(f"Overflow in {place}: it reaches {finding.magnitude:.4g}, and FP16 ends at 65504")
+        say("Keep that node and its users in FP32 with --override PATTERN=fp32, or use bf16")
+    else:
+        say(f"Divergence in {place}")
+    if finding.is_stale:
+        say("A fresh build of the same model is right, so build the engine again")
+    elif finding.rewrites:
+        flags = " ".join(f"--skip-rewrite {name}" for name in finding.rewrites)
+        say(f"The rewrite {' and '.join(finding.rewrites)} is to blame: it is right with {flags}")
+    elif finding.rewrites is not None:
+        say("No rewrite is to blame: it is wrong without any")

@@ -1,0 +1,132 @@
+"""An ONNX model as the tools see it: its tensors by name, and copies with other ends."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from tempra.api import Binding, Engine
+from tempra.api.loading import read_file
+from tempra.builder.profiles import complete_profiles
+from tempra.errors import InputError, choose_from
+from tempra.graph.dtypes import Array
+from tempra.importer.model import declared_inputs
+from tempra.importer.source import Source, flat_model, read_source
+from tempra.importer.walk import label
+from tempra.plan.program import Profile
+
+_NOT_DATA = {"Shape", "Size", "SequenceLength"}
+_NOT_TENSORS = {"SplitToSequence", "Optional"} | {
+    f"Sequence{verb}" for verb in ("Construct", "Empty", "Erase", "Insert", "Map")
+}
+
+
+class Model:
+    def __init__(self, source: Source) -> None:
+        self.source, self.onnx = source, flat_model(source)
+        self.outputs = [value.name or "" for value in self.onnx.graph.outputs]
+
+    @staticmethod
+    def read(path: str | os.PathLike[str], *, plugin_override: bool = False) -> Model:
+        return Model(read_source(path, plugin_override))
+
+    @staticmethod
+    def inside(engine: Engine | str | os.PathLike[str]) -> Model:
+        """Its weights are as the engine stores them, and so may have been narrowed."""
+        durable = (engine._file if isinstance(engine, Engine) else read_file(engine)).durable
+        return Model(Source(durable.model, dict(durable.weights)))
+
+    @cached_property
+    def inputs(self) -> dict[str, Binding]:
+        declared = declared_inputs(self.onnx)
+        return {name: Binding(name, x.dtype, x.shape) for name, x in declared.items()}
+
+    @property
+    def dimensions(self) -> list[str]:
+        sizes = (size for binding in self.inputs.values() for size in binding.shape)
+        return list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
+
+    def profiles(self, given: Sequence[Mapping] | None) -> tuple[Profile, ...]:
+        """As a build would complete them."""
+        return complete_profiles(given, declared_inputs(self.onnx))
+
+    @cached_property
+    def producers(self) -> dict[str, ir.Node]:
+        return {x.name: node for node in self.onnx.graph for x in node.outputs if x.name}
+
+    @cached_property
+    def tensors(self) -> list[str]:
+        """The outputs, and whatever else is computed from the inputs' contents, in order."""
+        from_data, found = set(self.inputs), []
+        for node in self.onnx.graph:
+            has_body = any(x.type == ir.AttributeType.GRAPH for x in node.attributes.values())
+            reads_data = has_body or any(x and x.name in from_data for x in node.inputs)
+            names = [x.name for x in node.outputs if x.name and (x.uses() or x.is_graph_output())]
+            if reads_data and node.op_type not in _NOT_DATA:
+                from_data.update(names)
+                found += names if node.op_type not in _NOT_TENSORS else []
+        return list(dict.fromkeys([*found, *self.outputs]))
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(node.op_type == "DequantizeLinear" for node in self.onnx.graph)
+
+    def node_of(self, tensor: str) -> str:
+        return label(self.producers[tensor]) if tensor in self.producers else f"input {tensor!r}"
+
+    def operands_of(self, tensor: str) -> list[str]:
+        node = self.producers.get(tensor)
+        return [x.name for x in node.inputs if x and x.name] if node else []
+
+    def choose(self, wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
+        """Tensors by name or by glob pattern. With none wanted, the model's own outputs."""
+        names = [x for pattern in wanted for x in self._matching(pattern)] or self.outputs
+        left_out = {x for pattern in excluded for x in self._matching(pattern)}
+        if not (chosen := [name for name in dict.fromkeys(names) if name not in left_out]):
+            raise InputError("every output is excluded", hint="leave at least one")
+        return chosen
+
+    def _matching(self, pattern: str) -> list[str]:
+        if pattern in self.producers or pattern in self.outputs:
+            return [pattern]
+        if not (names := [name for name in self.tensors if fnmatch.fnmatchcase(name, pattern)]):
+            hint = choose_from(pattern, self.tensors)
+            raise InputError(
+                f"the model has no tensor {pattern!r}",
+                hint=hint if len(hint) < 200 else "`tempra inspect --tensors` lists them",
+            )
+        return names
+
+    def part(self, outputs: Iterable[str], known: Mapping[str, Array] = {}) -> ir.Model:
+        """What computes these outputs, with its weights.
+
+        It starts from the `known` tensors, which become inputs of their own fixed shapes. Without
+        any, it keeps all the model's inputs.
+        """
+        model = flat_model(self.source)
+        graph = model.graph
+        values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+        graph.outputs[:] = [values[name] for name in outputs]
+        for name, array in known.items():
+            old, shape = values[name], ir.Shape(array.shape)
+            if old.is_graph_input():
+                old.shape = shape
+            elif not old.is_graph_output():
+                kind = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+                graph.inputs.append(new := ir.Value(name=name, type=kind, shape=shape))
+                old.replace_all_uses_with(new)
+                old.name = f"{name} (replaced)"
+        RemoveUnusedNodesPass()(model)
+        for name, value in graph.initializers.items():
+            assert value.const_value is not None
+            declared = value.const_value.dtype
+            weight = self.source.weights[name].astype(declared.numpy(), copy=False)
+            value.const_value = ir.Tensor(weight, declared, name=name)
+        if known:
+            graph.inputs[:] = [x for x in graph.inputs if x.uses() or x.is_graph_output()]
+        return model

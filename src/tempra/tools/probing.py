@@ -1,0 +1,87 @@
+"""Runs of an unchanged engine under a probe, and the model's tensors as its kernels store them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tempra.api import Engine
+from tempra.errors import InputError
+from tempra.graph.dtypes import Array
+from tempra.plan.program import Stage, View
+from tempra.runtime.claims import share_of
+from tempra.runtime.probe import Finished, Probe
+
+Run = Callable[[Mapping[str, Array]], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    array: Array
+    kernel: int
+
+
+def probed(engine: Engine, probe: Probe) -> Run:
+    if probe.after_step and engine._residency.streamed:
+        raise InputError(
+            "kernels cannot run one at a time while weights are streamed",
+            hint="leave out the weight budget",
+        )
+    context: Any = engine._linked().executable.context(engine._profiles, share_of(engine._device))
+    context._runner.probe = probe
+    return context.run
+
+
+def kernel_number(stages: Sequence[Stage], step: Finished) -> int:
+    return sum(len(stage.steps) for stage in stages[: step.stage]) + step.number
+
+
+def views_by_step(stage: Stage) -> dict[int, list[View]]:
+    """A tensor is whole once the last step that writes its buffer has run."""
+    writers = {step.work.result: n for n, step in enumerate(stage.steps) if step.work}
+    views: dict[int, list[View]] = {}
+    for view in stage.views:
+        if view.buffer in writers:
+            views.setdefault(writers[view.buffer], []).append(view)
+    return views
+
+
+def stored_tensors(
+    engine: Engine, feeds: Mapping[str, Array], names: Collection[str]
+) -> dict[str, Stored]:
+    """Those of the named tensors that reach memory, in the order that they are computed."""
+    stages, found = engine._program.stages, dict[str, Stored]()
+    views = [views_by_step(stage) for stage in stages]
+
+    def after_step(step: Finished) -> None:
+        wanted = [view for view in views[step.stage].get(step.number, ()) if view.name in names]
+        memory = {buffer: step.read(buffer) for buffer in {view.buffer for view in wanted}}
+        for view in wanted:
+            whole, size = memory[view.buffer], step.sizes
+            strides = [stride * whole.itemsize for stride in size.shape(view.strides)]
+            start = whole[size(view.offset) :].view(f"V{whole.itemsize}")
+            array = np.lib.stride_tricks.as_strided(start, size.shape(view.shape), strides)
+            found[view.name] = Stored(array.view(whole.dtype), kernel_number(stages, step))
+
+    outputs = probed(engine, Probe(after_step))(feeds)
+    last = len(engine._program.code.steps) - 1
+    for name, array in outputs.items():
+        if name in names:
+            found[name] = Stored(array, found[name].kernel if name in found else last)
+    return found
+
+
+def read_tensors(
+    engine: Engine, feeds: Mapping[str, Array], names: Sequence[str], required: Sequence[str]
+) -> dict[str, Array]:
+    """Tensors that are fused away are left out, unless they are required or there are no others."""
+    stored = stored_tensors(engine, feeds, set(names))
+    if fused := [name for name in (required if stored else names) if name not in stored]:
+        raise InputError(
+            f"the engine does not store {fused[0]!r}, which is fused into a kernel",
+            hint="give the model instead, or a tensor that `tempra inspect --tensors` lists",
+        )
+    return {name: stored[name].array for name in names if name in stored}

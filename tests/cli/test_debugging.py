@@ -1,0 +1,169 @@
+"""`tempra debug`, on planted faults."""
+
+import ctypes
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+from commands import model_of, report_of, text_of, write_model
+from support.interpreter import InterpretedEngine, build_sources
+from tempra.api.engine import _Linked
+from tempra.builder import pipeline
+from tempra.graph import primitives as p
+from tempra.passes.rewrite import rule
+from tempra.runtime.cpu.context import CpuContext
+from tempra.runtime.runner import WHOLE
+from tempra.tools.comparison import Tolerances
+from tempra.tools.debugging import Debugger
+from tempra.tools.models import Model
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+DEEP = """
+deep (float[batch, 2] x) => (float[batch, 2] y)
+<float[2, 2] w = {1, 2, -3, 4}, float[2] b = {1, -2}>
+{
+    [first] a = MatMul(x, w)
+    [second] c = MatMul(a, w)
+    [scale] d = Mul(c, b)
+    [victim] e = Sub(d, b)
+    [bend] f = Abs(e)
+    [third] g = MatMul(f, w)
+    [fourth] y = MatMul(g, w)
+}"""
+
+# `large` is about 90,000, and all else is small.
+OVERFLOWING = """
+overflowing (TYPE[4, 2] x) => (TYPE[4, 2] y)
+{
+    [first] small = MatMul(x, up)
+    [planted] large = MatMul(small, up)
+    [third] fine = MatMul(large, down)
+    [fourth] y = MatMul(fine, down)
+}"""
+ONES = {"x": np.ones((4, 2), np.float32)}
+
+
+def write_overflowing(dtype):
+    model = model_of(OVERFLOWING.replace("TYPE", {"f2": "float16", "f4": "float"}[dtype]))
+    for name, value in [("up", 150), ("down", 0.001)]:
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.full((2, 2), value, dtype), name)
+        )
+    onnx.save(model, "overflowing.onnx")
+    np.savez("ones.npz", **ONES)
+    return "overflowing.onnx"
+
+
+@rule(p.Map)
+def subtract_by_adding(value):
+    return value.inputs[0] + value.inputs[1] if value.is_map("sub") else None
+
+
+@pytest.fixture
+def wrong_rewrite(folder, monkeypatch):
+    write_model("deep.onnx", DEEP)
+    first, *others = pipeline.PASSES["simplify"]
+    monkeypatch.setitem(pipeline.PASSES, "simplify", [first, subtract_by_adding, *others])
+    text_of("build", "deep.onnx", "-o", "deep.engine", "--device=cpu")
+
+
+@pytest.mark.usefixtures("wrong_rewrite")
+def test_a_wrong_rewrite_and_its_node_are_named_and_cut_out():
+    text = text_of("debug", "deep.engine", "--shapes=batch=3", "--cut=part", status=1)
+    assert "FAIL f:" in text
+    assert "Divergence in 'e', at Sub 'victim'" in text
+    assert "it is right with --skip-rewrite subtract_by_adding\n" in text
+    assert "fails by itself" in text
+
+    assert [node.name for node in onnx.load("part/part.onnx").graph.node] == [
+        "second",
+        "scale",
+        "victim",
+    ]
+    replay = [
+        "compare",
+        "part/part.onnx",
+        "--inputs=part/inputs.npz",
+        "--against=part/expected.npz",
+    ]
+    text_of(*replay, status=1)
+    text_of(*replay, "--skip-rewrite=subtract_by_adding")
+    assert "right and finite" in text_of("debug", "deep.onnx", "--skip-rewrite=subtract_by_adding")
+
+
+@pytest.mark.usefixtures("wrong_rewrite")
+def test_an_engine_from_a_faulty_compiler_is_read_as_it_is(monkeypatch):
+    rules = [x for x in pipeline.PASSES["simplify"] if x is not subtract_by_adding]
+    monkeypatch.setitem(pipeline.PASSES, "simplify", rules)
+    finding = report_of("debug", "deep.engine", status=1)["finding"]
+    assert (finding["tensor"], finding["is_stale"]) == ("f", True)
+
+
+def test_no_rewrite_is_blamed_for_other_weights():
+    write_model("deep.onnx", DEEP)
+    write_model("other.onnx", DEEP.replace("{1, -2}", "{1, 5}"))
+    finding = report_of("debug", "deep.onnx", "--against=other.onnx", status=1)["finding"]
+    assert (finding["first_stored"]["name"], finding["rewrites"]) == ("f", [])
+
+
+def test_an_overflow_in_a_half_precision_model():
+    report = report_of(
+        "debug", write_overflowing("f2"), "--inputs=ones.npz", "--cut=part", status=1
+    )
+    assert (report["finding"]["cause"], report["finding"]["node"]) == ("model", "MatMul 'planted'")
+    assert report["part"]["nodes"] == 1
+
+
+@pytest.mark.gpu
+def test_an_overflow_in_a_half_precision_build():
+    options = [write_overflowing("f4"), "--inputs=ones.npz", "--precision=fp16", "--device=cuda"]
+    options += ["--optimization-level=0"]
+    text = text_of("debug", *options, "--cut=part", status=1)
+    assert "Overflow in 'large', at MatMul 'planted': it reaches 9e+04" in text
+    assert "fails by itself" in text
+    text_of("debug", *options, "--override=planted=fp32", "--override=third=fp32")
+
+
+class Stepwise(InterpretedEngine):
+    def _bound(self, stage, sizes, offsets, rounds, part=WHOLE):
+        stage = self.program.stages[stage]
+
+        def start(addresses):
+            places = dict(zip((port.buffer for port in stage.ports), addresses, strict=True))
+            places |= {buffer: self.arena + offset for buffer, offset in offsets.items()}
+            memory = {
+                b: np.ctypeslib.as_array((ctypes.c_uint8 * sizes.bytes(b)).from_address(at))
+                for b, at in places.items()
+            }
+            self._execute(stage.steps[part], sizes, memory | self.constants)
+
+        return start
+
+
+def test_an_overflow_in_the_gpus_kernels_under_the_interpreter():
+    path = write_overflowing("f4")
+    engine = build_sources(path, precision="fp16")
+    contexts = SimpleNamespace(context=lambda *_: CpuContext(Stepwise(path, precision="fp16"), [0]))
+    engine._link = _Linked(contexts)
+
+    debugger = Debugger(engine, Model.read(path), ONES, Tolerances("fp16"))
+    finding, _ = debugger.investigate(lambda *_: None, bisects=True)
+    assert (finding.cause, finding.tensor, finding.node) == (
+        "overflow",
+        "large",
+        "MatMul 'planted'",
+    )
+    assert (finding.magnitude, finding.first_stored.infinities) == (90_000, (8, 0))
+
+
+def test_dumps_of_each_pass_and_of_the_code(folder):
+    files = report_of("debug", "net.engine", "--dump=dump")["files"]
+    assert [x for x in files if x.endswith(".txt")][:2] == ["00-import.txt", "01-simplify.txt"]
+    graph = (folder / "dump/00-import.txt").read_text()
+    assert "%2: f32[batch, 2] = MatMul %0 %1  # 'product', MatMul 'widen'" in graph
+    for kernel in json.loads((folder / "dump/kernels.json").read_text()):
+        assert "define" in (folder / f"dump/kernel{kernel['binary']}.ll").read_text()
