@@ -32,8 +32,7 @@ def show_engine(facts: Facts) -> None:
     ):
         if profile:
             say(f"Profile {number}: {_ranges(profile)}")
-        usual, most = (decimal(x) if x is not None else "unbounded" for x in memory.values())
-        say(f"Memory of a context: {usual}" + f" at the optimum, {most} at most" * bool(profile))
+        say(f"Memory of a context: {_memory(**memory)}")
     kernels, weights = facts["kernels"], facts["summary"]["streamable_weights_size_in_bytes"]
     say(f"Memory of the weights: {decimal(weights)}")
     kinds = Counter(f"{kernel['precision']} {kernel['kind']}" for kernel in kernels)
@@ -77,6 +76,13 @@ def show_bindings(facts: Facts) -> None:
             for x in facts[f"{role}s"]
         ],
     )
+
+
+def _memory(optimum: int | None, most: int | None) -> str:
+    if optimum is None:
+        return "it depends on the data"
+    limit = "with no limit" if most is None else f"and {decimal(most)} at most"
+    return decimal(optimum) + f" at the optimum, {limit}" * (most != optimum)
 
 
 def _counts(pairs: Iterable[tuple[str, int]]) -> str:

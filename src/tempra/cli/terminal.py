@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,8 +79,16 @@ def show_log(level: int) -> None:
 
 
 class _MessageHandler(logging.Handler):
+    """A command may build several times, and says each thing once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said = deque[str](maxlen=64)
+
     def emit(self, record: logging.LogRecord) -> None:
-        complain(record.levelname.lower(), self.format(record))
+        if (message := self.format(record)) not in self._said:
+            self._said.append(message)
+            complain(record.levelname.lower(), message)
 
 
 def _plain(item: object) -> object:

@@ -19,11 +19,6 @@ from tempra.tools.models import Model
 _FEW = 8  # so few integers are more likely sizes or counts than data
 
 
-def seeded_feeds(engine: Engine, *, profile: int = 0, seed: int = 0) -> dict[str, Array]:
-    """Valid inputs with each free dimension at the profile's optimum, the same on every call."""
-    return completed_feeds(Model.inside(engine), optimum(profiles_of(engine)[profile]), {}, seed)
-
-
 def completed_feeds(
     model: Model, sizes: Mapping[str, int], given: Mapping[str, Array], seed: int
 ) -> dict[str, Array]:
