@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from support.cases import Case, boolean, f16, f32, f64, i8, i32, i64, u8
+import tempra
+from support.cases import Case, boolean, build, f16, f32, f64, i8, i32, i64, u8
 from tempra.graph import primitives as p
 
 X, IMAGE = f32["N", "S", 5], f32["N", 6, "H", "W"]
@@ -632,3 +633,24 @@ def test_the_attention_operator_is_fused(name):
     kinds = {type(value.op) for value in CASES[name].optimized_graph()}
     assert p.Attention in kinds
     assert kinds.isdisjoint([p.MatMul, p.Softmax])
+
+
+def test_blended_integers_are_rounded_and_stay_in_range(backend):
+    case = Case('Resize<mode="cubic">(x, , by)', x=u8[4], by=[2.0])
+    y = build(case.model(), backend).run({"x": np.uint8([0, 0, 255, 255])})["y"]
+    assert y.tolist() == [0, 0, 0, 58, 197, 255, 255, 255]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("writes to a cache", {"at": np.int64([0, 34])}, "written at 34 does not fit"),
+        ("writes to a cache", {"far": np.int64([-1, 0])}, "written at -1 does not fit"),
+        ("sequences reversed", {"n": np.int64([3, 10])}, "a length of 10 does not fit"),
+        ("rotary positions", {"at": np.full((2, 7), 50)}, "index 50 in 'at' is out of range"),
+    ],
+)
+def test_positions_from_data_are_checked(name, changes, message, backend):
+    case = CASES[name]
+    with pytest.raises(tempra.Error, match=f"'node.*{message}"):
+        build(case.model(), backend).run(case.feeds() | changes)

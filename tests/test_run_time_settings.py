@@ -122,6 +122,8 @@ WRONG = [
     ("fourier transform", {"length": 0}, "cannot have length"),
     ("regions decide their samples", {"rois": [[2, 0, 0, 1, 1]]}, "index 2"),
     ("regions decide their samples", {"rois": [[-1, 0, 0, 1, 1]]}, "image -1"),
+    ("regions decide their samples", {"rois": [[0, 0, 0, 1e9, 1]]}, "pixels long"),
+    ("regions decide their samples", {"rois": [[0, 0, 0, np.nan, 1]]}, "not finite"),
     ("dropout", {"training": True}, "training mode"),
 ]
 

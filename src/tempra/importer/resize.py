@@ -129,19 +129,21 @@ def resize(
             outside.append(((source < 0) | (source > old - 1)).along(axis, x.rank))
         if kernel is None:
             x = _pick(x, axis, rounding(source, scale))
-            continue
-        x = x.cast(
-            computed_as(x.dtype) if is_float(x.dtype) else F32 if dtype.itemsize < 4 else F64
-        )
-        if antialias and not dims.at_most(old + (scale.number is None or scale.number < 1), new):
-            x = _filtered(x, axis, source, kernel, scale, bool(exclude_outside))
+        elif antialias and (scale.number is None or scale.number < 1):
+            x = _filtered(_as_floats(x), axis, source, kernel, scale, bool(exclude_outside))
         else:
-            x = _blend(x, axis, source, kernel, bool(exclude_outside))
+            x = _blend(_as_floats(x), axis, source, kernel, bool(exclude_outside))
     for is_outside in outside:
         x = is_outside.select(extrapolation_value, x)
-    return (
-        x.map("round").clip(*extremes(dtype)) if x.dtype != dtype and not is_float(dtype) else x
-    ).cast(dtype)
+    if is_float(x.dtype) and not is_float(dtype):
+        x = x.map("round").clip(*extremes(dtype))
+    return x.cast(dtype)
+
+
+def _as_floats(x: Value) -> Value:
+    if is_float(x.dtype):
+        return x.cast(computed_as(x.dtype))
+    return x.cast(F32 if x.dtype.itemsize < 4 else F64)
 
 
 def _by_sizes(graph: Graph, olds: Shape, sizes: Shape, policy: str) -> tuple[Shape, list[Value]]:

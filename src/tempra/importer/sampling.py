@@ -17,6 +17,8 @@ from tempra.importer.interpolation import LINEAR, Kernel, cubic
 from tempra.importer.registry import Ints, Sizes, importer, one_of
 from tempra.importer.windows import sliding_windows, spread, tap_positions
 
+MOST_BIN_SIZE = 2**14  # a wild region would otherwise take hours
+
 
 @dataclass(frozen=True)
 class _Taps:
@@ -259,8 +261,10 @@ def _floats(x: Value, count: Dim, axis: int, rank: int) -> Value:
 
 def _up_to(counts: Value, axis: int, rank: int) -> Value:
     """0, 1 and so on, as far as the largest of some counts needs."""
-    most = counts.reduce("max", range(counts.rank)).reshape().map("max", 0).cast(I64)
-    return _floats(counts, counts.graph.sizes(most, low=0, typical=2)[0], axis, rank)
+    most = counts.reduce("max", range(counts.rank)).reshape().map("max", 0)
+    message = f"a region is not finite, or one of its bins is over {MOST_BIN_SIZE} pixels long"
+    checked = most.cast(I64).checked(most <= MOST_BIN_SIZE, message)
+    return _floats(counts, counts.graph.sizes(checked, low=0, typical=2)[0], axis, rank)
 
 
 def _rounded_away(x: Value) -> Value:

@@ -66,8 +66,9 @@ def reinterpret(op: p.Reinterpret, out: Value, x: Lazy) -> Lazy:
 
 @lowering(p.Assert)
 def assertion(op: p.Assert, out: Value, x: Lazy, holds: Lazy) -> Lazy:
+    """The kernel goes on with 0, so that no later check reports a mere consequence."""
     fault = Fault(", ".join(out.nodes), op.message)
-    return replace(x, value=scalar.check(fault, x.value, ~holds.value))
+    return replace(x, value=select(holds.value, scalar.check(fault, x.value, ~holds.value), 0))
 
 
 # Data movement
