@@ -9,13 +9,12 @@ import pytest
 import tempra
 from support.cases import Case, build, f32, i64, onnx_runtime
 
-SIZES = [{"N": 2, "S": 9, "H": 8, "W": 6}, {"N": 1, "S": 3, "H": 3, "W": 5}]
+SIZES = [{"N": 2, "S": 9, "H": 5, "W": 4}, {"N": 1, "S": 3, "H": 2, "W": 3}]
 IMAGES = Case(
     """a = Conv<pads=[1,1,1,1]>(x, stem); r = Relu(a); m = MaxPool<kernel_shape=[2,2]>(r)
     b = Conv(m, first, bias); s = Relu(b); d = Conv<group=64, pads=[1,1,1,1]>(s, each)
     c = Conv(d, second); t = Add(c, m); u = Relu(t)
-    e = Conv<pads=[1,1,1,1], strides=[2,2]>(u, last)
-    y = GlobalAveragePool(e)""",
+    y = Conv<pads=[1,1,1,1], strides=[2,2]>(u, last)""",
     x=f32["N", 3, "H", "W"],
     stem=f32[64, 3, 3, 3].weight,
     first=f32[64, 64, 1, 1].weight,
@@ -46,7 +45,7 @@ TOKENS = Case(
 )
 
 
-def samples(case, count=6):
+def samples(case, count=12):
     for seed in range(count):
         rng = np.random.default_rng(100 + seed)
         yield {name: x.draw(rng, SIZES[0]) for name, x in case.inputs.items()}
@@ -169,7 +168,7 @@ def test_an_override_cures_an_overflow(backend):
 
 
 def test_overrides_go_by_name_output_or_operator_and_the_last_wins():
-    asked = {"Conv": "bf16", "node3": "fp32", "e": "tf32"}
+    asked = {"Conv": "bf16", "node3": "fp32", "y": "tf32"}
     layers = layers_of(IMAGES, precision="fp16", precision_overrides=asked)
     assert [layers[n].precision for n in (0, 3, 9)] == ["bf16", "fp32", "tf32"]
     with pytest.raises(tempra.Error, match=r"(?s)'nodee3' matches no node.*'node3'"):

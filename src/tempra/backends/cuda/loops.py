@@ -149,6 +149,8 @@ class ByRows(Tactic):
 def flat_tactics(kernel: Loop, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     """Threads move 16 bytes at a time, unless that would leave processors idle."""
     vector, threads = 16 // kernel.result.buffer.dtype.itemsize, 128
+    if kernel.runs_at_load:
+        return [Flat(length=threads * count, warps=threads // 32) for count in (8, 2)]
     share = power_of_two_below(size(kernel.result.shape[0]) // (threads * gpu.processors))
     counts = [min(share, vector, 8), 2, 4, 8, *[16] * (share >= 64)]
     if vector == 16 and share >= 64:  # starting the blocks would take longer than their work
