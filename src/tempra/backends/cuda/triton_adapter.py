@@ -11,6 +11,7 @@ import linecache
 import os
 import re
 import sys
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
@@ -48,14 +49,18 @@ def compile_function(
     constants: dict[str, Any],
     options: dict[str, Any],
     architecture: int,
+    multiples: Collection[str] = (),
 ) -> Any:
+    """`multiples` are the integer parameters that 16 divides, as it does all addresses."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    types = signature.values()
+    places = (
+        n for n, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name in multiples
+    )
     # Without the promise of alignment, Triton emits scalar loads and no pipelining.
-    aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind[0] == "*"}
+    aligned = {(n,): [["tt.divisibility", 16]] for n in places}
     source = ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
