@@ -1,5 +1,6 @@
 """Models with plugins' nodes, and a way to build or run them in another process."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -44,6 +45,21 @@ def python(script, *arguments, path=()):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+_BUILD = """
+import json, sys, tempra, tempra.plugins
+folder, source, options = sys.argv[1:]
+tempra.plugins.load(source)
+engine = tempra.build(f"{folder}/model.onnx", device="cuda", **json.loads(options))
+engine.save(f"{folder}/model.engine")
+"""
+
+
+def build_in_fresh_process(folder, case, source, **options):
+    """Write `folder`/model.engine, for a GPU."""
+    (folder / "model.onnx").write_bytes(case.model().SerializeToString())
+    python(_BUILD, folder, source, json.dumps({"optimization_level": 0} | options))
 
 
 _RUN = """

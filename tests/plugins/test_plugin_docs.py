@@ -5,7 +5,14 @@ import re
 import numpy as np
 import onnx
 import pytest
-from plugin_models import HERE, assert_matches, check, check_in_fresh_process, library_of, python
+from plugin_models import (
+    HERE,
+    assert_matches,
+    build_in_fresh_process,
+    check,
+    check_in_fresh_process,
+    library_of,
+)
 
 from support.cases import Case, f32
 from tempra import plugins
@@ -60,9 +67,5 @@ def test_an_example_works(name, case, reference, device, tmp_path):
 @pytest.mark.gpu
 def test_the_kernel_example_works(tmp_path):
     case = Case("SoftShrink(x)", x=f32["S", "T"])
-    onnx.save(case.model(), tmp_path / "model.onnx")
-    script = """import sys, tempra, tempra.plugins
-tempra.plugins.load(sys.argv[2])
-tempra.build(sys.argv[1] + "/model.onnx", device="cuda").save(sys.argv[1] + "/model.engine")"""
-    python(script, tmp_path, example("SoftShrink", tmp_path))
+    build_in_fresh_process(tmp_path, case, example("SoftShrink", tmp_path))
     check_in_fresh_process(tmp_path, "cuda", case, lambda x: np.sign(x) * (abs(x) - 0.5).clip(0))

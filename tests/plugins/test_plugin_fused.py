@@ -157,6 +157,9 @@ MISTAKES = {
     "too few outputs": (lambda x: [], "has 1 outputs, and its plugin gives 0"),
     "an unknown operator": (lambda x: ops.onnx("Nope", x), "Nope, which is not supported"),
     "a row in a loop's body": (lambda x: ops.loop([2], lambda i: x[i]), "one element"),
+    "a vector in a loop's body": (lambda x: ops.loop([6, 6], lambda i, j: i * x[0]), "single"),
+    "a sum in a loop's body": (lambda x: ops.loop([2], lambda i: x[i, i].sum()), "single elem"),
+    "a body that gives a row": (lambda x: ops.loop([6], lambda i: x[0]), "give one element"),
     "an input too few": (lambda x, other: x, "missing a required argument: 'other'"),
     "an attribute too few": (lambda x, *, gain: x, "missing .*'gain'"),
 }

@@ -4,10 +4,9 @@ import json
 from unittest import mock
 
 import numpy as np
-import onnx
 import pytest
 import sample_kernels
-from plugin_models import HERE, assert_matches, check_in_fresh_process, python
+from plugin_models import assert_matches, build_in_fresh_process, check_in_fresh_process
 
 import tempra
 from support import interpreter
@@ -17,15 +16,9 @@ from tempra.backends.cuda import plugin_kernels
 from tempra.plugins import launch
 
 FLIPPED = "h = Neg(x); f = Flipped<gain=-1.5, shift=-3>(h); y = Abs(f)"
-CASE = Case(FLIPPED, x=f32["S", "T"])
-BUILD = """
-import sys, tempra, tempra.plugins
-folder, source, target = sys.argv[1:]
-tempra.plugins.load(source)
-engine = tempra.build(f"{folder}/model.onnx", device="cuda", target=target or None,
-                      optimization_level=0, profiles=[{"T": (0, 16, 128)}] if {limit} else None)
-engine.save(f"{folder}/model.engine")
-"""
+CASE = Case(
+    FLIPPED, sizes=[{"S": 7, "T": 19}, {"S": 3, "T": 48}, {"S": 1, "T": 70}], x=f32["S", "T"]
+)
 
 
 def flipped(x):
@@ -33,17 +26,13 @@ def flipped(x):
     return abs(1.5 * wide - wide.sum(1, keepdims=True) - 3).T.astype(x.dtype)
 
 
-def compiled(folder, case, target="", is_limited=False):
-    onnx.save(case.model(), folder / "model.onnx")
-    python(BUILD.replace("{limit}", str(is_limited)), folder, HERE / "sample_kernels.py", target)
-
-
 class Interpreted(interpreter.InterpretedEngine):
     """Runs a plugin's launches too, from the arguments that the program has for them."""
 
     def __init__(self, model):
-        def source(kernel, types, constants, options, gpu):
-            return json.dumps([kernel.__name__, types, constants]).encode(), {"name": "plugin"}
+        def source(bound, multiples, gpu):
+            parts = [bound.kernel.__name__, bound.types, bound.constants, multiples]
+            return json.dumps(parts).encode(), {"name": "plugin"}
 
         with mock.patch.object(plugin_kernels, "_compiled", source):
             super().__init__(model, optimization_level=0)
@@ -53,7 +42,8 @@ class Interpreted(interpreter.InterpretedEngine):
             super()._execute(steps, sizes, memory)
             return
         for call in sizes.launches(steps):
-            name, types, arguments = self.sources[call.function.binary]
+            name, types, arguments, multiples = self.sources[call.function.binary]
+            arguments, self.multiples = dict(arguments), multiples
             varying = (x for x in types.items() if x[1] != "constexpr")
             for (parameter, kind), given in zip(varying, call.arguments, strict=True):
                 arguments[parameter] = (
@@ -69,13 +59,15 @@ def test_the_launches_are_right_under_the_interpreter():
     engine = Interpreted(CASE.model())
     for run in range(3):
         assert_matches(engine.run(CASE.feeds(run)), CASE, run, flipped)
+        assert engine.multiples == ["columns"] * (CASE.sizes[run]["T"] % 16 == 0)
     assert engine.run({"x": np.zeros((0, 5), np.float32)})["y"].shape == (5, 0)
     with pytest.raises(tempra.Error, match=r"Flipped 'node1': a grid of \[1, 70000, 1\] exceeds"):
         engine.plan(None, len(engine.program.stages) - 1, interpreter.Sizes({"S": 70000, "T": 1}))
 
 
 def test_kernels_are_compiled_into_the_engine(tmp_path):
-    compiled(tmp_path, Case("Flipped<gain=2.0>(x)", x=f16["S", "T"]), "sm_90")
+    case = Case("Flipped<gain=2.0>(x)", x=f16["S", 64])
+    build_in_fresh_process(tmp_path, case, sample_kernels.__file__, target="sm_90")
     (stored,) = tempra.api.loading.read_file(tmp_path / "model.engine").programs
     program = stored.decoded()
     functions = [step.launches[0].function for step in program.code.steps]
@@ -85,10 +77,12 @@ def test_kernels_are_compiled_into_the_engine(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("x", "is_limited"), [(f32, False), (f16, True)], ids=["f32", "f16"])
-def test_a_fresh_process_needs_neither_the_plugin_nor_triton(x, is_limited, tmp_path):
+@pytest.mark.parametrize(
+    ("x", "limits"), [(f32, {}), (f16, {"T": (0, 16, 128)})], ids=["f32", "f16"]
+)
+def test_a_fresh_process_needs_neither_the_plugin_nor_triton(x, limits, tmp_path):
     case = Case(FLIPPED, x=x["S", "T"], sizes=[*CASE.sizes, *CASE.sizes, {"S": 0, "T": 3}])
-    compiled(tmp_path, case, is_limited=is_limited)
+    build_in_fresh_process(tmp_path, case, sample_kernels.__file__, profiles=[limits])
     check_in_fresh_process(tmp_path, "cuda", case, flipped)
 
 

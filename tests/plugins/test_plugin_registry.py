@@ -18,6 +18,18 @@ ELEMENTS = {
 }  # fmt: skip
 
 
+# Names may be added, and never changed.
+PUBLIC = """CreatorV2 CreatorV3 DataType DimensionExpr DimensionOperation DimsExprs
+    DynamicPluginTensorDesc Phase PluginCapabilityType PluginError PluginField PluginFieldCollection
+    PluginFieldType PluginTensorDesc PluginV2 PluginV3 PluginV3Build PluginV3Core PluginV3Runtime
+    Spec TensorFormat cdiv function fused get_plugin_registry include_folder kernel launch load
+    ops"""
+
+
+def test_the_public_names_are_what_was_released():
+    assert plugins.__all__ == PUBLIC.split()
+
+
 def test_field_types_have_tensorrts_values():
     assert [(x.name, x.value) for x in PluginFieldType] == [(x, n) for n, x in enumerate(ELEMENTS)]
 

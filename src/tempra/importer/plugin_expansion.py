@@ -15,7 +15,7 @@ from tempra.errors import ModelError, located
 from tempra.graph.value import Value
 from tempra.importer.plugin_lookup import EXPANSION
 from tempra.plugins.failures import PluginError
-from tempra.plugins.ops import RECORDER, Tensor
+from tempra.plugins.symbolic import RECORDER, Tensor
 
 OPSET = 23  # that `ops.onnx` promises
 

@@ -79,7 +79,6 @@ class PluginV3Core:
 class PluginV3Build:
     num_outputs = 1
     timing_cache_id: str | None = None  # if set, plugins with the same one share their timings
-    metadata_string = ""
     format_combination_limit = 100
 
     def get_output_data_types(self, input_types: list[DataType]) -> Sequence[DataType]:

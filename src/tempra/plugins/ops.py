@@ -1,4 +1,4 @@
-"""The tensor operations of fused plugins. Each stands for standard ONNX operators.
+"""The tensor operations of fused plugins.
 
 They follow NumPy in broadcasting and in meaning. Two tensors must have the same type, and a
 Python number takes the type of the tensor beside it.
@@ -6,162 +6,31 @@ Python number takes the type of the tensor beside it.
 
 from __future__ import annotations
 
-import builtins
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from tempra.graph.dtypes import F32, I64, DType, is_float, named
-from tempra.graph.types import TensorType, normalized_axis
-from tempra.plugins.ambient import Ambient
 from tempra.plugins.failures import PluginError
+from tempra.plugins.symbolic import (
+    RECORDER,
+    Operand,
+    Size,
+    Tensor,
+    alike,
+    as_element,
+    as_whole,
+    combined,
+    concatenate,
+    constant,
+    is_number,
+    onnx,
+    vector_of,
+)
 
 __all__ = [
     "Tensor", "abs", "arange", "ceil", "clip", "concatenate", "constant", "cos", "erf", "exp",
     "floor", "log", "loop", "max_over", "maximum", "minimum", "onnx", "round", "sigmoid", "sign",
     "sin", "softmax", "softplus", "sqrt", "sum_over", "tanh", "where",
 ]  # fmt: skip
-
-Operand: TypeAlias = "Tensor | float | np.ndarray"
-Size: TypeAlias = "Tensor | int"
-Axes: TypeAlias = int | Sequence[int] | None
-
-_END = 2**63 - 1
-
-
-class Recorder(Protocol):
-    loop_axes: int  # how many the indices of the loops around span
-
-    def emit(
-        self, operator: str, inputs: Sequence[Tensor | None], attributes: dict[str, Any], count: int
-    ) -> list[Tensor]: ...
-
-
-RECORDER = Ambient[Recorder]("these operations work only while a `fused` plugin is being built")
-
-
-def _binary(operator: str) -> tuple[Any, Any]:
-    return (lambda a, b: _apply(operator, a, b)), (lambda a, b: _apply(operator, b, a))
-
-
-def _reduction(operator: str) -> Any:
-    def reduce(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        axes = None if axis is None else np.array(axis, I64).ravel()
-        return onnx(operator, self, axes, keepdims=int(keepdims))
-
-    return reduce
-
-
-class Tensor:
-    """A tensor of the model that is being built. It has a type and a shape, and no values yet."""
-
-    __array_ufunc__ = None  # so that `array * tensor` comes here
-
-    def __init__(self, name: str, kind: TensorType) -> None:
-        self._name, self._type = name, kind
-
-    def __repr__(self) -> str:
-        return f"<tensor {self._type}>"
-
-    def __bool__(self) -> bool:
-        raise PluginError("a tensor has no value until run time", hint="choose with ops.where")
-
-    def __iter__(self) -> Any:
-        raise PluginError("Python cannot loop over a tensor", hint="use ops.loop or ops.sum_over")
-
-    @property
-    def dtype(self) -> DType:
-        return self._type.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._type.rank
-
-    @functools.cached_property
-    def shape(self) -> tuple[Any, ...]:
-        """An int where the size is fixed, and else a scalar tensor of int64."""
-        return tuple(
-            dim if isinstance(dim, int) else onnx("Gather", onnx("Shape", self), np.int64(axis))
-            for axis, dim in enumerate(self._type.shape)
-        )
-
-    def astype(self, dtype: DTypeLike) -> Tensor:
-        return onnx("Cast", self, to=named(dtype) if isinstance(dtype, str) else np.dtype(dtype))
-
-    def reshape(self, *shape: Any) -> Tensor:
-        return onnx("Reshape", self, _vector(_unpacked(shape)), allowzero=1)
-
-    def transpose(self, *axes: Any) -> Tensor:
-        order = _unpacked(axes) or range(self.ndim)[::-1]
-        return onnx("Transpose", self, perm=[normalized_axis(n, self.ndim) for n in order])
-
-    def __getitem__(self, key: Any) -> Tensor:
-        """Integers, slices, None and `...`, or else integers and index tensors for leading axes."""
-        keys = key if isinstance(key, tuple) else (key,)
-        return (_picked if any(isinstance(x, Tensor) for x in keys) else _sliced)(self, keys)
-
-    def __neg__(self) -> Tensor:
-        return onnx("Neg", self)
-
-    def __abs__(self) -> Tensor:
-        return onnx("Abs", self)
-
-    def __invert__(self) -> Tensor:
-        return onnx("Not", self)
-
-    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return _apply("Equal", self, other)
-
-    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return ~(self == other)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return _divided(self, other)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return _divided(other, self)
-
-    def __mod__(self, other: Operand) -> Tensor:
-        return _remainder(self, other)
-
-    def __rmod__(self, other: Operand) -> Tensor:
-        return _remainder(other, self)
-
-    def __floordiv__(self, other: Operand) -> Tensor:
-        return _quotient(self, other)
-
-    def __rfloordiv__(self, other: Operand) -> Tensor:
-        return _quotient(other, self)
-
-    __add__, __radd__ = _binary("Add")
-    __sub__, __rsub__ = _binary("Sub")
-    __mul__, __rmul__ = _binary("Mul")
-    __pow__, __rpow__ = _binary("Pow")
-    __matmul__, __rmatmul__ = _binary("MatMul")
-    __and__, __rand__ = _binary("And")
-    __or__, __ror__ = _binary("Or")
-    __lt__, __gt__ = _binary("Less")
-    __le__, __ge__ = _binary("LessOrEqual")
-    sum, mean = _reduction("ReduceSum"), _reduction("ReduceMean")
-    max, min = _reduction("ReduceMax"), _reduction("ReduceMin")
-
-
-def onnx(operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-    """Any standard operator, as of opset 23. It gives a tensor, or a list of `outputs` of them."""
-    tensors = [x if x is None or isinstance(x, Tensor) else constant(x) for x in inputs]
-    results = RECORDER.get().emit(operator, tensors, attributes, outputs)
-    return results[0] if outputs == 1 else results
-
-
-def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
-    """Python's floats are float32 unless a type is given."""
-    array = np.asarray(value, dtype)
-    is_python = dtype is None and not isinstance(value, (np.ndarray, np.generic))
-    array = array.astype(F32) if is_python and array.dtype.kind == "f" else array
-    return RECORDER.get().emit("Constant", [], {"value": array}, 1)[0]
 
 
 def _unary(operator: str) -> Callable[[Tensor], Tensor]:
@@ -174,11 +43,11 @@ tanh, sigmoid, softplus = map(_unary, ("Tanh", "Sigmoid", "Softplus"))
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    return _apply("Max", a, b)
+    return combined("Max", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    return _apply("Min", a, b)
+    return combined("Min", a, b)
 
 
 def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
@@ -186,15 +55,11 @@ def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
-    return onnx("Where", condition, *_alike(a, b))
+    return onnx("Where", condition, *alike(a, b))
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     return onnx("Softmax", x, axis=axis)
-
-
-def concatenate(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
-    return onnx("Concat", *tensors, axis=axis)
 
 
 def arange(count: Size) -> Tensor:
@@ -210,110 +75,35 @@ def loop(shape: Sequence[Size], body: Callable[..., Operand]) -> Tensor:
         raise PluginError(
             "a loop cannot be made inside another", hint="make it first, and index it"
         )
-    return onnx("Expand", _within(shape, body), _vector(shape))
+    return onnx("Expand", _within(shape, body), vector_of(shape))
 
 
 def sum_over(count: Size, body: Callable[[Tensor], Operand]) -> Tensor:
     """The sum of `body(k)` for k from 0 up to but excluding `count`."""
-    return _over(count, body).sum(0)
+    return as_element(_over(count, body).sum(0))
 
 
 def max_over(count: Size, body: Callable[[Tensor], Operand]) -> Tensor:
-    return _over(count, body).max(0)
+    return as_element(_over(count, body).max(0))
 
 
 def _over(count: Size, body: Callable[[Tensor], Operand]) -> Any:
-    return onnx("Expand", _within([count], body), _vector([count, *[1] * RECORDER.get().loop_axes]))
+    return onnx(
+        "Expand", _within([count], body), vector_of([count, *[1] * RECORDER.get().loop_axes])
+    )
 
 
-def _within(shape: Sequence[Size], body: Callable[..., Operand]) -> Operand:
+def _within(shape: Sequence[Size], body: Callable[..., Operand]) -> Tensor:
     """New indices get axes before those of the loops around them."""
     recorder = RECORDER.get()
     outer = recorder.loop_axes
     recorder.loop_axes = total = outer + len(shape)
     try:
         ones = ([1] * (total - axis - 1) for axis in range(len(shape)))
-        element = body(*(arange(size).reshape(size, *next(ones)) for size in shape))
+        result = body(*(as_element(arange(size).reshape(size, *next(ones))) for size in shape))
     finally:
         recorder.loop_axes = outer
-    if isinstance(element, Tensor) and element.ndim > total:
+    result = result if isinstance(result, Tensor) else constant(result)
+    if not is_number(result):
         raise PluginError("a loop's body must give one element", hint="index every axis")
-    return element
-
-
-def _picked(x: Tensor, keys: Sequence[Any]) -> Tensor:
-    if not all(isinstance(key, (Tensor, int, np.integer)) for key in keys):
-        raise PluginError("index tensors cannot be mixed with slices", hint="slice it first")
-    indices = [key if isinstance(key, Tensor) else constant(key, I64) for key in keys]
-    if any(index.dtype.kind not in "iu" for index in indices):
-        raise PluginError("only integers can be indices", hint="choose with ops.where")
-    if len(indices) == 1:
-        return onnx("Gather", x, indices[0].astype(I64))
-    if RECORDER.get().loop_axes and len(indices) < x.ndim:
-        raise PluginError(f"in a loop's body, all {x.ndim} axes of a tensor need an index")
-    indices = [index.astype(I64) for index in indices]
-    shape = onnx("Shape", functools.reduce(Tensor.__add__, indices))
-    columns = (onnx("Expand", index, shape)[..., None] for index in indices)
-    return onnx("GatherND", x, concatenate(columns, -1))
-
-
-def _sliced(x: Tensor, keys: Sequence[Any]) -> Tensor:
-    axis = 0
-    for number, key in enumerate(keys):
-        if key is Ellipsis:
-            axis = x.ndim - builtins.sum(later is not None for later in keys[number + 1 :])
-        elif key is None:
-            x, axis = onnx("Unsqueeze", x, [axis]), axis + 1
-        elif isinstance(key, slice):
-            step = 1 if key.step is None else key.step
-            first, last = (0, _END) if step > 0 else (_END, -_END)
-            start, stop = (
-                a if a is not None else b for a, b in [(key.start, first), (key.stop, last)]
-            )
-            x, axis = onnx("Slice", x, _vector([start]), _vector([stop]), [axis], [step]), axis + 1
-        else:
-            x = onnx("Gather", x, np.int64(key.__index__()), axis=axis)
-    return x
-
-
-def _apply(operator: str, a: Operand, b: Operand) -> Tensor:
-    return onnx(operator, *_alike(a, b))
-
-
-def _alike(*operands: Operand) -> list[Tensor]:
-    """Integers that meet floats become floats, so that sizes and indices can be computed with."""
-    types = [x.dtype for x in operands if isinstance(x, Tensor)]
-    floats = [*filter(is_float, types)]
-    if not floats and any(np.asarray(x).dtype.kind == "f" for x in operands if not _is_tensor(x)):
-        floats = [F32]
-    dtype = (floats or types or [I64])[0]
-    tensors = (x if isinstance(x, Tensor) else constant(x, dtype) for x in operands)
-    return [x.astype(dtype) if floats and not is_float(x.dtype) else x for x in tensors]
-
-
-def _is_tensor(x: Any) -> bool:
-    return isinstance(x, Tensor)
-
-
-def _divided(a: Operand, b: Operand) -> Tensor:
-    return onnx("Div", *(x if is_float(x.dtype) else x.astype(F32) for x in _alike(a, b)))
-
-
-def _remainder(a: Operand, b: Operand) -> Tensor:
-    x, y = _alike(a, b)
-    return x - floor(x / y) * y if is_float(x.dtype) else onnx("Mod", x, y)
-
-
-def _quotient(a: Operand, b: Operand) -> Tensor:
-    x, y = _alike(a, b)
-    return floor(x / y) if is_float(x.dtype) else onnx("Div", x - x % y, y)
-
-
-def _unpacked(sizes: tuple[Any, ...]) -> Sequence[Any]:
-    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-
-
-def _vector(sizes: Sequence[Size]) -> Tensor:
-    if not any(map(_is_tensor, sizes)):
-        return constant(sizes, I64)
-    return concatenate(x[None] if isinstance(x, Tensor) else constant([x], I64) for x in sizes)
+    return as_whole(result)

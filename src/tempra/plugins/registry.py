@@ -41,7 +41,8 @@ class PluginRegistry:
     def __init__(self) -> None:
         self._creators: dict[Identity, Creator] = {}
         self._libraries: dict[str, list[Creator]] = {}
-        self._lock = threading.RLock()
+        # A module that registers may be what the search of packages is waiting for.
+        self._lock, self._searching = threading.RLock(), threading.RLock()
         self._has_looked_at_packages = False
 
     def register_creator(self, creator: Creator, plugin_namespace: str | None = None) -> bool:
@@ -97,7 +98,7 @@ class PluginRegistry:
         """All are imported, whatever is sought, so that no file can choose what is imported."""
         from importlib.metadata import entry_points
 
-        with self._lock:
+        with self._searching:
             is_first, self._has_looked_at_packages = not self._has_looked_at_packages, True
             for entry in entry_points(group=ENTRY_POINTS) if is_first else ():
                 try:
