@@ -92,6 +92,20 @@ def test_threads_get_their_own_results(device):
         assert [*threads.map(run, range(1, 40))] == [[[n] * 4] * (n + 1) for n in range(1, 40)]
 
 
+@pytest.mark.gpu
+def test_a_function_takes_and_gives_pytorchs_tensors():
+    torch = pytest.importorskip("torch")
+
+    @plugins.function("Running", devices=["cuda"])
+    def running(x):
+        tensor = torch.from_dlpack(x)
+        assert tensor.is_cuda
+        return tensor.cumsum(0)
+
+    case = Case("h = Neg(x); r = Running(h); y = Abs(r)", x=ROWS)
+    check(case, lambda x: abs(x.cumsum(0)), "cuda")
+
+
 # What an engine keeps
 
 
