@@ -66,7 +66,7 @@ def on_disk(file: EngineFile) -> EngineFile:
     if all(mapping_of(x) for x in file.durable.weights.values()):
         return file
     with scratch_file() as scratch:
-        scratch.writelines(EngineFile(file.durable, ()).pieces())
+        scratch.writelines(file.pieces())
         scratch.flush()
         pages = mmap.mmap(scratch.fileno(), 0, access=mmap.ACCESS_READ)
     return replace(file, durable=EngineFile.read(memoryview(pages)).durable)
