@@ -31,7 +31,7 @@ DATATYPES = {
 }
 
 
-class _Closed(pydantic.BaseModel, extra="forbid"):
+class _Closed(pydantic.BaseModel, extra="forbid", frozen=True):
     """A parameter that we lack, such as for shared memory, would change what the answer means."""
 
 
@@ -43,7 +43,7 @@ class _OutputParameters(_Closed):
     binary_data: StrictBool | None = None
 
 
-class _RequestParameters(pydantic.BaseModel):
+class _RequestParameters(pydantic.BaseModel, frozen=True):  # or each default would be copied
     binary_data_output: StrictBool = False
 
 
