@@ -44,7 +44,7 @@ class Probe:
         starts = {
             number: runner._bound(stage, sizes, offsets, 1, slice(number, number + 1))
             for number, step in enumerate(steps.steps)
-            if sizes.launches([step])
+            if sizes.launch(step)
         }
         ports = [port.buffer for port in steps.ports]
 

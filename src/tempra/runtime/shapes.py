@@ -20,6 +20,7 @@ class Sizes:
     def __init__(self, symbols: dict[str, int]) -> None:
         self.symbols = symbols
         self._known: dict[Dim, int] = {}
+        self._shapes: dict[Shape, tuple[int, ...]] = {}
         self._atoms: dict[dims.Atom, int] = {}
 
     def __call__(self, dim: Dim) -> int:
@@ -30,15 +31,22 @@ class Sizes:
         return self._known[dim]
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(map(self, shape))
+        if (known := self._shapes.get(shape)) is None:
+            known = self._shapes[shape] = tuple(map(self, shape))
+        return known
 
     def bytes(self, buffer: Buffer) -> int:
         return self(buffer.size) * buffer.dtype.itemsize
 
     def launches(self, steps: Sequence[Step]) -> list[Launch]:
         """For each step that has work at these sizes, the launch that does it."""
-        chosen = (next(x for x in step.launches if self(x.when)) for step in steps)
-        return [launch for launch in chosen if self(launch.blocks) > 0]
+        return [launch for step in steps if (launch := self.launch(step))]
+
+    def launch(self, step: Step) -> Launch | None:
+        for launch in step.launches:
+            if self(launch.when):
+                return launch if self(launch.blocks) > 0 else None
+        raise AssertionError("a step's last launch takes every shape")
 
 
 def bind_inputs(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,7 +56,8 @@ class BoundLaunch:
     ) -> None:
         self.function, self.handle = launch.function, library[launch.function]
         self._delivery = delivery
-        self.blocks, self._layers = sizes(launch.blocks), sizes.shape(launch.layers)
+        grid = sizes(launch.blocks), *sizes.shape(launch.layers)
+        self._geometry = (*grid, self.function.threads, self.function.shared_bytes)
         self.slots: list[tuple[Buffer, int]] = []  # which word holds each buffer's address
         self._maps: dict[int, Any] = {}
         words: list[int] = []
@@ -70,41 +71,44 @@ class BoundLaunch:
             else:
                 words.append(sizes(argument))
         words += [0] * self.function.scratch_pointers
-        self.words = (ctypes.c_int64 * len(words))(*words)
-        first = ctypes.addressof(self.words)
-        places = [
-            self._maps[n].getPtr() if n in self._maps else first + 8 * n for n in range(len(words))
-        ]
-        self._places = (ctypes.c_void_p * len(words))(*places)
+        self.words = array("q", words)
+        first = self.words.buffer_info()[0]
+        self._places = array("Q", range(first, first + 8 * len(words), 8))
+        for number, encoded in self._maps.items():
+            self._places[number] = encoded.getPtr()
 
     def start(self, stream: int, *, overlaps: bool = False) -> None:
         """With `overlaps`, it may begin before the kernel before it ends, if it waits by itself."""
         if self._delivery:
             self._delivery.queue(stream)
             overlaps &= self._delivery.arrival is None  # kernels read weights before they wait
-        config = cu.CUlaunchConfig()
-        self._describe(config)
-        config.hStream = stream
-        if overlaps and self.function.waits_itself:
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = (
-                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
-        call(cu.cuLaunchKernelEx, config, self.handle, ctypes.addressof(self._places), 0)
+        config = _config(self._geometry, stream, overlaps and self.function.waits_itself)
+        call(cu.cuLaunchKernelEx, config, self.handle, self._places.buffer_info()[0], 0)
 
     def node_parameters(self) -> Any:
         """For updating a graph. They refer to `words`, so they follow its changes."""
         parameters = cu.CUDA_KERNEL_NODE_PARAMS()
-        self._describe(parameters)
-        parameters.func, parameters.kernelParams = self.handle, ctypes.addressof(self._places)
+        _describe(parameters, self._geometry)
+        parameters.func, parameters.kernelParams = self.handle, self._places.buffer_info()[0]
         return parameters
 
-    def _describe(self, target: Any) -> None:
-        target.gridDimX, target.gridDimY, target.gridDimZ = self.blocks, *self._layers
-        target.blockDimX, target.blockDimY, target.blockDimZ = self.function.threads, 1, 1
-        target.sharedMemBytes = self.function.shared_bytes
+
+@functools.lru_cache(maxsize=4096)  # layers are alike, and filling one in costs more than a launch
+def _config(geometry: Ints, stream: int, overlaps: bool) -> Any:
+    config = cu.CUlaunchConfig()
+    _describe(config, geometry)
+    config.hStream = stream
+    if overlaps:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+def _describe(target: Any, geometry: Ints) -> None:
+    target.gridDimX, target.gridDimY, target.gridDimZ, threads, target.sharedMemBytes = geometry
+    target.blockDimX, target.blockDimY, target.blockDimZ = threads, 1, 1
 
 
 def _encoded(tensor: TensorMap, sizes: Sizes, address: Addresses) -> Any:

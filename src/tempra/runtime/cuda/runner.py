@@ -125,7 +125,7 @@ class CudaRunner(Runner):
             **{buffer: self.arena + offset for buffer, offset in offsets.items()},
             STATUS: self._status.address,
         }
-        chosen = {n: x for n, step in enumerate(steps.steps[part]) for x in sizes.launches([step])}
+        chosen = {n: x for n, step in enumerate(steps.steps[part]) if (x := sizes.launch(step))}
         deliveries = self._conveyor.deliveries(stage, list(chosen)) if self._conveyor else ()
         library, launches = self._shared.library, []
         for first in range(0, rounds * len(ports), len(ports)):
