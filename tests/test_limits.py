@@ -1,6 +1,8 @@
 """Models at the edges of size: very long, very deep, and past 32-bit indices."""
 
 import itertools
+import signal
+import threading
 
 import numpy as np
 import onnx
@@ -71,3 +73,12 @@ def test_a_tensor_past_two_to_the_31_elements(device):
         ("y", 16, 9, 7),
         ("y1", 7, 0, 7),
     ]
+
+
+def test_ctrl_c_stops_a_build():
+    model, _, _ = chain(STEPS, 3000)
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        build(model, "cpu")
+    model, feeds, expected = chain(STEPS, 10)
+    assert_close(build(model, "cpu").run(feeds), expected)
