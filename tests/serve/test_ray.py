@@ -26,7 +26,7 @@ from serving import (
 )
 
 import tempra
-from commands import environment, model_of, write_model
+from commands import environment, in_process, model_of, write_model
 from tempra.serve import Scorer
 
 INFER = "/v2/models/lookup/infer"
@@ -138,6 +138,14 @@ def test_two_nodes_survive_a_killed_replica_and_score_a_data_set(tmp_path, offli
         scored = sorted(tell("score", str(path), rows), key=lambda row: row["key"])
     feeds = {name: np.array([row[name] for row in rows]) for name in ("ids", "gain")}
     check_lookup(feeds, {x: np.float32([row[x] for row in scored]) for x in ("rows", "total")})
+
+
+def test_an_address_with_no_cluster_is_refused_at_once(tmp_path):
+    model = write_model(tmp_path / "lookup.onnx", LOOKUP)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = in_process("serve", model, "--ray", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert (done.returncode, "cannot join a Ray cluster" in done.stderr) == (2, True)
 
 
 def test_scoring_gives_each_row_what_it_would_get_alone(tmp_path):

@@ -5,13 +5,17 @@ from __future__ import annotations
 import logging
 import os
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tempra.errors import InputError
+
+_CONNECT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,14 @@ class Share:
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
-    import ray
-
     try:
+        if address != "auto":  # Ray itself would go on trying for minutes
+            head = urlsplit(address if "://" in address else f"//{address}")
+            socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
+        import ray
+
         ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(
             f"cannot join a Ray cluster at {address!r}: {error}",
             hint="give the head's HOST:PORT, or a bare --ray to start a local one",

@@ -35,11 +35,11 @@ class _Closed(pydantic.BaseModel, extra="forbid", frozen=True):
     """A parameter that we lack, such as for shared memory, would change what the answer means."""
 
 
-class _InputParameters(_Closed):
+class _InputParameters(_Closed, frozen=True):
     binary_data_size: NonNegativeInt | None = None
 
 
-class _OutputParameters(_Closed):
+class _OutputParameters(_Closed, frozen=True):
     binary_data: StrictBool | None = None
 
 
