@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tempra
-from support.cases import Case, assert_close, build, f32, i32, i64, onnx_runtime
+from support.cases import Case, assert_close, build, f32, i8, i32, i64, onnx_runtime, u8
 from tempra.graph import primitives as p
 
 
@@ -71,6 +71,15 @@ CASES = {
         b=BIAS,
         rows=f32["S", 5],
         m=f32[16, 5].weight,
+    ),
+    "integer products": Fused(
+        "ms.MatMulIntegerToFloat(a, w, step, steps, zero, , b)",
+        a=u8["N", "S", 9],
+        w=i8[9, 16].between(-60, 60).weight,
+        step=0.02,
+        steps=GAIN,
+        zero=np.uint8(31),
+        b=BIAS,
     ),
     "rotary positions": Fused(
         "y0 = ms.RotaryEmbedding(x, at, cos, sin)\n"

@@ -1,4 +1,4 @@
-"""Operators that are imported by their function bodies, or that ONNX Runtime lacks."""
+"""Operators that are imported by their function bodies, or that ONNX Runtime cannot check."""
 
 import numpy as np
 import onnx.defs
@@ -26,6 +26,7 @@ CASES = {
     "group norm by groups": Case(
         "GroupNormalization<num_groups=2>(x, g, g)", x=f32["N", 6, "S"], g=f32[2].weight, opset=18
     ),
+    "fourier transform of an odd length": Case("DFT(z, n)", z=f32[1, 500, 2], n=525),
     "signed shifts": Case(
         'y0 = BitShift<direction="LEFT">(a, b); y1 = BitShift<direction="RIGHT">(a, b)',
         a=i8["T"],

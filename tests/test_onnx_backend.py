@@ -21,7 +21,8 @@ SHARES = 48  # collecting the cases takes seconds, so they are not parameters th
 LEFT_OUT_DOMAINS = {"ai.onnx.ml", "ai.onnx.preview.training"}
 
 _IS_OLD = onnx.__version__.startswith("1.23.")
-_WRAPS = np.float32(9).astype(ml_dtypes.int4) != 0
+with np.errstate(invalid="ignore"):
+    _WRAPS = np.float32(9).astype(ml_dtypes.int4) != 0
 
 # The names that fail, whether that holds here, and why. They must fail, so the list only shrinks.
 FAILURES = [

@@ -10,6 +10,7 @@ from tempra.graph import primitives as p
 X, IMAGE = f32["N", "S", 5], f32["N", 6, "H", "W"]
 POSITIVE, CHANNEL = X.between(0.1, 4), f32[6].between(0.5, 2).weight
 PLANES = f32[1, 2, "H", "W"]
+FEW = [{"N": 2, "S": 4, "H": 3, "W": 5}, {"N": 1, "S": 1, "H": 5, "W": 3}]  # quick to interpret
 END, START = [2**63 - 1], [-(2**63)]
 SPECIAL = np.array(
     [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88, -104, 1e-30, 2.5, -3.5], np.float32
@@ -215,6 +216,9 @@ CASES = {
         at=i64["N", "S"].between(-6, 6),
         depth=6,
         values=[2.0, 5.0],
+    ),
+    "a sequence joined": Case(
+        "s = SequenceConstruct(x, z); y = ConcatFromSequence<axis=1>(s)", x=X, z=f32["N", "T", 5]
     ),
     "eye": Case("y0 = EyeLike<k=1>(x); y1 = EyeLike<dtype=7, k=-2>(x)", x=f32["S", "T"]),
     "sequences reversed": Case(
@@ -471,6 +475,7 @@ CASES = {
         offset=f32["N", 36, "H", "W"].between(-3, 3),
         b=CHANNEL,
         mask=f32["N", 18, "H", "W"],
+        sizes=FEW,
     ),
     **{
         f"grid sample, {padding}": Case(
@@ -496,6 +501,7 @@ CASES = {
         x=f32[2, 3, "H", "W"],
         rois=f32["S", 4].between(-2, 12),
         images=i64["S"].between(0, 2),
+        sizes=FEW,
     ),
     "columns to an image": Case(
         "Col2Im<strides=[2,1], dilations=[1,2], pads=[1,0,0,2]>(x, image, block)",
@@ -514,8 +520,9 @@ CASES = {
     "long fourier transforms": Case(
         "y0 = DFT<onesided=1>(x); y1 = DFT<inverse=1>(z, length)",
         x=f32["N", 1024, 1],
-        z=f32[1, 1500, 2],
-        length=2048,
+        z=f32[1, 700, 2],
+        length=1024,
+        sizes=[{"N": 2}],
     ),
     "spectrogram": Case(
         "hann = HannWindow(length); y0 = STFT(x, step, hann); y1 = HammingWindow(length)\n"
@@ -558,6 +565,7 @@ CASES = {
         x=PLANES,
         scales=[1.0, 1.0, 1.5, 0.4],
         shape=[1, 2, 2, 7],
+        sizes=FEW,
     ),
     "resize keeps the aspect": each(
         'Resize<mode="linear",axes=[2,3],keep_aspect_ratio_policy="not_larger"> '
