@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import tempra
-from support.cases import Case, build, f32, i64, onnx_runtime
+from support.cases import Case, boolean, build, f16, f32, i64, onnx_runtime
 
 SIZES = [{"N": 2, "S": 9, "H": 5, "W": 4}, {"N": 1, "S": 3, "H": 2, "W": 3}]
 IMAGES = Case(
@@ -266,3 +266,37 @@ def test_a_budget_out_of_reach_says_how_close_it_came():
     case = Case("MatMul(x, w)", x=f32["S", 64], w=f32[64, 32].weight)
     with pytest.raises(tempra.Error, match=r"max_error = 1e-05: the closest has an error of 0\.0"):
         build(case.model(), "cpu", precision="int8", calibration=samples(case), max_error=1e-5)
+
+
+def test_an_override_that_cannot_hold_says_so(caplog):
+    case = Case("MatMul(x, w)", x=f16[4, 64], w=f16[64, 32].weight)
+    layers = layers_of(case, precision_overrides={"MatMul": "fp32"})
+    assert layers[0].precision == "fp16"
+    assert "MatMul 'node0' stays in fp16" in caplog.text
+
+
+def test_a_float16_model_can_be_calibrated():
+    case = Case(
+        "h = MatMul(x, u); r = Relu(h); y = MatMul(r, u2)",
+        x=f16["S", 64],
+        u=f16[64, 64].weight,
+        u2=f16[64, 8].weight,
+    )
+    engine = build(case.model(), "cpu", precision="int8", calibration=samples(case))
+    assert arithmetic_of(engine) == {"int8"}
+    assert error_of(engine, case) < 4e-2
+
+
+def test_layers_in_branches_and_shared_weights_stay_in_floats():
+    case = Case(
+        "a = MatMul(x, u); b = MatMul(a, shared); c = MatMul(b, shared);"
+        "y = If<then_branch=t() => (o) {r=Relu(c) o=MatMul(r, v)}, "
+        "else_branch=e() => (n) {n=Neg(c)}>(flag)",
+        x=f32["S", 64],
+        flag=boolean.between(1, 2),
+        **dict.fromkeys(("u", "shared", "v"), f32[64, 64].weight),
+    )
+    engine = build(case.model(), "cpu", precision="int8", calibration=samples(case))
+    products = [x for node, x in engine.layer_precisions.items() if node.startswith("MatMul")]
+    assert sorted(x.precision for x in products) == ["fp16", "fp16", "fp16", "int8"]
+    assert error_of(engine, case) < 4e-2

@@ -24,7 +24,7 @@ from benchmarks.cpu_peers import PEERS, Runner, open_vino
 from benchmarks.export import export_missing, onnx_path
 from benchmarks.precision import subjects
 from benchmarks.precision.accuracy import with_onnx_runtime
-from benchmarks.zoo import MODELS, TOKENS, Sizes, Tensors, profile
+from benchmarks.zoo import MODELS, TOKENS, Sizes, Tensors
 
 ROUNDS = 5
 
@@ -43,7 +43,8 @@ class Contest:
         return self.inputs
 
     def tempra(self, path: Path | None = None, **options: object) -> Runner:
-        settings = {"device": "cpu", "threads": self.threads, "profiles": [profile(self.sizes)]}
+        profile = {name: (1, size, None) for name, size in self.sizes.items()}
+        settings = {"device": "cpu", "threads": self.threads, "profiles": [profile]}
         return tempra.build(path or self.path, **settings, **options).run
 
 

@@ -1,6 +1,7 @@
 """Each family of kernels really compiles, with no GPU, into the instructions that it should."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -85,6 +86,36 @@ def test_builds_for_each_architecture_within_its_shared_memory(target):
     assert 0 < max(used) <= ARCHITECTURES[target].shared_bytes
 
 
+@pytest.mark.parametrize(
+    ("target", "precision", "instruction"),
+    [
+        ("sm_80", "int8", r"IMMA\S*\.U8\.S8"),
+        ("sm_89", "fp8", r"QMMA\S*\.E4M3"),
+        ("sm_90", "int8", r"IGMMA\S*\.U8\.S8"),
+        ("sm_90", "tf32", r"HGMMA\S*\.TF32"),
+        ("sm_100", "int8", r"IMMA\S*\.U8\.S8"),
+        ("sm_120", "bf16", r"HMMA\S*\.BF16"),
+    ],
+)
+def test_narrow_types_reach_the_tensor_cores(target, precision, instruction, tmp_path):
+    model = Case("r = Relu(x); y = MatMul(r, w)", x=f32[2048, 256], w=f32[256, 512].weight).model()
+    (tmp_path / "cache").write_text("TRT-8600-MinMaxCalibration\nr: 3c008912\n")
+    options = {"calibration_cache": tmp_path / "cache"} if precision.endswith("8") else {}
+    engine = tempra.build(
+        model, target=target, precision=precision, optimization_level=0, **options
+    )
+    assert re.search(instruction, "".join(listings(engine, tmp_path)))
+
+
+def listings(engine, folder):
+    import triton
+
+    for binary in engine._program.code.binaries:
+        (folder / "kernel").write_bytes(binary)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel"]
+        yield subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def test_tensors_past_32_bits_get_wide_indices_or_a_guard():
     model = Case("Relu(x)", x=f32["N", 2**20]).model()
     bounded = InterpretedEngine(model, profiles=[{"N": (1, 1, 2**12)}], optimization_level=0)
@@ -105,18 +136,12 @@ def test_without_a_gpu_the_error_says_what_is_missing():
 
 
 def test_no_binary_has_the_packed_additions_that_ptxas_gets_wrong(tmp_path):
-    import triton
-
     case = Case(
         "Conv<group=2, pads=[0,3,2,1], dilations=[2,3]>(x, w)",
         x=f32[2, 6, 9, 8],
         w=f32[10, 3, 3, 2].weight,
     )
-    for binary in tempra.build(
-        case.model(), target="sm_90", optimization_level=0
-    )._program.code.binaries:
-        (tmp_path / "kernel").write_bytes(binary)
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel"]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    engine = tempra.build(case.model(), target="sm_90", optimization_level=0)
+    for listing in listings(engine, tmp_path):
         assert "EXIT" in listing
         assert "16x2" not in listing

@@ -5,6 +5,7 @@ A first build decides, and records what it decided in the settings. A rebuild fo
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from types import ModuleType
 
 from tempra.graph import primitives as p
 from tempra.graph.dtypes import DType, is_float
-from tempra.graph.formats import BYTES, TYPES
+from tempra.graph.formats import BYTES, HALVES, TYPES
 from tempra.graph.graph import Graph
 from tempra.graph.ranges import Scaling
 from tempra.graph.value import Value
@@ -33,6 +34,8 @@ from tempra.plan.engine_file import Durable
 from tempra.plan.narrowing import narrowed_to
 from tempra.plan.program import Target
 from tempra.plan.settings import Layer, Settings
+
+log = logging.getLogger("tempra")
 
 CAME_QUANTIZED = "the model has it quantized"
 
@@ -135,8 +138,7 @@ def with_half_weights(
             if isinstance(x.op, p.Weight):
                 wanted.setdefault(x.op.name, set()).add(chosen.weights.get(x.op.name, x.dtype))
         for product in products_of(stage):
-            layer = _record(product, chosen, wishes, hardware)
-            layers |= {node: layer for node in product.nodes if layer and node not in layers}
+            layers |= _corrections(layers, product, chosen, wishes, hardware)
         for value, reason in chosen.reasons.items():
             fresh = (n for n in value.nodes if n not in layers or value in chosen.products)
             layers |= dict.fromkeys(fresh, Layer("fp32", reason))
@@ -148,16 +150,35 @@ def with_half_weights(
     return _narrowed(durable, types, replace(durable.settings, layers=layers))
 
 
+def _corrections(
+    layers: Mapping[str, Layer],
+    product: Value,
+    chosen: Precisions,
+    wishes: Wishes,
+    hardware: Hardware,
+) -> dict[str, Layer]:
+    """The record must say what a product runs in, even where an override could not change that."""
+    if not (actual := _record(product, chosen, wishes, hardware)):
+        return {}
+    has_only_narrow_weights = wishes.of(product) in BYTES and product in chosen.products
+    if has_only_narrow_weights and not quantized_in(product):
+        return {node: actual for node in product.nodes if node not in layers}
+    asked = {node: layers[node].precision for node in product.nodes if node in layers}
+    if product not in chosen.products and set(asked.values()) - {actual.precision}:
+        log.warning("%s stays in %s: %s", next(iter(asked)), actual.precision, actual.reason)
+    return {node: actual for node in product.nodes if asked.get(node) != actual.precision}
+
+
 def _record(product: Value, chosen: Precisions, wishes: Wishes, hardware: Hardware) -> Layer | None:
     dtype = product.inputs[0].dtype
     if dtype.itemsize == 1:
         return Layer("fp8" if is_float(dtype) else "int8", CAME_QUANTIZED)
-    precision = chosen.products.get(product) or {2: "fp16"}.get(dtype.itemsize)
-    if dtype == TYPES["bf16"]:
-        precision = "bf16"
-    if precision and (quantized := quantized_in(product)):
+    if not (precision := chosen.products.get(product)):
+        own = next((name for name in HALVES if TYPES[name] == dtype), None)
+        return Layer(own, "the model has it so") if own else None
+    if quantized := quantized_in(product):
         return Layer(precision, hardware.objection(product, quantized, wishes))
-    return hardware.layer(precision) if precision else None
+    return hardware.layer(precision)
 
 
 def _narrowed(durable: Durable, types: Mapping[str, DType], settings: Settings) -> Durable:

@@ -108,8 +108,9 @@ class Quantizer:
         found = [c for c in map(candidate, products) if isinstance(c, Candidate)]
         layers = {c.product: dtype for c in found if (dtype := self._type_of(c)) is not None}
         in_integers = [product for product, dtype in layers.items() if dtype == I8]
-        for total, skip in list(skip_connections(graph, in_integers)):
-            if skip.name in self.ranges and skip in total.inputs:
+        skips = [(x, x.inputs.index(skip)) for x, skip in skip_connections(graph, in_integers)]
+        for total, side in skips:
+            if (skip := total.inputs[side]).name in self.ranges:
                 with graph.crediting(()):
                     rounded = self._about_zero(skip, skip, I8)
                 first, second = (rounded if x is skip else x for x in total.inputs)

@@ -45,7 +45,7 @@ def skip_round_trip(value: Value) -> Outcome:
     if not _is_positive(scale) or scale.size != 1 or not (parts := _parts(x)):
         return None
     is_same = (parts.scale.number, parts.zero.number) == (scale.number, zero.number)
-    is_exact = zero.number is not None and not is_float(value.dtype)
+    is_exact = zero.number is not None and value.dtype in (I8, U8)
     return parts.q if is_same and is_exact and parts.q.type == value.type else None
 
 

@@ -78,8 +78,9 @@ def _tiled(kernel: Packed, problem: _Problem, gpu: Architecture) -> Iterator[Til
         (16, 32, 64, 128, 256),
         128 * 256 if kernel.precision != F32 else 64 * 128 * (1 + kernel.tf32),
     )
+    least = BAND if kernel.interleaved else 16
     sides = (
-        [n for n in lengths if n <= max(power_of_two_above(side), 16)]
+        [n for n in lengths if least <= n <= max(power_of_two_above(side), least)]
         for side in (problem.rows, problem.columns)
     )
     for rows, columns, depth in itertools.product(*sides, _depths(kernel, problem.depth)):
@@ -88,7 +89,7 @@ def _tiled(kernel: Packed, problem: _Problem, gpu: Architecture) -> Iterator[Til
             problem.tiles(rows, columns),
             -(-problem.depth // depth),
         )
-        if area > largest or (kernel.interleaved and (columns < BAND or rows < 64)):
+        if area > largest:
             continue
         warps = 8 if area == largest else 4 if area > 512 else 2
         # Half the shared memory lets the next kernel's blocks, or a second block, move in.
