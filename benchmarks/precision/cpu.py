@@ -2,8 +2,9 @@
 
     python -m benchmarks.precision.cpu [--batches 1 8] [--threads 1 2]
 
-Each figure is a runner's time over Tempra's, and in brackets its error. That is against the file's
-own meaning: ONNX Runtime with its optimizations off. BF16 needs a processor that has it.
+Each figure is a runner's time over Tempra's, and in brackets its error. That is against the float
+model, since one flipped rounding makes two right runs of a quantized one drift apart.
+BF16 needs a processor that has it.
 """
 
 import argparse
@@ -35,6 +36,7 @@ class Contest:
 
     name: str
     path: Path
+    in_floats: Path
     sizes: Sizes
     inputs: Tensors
     threads: int
@@ -61,7 +63,8 @@ def quantized(folder: Path, batch: int, threads: int) -> Iterator[tuple[Contest,
     qdq = partial(subjects.quantized_by_onnx_runtime, folder=folder)
     for name, subject, path, sizes, feeds in (
         ("resnet50, Q/DQ", images, qdq(images, products_only=False), {"batch": batch}, crops),
-        ("minilm, Q/DQ", text, qdq(text, products_only=True), lengths, tokens),
+        ("minilm, Q/DQ of everything", text, qdq(text, products_only=False), lengths, tokens),
+        ("minilm, Q/DQ of products", text, qdq(text, products_only=True), lengths, tokens),
         (
             "minilm, published",
             text,
@@ -70,7 +73,7 @@ def quantized(folder: Path, batch: int, threads: int) -> Iterator[tuple[Contest,
             tokens,
         ),
     ):
-        contest = Contest(name, path, sizes, feeds, threads)
+        contest = Contest(name, path, subject.path, sizes, feeds, threads)
         entrants = {TEMPRA: contest.tempra} | {n: partial(p, contest) for n, p in PEERS.items()}
         yield contest, entrants | {"Tempra's FP32": partial(contest.tempra, subject.path)}
 
@@ -79,13 +82,13 @@ def in_bfloat16(folder: Path, batch: int, threads: int) -> Iterator[tuple[Contes
     export_missing(folder, ["dynamo"], names := ("resnet50", "bert-base"))
     for name in names:
         sizes, path = MODELS[name].sizes(batch), onnx_path(folder, "dynamo", name)
-        contest = Contest(f"{name}, BF16", path, sizes, MODELS[name].feeds(sizes), threads)
+        contest = Contest(f"{name}, BF16", path, path, sizes, MODELS[name].feeds(sizes), threads)
         ours = partial(contest.tempra, precision="bf16")
         yield contest, {TEMPRA: ours, "OpenVINO": partial(open_vino, contest, "bf16")}
 
 
 def measure(contest: Contest, entrants: Entrants) -> str:
-    expected = with_onnx_runtime(contest.path, optimized=False)(contest.inputs)
+    expected = with_onnx_runtime(contest.in_floats, optimized=True)(contest.inputs)
     runners = {name: make() for name, make in entrants.items()}
     times = {name: min(x) for name, x in interleaved(runners, contest.inputs, ROUNDS).items()}
 

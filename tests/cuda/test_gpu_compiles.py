@@ -12,7 +12,7 @@ from support.cases import Case, boolean, f32, i64
 from support.interpreter import InterpretedEngine
 from tempra.backends.cuda.targets import ARCHITECTURES
 from tempra.runtime.devices import FIRST_GPU
-from tempra.runtime.shapes import resolve
+from tempra.runtime.shapes import Sizes, check_stage
 
 EVERY_FAMILY = Case(
     """c = Conv<pads=[1,1,1,1]>(image, dense)
@@ -122,7 +122,7 @@ def test_tensors_past_32_bits_get_wide_indices_or_a_guard():
     assert "tl.program_id(0).to(tl.int64)" in bounded.sources[0]["text"]
     unbounded = InterpretedEngine(model, optimization_level=0)
     with pytest.raises(tempra.Error, match=r"'node0'.*64-bit indices"):
-        resolve(unbounded.program, [0], [(2**12, 2**20)])
+        check_stage(unbounded.program, unbounded.program.stages[0], Sizes({"N": 2**12}))
 
 
 @pytest.mark.skipif(FIRST_GPU.is_usable, reason="this machine has a GPU")
