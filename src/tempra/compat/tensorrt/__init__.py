@@ -1,0 +1,51 @@
+"""The Python API of TensorRT 10, over Tempra. docs/migrating.md says what differs."""
+
+# ruff: noqa: F401 - every name here is exported
+
+from tempra import plugins as _plugins
+from tempra.compat.tensorrt import plugin
+from tempra.compat.tensorrt.algorithms import IAlgorithm, IAlgorithmContext, IAlgorithmSelector
+from tempra.compat.tensorrt.builder import Builder
+from tempra.compat.tensorrt.calibration import IInt8Calibrator, IInt8EntropyCalibrator, IInt8EntropyCalibrator2, IInt8LegacyCalibrator, IInt8MinMaxCalibrator
+from tempra.compat.tensorrt.config import IBuilderConfig
+from tempra.compat.tensorrt.context import IDebugListener, IExecutionContext, IOutputAllocator, IProfiler
+from tempra.compat.tensorrt.engine import ICudaEngine, ISerializationConfig
+from tempra.compat.tensorrt.enums import DataType, TensorFormat, TensorIOMode, TensorLocation, WeightsRole, ErrorCodeTRT, ErrorCode, BuilderFlag, NetworkDefinitionCreationFlag, OnnxParserFlag, CalibrationAlgoType, DeviceType, EngineCapability, HardwareCompatibilityLevel, MemoryPoolType, PreviewFeature, ProfilingVerbosity, QuantizationFlag, RuntimePlatform, TacticSource, TilingOptimizationLevel, ExecutionContextAllocationStrategy, LayerInformationFormat, SerializationFlag, LayerType, ActivationType, ElementWiseOperation, UnaryOperation, GatherMode, InterpolationMode, MatrixOperation, PaddingMode, PoolingType, ReduceOperation, ResizeCoordinateTransformation, ResizeRoundMode, ResizeSelector, SampleMode, ScaleMode, TopKOperation
+from tempra.compat.tensorrt.inspector import EngineInspector
+from tempra.compat.tensorrt.layer import ILayer
+from tempra.compat.tensorrt.layers_arithmetic import IActivationLayer, IElementWiseLayer, IUnaryLayer, IScaleLayer, ISelectLayer, ICastLayer, IIdentityLayer, IQuantizeLayer, IDequantizeLayer
+from tempra.compat.tensorrt.layers_movement import IConstantLayer, IShapeLayer, IShuffleLayer, IConcatenationLayer, IGatherLayer, ISliceLayer, IResizeLayer
+from tempra.compat.tensorrt.layers_plugins import IPluginV2Layer, IPluginV3Layer
+from tempra.compat.tensorrt.layers_reductions import IMatrixMultiplyLayer, IReduceLayer, ISoftMaxLayer, INormalizationLayer, ITopKLayer
+from tempra.compat.tensorrt.layers_windows import IConvolutionLayer, IDeconvolutionLayer, IPoolingLayer
+from tempra.compat.tensorrt.network import INetworkDefinition
+from tempra.compat.tensorrt.parser import OnnxParser, ParserError
+from tempra.compat.tensorrt.plugin_registry import IPluginCreator, IPluginCreatorV3One, IPluginRegistry, get_plugin_registry, init_libnvinfer_plugins
+from tempra.compat.tensorrt.profiles import IOptimizationProfile
+from tempra.compat.tensorrt.progress import IProgressMonitor
+from tempra.compat.tensorrt.refitter import OnnxParserRefitter, Refitter
+from tempra.compat.tensorrt.reporting import IErrorRecorder, ILogger, Logger
+from tempra.compat.tensorrt.runtime import IStreamReader, IStreamReaderV2, Runtime
+from tempra.compat.tensorrt.tensors import ITensor
+from tempra.compat.tensorrt.timing_cache import ITimingCache
+from tempra.compat.tensorrt.values import Dims, DimsHW, IHostMemory, Weights, nptype, volume
+from tempra.plugins import DimensionOperation, DimsExprs, DynamicPluginTensorDesc, PluginCapabilityType, PluginField, PluginFieldCollection, PluginFieldType, PluginTensorDesc
+
+__version__ = "10.16.0"
+
+float32, float16, int8, int32, bool, uint8, fp8, bfloat16, int64, int4, fp4, e8m0 = DataType
+
+Dims2 = Dims3 = Dims4 = Permutation = Dims
+ResizeMode, SliceMode, Profiler = InterpolationMode, SampleMode, IProfiler
+PluginFieldCollection_ = PluginFieldCollection
+
+IDimensionExpr, IExprBuilder = _plugins.DimensionExpr, _plugins.tensors.ExprBuilder
+IPluginV2 = IPluginV2Ext = IPluginV2DynamicExt = _plugins.PluginV2
+IPluginV3, IPluginV3OneCore = _plugins.PluginV3, _plugins.PluginV3Core
+IPluginV3OneBuild = IPluginV3OneBuildV2 = _plugins.PluginV3Build
+IPluginV3OneRuntime, TensorRTPhase = _plugins.PluginV3Runtime, _plugins.Phase
+IPluginResourceContext = _plugins.classes.ResourceContext
+
+
+class ILoop:
+    """Tools test layers' attributes against it. A parsed Loop is one layer, so there are none."""

@@ -1,0 +1,174 @@
+"""The builder: from a network and a configuration to the arguments of `tempra.build`."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from contextlib import ExitStack
+from typing import Any
+
+import onnx_ir as ir
+
+import tempra
+from tempra.compat.devices import current_device
+from tempra.compat.tensorrt.algorithms import consult
+from tempra.compat.tensorrt.calibration import calibration
+from tempra.compat.tensorrt.config import IBuilderConfig
+from tempra.compat.tensorrt.drafts import Draft
+from tempra.compat.tensorrt.engine import ICudaEngine
+from tempra.compat.tensorrt.enums import (
+    BuilderFlag,
+    DataType,
+    LayerType,
+    NetworkDefinitionCreationFlag,
+)
+from tempra.compat.tensorrt.network import INetworkDefinition
+from tempra.compat.tensorrt.notes import Notes
+from tempra.compat.tensorrt.plugin_registry import get_plugin_registry
+from tempra.compat.tensorrt.profiles import IOptimizationProfile
+from tempra.compat.tensorrt.progress import monitored
+from tempra.compat.tensorrt.reporting import ILogger, Reporter, failing_with
+from tempra.compat.tensorrt.runtime import WithoutAllocator
+from tempra.compat.tensorrt.tensors import LINEAR_ONLY
+from tempra.compat.tensorrt.values import IHostMemory
+from tempra.errors import InputError
+from tempra.importer.walk import label
+
+_PRECISIONS = {DataType.FLOAT: "fp32", DataType.HALF: "fp16", DataType.BF16: "bf16"}
+_REDUCED = (BuilderFlag.FP16, BuilderFlag.BF16, BuilderFlag.INT8, BuilderFlag.FP8)
+
+
+class Builder(WithoutAllocator):
+    max_batch_size = 1  # of networks with an implicit batch, which TensorRT 10 has dropped
+
+    def __init__(self, logger: ILogger) -> None:
+        super().__init__(logger)
+        self.max_threads = len(os.sched_getaffinity(0))
+
+    @property
+    def platform_has_fast_fp16(self) -> bool:
+        return current_device() != "cpu"
+
+    platform_has_tf32 = platform_has_fast_int8 = platform_has_fast_fp16
+    get_plugin_registry = staticmethod(get_plugin_registry)
+
+    def create_network(self, flags: int = 0) -> INetworkDefinition:
+        return INetworkDefinition(self, flags)
+
+    def create_builder_config(self) -> IBuilderConfig:
+        return IBuilderConfig(self)
+
+    def create_optimization_profile(self) -> IOptimizationProfile:
+        return IOptimizationProfile()
+
+    @failing_with(None)
+    def build_serialized_network(
+        self, network: INetworkDefinition, config: IBuilderConfig
+    ) -> IHostMemory:
+        strip = config.get_flag(BuilderFlag.STRIP_PLAN)
+        return IHostMemory(self._built(network, config).to_bytes(strip=strip))
+
+    @failing_with(None)
+    def build_engine_with_config(
+        self, network: INetworkDefinition, config: IBuilderConfig
+    ) -> ICudaEngine:
+        engine = self._built(network, config)
+        if config.get_flag(BuilderFlag.STRIP_PLAN):
+            engine = tempra.load(engine.to_bytes(strip=True), device=engine.device)
+        return ICudaEngine(self, engine)
+
+    build_engine = build_engine_with_config
+
+    def _built(self, network: INetworkDefinition, config: IBuilderConfig) -> tempra.Engine:
+        config._review()
+        _check_ends(network)
+        device = current_device()
+        profiles = [x._for(network) for x in config._profiles or [IOptimizationProfile()]]
+        with ExitStack() as stack:
+            stack.enter_context(self._relaying())
+            model, draft = _model_of(network, config)
+            precision = _precision(network, config, device)
+            options: dict[str, Any] = {"progress": stack.enter_context(monitored(config.progress_monitor))}
+            if precision == "int8":
+                options |= stack.enter_context(calibration(network, config, device))
+            if config._timing_cache and not config.get_flag(BuilderFlag.DISABLE_TIMING_CACHE):
+                options["timing_cache"] = stack.enter_context(config._timing_cache._as_file())
+            engine = tempra.build(
+                ir.to_proto(model),
+                device=device,
+                precision=precision,
+                precision_overrides=_overrides(draft, precision, config),
+                profiles=profiles,
+                optimization_level=_level(config, device),
+                **options,
+            )
+        if config.algorithm_selector is not None:
+            rejects_empty = config.get_flag(BuilderFlag.REJECT_EMPTY_ALGORITHMS)
+            consult(config.algorithm_selector, engine._program, rejects_empty)
+        return engine
+
+
+def _check_ends(network: INetworkDefinition) -> None:
+    if not network._outputs:
+        raise InputError("the network has no outputs", hint="call mark_output")
+    ends = [*network._inputs, *dict.fromkeys([*network._outputs, *network._debug])]
+    if repeated := [name for name, count in Counter(x.name for x in ends).items() if count > 1]:
+        raise InputError(f"{repeated[0]!r} names more than one of the inputs and outputs")
+    for x in ends:
+        if not x.allowed_formats & LINEAR_ONLY:
+            raise InputError(f"the formats of {x.name!r} are refused: Tempra's are all LINEAR")
+
+
+def _model_of(network: INetworkDefinition, config: IBuilderConfig) -> tuple[ir.Model, Draft]:
+    hidden, draft = [x for x in network._debug if x not in network._outputs], Draft(network)
+    model = draft.model([*network._outputs, *hidden])
+    shape_inputs = {
+        x.name: [profile.get_shape_input(x.name) for profile in config._profiles]
+        for x in network._inputs
+        if any(x.name in profile._values for profile in config._profiles)
+    }
+    debug, extra = ([x.name for x in tensors] for tensors in (network._debug, hidden))
+    notes = Notes(config.profiling_verbosity, debug, extra, shape_inputs, draft.roles)
+    model.metadata_props.update(notes.as_metadata())
+    return model, draft
+
+
+def _precision(network: INetworkDefinition, config: IBuilderConfig, device: str) -> str:
+    """As in TensorRT, only quantize layers give FP8, and they also switch calibration off."""
+    reduced = [flag for flag in _REDUCED if config.get_flag(flag)]
+    if reduced and network.get_flag(NetworkDefinitionCreationFlag.STRONGLY_TYPED):
+        raise InputError(f"a strongly typed network takes no {reduced[0]}")
+    is_quantized = any(x._type == LayerType.DEQUANTIZE for x in network._layers)
+    if BuilderFlag.FP8 in reduced and not is_quantized:
+        config._ignore("BuilderFlag.FP8", "the network has no quantize layers")
+    if BuilderFlag.INT8 in reduced and not is_quantized:
+        return "int8"
+    if halves := [flag for flag in reduced if flag.name.endswith("16")]:
+        return str(halves[0].name.lower())
+    return "tf32" if config.get_flag(BuilderFlag.TF32) and device != "cpu" else "fp32"
+
+
+def _overrides(draft: Draft, precision: str, config: IBuilderConfig) -> dict[str, str] | None:
+    overrides = {}
+    possible = _PRECISIONS | ({DataType.INT8: "int8"} if precision == "int8" else {})
+    for layer, nodes in draft.nodes.items():
+        if layer._precision in possible:
+            overrides |= dict.fromkeys(map(label, nodes), possible[layer._precision])
+        elif layer._precision in (DataType.INT8, DataType.FP8):
+            config._ignore(f"the precision of layer {layer.name!r}", "nothing is calibrated for it")
+        is_hint = layer._node or layer._type not in layer.TYPED_BY_OUTPUT
+        if is_hint and layer._output_types:
+            config._ignore(f"the output type of layer {layer.name!r}", "set its precision, or cast")
+    return overrides or None
+
+
+def _level(config: IBuilderConfig, device: str) -> int:
+    if config.algorithm_selector is None:
+        return config.builder_optimization_level
+    if device != "cpu" and config.builder_optimization_level:
+        config._ignore(
+            "builder_optimization_level",
+            "with an algorithm selector no kernel is timed, so that every build chooses alike; "
+            "a timing cache repeats a tuned build",
+        )
+    return 0

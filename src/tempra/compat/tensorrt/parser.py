@@ -1,0 +1,183 @@
+"""The ONNX parser, which makes a layer of each node and of each initializer."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from tempra.compat.tensorrt.enums import ErrorCode, Flagged, OnnxParserFlag, Severity
+from tempra.compat.tensorrt.layer import ILayer
+from tempra.compat.tensorrt.layers_parsed import InitializerLayer, NodeLayer
+from tempra.compat.tensorrt.network import INetworkDefinition
+from tempra.compat.tensorrt.reporting import ILogger, Reporter
+from tempra.compat.tensorrt.tensors import ITensor
+from tempra.compat.tensorrt.values import data_type
+from tempra.errors import Error, InputError, ModelError
+from tempra.importer.expansion import captured
+from tempra.importer.model import OPSETS, _opset, declared_inputs
+from tempra.importer.plugin_lookup import identity_of
+from tempra.importer.source import Source, _parse, _part, flat_model, read_source
+from tempra.importer.walk import STANDARD, is_plugin, is_supported, label
+from tempra.plugins.registry import absence
+
+
+@dataclass(frozen=True)
+class ParserError:
+    _code: Any
+    _text: str
+    _number: int = -1
+    _node: ir.Node | None = None
+
+    def __str__(self) -> str:
+        return f"{self._code.name}: {self._text}"
+
+    __repr__ = __str__
+
+    def code(self) -> Any:
+        return self._code
+
+    def desc(self) -> str:
+        return self._text
+
+    def node(self) -> int:
+        return self._number
+
+    def node_name(self) -> str:
+        return (self._node and self._node.name) or ""
+
+    def node_operator(self) -> str:
+        return self._node.op_type if self._node else ""
+
+    def file(self) -> str:
+        return ""
+
+    func = file
+
+    def line(self) -> int:
+        return 0
+
+
+class ErrorList(Reporter):
+    def __init__(self, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._errors: list[ParserError] = []
+
+    @property
+    def num_errors(self) -> int:
+        return len(self._errors)
+
+    def get_error(self, index: int) -> ParserError | None:
+        return self._errors[index] if index in range(self.num_errors) else None
+
+    def clear_errors(self) -> None:
+        self._errors = []
+
+    def _fail(self, code: Any, error: object, number: int = -1, node: Any = None) -> bool:
+        self._errors.append(ParserError(code, str(error), number, node))
+        self.logger.log(Severity.ERROR, str(error))
+        return False
+
+
+def source_of(model: Any, path: Any = None, overrides: bool = False) -> Source:
+    """From a path, or from bytes, whose external weights lie beside `path`."""
+    if isinstance(model, (str, os.PathLike)):
+        return read_source(model, overrides)
+    if path is None:
+        return read_source(bytes(model), overrides)
+    return _part(_parse(bytes(model)), Path(path).absolute().parent, overrides)
+
+
+class OnnxParser(ErrorList, Flagged):
+    def __init__(self, network: INetworkDefinition, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._network, self.flags = network, 1 << OnnxParserFlag.NATIVE_INSTANCENORM
+
+    def set_builder_config(self, config: object) -> bool:
+        """TensorRT's parser needs it only for DLA."""
+        return True
+
+    def supports_operator(self, op_name: str) -> bool:
+        node, opsets = ir.node(op_name, []), {"": OPSETS[-1]}
+        return is_supported(node, opsets) or is_plugin(node, opsets)
+
+    def get_used_vc_plugin_libraries(self) -> list[str]:
+        return []
+
+    def parse_from_file(self, model: str | os.PathLike[str]) -> bool:
+        return self.parse(model)
+
+    def parse(self, model: Any, path: str | os.PathLike[str] | None = None) -> bool:
+        for flag in OnnxParserFlag:
+            if flag.name.endswith("DLA") and self.get_flag(flag):
+                return self._fail(ErrorCode.INVALID_VALUE, f"{flag} is refused: there is no DLA")
+        try:
+            source = source_of(model, path, self.get_flag(OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE))
+        except Error as error:
+            return self._fail(ErrorCode.MODEL_DESERIALIZE_FAILED, error)
+        try:
+            with self._relaying():
+                return self._parsed(flat_model(source), source)
+        except Error as error:
+            return self._fail(ErrorCode.INVALID_GRAPH, error)
+
+    def _parsed(self, model: ir.Model, source: Source) -> bool:
+        if self._network._parsed_opsets:
+            raise InputError("the network holds a parsed model already", hint="create another")
+        opsets = {**model.opset_imports, **dict.fromkeys(STANDARD, _opset(model))}
+        before = self.num_errors
+        for number, node in enumerate(model.graph.all_nodes()):
+            if not is_supported(node, opsets) and not is_plugin(node, opsets):
+                text = f"{label(node)} is not supported, and {absence(identity_of(node))}"
+                self._fail(ErrorCode.UNSUPPORTED_NODE, text, number, node)
+        if self.num_errors > before:
+            return False
+        self._network._parsed_opsets = {x: n for x, n in opsets.items() if x != "ai.onnx"}
+        self._fill(model, source)
+        return self._imports(model)
+
+    def _fill(self, model: ir.Model, source: Source) -> None:
+        network, inputs = self._network, declared_inputs(model)
+        network.name = model.graph.name or network.name
+        known: dict[ir.Value, ITensor] = {}
+        for value in (x for x in model.graph.inputs if x.name in inputs):
+            known[value] = tensor = ITensor(network, value.name or "", None)
+            declared = inputs[tensor.name]
+            tensor._sizes, tensor._parsed_dtype = list(declared.shape), declared.dtype
+            tensor.dtype = data_type(declared.dtype)
+            network._inputs.append(tensor)
+
+        def add(layer: ILayer, values: Any) -> None:
+            network._layers.append(layer)
+            known.update(zip((x for x in values if x.name), layer._outputs, strict=True))
+
+        def require(values: Any) -> None:
+            for value in (x for x in values if x and x.name and x not in known):
+                if value.const_value is None:
+                    raise ModelError(f"nothing produces the tensor {value.name!r}")
+                add(InitializerLayer(network, value.name, source.weights[value.name]), [value])
+
+        for node in model.graph:
+            require([*node.inputs, *captured(node)])
+            add(NodeLayer(network, node, known), node.outputs)
+        require(model.graph.outputs)
+        network._outputs += dict.fromkeys(known[x] for x in model.graph.outputs)
+        network._changed()
+
+    def _imports(self, model: ir.Model) -> bool:
+        """With free sizes, what fails now may work once they are fixed, so the build decides."""
+        network = self._network
+        if any(-1 in x.shape for x in network._inputs):
+            return True
+        draft = network._current()
+        draft.add(network._outputs)
+        try:
+            draft.survey.finish()
+        except Error as error:
+            culprit = draft.survey.waiting[0]
+            node = next(x._node for x, nodes in draft.nodes.items() if culprit in nodes)
+            return self._fail(ErrorCode.INVALID_NODE, error, [*model.graph].index(node), node)
+        return True

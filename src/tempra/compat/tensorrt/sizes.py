@@ -1,0 +1,95 @@
+"""The input shapes that a context has been given so far, and all that follows from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import tempra
+from tempra.api.bindings import Binding, Bindings
+from tempra.compat.tensorrt.values import Dims
+from tempra.errors import InputError, ShapeError
+from tempra.graph import dims
+from tempra.graph.dims import Dim, Symbol
+from tempra.graph.reading import element_name
+from tempra.runtime.footprint import context_bytes
+
+if TYPE_CHECKING:
+    from tempra.compat.tensorrt.engine import ICudaEngine
+
+Shape = tuple[int, ...]
+Addresses = Mapping[str, int]
+
+
+class InputSizes:
+    def __init__(self, engine: ICudaEngine, profile: int) -> None:
+        self._engine, self._inputs, self.profile = engine._engine, engine._inputs, profile
+        self._ranges = {x.name: engine.get_tensor_profile_shape(x.name, profile) for x in self._inputs}
+        self._shapes = {x.name: tuple(Dims.of(x.shape)) for x in self._inputs}
+        self._outputs: Bindings | None = None
+        self.shape_inputs = [name for name in self._shapes if engine.is_shape_inference_io(name)]
+
+    def set(self, name: str, shape: Shape) -> bool:
+        """Whether that is a change."""
+        if self._shapes.get(name) == shape and -1 not in shape:
+            return False
+        low, _, high = self._ranges[self._inputs[name].name]
+        spans = zip(low, shape, high, strict=False)
+        if len(shape) != len(low) or any(n < a or 0 <= b < n for a, n, b in spans):
+            raise ShapeError(
+                f"input {name!r} cannot have the shape {shape}: "
+                f"profile {self.profile} allows {low} to {high}"
+            )
+        self._shapes[name], self._outputs = shape, None
+        return True
+
+    def unset(self) -> list[str]:
+        return [name for name, shape in self._shapes.items() if -1 in shape]
+
+    def shapes(self) -> list[Shape]:
+        if unset := self.unset():
+            raise InputError(f"input {unset[0]!r} has no shape yet", hint="call set_input_shape")
+        return list(self._shapes.values())
+
+    def outputs(self) -> Bindings:
+        self._outputs = self._outputs or self._engine.outputs_for(self._shapes)
+        return self._outputs
+
+    def shape_of(self, tensor: Binding, addresses: Addresses) -> Dims:
+        if tensor.name in self._shapes:
+            return Dims(self._shapes[tensor.name])
+        return Dims.of(self._output_dims(tensor, addresses))
+
+    def most_bytes(self, tensor: Binding, addresses: Addresses) -> int:
+        """-1 if there is no bound."""
+        most = dims.bounds(dims.product(self._output_dims(tensor, addresses)))[1]
+        return -1 if self.unset() or most == math.inf else int(most) * tensor.dtype.itemsize
+
+    def context_bytes(self) -> int:
+        self.shapes()
+        point = {name: (size, size, size) for name, size in self._known({}).items()}
+        return context_bytes(self._engine._program, point, self._engine._most_threads()) or 0
+
+    def evaluated(self, shape: Iterable[Dim], addresses: Addresses) -> list[Dim]:
+        known, sizes = self._known(addresses), list(shape)
+        atoms = (atom for size in sizes for atom in dims.variables(size))
+        values = {x: known[x.name] for x in atoms if isinstance(x, Symbol) and x.name in known}
+        return [dims.substitute(size, values) for size in sizes]  # type: ignore[arg-type]
+
+    def _output_dims(self, tensor: Binding, addresses: Addresses) -> list[Dim]:
+        if not self.unset():
+            self.outputs()  # which refuses shapes that do not fit each other
+        port = self._engine._program.outputs[self._engine.outputs.index(tensor.name)]
+        return self.evaluated(port.shape, addresses)
+
+    def _known(self, addresses: Addresses) -> dict[str, int]:
+        """The free dimensions, and the elements of the inputs whose values decide shapes."""
+        known = {}
+        for x in self._inputs:
+            pairs = zip(x.shape, shape := self._shapes[x.name], strict=True)
+            known |= {name: size for name, size in pairs if isinstance(name, str) and size >= 0}
+            if x.name in self.shape_inputs and addresses.get(x.name):
+                values = tempra.Tensor(shape, x.dtype, address=addresses[x.name]).numpy()
+                known |= {element_name(x.name, n): int(v) for n, v in enumerate(values.flat)}
+        return known
