@@ -12,7 +12,8 @@ from polygraphy import util
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 from polygraphy.logger import G_LOGGER
-from polygraphy.tools.args import BaseRunnerArgs, ModelArgs, OnnxLoadArgs
+from polygraphy.tools.args import ModelArgs, OnnxLoadArgs
+from polygraphy.tools.args.base import BaseRunnerArgs
 from polygraphy.tools.script import make_invocable
 
 import tempra

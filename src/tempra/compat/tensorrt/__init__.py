@@ -6,21 +6,107 @@ from tempra import plugins as _plugins
 from tempra.compat.tensorrt import plugin
 from tempra.compat.tensorrt.algorithms import IAlgorithm, IAlgorithmContext, IAlgorithmSelector
 from tempra.compat.tensorrt.builder import Builder
-from tempra.compat.tensorrt.calibration import IInt8Calibrator, IInt8EntropyCalibrator, IInt8EntropyCalibrator2, IInt8LegacyCalibrator, IInt8MinMaxCalibrator
+from tempra.compat.tensorrt.calibration import (
+    IInt8Calibrator,
+    IInt8EntropyCalibrator,
+    IInt8EntropyCalibrator2,
+    IInt8LegacyCalibrator,
+    IInt8MinMaxCalibrator,
+)
 from tempra.compat.tensorrt.config import IBuilderConfig
-from tempra.compat.tensorrt.context import IDebugListener, IExecutionContext, IOutputAllocator, IProfiler
+from tempra.compat.tensorrt.context import (
+    IDebugListener,
+    IExecutionContext,
+    IOutputAllocator,
+    IProfiler,
+)
 from tempra.compat.tensorrt.engine import ICudaEngine, ISerializationConfig
-from tempra.compat.tensorrt.enums import DataType, TensorFormat, TensorIOMode, TensorLocation, WeightsRole, ErrorCodeTRT, ErrorCode, BuilderFlag, NetworkDefinitionCreationFlag, OnnxParserFlag, CalibrationAlgoType, DeviceType, EngineCapability, HardwareCompatibilityLevel, MemoryPoolType, PreviewFeature, ProfilingVerbosity, QuantizationFlag, RuntimePlatform, TacticSource, TilingOptimizationLevel, ExecutionContextAllocationStrategy, LayerInformationFormat, SerializationFlag, LayerType, ActivationType, ElementWiseOperation, UnaryOperation, GatherMode, InterpolationMode, MatrixOperation, PaddingMode, PoolingType, ReduceOperation, ResizeCoordinateTransformation, ResizeRoundMode, ResizeSelector, SampleMode, ScaleMode, TopKOperation
+from tempra.compat.tensorrt.enums import (
+    ActivationType,
+    BuilderFlag,
+    CalibrationAlgoType,
+    DataType,
+    DeviceType,
+    ElementWiseOperation,
+    EngineCapability,
+    ErrorCode,
+    ErrorCodeTRT,
+    ExecutionContextAllocationStrategy,
+    GatherMode,
+    HardwareCompatibilityLevel,
+    InterpolationMode,
+    LayerInformationFormat,
+    LayerType,
+    MatrixOperation,
+    MemoryPoolType,
+    NetworkDefinitionCreationFlag,
+    OnnxParserFlag,
+    PaddingMode,
+    PoolingType,
+    PreviewFeature,
+    ProfilingVerbosity,
+    QuantizationFlag,
+    ReduceOperation,
+    ResizeCoordinateTransformation,
+    ResizeRoundMode,
+    ResizeSelector,
+    RuntimePlatform,
+    SampleMode,
+    ScaleMode,
+    SerializationFlag,
+    TacticSource,
+    TensorFormat,
+    TensorIOMode,
+    TensorLocation,
+    TilingOptimizationLevel,
+    TopKOperation,
+    UnaryOperation,
+    WeightsRole,
+)
 from tempra.compat.tensorrt.inspector import EngineInspector
 from tempra.compat.tensorrt.layer import ILayer
-from tempra.compat.tensorrt.layers_arithmetic import IActivationLayer, IElementWiseLayer, IUnaryLayer, IScaleLayer, ISelectLayer, ICastLayer, IIdentityLayer, IQuantizeLayer, IDequantizeLayer
-from tempra.compat.tensorrt.layers_movement import IConstantLayer, IShapeLayer, IShuffleLayer, IConcatenationLayer, IGatherLayer, ISliceLayer, IResizeLayer
+from tempra.compat.tensorrt.layers_arithmetic import (
+    IActivationLayer,
+    ICastLayer,
+    IDequantizeLayer,
+    IElementWiseLayer,
+    IIdentityLayer,
+    IQuantizeLayer,
+    IScaleLayer,
+    ISelectLayer,
+    IUnaryLayer,
+)
+from tempra.compat.tensorrt.layers_movement import (
+    IConcatenationLayer,
+    IConstantLayer,
+    IGatherLayer,
+    IResizeLayer,
+    IShapeLayer,
+    IShuffleLayer,
+    ISliceLayer,
+)
 from tempra.compat.tensorrt.layers_plugins import IPluginV2Layer, IPluginV3Layer
-from tempra.compat.tensorrt.layers_reductions import IMatrixMultiplyLayer, IReduceLayer, ISoftMaxLayer, INormalizationLayer, ITopKLayer
-from tempra.compat.tensorrt.layers_windows import IConvolutionLayer, IDeconvolutionLayer, IPoolingLayer
+from tempra.compat.tensorrt.layers_reductions import (
+    IMatrixMultiplyLayer,
+    INormalizationLayer,
+    IReduceLayer,
+    ISoftMaxLayer,
+    ITopKLayer,
+)
+from tempra.compat.tensorrt.layers_windows import (
+    IConvolutionLayer,
+    IDeconvolutionLayer,
+    IPoolingLayer,
+)
 from tempra.compat.tensorrt.network import INetworkDefinition
 from tempra.compat.tensorrt.parser import OnnxParser, ParserError
-from tempra.compat.tensorrt.plugin_registry import IPluginCreator, IPluginCreatorV3One, IPluginRegistry, get_plugin_registry, init_libnvinfer_plugins
+from tempra.compat.tensorrt.plugin_registry import (
+    IPluginCreator,
+    IPluginCreatorV3One,
+    IPluginRegistry,
+    get_plugin_registry,
+    init_libnvinfer_plugins,
+)
 from tempra.compat.tensorrt.profiles import IOptimizationProfile
 from tempra.compat.tensorrt.progress import IProgressMonitor
 from tempra.compat.tensorrt.refitter import OnnxParserRefitter, Refitter
@@ -29,7 +115,16 @@ from tempra.compat.tensorrt.runtime import IStreamReader, IStreamReaderV2, Runti
 from tempra.compat.tensorrt.tensors import ITensor
 from tempra.compat.tensorrt.timing_cache import ITimingCache
 from tempra.compat.tensorrt.values import Dims, DimsHW, IHostMemory, Weights, nptype, volume
-from tempra.plugins import DimensionOperation, DimsExprs, DynamicPluginTensorDesc, PluginCapabilityType, PluginField, PluginFieldCollection, PluginFieldType, PluginTensorDesc
+from tempra.plugins import (
+    DimensionOperation,
+    DimsExprs,
+    DynamicPluginTensorDesc,
+    PluginCapabilityType,
+    PluginField,
+    PluginFieldCollection,
+    PluginFieldType,
+    PluginTensorDesc,
+)
 
 __version__ = "10.16.0"
 

@@ -40,6 +40,6 @@ def consult(selector: IAlgorithmSelector, program: Program, rejects_empty: bool)
         selected = list(selector.select_algorithms(context, [choice]))
         if any(selected) or (rejects_empty and not selected):
             raise InputError(
-                f"the algorithm selector chose {selected} for {context.name!r}, whose one choice is 0"
+                f"the selector chose {selected} for {context.name!r}, whose one algorithm is 0"
             )
     selector.report_algorithms(contexts, choices)

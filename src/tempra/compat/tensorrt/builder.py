@@ -27,7 +27,7 @@ from tempra.compat.tensorrt.notes import Notes
 from tempra.compat.tensorrt.plugin_registry import get_plugin_registry
 from tempra.compat.tensorrt.profiles import IOptimizationProfile
 from tempra.compat.tensorrt.progress import monitored
-from tempra.compat.tensorrt.reporting import ILogger, Reporter, failing_with
+from tempra.compat.tensorrt.reporting import ILogger, failing_with
 from tempra.compat.tensorrt.runtime import WithoutAllocator
 from tempra.compat.tensorrt.tensors import LINEAR_ONLY
 from tempra.compat.tensorrt.values import IHostMemory
@@ -88,7 +88,9 @@ class Builder(WithoutAllocator):
             stack.enter_context(self._relaying())
             model, draft = _model_of(network, config)
             precision = _precision(network, config, device)
-            options: dict[str, Any] = {"progress": stack.enter_context(monitored(config.progress_monitor))}
+            options: dict[str, Any] = {
+                "progress": stack.enter_context(monitored(config.progress_monitor))
+            }
             if precision == "int8":
                 options |= stack.enter_context(calibration(network, config, device))
             if config._timing_cache and not config.get_flag(BuilderFlag.DISABLE_TIMING_CACHE):

@@ -92,7 +92,10 @@ def calibration(
 
 
 def _cache_of(calibrator: IInt8Calibrator, config: IBuilderConfig) -> bytes:
-    given, (ending, _) = calibrator.read_calibration_cache(), _ALGORITHMS[calibrator.get_algorithm()]
+    given, (ending, _) = (
+        calibrator.read_calibration_cache(),
+        _ALGORITHMS[calibrator.get_algorithm()],
+    )
     text = given.encode() if isinstance(given, str) else b"" if given is None else bytes(given)
     if (text := text.strip(b"\0 \r\n")) and not text.split()[0].endswith(ending.encode()):
         config._ignore("the calibration cache", f"its first line does not end in {ending}")

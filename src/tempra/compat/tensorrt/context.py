@@ -264,7 +264,7 @@ class IExecutionContext(ContextBindings, Reporter):
         return feeds
 
     def _outputs(self) -> Tensors:
-        """A tensor for each, or a function that makes it, or None if the client's allocator does."""
+        """For each, a tensor, a function that makes it, or None if it has an allocator."""
         outputs: Tensors = {}
         for x in self._sizes.outputs():
             if x.name in self._allocators:

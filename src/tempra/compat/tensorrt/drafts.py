@@ -173,7 +173,9 @@ class Draft:
             ) from None
         named = self._network._name_of(given)
         value = self.graph.initializers.get(named) if named else None
-        value = value or self.initializer(self._unused(named or f"{self._place} {role.name}"), array)
+        value = value or self.initializer(
+            self._unused(named or f"{self._place} {role.name}"), array
+        )
         self.credit(role, value)
         return value
 

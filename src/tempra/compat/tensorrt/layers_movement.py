@@ -89,7 +89,7 @@ class IGatherLayer(ILayer):
 
 
 class ISliceLayer(ILayer):
-    """Inputs 1 to 3, if set, are the start, the shape and the stride. Input 4 is what FILL gives."""
+    """Inputs 1 to 4, if set, are the start, the shape, the stride and the value for FILL."""
 
     KIND, MOST_INPUTS = LayerType.SLICE, 5
     start = Setting(convert=Dims)
@@ -164,7 +164,10 @@ class IResizeLayer(ILayer):
         else:
             raise InputError("it has no `shape`, `scales` or second input")
         transformation = self.coordinate_transformation.name.lower()
-        if transformation == "half_pixel" and self.selector_for_single_pixel == ResizeSelector.UPPER:
+        if (
+            transformation == "half_pixel"
+            and self.selector_for_single_pixel == ResizeSelector.UPPER
+        ):
             transformation = "pytorch_half_pixel"
         return draft.op(
             "Resize",

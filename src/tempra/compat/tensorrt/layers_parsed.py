@@ -116,7 +116,9 @@ class NodeLayer(ILayer):
         outer = {old: draft.values[tensor] for old, tensor in self._captured.items()}
         node = _copied(self._node, inputs, outer)
         if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
-            for role, value in zip((WeightsRole.KERNEL, WeightsRole.BIAS), inputs[1:], strict=False):
+            for role, value in zip(
+                (WeightsRole.KERNEL, WeightsRole.BIAS), inputs[1:], strict=False
+            ):
                 draft.credit(role, value)
         opset = self._network._parsed_opsets[""]
         is_standard = node.domain in STANDARD and onnx.defs.has(node.op_type)

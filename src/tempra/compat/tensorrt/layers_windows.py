@@ -94,6 +94,9 @@ class IPoolingLayer(_Windowed):
         mean = draft.op("AveragePool", x, count_include_pad=counts_padding, **geometry)
         if self.type == PoolingType.AVERAGE:
             return mean
-        shares = {mean: self.blend_factor, draft.op("MaxPool", x, **geometry): 1 - self.blend_factor}
+        shares = {
+            mean: self.blend_factor,
+            draft.op("MaxPool", x, **geometry): 1 - self.blend_factor,
+        }
         parts = (draft.op("Mul", part, draft.constant(share, x)) for part, share in shares.items())
         return draft.op("Add", *parts)

@@ -47,7 +47,11 @@ def _opened(data: bytes) -> tuple[Any, Any, Any]:
     """The creator, the state, and a copy of the object if this process still has it."""
     record = json.loads(data)
     plugin = _objects.get(record["key"])
-    return creator_for(Identity(*record["identity"])), record["state"], plugin and made(plugin, "clone")
+    return (
+        creator_for(Identity(*record["identity"])),
+        record["state"],
+        plugin and made(plugin, "clone"),
+    )
 
 
 class _Proxy:

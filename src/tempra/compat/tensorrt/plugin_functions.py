@@ -41,7 +41,10 @@ class Definition(IPluginCreatorV3One):
         return _Plugin(self, fields)
 
     def described(
-        self, inputs: Sequence[TensorDesc], attributes: dict[str, Any], declare: Function = upper_bound
+        self,
+        inputs: Sequence[TensorDesc],
+        attributes: dict[str, Any],
+        declare: Function = upper_bound,
     ) -> list[TensorDesc]:
         with DECLARE.set_for(declare):
             outputs = self.describe(**dict(zip(self.inputs, inputs, strict=True)), **attributes)
@@ -57,7 +60,9 @@ def _read(kind: Any, field: PluginField) -> Any:
     if kind in (int, float, bool):
         return kind(field.data.item())
     elements = [x for dtype in typing.get_args(kind)[1:] for x in typing.get_args(dtype)]
-    return field.data.astype(elements[0]) if elements and elements[0] in np.ScalarType else field.data
+    return (
+        field.data.astype(elements[0]) if elements and elements[0] in np.ScalarType else field.data
+    )
 
 
 def _call(function: Function, tensors: Sequence[Any], **offered: Any) -> Any:

@@ -86,7 +86,9 @@ class Refitter(Reporter):
     @failing_with(False)
     def set_weights(self, layer_name: str, role: int, weights: Any) -> bool:
         if (name := self._roles.get((layer_name, role))) is None:
-            raise InputError(f"there is no layer {layer_name!r} with a {WeightsRole(role)} to refit")
+            raise InputError(
+                f"there is no layer {layer_name!r} with a {WeightsRole(role)} to refit"
+            )
         return bool(self.set_named_weights(name, weights))
 
     # The refit

@@ -25,7 +25,9 @@ Addresses = Mapping[str, int]
 class InputSizes:
     def __init__(self, engine: ICudaEngine, profile: int) -> None:
         self._engine, self._inputs, self.profile = engine._engine, engine._inputs, profile
-        self._ranges = {x.name: engine.get_tensor_profile_shape(x.name, profile) for x in self._inputs}
+        self._ranges = {
+            x.name: engine.get_tensor_profile_shape(x.name, profile) for x in self._inputs
+        }
         self._shapes = {x.name: tuple(Dims.of(x.shape)) for x in self._inputs}
         self._outputs: Bindings | None = None
         self.shape_inputs = [name for name in self._shapes if engine.is_shape_inference_io(name)]
