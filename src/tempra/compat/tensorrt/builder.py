@@ -151,7 +151,7 @@ def _precision(network: INetworkDefinition, config: IBuilderConfig, device: str)
 
 
 def _overrides(draft: Draft, precision: str, config: IBuilderConfig) -> dict[str, str] | None:
-    overrides = {}
+    overrides: dict[str, str] = {}
     possible = _PRECISIONS | ({DataType.INT8: "int8"} if precision == "int8" else {})
     for layer, nodes in draft.nodes.items():
         if layer._precision in possible:

@@ -73,7 +73,7 @@ class IExecutionContext(ContextBindings, Reporter):
             self._sizes, self._bound = InputSizes(self.engine, profile_index), None
         return True
 
-    active_optimization_profile = property(  # type: ignore[assignment]
+    active_optimization_profile = property(
         lambda self: self._sizes.profile, set_optimization_profile_async
     )
 

@@ -52,6 +52,8 @@ class ICudaEngine(EngineBindings, Reporter):
         self._tensors = Bindings((*self._inputs, *shown))
         for x in (x for x in self._tensors if not has_data_type(x.dtype) or "..." in x.shape):
             raise InputError(f"TensorRT's API cannot describe {x.name!r}, {x.dtype}{[*x.shape]}")
+        self._modes = {x.name: TensorIOMode.OUTPUT for x in self._tensors}
+        self._modes |= {x.name: TensorIOMode.INPUT for x in self._inputs}
         self.name = self._model.graph.name
         self.profiling_verbosity = ProfilingVerbosity(self._notes.verbosity)
         self.num_io_tensors = len(self._tensors)
@@ -75,9 +77,7 @@ class ICudaEngine(EngineBindings, Reporter):
         return str(self._tensors[index].name)
 
     def get_tensor_mode(self, name: str) -> Any:
-        if name in self._inputs:
-            return TensorIOMode.INPUT
-        return TensorIOMode.OUTPUT if name in self._tensors else TensorIOMode.NONE
+        return self._modes.get(name, TensorIOMode.NONE)
 
     @failing_with(Dims)
     def get_tensor_shape(self, name: str) -> Dims:

@@ -102,7 +102,7 @@ class NodeLayer(ILayer):
     def __init__(
         self, network: INetworkDefinition, node: ir.Node, known: Mapping[ir.Value, ITensor]
     ) -> None:
-        super().__init__(network, [x and known.get(x) for x in node.inputs])
+        super().__init__(network, [known.get(x) if x else None for x in node.inputs])
         kind, settings = _KINDS.get(node.op_type, ("ONNX", {}))
         self._node, self._type, self._settings = node, LayerType[kind], settings
         self._captured = {x: known[x] for x in captured(node)}
@@ -169,7 +169,8 @@ def _upgraded(draft: Draft, node: ir.Node, opset: int) -> list[ir.Value]:
             hint=f"export the model with opset {draft.opsets['']}",
         ) from error
     values: dict[Any, Any] = {x: sources[x.name or ""] for x in newer.inputs}
-    values |= {x: draft.constant(x.const_value.numpy()) for x in newer.initializers.values()}
+    constants = ((x, x.const_value) for x in newer.initializers.values())
+    values |= {x: draft.constant(tensor.numpy()) for x, tensor in constants if tensor is not None}
     for step in newer:
         copy = _copied(step, [values.get(x) for x in step.inputs], values)
         values |= zip(step.outputs, draft.append(copy), strict=True)

@@ -26,7 +26,7 @@ class IMatrixMultiplyLayer(ILayer):
     op1 = Setting(convert=MatrixOperation)
 
     def _emit(self, draft: Draft, *operands: ir.Value) -> Any:
-        matrices, added = [], []
+        matrices, added = [], list[int]()
         for x, op, axis in zip(draft.alike(*operands), (self.op0, self.op1), (-2, -1), strict=True):
             if op == MatrixOperation.VECTOR:
                 x, added = draft.op("Unsqueeze", x, [axis]), [*added, axis]

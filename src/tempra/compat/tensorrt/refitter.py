@@ -12,7 +12,7 @@ from tempra.compat.tensorrt.engine import ICudaEngine
 from tempra.compat.tensorrt.enums import ErrorCode, TensorLocation, WeightsRole
 from tempra.compat.tensorrt.parser import ErrorList, source_of
 from tempra.compat.tensorrt.reporting import ILogger, Reporter, failing_with
-from tempra.compat.tensorrt.values import Weights, data_type
+from tempra.compat.tensorrt.values import Dims, Weights, data_type
 from tempra.errors import Error, InputError, choose_from
 
 
@@ -20,7 +20,7 @@ class Refitter(Reporter):
     def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
         super().__init__(logger)
         self._engine, self.error_recorder = engine._engine, engine.error_recorder
-        self._shapes = {x.name: x.shape for x in self._engine.weights}
+        self._shapes = {x.name: Dims.of(x.shape) for x in self._engine.weights}
         self._types = {  # the model's own, though the engine may have narrowed them
             x.name: data_type(ir.DataType(x.data_type).numpy())
             for x in engine._model.graph.initializer

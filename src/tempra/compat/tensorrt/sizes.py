@@ -87,7 +87,7 @@ class InputSizes:
 
     def _known(self, addresses: Addresses) -> dict[str, int]:
         """The free dimensions, and the elements of the inputs whose values decide shapes."""
-        known = {}
+        known: dict[str, int] = {}
         for x in self._inputs:
             pairs = zip(x.shape, shape := self._shapes[x.name], strict=True)
             known |= {name: size for name, size in pairs if isinstance(name, str) and size >= 0}
