@@ -98,7 +98,8 @@ def test_arithmetic(net):
         *(X.clip(0), 1 / (1 + np.exp(-X)), np.tanh(X), np.where(X > 0, X, a * X)),
         *(np.where(X > 0, X, a * np.expm1(X)), b * np.where(X > 0, X, a * np.expm1(X))),
         *(X / (1 + abs(X)), a * np.log1p(np.exp(b * X)), X.clip(a, b), (a * X + b).clip(0, 1)),
-        *(a * np.tanh(b * X), X * (a < X), X / 2 * (1 + ERF(X / 2**0.5)), X / 2 * (1 + np.tanh(inner))),
+        *(a * np.tanh(b * X), X * (a < X)),
+        *(X / 2 * (1 + ERF(X / 2**0.5)), X / 2 * (1 + np.tanh(inner))),
     ]  # fmt: skip
     for kind, expected in zip(trt.ActivationType, activations, strict=True):
         net.expect(str(kind), net.add("activation", net.x, kind, alpha=a, beta=b), expected)
