@@ -14,6 +14,7 @@ from tempra._version import __version__
 from tempra.cli.bench import bench
 from tempra.cli.build import build
 from tempra.cli.compare import compare
+from tempra.cli.compat import PASSED_ON, compat
 from tempra.cli.debug import debug
 from tempra.cli.inspect import inspect
 from tempra.cli.run import run
@@ -32,6 +33,7 @@ app = typer.Typer(
 for _command in (build, run, bench, compare, inspect, debug):
     app.command()(_command)
 app.command(cls=ServeCommand)(serve)
+app.command(context_settings=PASSED_ON)(compat)
 
 
 def _print_version(asked: bool) -> None:
