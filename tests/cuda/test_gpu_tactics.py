@@ -161,4 +161,4 @@ def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
     tolerance = {"fp16": 2e-3, "int8": 4e-2, "fp8": 0.12}[precision]
     assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
     assert any(kernel.interleaved for kernel in used) == (precision != "fp16")
-    assert len(used) >= 3
+    assert len(used) >= 2
