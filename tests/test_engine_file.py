@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime
+from tempra import plugins
 from tempra.plan import container
 from tempra.plan.engine_file import EngineFile
 
@@ -72,6 +74,39 @@ def test_released_engines_still_open(name):
     assert engine.profiles == ({"N": (1, 2, 3), "H": (0, 224, None)},)
 
 
+def test_a_released_int8_engine_keeps_its_ranges():
+    engine = tempra.load(FIXTURES / "format1-sm_90-int8.engine", device="cpu")
+    assert "int8" in {layer.precision for layer in engine.layer_precisions.values()}
+    actual, expected = (
+        engine.run(CASE.feeds())["y0"],
+        onnx_runtime(CASE.model(), CASE.feeds())["y0"],
+    )
+    assert 1e-5 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.03
+
+
+def test_a_released_stripped_engine_takes_its_weights():
+    engine = tempra.load(FIXTURES / "format1-avx2-stripped.engine")
+    assert sorted(engine.missing_weights) == ["filters", "table", "w"]
+    engine.refit({x.name: onnx.numpy_helper.to_array(x) for x in CASE.model().graph.initializer})
+    check(engine)
+
+
+@pytest.mark.parametrize("trust_code", [True, False], ids=["as stored", "rebuilt"])
+def test_a_released_engine_keeps_its_plugins(trust_code):
+    """It is y = FixtureShift<by=2.5>(FixtureCube(x)): the first is fused, the second is called."""
+
+    @plugins.function("FixtureShift")
+    def shift(x, *, by: float):
+        return x + by
+
+    try:
+        engine = tempra.load(FIXTURES / "format1-avx2-plugins.engine", trust_code=trust_code)
+        assert engine.run({"x": np.float32([1, 2, 3])})["y"].tolist() == [3.5, 10.5, 29.5]
+    finally:
+        registry = plugins.get_plugin_registry()
+        registry.deregister_creator(registry.get_creator("FixtureShift"))
+
+
 @pytest.mark.parametrize("stale", ["release", "processor"])
 def test_a_program_that_does_not_fit_is_rebuilt_once(stale, saved, caplog, monkeypatch, tmp_path):
     target = replace(tempra.load(saved)._program.target, name="future", features=("warp-drive",))
@@ -125,10 +160,10 @@ def test_damage_is_noticed_before_anything_runs(saved):
 
 def test_a_newer_format_names_its_release(saved, monkeypatch):
     with monkeypatch.context() as future:
-        future.setattr(container, "FORMAT", 3)
+        future.setattr(container, "FORMAT", 2)
         future.setattr(container, "__version__", "7.0")
         file = b"".join(container.pack({}, []))
-    with pytest.raises(tempra.Error, match=r"(?s)format 3.*Tempra 7\.0 or later"):
+    with pytest.raises(tempra.Error, match=r"(?s)format 2.*Tempra 7\.0 or later"):
         tempra.load(file)
 
 

@@ -76,3 +76,8 @@ def choose_from(wrong: object, known: Iterable[str]) -> str:
         return f"did you mean {nearest[0]!r}?"
     listed = ", ".join(map(repr, names[:MOST_CHOICES])) + ", ..." * (len(names) > MOST_CHOICES)
     return f"choose from {listed}" if names else "there are none"
+
+
+def install(extra: str) -> str:
+    """A hint with the line that installs one of Tempra's extras."""
+    return f'run pip install "tempra[{extra}]"'

@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 
 from tempra.cli.groups import flag, given, with_groups
 from tempra.cli.options import Building, Json, Loading, byte_count, option
-from tempra.errors import InputError
+from tempra.errors import InputError, install
 
 if TYPE_CHECKING:
     from tempra.serve.process import Announce
@@ -97,7 +97,9 @@ def serve(
     json: Json = False,
 ) -> None:
     """Serve over HTTP, with the Open Inference Protocol (KServe v2)."""
-    _require("serve", "starlette", "uvicorn", "pydantic", "prometheus_client")
+    _require(
+        "serve" if ray is None else "ray", "starlette", "uvicorn", "pydantic", "prometheus_client"
+    )
     from tempra.cli.session import Session
     from tempra.cli.terminal import say, show_json
     from tempra.serve.process import serve_here
@@ -193,5 +195,5 @@ def _require(extra: str, *packages: str) -> None:
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise InputError(
             f"this needs the package {missing[0]}, which is not installed",
-            hint=f'install Tempra with its "{extra}" extra',
+            hint=install(extra),
         )

@@ -24,8 +24,7 @@ from tempra._version import __version__
 from tempra.errors import EngineFileError
 
 MAGIC = b"TEMPRA ENGINE\n"
-FORMAT = 2
-_READABLE = (1, 2)
+FORMAT = 1
 ALIGNMENT = 256  # part of the format, so it must not follow the runtime's
 _SECOND_LINE = re.compile(rb"(\d{1,9}) (\d{1,12}) ([0-9a-f]{16})\n")
 _AGAIN = "copy the file again, or rebuild it from the model"
@@ -59,7 +58,7 @@ def unpack(data: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
         raise EngineFileError("the engine's header is damaged", hint=_AGAIN)
     start, length = len(MAGIC) + line.end(), int(line[2])
     header = json.loads(bytes(_checked(data, start, length, line[3].decode())))
-    if int(line[1]) not in _READABLE:
+    if int(line[1]) != FORMAT:
         raise EngineFileError(
             f"the engine has format {int(line[1])}, which Tempra {__version__} cannot read",
             hint=f"use Tempra {header['release']} or later",

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from tempra.errors import DeviceError, InputError
+from tempra.errors import DeviceError, InputError, install
 from tempra.graph.dtypes import Array
 from tempra.graph.plugin_call import plugin_calls
 from tempra.plan.program import Target
@@ -94,7 +94,7 @@ def _open_gpu(ordinal: int) -> Gpu:
     if not importlib.util.find_spec("cuda") or not importlib.util.find_spec("cuda.bindings"):
         raise DeviceError(
             "running on a GPU needs the package cuda-bindings, which is not installed",
-            hint='install Tempra with its "cuda" extra, or use device="cpu"',
+            hint=install("cuda") + ', or use device="cpu"',
         )
     from tempra.runtime.cuda.gpu import open_gpu
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tempra.api import Engine
-from tempra.errors import InputError, ModelError
+from tempra.errors import InputError, ModelError, install
 from tempra.graph.dtypes import Array, is_float
 from tempra.tools.models import Model
 
@@ -86,7 +86,7 @@ def _imported() -> Any:
     except ImportError:
         raise InputError(
             "this needs the package onnxruntime, which is not installed",
-            hint='install Tempra with its "compare" extra',
+            hint=install("compare"),
         ) from None
     return onnxruntime
 

@@ -14,7 +14,7 @@ from tempra.backends.cuda.generation import Draft, Source
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.workers import Worker
 from tempra.backends.request import Progress
-from tempra.errors import DeviceError
+from tempra.errors import DeviceError, install
 from tempra.plan.program import Function, Launch, TensorMap
 
 MOST_WORKERS = 32
@@ -34,7 +34,7 @@ class Compiler(ExitStack):
         except importlib.metadata.PackageNotFoundError:
             raise DeviceError(
                 "compiling for a GPU needs the package triton, which is not installed",
-                hint='install Tempra with its "cuda" extra, or use device="cpu"',
+                hint=install("cuda") + ', or use device="cpu"',
             ) from None
         self.gpu, self.progress = gpu, progress
         self.binaries: list[bytes] = []
