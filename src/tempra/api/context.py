@@ -106,7 +106,7 @@ class Context:
     def _let_go(self) -> None:
         inner, self._inner, self._executable = self._inner, None, None
         if inner:
-            inner.synchronize()
+            inner.retire()
 
     def _free_old_weights(self) -> None:
         """A context that is in use does so at its next run."""

@@ -33,6 +33,10 @@ class DeviceContext(ABC):
     def synchronize(self) -> None:  # noqa: B027 - where runs are not queued, there is nothing to do
         pass
 
+    def retire(self) -> None:
+        """Wait for what was enqueued, on streams that the caller may have destroyed since."""
+        self.synchronize()
+
 
 class Executable(Protocol):
     """A program that is linked, with its weights prepared, on one device. It never changes."""

@@ -117,6 +117,12 @@ class CudaContext(DeviceContext):
             with self._gpu:
                 self._finish()
 
+    def retire(self) -> None:
+        if not self.is_idle:
+            with self._gpu:
+                self._use(self._stream)
+                self._finish()
+
     def _use(self, stream: int) -> None:
         self._runner.use(stream, self.is_idle)
         self.is_idle = False
