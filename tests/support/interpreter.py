@@ -6,9 +6,10 @@ must fall inside one of the launch's buffers, and whatever is not written holds 
 
 import base64
 import ctypes
+import functools
 import json
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from unittest import mock
 
 import ml_dtypes
@@ -95,11 +96,14 @@ class InterpretedEngine(HostRunner):
                 _with_exact_narrow_floats(),
                 np.errstate(all="ignore"),
             ):
-                define(source["text"], twins)[(sizes(launch.blocks),)](*arguments)
+                _defined(source["text"], twins)[(sizes(launch.blocks),)](*arguments)
         status = memory[STATUS]
         code, status[0] = status[0], 0
         if code:
             raise fault_error(self.program, sizes, code, status[code])
+
+
+_defined = functools.lru_cache(define)  # the interpreter parses each kernel once
 
 
 def _poison(size):
@@ -197,5 +201,8 @@ def _confined(arrays):
             create_splat=splat,
         )
     )
+    # Outside its debug mode Triton reports no overflow, yet looks for it at five times the cost.
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    patches.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", options))
     patches.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", with_working_index))
     return patches

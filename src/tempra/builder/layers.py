@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 
+from tempra.errors import EngineFileError
 from tempra.graph import primitives as p
 from tempra.graph.dtypes import DType, is_float
 from tempra.graph.formats import BYTES, HALVES, TYPES
@@ -69,7 +70,10 @@ class Hardware:
 
 
 def wishes_of(settings: Settings) -> Wishes:
-    return Wishes(settings.precision, {node: x.precision for node, x in settings.layers.items()})
+    nodes = {node: layer.precision for node, layer in settings.layers.items()}
+    if unknown := [x for x in (settings.precision, *nodes.values()) if str(x) not in TYPES]:
+        raise EngineFileError(f"the engine has a precision that Tempra lacks: {unknown[0]!r}")
+    return Wishes(settings.precision, nodes)
 
 
 def products_of(stage: Graph) -> Iterator[Value]:
