@@ -129,10 +129,9 @@ def twice_as_deep(folder: Path, scratch: Path) -> Rows:
     if not deep.exists():
         in_own_process(export_one, replace(base, config={"num_hidden_layers": 24}), "dynamo", deep)
     options = {"device": "cpu", "profiles": [profile(base.sizes(batch=1))]}
-    long, short = (
-        in_own_process(_build_seconds, path, options, scratch / "model.engine")
-        for path in (deep, onnx_path(folder, "dynamo", "bert-base"))
-    )
+    paths, saved = (deep, onnx_path(folder, "dynamo", "bert-base")), scratch / "model.engine"
+    rounds = [[in_own_process(_build_seconds, x, options, saved) for x in paths] for _ in range(2)]
+    long, short = np.min(rounds, axis=0)  # the first may have had to wait for the disk
     yield "bert-base", "Build of 24 layers, over 12", f"{long / short:.2f}"
 
 
@@ -147,17 +146,17 @@ def _build_seconds(path: Path, options: dict, saved: Path) -> float:
 def _new_shape_milliseconds(engine: tempra.Engine, name: str) -> list[float]:
     """Outside the kernels, whose own time varies by more than all of this."""
     model, context, extras = MODELS[name], engine.context(), []
-    for batch in (1, *sorted(NEW_BATCHES)[:4]):
-        feeds = model.feeds(model.sizes(batch))
-        first, second = (_outside_kernels(lambda f=feeds: context.run(f)) for _ in range(2))
-        extras.append((first - second) * 1e3)
-    return extras[1:]
-
-
-def _outside_kernels(run: Callable[[], object]) -> float:
     inside, job_run = [], Job.run
+
+    def outside(feeds: Tensors) -> float:
+        inside.clear()
+        return _seconds(lambda: context.run(feeds)) - sum(inside)
+
     with mock.patch.object(Job, "run", lambda job: inside.append(_seconds(lambda: job_run(job)))):
-        return _seconds(run) - sum(inside)
+        for batch in (1, *sorted(NEW_BATCHES)[:4]):
+            feeds = model.feeds(model.sizes(batch))
+            extras.append((outside(feeds) - outside(feeds)) * 1e3)
+    return extras[1:]
 
 
 def _start(code: str, model: Path, feeds: Path) -> tuple[float, int]:

@@ -252,30 +252,35 @@ def substitute(dim: Dim, values: Substitution) -> Dim:
 
 
 def evaluate(
-    dim: Dim, size_of: Callable[[Symbol], int], known: dict[Atom, int] | None = None
+    dim: Dim, size_of: Callable[[Symbol], int], known: dict[Atom | Expr, int] | None = None
 ) -> int:
     """The value of a dimension of symbols alone. Division by zero gives 0: the tensor is empty.
 
-    `known` keeps the values of atoms, for other dimensions at the same sizes.
+    `known` keeps the values of atoms and polynomials, for other dimensions at the same sizes.
     """
     if isinstance(dim, int):
         return dim
-    result, known = 0, {} if known is None else known
+    known = {} if known is None else known
+    if (result := known.get(dim)) is not None:
+        return result
+    result = 0
     for monomial, factor in dim.terms:
         for atom in monomial:
-            if atom in known:
-                value = known[atom]
-            elif isinstance(atom, Call):
-                left = evaluate(atom.left, size_of, known)
-                right = evaluate(atom.right, size_of, known)
-                by_zero = right == 0 and atom.function in ("//", "%")
-                value = known[atom] = 0 if by_zero else _ON_INTEGERS[atom.function](left, right)
-            else:
-                assert isinstance(atom, Symbol), atom
-                value = known[atom] = size_of(atom)
+            if (value := known.get(atom)) is None:
+                value = known[atom] = _value_of(atom, size_of, known)
             factor *= value
         result += factor
+    known[dim] = result
     return result
+
+
+def _value_of(atom: Atom, size_of: Callable[[Symbol], int], known: dict[Atom | Expr, int]) -> int:
+    if isinstance(atom, Symbol):
+        return size_of(atom)
+    assert isinstance(atom, Call), atom
+    left, right = evaluate(atom.left, size_of, known), evaluate(atom.right, size_of, known)
+    by_zero = right == 0 and atom.function in ("//", "%")
+    return 0 if by_zero else _ON_INTEGERS[atom.function](left, right)
 
 
 def typical(dim: Dim) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from tempra.errors import InputError, ShapeError
 from tempra.graph import dims
@@ -19,16 +19,14 @@ class Sizes:
 
     def __init__(self, symbols: dict[str, int]) -> None:
         self.symbols = symbols
-        self._known: dict[Dim, int] = {}
+        self._size_of: Callable[[dims.Symbol], int] = lambda symbol: symbols[symbol.name]
+        self._known: dict[dims.Atom | dims.Expr, int] = {}
         self._shapes: dict[Shape, tuple[int, ...]] = {}
-        self._atoms: dict[dims.Atom, int] = {}
 
     def __call__(self, dim: Dim) -> int:
         if isinstance(dim, int):
             return dim
-        if dim not in self._known:
-            self._known[dim] = dims.evaluate(dim, lambda s: self.symbols[s.name], self._atoms)
-        return self._known[dim]
+        return self._known.get(dim) or dims.evaluate(dim, self._size_of, self._known)
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         if (known := self._shapes.get(shape)) is None:
@@ -87,7 +85,7 @@ def arrange(placements: Sequence[Placement], sizes: Sizes) -> tuple[dict[Buffer,
     offsets: dict[Buffer, int] = {}
     ends: list[int] = []
     for placement in placements:
-        offsets[placement.buffer] = start = max([ends[n] for n in placement.above], default=0)
+        offsets[placement.buffer] = start = max(map(ends.__getitem__, placement.above), default=0)
         ends.append(start + aligned(sizes.bytes(placement.buffer)))
     if (size := max(ends, default=0)) > MOST_BYTES:
         raise ShapeError(f"the activations are too large with {_listed(sizes)}")
