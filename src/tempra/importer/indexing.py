@@ -17,6 +17,20 @@ def positions(x: Value, axis: int) -> Value:
     return x.graph.iota(x.shape[axis]).along(axis, x.rank)
 
 
+def element_picks(x: Value, indices: Value, axis: int) -> list[Value]:
+    """An index for each axis of `x`: the given one along `axis`, and elsewhere its own place."""
+    x.graph.require(int(x.rank == indices.rank), "{} and {} differ in rank", x.shape, indices.shape)
+    return [indices if n == x.axis(axis) else positions(indices, n) for n in range(x.rank)]
+
+
+def index_columns(indices: Value, depth: int) -> list[Value]:
+    """The indices along the last axis, named so that an error can speak of them."""
+    columns = indices.unstacked(-1, depth)
+    for column in columns:
+        column.name = column.name or indices.name
+    return columns
+
+
 @importer("Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis, index = x.axis(axis), indices.number
@@ -32,9 +46,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @importer("GatherElements", since=11)
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    x.graph.require(int(x.rank == indices.rank), "{} and {} differ in rank", x.shape, indices.shape)
-    picks = [indices if n == x.axis(axis) else positions(indices, n) for n in range(x.rank)]
-    return x.gather(0, *picks)
+    return x.gather(0, *element_picks(x, indices, axis))
 
 
 @importer("GatherND", since=11)
@@ -42,9 +54,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     depth = indices.shape[indices.axis(-1)]
     is_known = isinstance(depth, int) and depth > 0
     x.graph.require(int(is_known), "the last axis of {} must have a fixed size", indices.shape)
-    columns = [indices.slice(-1, n, 1).without([-1]) for n in range(dims.typical(depth))]
-    for column in columns:
-        column.name = column.name or indices.name
+    columns = index_columns(indices, dims.typical(depth))
     return x.gather(0, *(positions(columns[0], n) for n in range(batch_dims)), *columns)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from tempra.errors import ModelError
 from tempra.graph import control, dims
-from tempra.graph import primitives as p
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import I64
 from tempra.graph.graph import Graph
@@ -150,7 +149,7 @@ def scan_rows(states: Sequence[Value], scanned: Sequence[Value], body: Body) -> 
     if scope.actions or [x.type for x in results[: len(states)]] != kinds[: len(states)]:
 
         def one_round(number: Value, current: list[Item]) -> tuple[Dim, Sequence[Item]]:
-            return 1, body(*current, *(x.apply(p.Gather(0), number) for x in scanned))
+            return 1, body(*current, *(x.gather(0, number) for x in scanned))
 
         return [*map(_tensor, stacking_loop(graph, rounds, states, one_round))]
     graph.scope.guards |= scope.guards
@@ -172,8 +171,7 @@ def _padded(row: Value) -> Dim:
 
 
 def _as_matrix(x: Value, row: Value) -> Value:
-    matrix, extra = x.reshape(x.shape[0], row.size), _padded(row) - row.size
-    return matrix if extra == 0 else matrix.apply(p.Pad((0, 0), (0, extra), "constant"), x.like(0))
+    return x.reshape(x.shape[0], row.size).padded(1, 0, _padded(row) - row.size)
 
 
 def _tensor(item: Item) -> Value:

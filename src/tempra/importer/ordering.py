@@ -11,7 +11,7 @@ from tempra.graph import primitives as p
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import BOOL, I64, computed_as, is_float
 from tempra.graph.value import Value
-from tempra.importer.indexing import gather_elements, positions
+from tempra.importer.indexing import element_picks, gather_elements, index_columns
 from tempra.importer.pointwise import modulo
 from tempra.importer.registry import Ints, importer, one_of
 
@@ -66,9 +66,7 @@ _cumulative("CumProd", "mul", 1, since=26)
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    x.graph.require(int(x.rank == indices.rank), "{} and {} differ in rank", x.shape, indices.shape)
-    picks = [indices if n == x.axis(axis) else positions(indices, n) for n in range(x.rank)]
-    return scattered(x, picks, updates, reduction)
+    return scattered(x, element_picks(x, indices, axis), updates, reduction)
 
 
 @importer("ScatterND", since=11)
@@ -76,10 +74,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     depth = indices.shape[indices.axis(-1)]
     if not isinstance(depth, int) or not 0 < depth <= x.rank:
         raise ShapeError(f"the last axis of {indices.type} must have a fixed size, up to {x.rank}")
-    columns = [indices.slice(-1, n, 1).without([-1]) for n in range(depth)]
-    for column in columns:
-        column.name = column.name or indices.name
-    return scattered(x, columns, updates, reduction)
+    return scattered(x, index_columns(indices, depth), updates, reduction)
 
 
 @importer("MaxUnpool", since=9)
@@ -111,7 +106,7 @@ def scattered(x: Value, picks: Sequence[Value], updates: Value, reduction: str =
         raise ModelError(f"cannot put {updates.type} into {x.type}")
     leading, rest = x.shape[: len(picks)], x.shape[len(picks) :]
     slots, width = dims.product(leading), dims.product(rest)
-    targets = x.graph.iota(slots).reshape(*leading).apply(p.Gather(0), *picks)
+    targets = x.graph.iota(slots).reshape(*leading).gather(0, *picks)
     wanted = (*targets.shape, *rest)
     x.graph.require(
         int(len(wanted) == updates.rank), "the updates are {}, not {}", updates.shape, wanted

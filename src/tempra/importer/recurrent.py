@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import dims
-from tempra.graph import primitives as p
 from tempra.graph.dtypes import I64
 from tempra.graph.value import Value
 from tempra.importer.items import Item
@@ -170,7 +169,7 @@ class _Layer:
         given = given if bias is None else [sums + _of(bias, n) for n, sums in enumerate(given)]
         scanned = [*map(in_order, ways, given)]
         if lengths is not None:
-            checked = x.graph.iota(x.shape[0] + 1).apply(p.Gather(0), lengths.cast(I64))
+            checked = x.graph.iota(x.shape[0] + 1).gather(0, lengths.cast(I64))
             is_real = x.graph.iota(x.shape[0]).along(0, 3) < checked.reshape(x.shape[1], 1)
             scanned += [in_order(n, is_real) for n in ways]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tempra.errors import ShapeError
 from tempra.graph import dims, serial
-from tempra.graph import primitives as p
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import BOOL, F32, I64
 from tempra.graph.value import Value
@@ -26,7 +25,7 @@ def non_zero(x: Value) -> Value:
 @importer("Compress", since=9)
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, x.axis(axis))
-    return x.apply(p.Gather(axis), where_true(condition))
+    return x.gather(axis, where_true(condition))
 
 
 @importer("Unique", since=11)
@@ -48,7 +47,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]
         seen = _order(first)
         first, counts = _at(first, seen), _at(counts, seen)
         which = _at(_put(x.graph.iota(seen.size), seen, seen.size), which)
-    return [x.apply(p.Gather(axis), first), first, which, counts]
+    return [x.gather(axis, first), first, which, counts]
 
 
 @importer("NonMaxSuppression", since=10)
@@ -140,7 +139,7 @@ def _order(vector: Value) -> Value:
 
 
 def _at(x: Value, indices: Value) -> Value:
-    return x.apply(p.Gather(0), indices)
+    return x.gather(0, indices)
 
 
 def _put(values: Value, places: Value, size: Dim) -> Value:

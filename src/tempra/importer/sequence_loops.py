@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from tempra.errors import ModelError
 from tempra.graph import dims
-from tempra.graph import primitives as p
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import I64
 from tempra.graph.graph import Graph
@@ -32,7 +31,7 @@ def split_to_sequence(
     def piece(number: Value) -> list[Item]:
         if split is None and number.number is None:  # an index needs no new launch for each round
             index = number.reshape(1) if keepdims else number
-            return [x.apply(p.Gather(x.axis(axis)), index)]
+            return [x.gather(axis, index)]
         start = graph.sizes(number, low=0)[0] * step
         part = _part(x, axis, start, dims.minimum(step, dims.maximum(size - start, 0)))
         return [part if keepdims or split is not None else part.without([axis])]
@@ -57,9 +56,7 @@ def _split_as_listed(x: Value, axis: int, lengths: Value) -> Sequence[Item]:
     starts = running(lengths, "add", 0) - lengths
 
     def piece(number: Value) -> list[Item]:
-        start, count = (
-            graph.sizes(y.apply(p.Gather(0), number), low=0)[0] for y in (starts, lengths)
-        )
+        start, count = (graph.sizes(y.gather(0, number), low=0)[0] for y in (starts, lengths))
         return [_part(x, axis, start, count)]
 
     return _each(graph, lengths.size, piece)
