@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx.defs
 
 from tempra.importer.expansion import has_body
-from tempra.importer.gguf import FORMATS
 from tempra.importer.model import OPSETS
 from tempra.importer.registry import OPERATORS
+from tempra.importer.standard.gguf import FORMATS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 _GENERATED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

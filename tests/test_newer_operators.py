@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tempra
 from support.cases import Case, assert_close, build, f32, i8, i32, i64, u8
-from tempra.importer.gguf import FORMATS
+from tempra.importer.standard.gguf import FORMATS
 
 X, GAIN = f32["N", "S", 6], f32[6].weight
 CASES = {

@@ -20,14 +20,14 @@ from tempra.graph.dtypes import Array, DType
 from tempra.graph.graph import Graph
 from tempra.graph.reading import element_name, read_as
 from tempra.graph.types import TensorType
-from tempra.importer.branches import settled
-from tempra.importer.plugin_lookup import identity_of
+from tempra.importer.flow.branches import settled
+from tempra.importer.plugins.lookup import identity_of
 from tempra.importer.registry import element_type
 from tempra.importer.walk import STANDARD, Walk, is_plugin, is_supported, label
 from tempra.plugins.registry import HOW_TO_REGISTER, absence
 
-for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # each registers its operators
-    importlib.import_module(f"{__package__}.{_module.name}")
+for _module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+    importlib.import_module(_module.name)  # each registers its operators
 
 OPSETS = range(7, 30)
 
@@ -50,9 +50,14 @@ def declared_inputs(model: ir.Model) -> dict[str, Declared]:
     return inputs
 
 
+def opsets_of(model: ir.Model) -> dict[str, int]:
+    """The version that each domain is read as."""
+    return {**model.opset_imports, **dict.fromkeys(STANDARD, _opset(model))}
+
+
 def import_graph(model: ir.Model, weights: Mapping[str, Array], sizes: Mapping[str, Dim]) -> Graph:
     """`sizes` are the free dimensions, and the elements of inputs that the profiles limit."""
-    opsets = {**model.opset_imports, **dict.fromkeys(STANDARD, _opset(model))}
+    opsets = opsets_of(model)
     _refuse_unsupported(model, opsets)
     graph = Graph(weights)
     atoms = map(dims.as_atom, sizes.values())

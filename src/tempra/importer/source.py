@@ -17,7 +17,7 @@ from onnx_ir.passes import common as passes
 from tempra.errors import InputError, ModelError, located
 from tempra.graph.dtypes import Array
 from tempra.graph.folding import MOST_ELEMENTS
-from tempra.importer.plugin_lookup import override_with_plugins
+from tempra.importer.plugins.lookup import override_with_plugins
 
 _IMPOSTORS = {
     b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
@@ -44,7 +44,7 @@ def read_source(
     if isinstance(model, onnx.ModelProto):
         return _part(model, None, plugin_override)
     if isinstance(model, (bytes, bytearray, memoryview)):
-        return _part(_parse(bytes(model)), None, plugin_override)
+        return source_from(bytes(model), None, plugin_override)
     if not isinstance(model, (str, os.PathLike)):
         raise InputError(
             f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}"
@@ -54,7 +54,12 @@ def read_source(
             data = Path(model).read_bytes()
         except OSError as error:
             raise ModelError(f"cannot read the model: {error.strerror}") from error
-        return _part(_parse(data), Path(model).absolute(), plugin_override)
+        return source_from(data, Path(model).absolute(), plugin_override)
+
+
+def source_from(data: bytes, path: Path | None, plugin_override: bool) -> Source:
+    """`path` is that of the model's own file, beside which its external data lie."""
+    return _part(_parse(data), path, plugin_override)
 
 
 def flat_model(source: Source) -> ir.Model:

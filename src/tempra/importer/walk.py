@@ -19,10 +19,10 @@ from tempra.graph.graph import Graph
 from tempra.graph.types import TensorType
 from tempra.graph.value import Value
 from tempra.importer import expansion
-from tempra.importer.branches import branch
+from tempra.importer.flow.branches import branch
 from tempra.importer.items import Either, Item
-from tempra.importer.plugin_lookup import has_plugin, is_claimed
-from tempra.importer.plugin_nodes import import_plugin_node
+from tempra.importer.plugins.lookup import has_plugin, is_claimed
+from tempra.importer.plugins.nodes import import_plugin_node
 from tempra.importer.registry import Importer, element_type, find_importer
 
 STANDARD = ("", "ai.onnx")

@@ -1,0 +1,1 @@
+"""Branches, loops and sequences, which become the actions of a script."""

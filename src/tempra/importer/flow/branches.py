@@ -1,0 +1,167 @@
+"""`If`, and the joining of what its branches give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tempra.errors import ModelError, ShapeError
+from tempra.graph import control, dims
+from tempra.graph import primitives as p
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import BOOL, I64
+from tempra.graph.folding import constant_of
+from tempra.graph.graph import Graph
+from tempra.graph.types import Guard
+from tempra.graph.value import Value
+from tempra.importer.flow.handover import (
+    Handover,
+    common,
+    element_of,
+    kept,
+    nothing_like,
+    seen_outside,
+)
+from tempra.importer.items import Body, Either, Item, Kept, Listed, Nothing, Pattern
+from tempra.importer.registry import importer
+
+Way = Callable[[], Sequence[Item]]
+
+
+@importer("If")
+def if_else(condition: Value, *, then_branch: Body, else_branch: Body) -> Sequence[Item]:
+    return branch(condition.graph, truth(condition), then_branch, else_branch)
+
+
+def truth(condition: Value) -> Dim:
+    if condition.dtype != BOOL:
+        raise ModelError(f"the condition must be bool, not {condition.dtype}")
+    return condition.graph.sizes(condition.reshape())[0]
+
+
+def branch(graph: Graph, condition: Dim, then: Way, otherwise: Way) -> Sequence[Item]:
+    """A way whose shapes cannot fit is refused at run time: exporters leave such ways in."""
+    if isinstance(known := graph.scope.decided.get(condition, condition), int):
+        return then() if known else otherwise()
+    joiner = _Joiner(graph, condition)
+    outcomes = [joiner.attempt(side, way) for side, way in enumerate((then, otherwise))]
+    match outcomes:
+        case [ShapeError() as error, ShapeError()]:
+            raise error
+        case [ShapeError() as error, _] | [_, ShapeError() as error]:
+            holds = int(outcomes[1] is error)
+            text = error.message.replace("{", "{{").replace("}", "}}")
+            guard = Guard(condition if holds else 1 - condition, ", ".join(graph.nodes), text, ())
+            graph.scope.guards.setdefault(guard.holds, guard)
+            graph.scope.decided[condition] = holds
+            return then() if holds else otherwise()
+        case [list(first), list(second)] if len(first) == len(second):
+            return joiner.finished([*map(joiner.joined, first, second)])
+    raise ModelError("its branches give different numbers of outputs")
+
+
+def settled(graph: Graph, item: Item) -> Value:
+    """A model's output. If its rank differs from run to run, its one size is written "..."."""
+    if isinstance(item, Value):
+        return item
+    if not isinstance(item, Either):
+        raise ModelError("only tensors can be outputs, not sequences or optional values")
+    if (known := graph.scope.decided.get(item.condition)) is not None:
+        return settled(graph, item.then if known else item.otherwise)
+    joiner = _Joiner(graph, item.condition)
+    for side, way in enumerate((item.then, item.otherwise)):
+        with graph.within(joiner.scopes[side]):
+            joiner.results[side].append(value := settled(graph, way))
+    result = joiner.handover.tensor(value.dtype, (dims.Symbol("...", 0, np.inf, 1).dim,))
+    joiner.finished([])
+    return result
+
+
+class _Joiner:
+    def __init__(self, graph: Graph, condition: Dim) -> None:
+        self.graph, self.condition, self.handover = graph, condition, Handover(graph)
+        self.scopes = graph.scope.inner(), graph.scope.inner()
+        self.results: tuple[list[Value], list[Value]] = [], []
+        self._outer = set(graph.symbols.values())
+
+    def attempt(self, side: int, way: Way) -> list[Item] | ShapeError:
+        self.scopes[side].decided[self.condition] = 1 - side
+        try:
+            with self.graph.within(self.scopes[side]):
+                return list(way())
+        except ShapeError as error:
+            return error
+
+    def finished(self, items: list[Item]) -> list[Item]:
+        then, otherwise = (s.block((), r) for s, r in zip(self.scopes, self.results, strict=True))
+        node, outputs = ", ".join(self.graph.nodes), tuple(self.handover.tensors)
+        self.graph.scope.actions.append(
+            control.If(node, (), outputs, self.condition, then, otherwise)
+        )
+        self.handover.measure()
+        return items
+
+    def joined(self, a: Item, b: Item) -> Item:
+        match a, b:
+            case Value(), Value():
+                if a.dtype != b.dtype:
+                    raise ModelError(f"its branches give {a.type} and {b.type}")
+                if a is b:
+                    return a
+                if a.type == b.type and self._is_known(a) and self._is_known(b):
+                    return self._chosen(a, b)
+                if a.rank == b.rank and not _are_shapes_of_other_ranks(a, b):
+                    return self._tensor(a, b, common(a.shape, b.shape))
+            case Listed(), Listed() if [x.rank for x in a.tensors] == [x.rank for x in b.tensors]:
+                pairs = zip(a.tensors, b.tensors, strict=True)
+                tensors = (self._tensor(x, y, common(x.shape, y.shape)) for x, y in pairs)
+                return Listed(a.dtype, tuple(tensors))
+            case Listed() | Kept(), Listed() | Kept():
+                return self._sequence(a, b)
+            case Nothing(), Nothing():
+                return a
+        return Either(self.condition, self._alone(a, 0), self._alone(b, 1))
+
+    def _alone(self, item: Item, side: int) -> Item:
+        """What only one branch gives. The other gives something empty in its place."""
+        match item:
+            case Value() if not self._is_known(item):
+                with self.graph.within(self.scopes[1 - side]):
+                    pair = item, nothing_like(self.graph, item.dtype, (0,) * item.rank)
+                return self._tensor(pair[side], pair[1 - side], item.shape)
+            case Listed() | Kept():
+                both = item, Listed(item.dtype, ())
+                return self._sequence(both[side], both[1 - side])
+            case Either(condition, then, otherwise):
+                if not control.symbols_in(condition) <= self._outer:
+                    raise ModelError("the rank of a result depends on data read inside its branch")
+                return Either(condition, self._alone(then, side), self._alone(otherwise, side))
+        return item
+
+    def _tensor(self, a: Value, b: Value, pattern: Pattern | None) -> Value:
+        assert pattern is not None
+        self.results[0].append(a)
+        self.results[1].append(b)
+        return self.handover.tensor(a.dtype, seen_outside(pattern, self._outer))
+
+    def _sequence(self, a: Listed | Kept, b: Listed | Kept) -> Kept:
+        for scope, results, sequence in zip(self.scopes, self.results, (a, b), strict=True):
+            with self.graph.within(scope):
+                results.append(kept(self.graph, sequence).handle)
+        element = common(element_of(a), element_of(b))
+        return self.handover.sequence(a.dtype, element and seen_outside(element, self._outer))
+
+    def _is_known(self, value: Value) -> bool:
+        is_sizes = isinstance(value.op, p.Constant) and value.dtype in (I64, BOOL)
+        return is_sizes and control.symbols_in(value.op) <= self._outer
+
+    def _chosen(self, a: Value, b: Value) -> Value:
+        pairs = zip(self.graph.sizes(a), self.graph.sizes(b), strict=True)
+        elements = np.array([dims.choose(self.condition, x, y) for x, y in pairs], object)
+        return self.graph.apply(constant_of(elements, a.type))
+
+
+def _are_shapes_of_other_ranks(a: Value, b: Value) -> bool:
+    """Their lengths must stay known, since they may decide the ranks of other tensors."""
+    return a.dtype == I64 and a.type.is_static and b.type.is_static and a.shape != b.shape

@@ -1,0 +1,207 @@
+"""`Loop` and `Scan`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tempra.errors import ModelError
+from tempra.graph import control, dims
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import I64
+from tempra.graph.graph import Graph
+from tempra.graph.types import TensorType, unify
+from tempra.graph.value import Value
+from tempra.importer.flow.branches import truth
+from tempra.importer.flow.handover import Handover, common, kept, seen_outside
+from tempra.importer.flow.sequences import insert, join
+from tempra.importer.items import Body, Item, Kept, Listed, Pattern
+from tempra.importer.registry import Ints, importer
+from tempra.importer.standard.ordering import flipped, moved
+
+ENDLESS = 2**63
+
+# From the round's number and the states: whether to go on, then new states and each stack's row.
+Round = Callable[[Value, list[Item]], tuple[Dim, Sequence[Item]]]
+
+
+@importer("Loop")
+def loop(
+    most: Value | None = None,
+    condition: Value | None = None,
+    *states: Item,
+    body: Body,
+    graph: Graph,
+) -> Sequence[Item]:
+    limit = ENDLESS if most is None else graph.sizes(most.reshape())[0]
+
+    def one_round(number: Value, current: list[Item]) -> tuple[Dim, Sequence[Item]]:
+        goes_on, *results = body(number, graph.constant(True), *current)
+        return truth(_tensor(goes_on)), results
+
+    start = 1 if condition is None else truth(condition)
+    return stacking_loop(graph, limit * start, states, one_round)
+
+
+def stacking_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> list[Item]:
+    """The last states, then the stacks of whatever else the rounds give."""
+    results = host_loop(graph, limit, states, body)
+    stacks = [join(x, axis=0, new_axis=1, graph=graph) for x in results[len(states) :]]  # type: ignore[arg-type]
+    return [*results[: len(states)], *stacks]
+
+
+def host_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> list[Item]:
+    """The last states, then a sequence for each further result.
+
+    The body is imported again until it is so for all the shapes that its states can take.
+    """
+    starts, outer = [_state(graph, x) for x in states], set(graph.symbols.values())
+    patterns = [_pattern(x) for x in starts]
+    while True:
+        with graph.within(scope := graph.scope.inner()):
+            taken, number = Handover(graph), graph.placeholder(TensorType(I64, ()))
+            current = [*map(_like, [taken] * len(starts), starts, patterns)]
+            taken.measure()
+            again, results = body(number, [*current[: len(states)]])
+            if len(results) < len(states):
+                raise ModelError(f"its body gives {len(results)} states, not {len(states)}")
+            rows = [_tensor(x) for x in results[len(states) :]]
+            ends = [_state(graph, x) for x in results[: len(states)]]
+            for stack, row in zip(current[len(states) :], rows, strict=False):
+                ends.append(_state(graph, insert(stack, row)))  # type: ignore[arg-type]
+        wider = [*map(_widened, patterns, starts, ends, [outer] * len(ends))]
+        for row in rows[len(starts) - len(states) :]:
+            starts.append(kept(graph, Listed(row.dtype, ())))
+            wider.append(seen_outside(row.shape, outer))
+        if wider == patterns:
+            break
+        patterns = wider
+    given = Handover(graph)
+    last: list[Item] = [*map(_like, [given] * len(starts), starts, patterns)]
+    block = scope.block([number, *taken.tensors], map(_handle, ends))
+    inputs, outputs = tuple(map(_handle, starts)), tuple(given.tensors)
+    graph.scope.actions.append(
+        control.Loop(", ".join(graph.nodes), inputs, outputs, block, limit, again)
+    )
+    given.measure()
+    return last
+
+
+@importer("Scan", since=9)
+def scan(
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> Sequence[Item]:
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise ModelError(f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    states, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
+    for number, axis in zip(range(len(scanned)), scan_input_axes, strict=False):
+        scanned[number] = moved(scanned[number], axis, 0)
+    for number, is_reversed in zip(range(len(scanned)), scan_input_directions, strict=False):
+        scanned[number] = flipped(scanned[number], 0) if is_reversed else scanned[number]
+    results = scan_rows(states, scanned, body)
+    stacks = range(len(states), len(results))
+    for number, is_reversed in zip(stacks, scan_output_directions, strict=False):
+        results[number] = flipped(results[number], 0) if is_reversed else results[number]
+    for number, axis in zip(stacks, scan_output_axes, strict=False):
+        results[number] = moved(results[number], 0, axis)
+    return results
+
+
+@importer("Scan", since=8)
+def scan_8(
+    lengths: Value | None = None,
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Ints = (),
+) -> Sequence[Item]:
+    """Every tensor has a leading batch axis."""
+    if lengths is not None:
+        raise ModelError("sequence_lens is not supported", hint="export it with opset 9 or later")
+
+    def sample(*rows: Value) -> list[Item]:
+        options = {"num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
+        return list(scan(*rows, body=body, **options))  # type: ignore[arg-type]
+
+    return scan_rows([], inputs, sample)
+
+
+def scan_rows(states: Sequence[Value], scanned: Sequence[Value], body: Body) -> list[Value]:
+    """The last states and the stacked rows of `body(*states, *rows)`, over the first axis.
+
+    Where the body is one stage and keeps its states' shapes, the host takes no part in the loop.
+    """
+    graph, rounds = scanned[0].graph, scanned[0].shape[scanned[0].axis(0)]
+    for x in scanned:
+        message = "cannot scan {} and {} together"
+        rounds = unify(
+            rounds, x.shape[x.axis(0)], graph.require, message, scanned[0].shape, x.shape
+        )
+    with graph.within(scope := graph.scope.inner()):
+        kinds = [*(x.type for x in states), *(TensorType(x.dtype, x.shape[1:]) for x in scanned)]
+        parameters = [*map(graph.placeholder, kinds)]
+        results = [*map(_tensor, body(*parameters))]
+    if scope.actions or [x.type for x in results[: len(states)]] != kinds[: len(states)]:
+
+        def one_round(number: Value, current: list[Item]) -> tuple[Dim, Sequence[Item]]:
+            return 1, body(*current, *(x.gather(0, number) for x in scanned))
+
+        return [*map(_tensor, stacking_loop(graph, rounds, states, one_round))]
+    graph.scope.guards |= scope.guards
+    rows = results[len(states) :]
+    last = [graph.placeholder(x.type) for x in states]
+    stacks = [graph.placeholder(TensorType(x.dtype, (rounds, _padded(x)))) for x in rows]
+    inputs = (*states, *map(_as_matrix, scanned, parameters[len(states) :]))
+    block = control.Block(tuple(parameters), (), tuple(results))
+    graph.scope.actions.append(
+        control.Repeat("", inputs, (*last, *stacks), block, rounds, len(states), len(scanned))
+    )
+    pairs = zip(stacks, rows, strict=True)
+    return [*last, *(x.slice(1, 0, row.size).reshape(rounds, *row.shape) for x, row in pairs)]
+
+
+def _padded(row: Value) -> Dim:
+    multiple = control.ROW_BYTES // row.dtype.itemsize
+    return dims.ceildiv(row.size, multiple) * multiple
+
+
+def _as_matrix(x: Value, row: Value) -> Value:
+    return x.reshape(x.shape[0], row.size).padded(1, 0, _padded(row) - row.size)
+
+
+def _tensor(item: Item) -> Value:
+    if not isinstance(item, Value):
+        raise ModelError("expected a tensor whose rank is the same in every round")
+    return item
+
+
+def _state(graph: Graph, item: Item) -> Value | Kept:
+    return kept(graph, item) if isinstance(item, (Listed, Kept)) else _tensor(item)
+
+
+def _handle(state: Value | Kept) -> Value:
+    return state.handle if isinstance(state, Kept) else state
+
+
+def _pattern(state: Value | Kept) -> Pattern | None:
+    return state.element if isinstance(state, Kept) else state.shape
+
+
+def _like(handover: Handover, state: Value | Kept, pattern: Pattern | None) -> Value | Kept:
+    if isinstance(state, Kept):
+        return handover.sequence(state.dtype, pattern)
+    return handover.tensor(state.dtype, pattern or ())
+
+
+def _widened(
+    pattern: Pattern | None, start: Value | Kept, end: Value | Kept, outer: set[dims.Symbol]
+) -> Pattern | None:
+    if (type(start), start.dtype) != (type(end), end.dtype):
+        raise ModelError("a state changes its type from one round to the next")
+    wider = common(pattern, _pattern(end))
+    return wider and seen_outside(wider, outer)

@@ -1,0 +1,116 @@
+"""Sequences of tensors and optional values, inside a graph."""
+
+from __future__ import annotations
+
+from tempra.errors import ModelError, ShapeError
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import F32
+from tempra.graph.graph import Graph
+from tempra.graph.types import normalized_axis
+from tempra.graph.value import Value
+from tempra.importer.flow.handover import builtin, common, kept, nothing_like
+from tempra.importer.items import Item, Kept, Listed, Nothing, Tensors
+from tempra.importer.registry import element_type, importer
+
+
+@importer("SequenceEmpty", since=11)
+def empty(*, dtype: int | None = None) -> Tensors:
+    return Listed(F32 if dtype is None else element_type(dtype), ())
+
+
+@importer("SequenceConstruct", since=11)
+def construct(first: Value, *others: Value) -> Tensors:
+    return Listed(first.dtype, (first, *others))
+
+
+@importer("SequenceLength", since=11)
+def sequence_length(sequence: Tensors, *, graph: Graph) -> Value:
+    return graph.dimensions(length(sequence))
+
+
+@importer("SequenceInsert", since=11)
+def insert(sequence: Tensors, tensor: Value, position: Value | None = None) -> Tensors:
+    if tensor.dtype != sequence.dtype:
+        raise ModelError(f"cannot put {tensor.type} in a sequence of {sequence.dtype}")
+    graph, index = tensor.graph, _index(position, length(sequence))
+    if isinstance(sequence, Listed) and isinstance(index, int):
+        cut, tensors = _inside(index, sequence, room=1), sequence.tensors
+        return Listed(sequence.dtype, (*tensors[:cut], tensor, *tensors[cut:]))
+    held = kept(graph, sequence)
+    longer = graph, held.dtype, (length(held) + 1,)
+    handle = builtin("insert", [held.handle, tensor], [index], longer)
+    return Kept(handle, common(held.element, tensor.shape))
+
+
+@importer("SequenceErase", since=11)
+def erase(sequence: Tensors, position: Value | None = None, *, graph: Graph) -> Tensors:
+    index = _index(position, -1)
+    if isinstance(sequence, Listed) and isinstance(index, int):
+        cut, tensors = _inside(index, sequence), sequence.tensors
+        return Listed(sequence.dtype, (*tensors[:cut], *tensors[cut + 1 :]))
+    held = kept(graph, sequence)
+    return Kept(
+        builtin("erase", [held.handle], [index], (graph, held.dtype, (None,))), held.element
+    )
+
+
+@importer("SequenceAt", since=11)
+def at(sequence: Tensors, position: Value) -> Value:
+    graph, index = position.graph, _index(position, 0)
+    if isinstance(sequence, Listed) and isinstance(index, int):
+        return sequence.tensors[_inside(index, sequence)]
+    held = kept(graph, sequence)
+    if held.element is None:
+        raise ShapeError("the sequence is empty")
+    return builtin("at", [held.handle], [index], (graph, held.dtype, held.element))
+
+
+@importer("ConcatFromSequence", since=11)
+def join(sequence: Tensors, *, axis: int, new_axis: int = 0, graph: Graph) -> Value:
+    if isinstance(sequence, Listed) and sequence.tensors:
+        cut = normalized_axis(axis, sequence.tensors[0].rank + bool(new_axis))
+        first, *others = (
+            x.reshape(*x.shape[:cut], 1, *x.shape[cut:]) if new_axis else x
+            for x in sequence.tensors
+        )
+        return first.concat(cut, *others)
+    held = kept(graph, sequence)
+    if held.element is None:
+        raise ShapeError("the sequence is empty")
+    cut = normalized_axis(axis, len(held.element) + bool(new_axis))
+    before, after = held.element[:cut], held.element[cut + (not new_axis) :]
+    nothing = nothing_like(graph, held.dtype, (*before, 0, *after))
+    joined = graph, held.dtype, (*before, length(held) if new_axis else None, *after)
+    return builtin("join", [held.handle, nothing], [cut, new_axis], joined)
+
+
+def length(sequence: Tensors) -> Dim:
+    return len(sequence.tensors) if isinstance(sequence, Listed) else sequence.handle.shape[0]
+
+
+@importer("Optional", since=15)
+def optional(item: Item | None = None, *, type: object = None) -> Item:
+    return Nothing() if item is None else item
+
+
+@importer("OptionalHasElement", since=15)
+def has_element(item: Item | None = None, *, graph: Graph) -> Value:
+    return graph.constant(item is not None and not isinstance(item, Nothing))
+
+
+@importer("OptionalGetElement", since=15)
+def get_element(item: Item) -> Item:
+    if isinstance(item, Nothing):
+        raise ShapeError("the optional value is empty")
+    return item
+
+
+def _index(position: Value | None, default: Dim) -> Dim:
+    return default if position is None else position.graph.sizes(position.reshape())[0]
+
+
+def _inside(index: int, sequence: Listed, room: int = 0) -> int:
+    count = len(sequence.tensors)
+    if not -count <= index < count + room:
+        raise ShapeError(f"position {index} is out of range for {count} tensor(s)")
+    return index + count * (index < 0)

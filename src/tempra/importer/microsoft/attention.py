@@ -1,0 +1,226 @@
+"""ONNX Runtime's attention operators. Where its manual is silent, these do what its CPU does."""
+
+from __future__ import annotations
+
+from tempra.errors import ModelError
+from tempra.graph import dims
+from tempra.graph.dtypes import BOOL, F32, I64
+from tempra.graph.value import Value
+from tempra.importer.registry import Ints, Sizes, importer, one_of
+from tempra.importer.standard.attention import after, attend, band, heads_joined, in_heads, rotated
+from tempra.importer.standard.indexing import overwritten
+from tempra.importer.standard.layers import matmul
+from tempra.importer.standard.movement import split
+
+
+@importer("com.microsoft.Attention")
+def projected_attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints = (),
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Value, ...]:
+    one_of("do_rotary", do_rotary, {0: None})
+    one_of("past_present_share_buffer", past_present_share_buffer, {0: None})
+    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
+    q, k, v = split(projected, qkv_hidden_sizes or None, axis=2, outputs=3)
+    result, k, v, _ = multi_head_attention(
+        q,
+        k,
+        v,
+        None,
+        mask,
+        attention_bias,
+        *([] if past is None else past.unstacked(0, 2)),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    if k.shape != v.shape and past is None:
+        return (result,)
+    return result, k.reshape(1, *k.shape).concat(0, v.reshape(1, *v.shape))
+
+
+@importer("com.microsoft.MultiHeadAttention")
+def multi_head_attention(
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Value, Value, Value, Value]:
+    parts = [query] if key is None else [query, key] if value is None else [query, key, value]
+    if len(parts) < 3:  # the last is packed, as [batch, positions, heads, parts, width]
+        parts[-1].require_rank(5)
+        parts[-1:] = [x.transpose(0, 2, 1, 3) for x in parts[-1].unstacked(3, 4 - len(parts))]
+    parts = [in_heads(x, num_heads) for x in parts]
+    if bias is not None:
+        biases = split(bias, tuple(x.shape[1] * x.shape[3] for x in parts), outputs=3)
+        count = (
+            1 if key is not None and key.rank == 4 else 3
+        )  # those in heads are projected in full
+        for n, x in enumerate(parts[:count]):
+            parts[n] = x + biases[n].reshape(x.shape[1], 1, x.shape[3])
+    q, k, v = parts[0], after(past_key, parts[1]), after(past_value, parts[2])
+    masks = [] if attention_bias is None else [attention_bias]
+    if mask is not None:
+        masks.append(_kept_keys(mask, q, k).select(0, q.graph.constant(mask_filter_value, F32)))
+    if unidirectional:
+        first = 0 if past_key is None else past_key.shape[2]
+        masks += band(q, k, first + k.shape[2] * dims.is_equal(q.shape[2], 1), -1, 0)
+    found = attend(q, k, v, masks, scale=scale or None)
+    return heads_joined(found.result), k, v, found.masked
+
+
+def _kept_keys(mask: Value, q: Value, k: Value) -> Value:
+    """From flags for each key or each pair, or from each sample's end, and then perhaps start."""
+    batch, keys = q.shape[0], q.graph.iota(k.shape[2])
+    mask.require_rank(1, 2, 3)
+    if mask.rank > 1:
+        return (mask > 0).unflattened(0, mask.shape[0], *[1] * (4 - mask.rank))
+    has_starts = dims.is_equal(mask.size, 2 * batch)
+    message = "a mask of {} is not one or two numbers for each sample of {}"
+    q.graph.require(dims.is_equal(mask.size, batch) + has_starts, message, mask.shape, q.shape)
+    limits = mask.cast(I64).padded(0, 0, 2 * batch - mask.size).reshape(2, batch, 1, 1, 1)
+    ends, starts = limits.unstacked(0, 2)
+    return (keys >= starts) & (keys < ends)
+
+
+@importer("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    last: Value | None = None,
+    total: Sizes = (),
+    cos: Value | None = None,
+    sin: Value | None = None,
+    positions: Value | None = None,
+    attention_bias: Value | None = None,
+    head_sink: Value | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+) -> tuple[Value, Value, Value]:
+    """`last` is each sample's last position. The caches may have room to spare beyond it."""
+    one_of("qk_output", qk_output, {0: None})
+    if last is None or len(total) != 1:
+        raise ModelError("it needs seqlens_k, and one number as total_sequence_length")
+    if key is None or value is None:
+        packed = in_heads(query, num_heads + 2 * kv_num_heads)
+        q, k, v = split(packed, (num_heads, kv_num_heads, kv_num_heads), axis=1, outputs=3)
+    else:
+        q, k, v = in_heads(query, num_heads), *(in_heads(x, kv_num_heads) for x in (key, value))
+    for past in filter(None, (past_key, past_value)):
+        past.require_rank(4)
+    graph, (batch, _, length, _) = q.graph, q.shape
+    room = total[0] if past_key is None else dims.maximum(total[0], past_key.shape[2])
+    graph.require(dims.is_at_most(length, total[0]), "{} is longer than {}", q.shape, total)
+    is_prompt = graph.dimensions(total[0]).map("eq", length)  # which may be padded at its end
+    last = last.cast(I64).reshape(batch, 1, 1, 1)
+    first = is_prompt.select(0, last + 1 - length)
+    fits = (last >= 0) & (last < room) & (first >= 0)
+    fits &= first <= (0 if past_key is None else past_key.shape[2])
+    first = is_prompt.select(0, last.checked(fits, "seqlens_k = {value} does not fit") + 1 - length)
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        at = first.reshape(batch, 1) + graph.iota(length) if positions is None else positions
+        q, k = (
+            rotated(x, cos.gather(0, at), sin.gather(0, at), rotary_interleaved) for x in (q, k)
+        )
+    k, v = (_cached(past, new, first, room) for past, new in ((past_key, k), (past_value, v)))
+    masks = [graph.iota(room) <= last]
+    masks += band(q, k, first, local_window_size - 1 if local_window_size > 0 else -1, causal - 1)
+    if attention_bias is not None:
+        masks.append(
+            attention_bias.padded(-1, 0, room - attention_bias.shape[attention_bias.axis(-1)])
+        )
+    keys, values = k, v
+    if head_sink is not None or smooth_softmax == 1:  # one more key, whose value is zero
+        keys, values = (x.padded(2, 0, 1) for x in (k, v))
+        masks = [mask.padded(-1, 0, 1, mask.dtype == BOOL) for mask in masks]
+        if head_sink is not None:
+            masks.append(graph.iota(room + 1).map("eq", room).select(head_sink.along(0, 3), 0))
+    found = attend(
+        q,
+        keys,
+        values,
+        masks,
+        scale=scale or None,
+        softcap=softcap,
+        may_mask_all=local_window_size > 0,
+    )
+    return heads_joined(found.result), k, v
+
+
+def _cached(past: Value | None, new: Value, first: Value, room: dims.Dim) -> Value:
+    """The past up to position `first`, then what is new, and then zeros."""
+    batch, heads, _, width = new.shape
+    offsets = new.graph.iota(room) - first.without([3])
+    old = new.like(0) if past is None else past.padded(2, 0, room - past.shape[2])
+    old = (
+        (offsets < 0).reshape(batch, 1, room, 1).select(old.stretched(batch, heads, room, width), 0)
+    )
+    return overwritten(old, new, offsets)
+
+
+@importer("com.microsoft.RotaryEmbedding")
+def rotary_embedding(
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """A lone position is that of the first element of each sequence."""
+    one_of("scale", scale, {1.0: None})
+    cos.require_rank(2)
+    if x.rank == 3 and not num_heads:
+        heads = x.unflattened(2, x.shape[2] // (2 * cos.shape[1]), 2 * cos.shape[1]).transpose(
+            0, 2, 1, 3
+        )
+    else:
+        heads = in_heads(x, num_heads)
+    if positions.rank < 2:
+        positions = positions.reshape(1, 1) + x.graph.iota(heads.shape[2])
+    pairs = rotary_embedding_dim // 2 or heads.shape[3] // 2
+    cos, sin = (
+        table.gather(0, positions).stretched(*positions.shape, pairs) for table in (cos, sin)
+    )
+    turned = rotated(heads, cos, sin, interleaved)
+    return heads_joined(turned) if x.rank == 3 else turned

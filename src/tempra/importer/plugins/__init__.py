@@ -1,0 +1,1 @@
+"""Nodes that a plugin gives their meaning."""

@@ -1,0 +1,1 @@
+"""The standard's operators, by family."""

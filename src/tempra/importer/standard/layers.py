@@ -1,0 +1,61 @@
+"""Matrix products and convolutions."""
+
+from __future__ import annotations
+
+from tempra.errors import ShapeError
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.value import Value
+from tempra.importer.registry import Ints, importer
+from tempra.importer.standard.windows import sliding_windows
+
+
+@importer("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    if 0 in (a.rank, b.rank):
+        raise ShapeError(f"cannot multiply {a.type} by {b.type}: a scalar is not a matrix")
+    product = (a if a.rank > 1 else a.reshape(1, a.size)) @ (
+        b if b.rank > 1 else b.reshape(b.size, 1)
+    )
+    return product.without([axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])
+
+
+@importer("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Value:
+    if b.rank != 2:
+        raise ShapeError(f"its second input must be a matrix, not {b.type}")
+    product = matmul(a.swap_last() if transA and a.rank > 1 else a, b.swap_last() if transB else b)
+    product = product if alpha == 1 else product * alpha
+    return product if c is None or beta == 0 else product + (c if beta == 1 else c * beta)
+
+
+@importer("Conv")
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    kernel = kernel_shape or weights.shape[2:]
+    for given, size in zip(kernel, weights.shape[2:], strict=False):
+        message = "kernel_shape {} does not fit weights of {}"
+        x.graph.require(dims.is_equal(given, size), message, kernel, weights.shape)
+    x.graph.require(int(x.rank == weights.rank), "{} and {} differ in rank", x.shape, weights.shape)
+    windows, _ = sliding_windows(x, kernel, strides, dilations, pads, auto_pad, ceil_mode=0)
+    result = x.apply(p.Conv(windows, group), weights)
+    return result if bias is None else result + bias.along(1, x.rank)

@@ -1,0 +1,1 @@
+"""TensorRT's standard plugins, as Tempra's own operations."""
