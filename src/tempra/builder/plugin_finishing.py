@@ -14,9 +14,9 @@ from tempra.graph.control import Action, Block, Run, symbols_in
 from tempra.graph.dims import Dim
 from tempra.graph.plugin_call import PluginCall, Recipe, plugin_calls
 from tempra.importer.model import import_graph
-from tempra.importer.plugin_classes import ClassDraft
-from tempra.importer.plugin_lookup import creator_of
-from tempra.importer.plugin_nodes import FunctionDraft, KernelDraft
+from tempra.importer.plugins.classes import ClassDraft
+from tempra.importer.plugins.lookup import creator_of
+from tempra.importer.plugins.nodes import FunctionDraft, KernelDraft
 from tempra.importer.source import Source, flat_model, serialized
 from tempra.importer.walk import is_plugin
 from tempra.plan.program import Port, Program, Stage

@@ -14,7 +14,7 @@ import numpy as np
 
 from tempra.backends.request import Request
 from tempra.graph.dtypes import U8, is_float
-from tempra.importer.plugin_classes import ClassDraft
+from tempra.importer.plugins.classes import ClassDraft
 from tempra.plugins.classes import DynamicDescs
 from tempra.plugins.failures import PluginError, blaming, tell
 from tempra.plugins.tensors import PluginTensorDesc
