@@ -96,7 +96,7 @@ class GpuBench:
 
     @cached_property
     def _events(self) -> list[object]:
-        return [self._gpu.own(self, cu.cuEventDestroy, call(cu.cuEventCreate, 0)) for _ in range(2)]
+        return [self._gpu.event(self) for _ in range(2)]
 
     def _bound(
         self,

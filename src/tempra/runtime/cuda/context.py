@@ -39,7 +39,7 @@ class CudaContext(DeviceContext):
         self._staging: dict[Buffer, Allocation] = {}
         self._last_sizes = Sizes({})
         with self._gpu:
-            self._runner = CudaRunner(shared, memory)
+            self._runner = CudaRunner(shared, profiles, memory)
         self._stream = self._runner.own_stream
         self._performer = Performer(self._runner, profiles) if self._program.script else None
 

@@ -44,8 +44,7 @@ class Conveyor:
         self.stream = gpu.stream(self)
         flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
         self.room_is_free, *self._arrivals = (
-            gpu.own(self, cu.cuEventDestroy, call(cu.cuEventCreate, flags))
-            for _ in range(1 + max(map(len, self._transfers)))
+            gpu.event(self, flags) for _ in range(1 + max(map(len, self._transfers)))
         )
 
     def deliveries(self, stage: int, times: Sequence[int]) -> list[Delivery]:

@@ -7,13 +7,14 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from tempra.errors import DeviceError
 from tempra.plan.program import Target
+from tempra.runtime.cuda.direct import driver, pointer
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _ANY_NEIGHBOURS = 1  # IGNORE_SM_COSCHEDULING, whose enum's name differs between releases
@@ -30,16 +31,15 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """The first result of a driver function."""
     results = function(*arguments)
     if results[0]:
-        check(function, results[0])
+        raise failure(function, results[0])
     return results[1] if len(results) > 1 else None
 
 
-def check(function: Callable[..., Any], status: Any) -> None:
-    if status != _SUCCESS:
-        raise DeviceError(
-            f"the GPU's driver failed in {function.__name__}: {status.name}",
-            hint=_HINTS.get(status.name, ""),
-        )
+def failure(function: Callable[..., Any], status: int) -> DeviceError:
+    name = cu.CUresult(status).name
+    return DeviceError(
+        f"the GPU's driver failed in {function.__name__}: {name}", hint=_HINTS.get(name, "")
+    )
 
 
 class Gpu:
@@ -64,8 +64,8 @@ class Gpu:
         self._garbage: list[tuple[Callable[[Any], Any], Any]] = []
 
     @functools.cached_property
-    def _context(self) -> Any:
-        return call(cu.cuDevicePrimaryCtxRetain, self._device)
+    def _context(self) -> pointer:
+        return pointer(int(call(cu.cuDevicePrimaryCtxRetain, self._device)))
 
     @property
     def is_started(self) -> bool:
@@ -73,11 +73,11 @@ class Gpu:
 
     def __enter__(self) -> None:
         """Make this GPU current in the calling thread, for the length of a `with` block."""
-        if status := cu.cuCtxPushCurrent(self._context)[0]:
-            check(cu.cuCtxPushCurrent, status)
+        if status := driver().cuCtxPushCurrent_v2(self._context):
+            raise failure(cu.cuCtxPushCurrent, status)
 
     def __exit__(self, *_: object) -> None:
-        cu.cuCtxPopCurrent()
+        driver().cuCtxPopCurrent_v2(None)
 
     def own(self, owner: object, release: Callable[[Any], Any], handle: Any) -> Any:
         """Release a handle when its owner is collected. At exit, the driver does that itself."""
@@ -92,12 +92,11 @@ class Gpu:
         """Releasing waits for the whole GPU, which would break a capture: then it is put off."""
         if self._garbage and self._capture.acquire(blocking=False):
             try:
-                if cu.cuCtxPushCurrent(self._whole._context)[0] == _SUCCESS:
+                with suppress(DeviceError), self._whole:  # a forked child has no context
                     garbage = [self._garbage.pop() for _ in range(len(self._garbage))]
                     cu.cuCtxSynchronize()  # work on any stream may still be using them
                     for release, handle in garbage:
                         release(handle)
-                    cu.cuCtxPopCurrent()
             finally:
                 self._capture.release()
 
@@ -164,9 +163,12 @@ class Gpu:
                 flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
                 green = call(cu.cuGreenCtxCreate, description, self._device, flags)
             part = copy.copy(self)
-            part._context = call(cu.cuCtxFromGreenCtx, green)
+            part._context = pointer(int(call(cu.cuCtxFromGreenCtx, green)))
             self._parts[clusters] = part
         return self._parts[clusters]
+
+    def event(self, owner: object, flags: int = 0) -> Any:
+        return self.own(owner, cu.cuEventDestroy, call(cu.cuEventCreate, flags))
 
     def stream(self, owner: object) -> int:
         handle = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)

@@ -85,6 +85,7 @@ class BoundLaunch:
         config = _config(self._geometry, stream, overlaps and self.function.waits_itself)
         call(cu.cuLaunchKernelEx, config, self.handle, self._places.buffer_info()[0], 0)
 
+    @functools.cached_property
     def node_parameters(self) -> Any:
         """For updating a graph. They refer to `words`, so they follow its changes."""
         parameters = cu.CUDA_KERNEL_NODE_PARAMS()

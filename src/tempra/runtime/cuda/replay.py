@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from cuda.bindings import driver as cu
 
-from tempra.runtime.cuda.gpu import Gpu, call, check
+from tempra.runtime.cuda.direct import driver, pointer
+from tempra.runtime.cuda.gpu import Gpu, call, failure
 from tempra.runtime.cuda.kernels import BoundLaunch
 
 Moving = Sequence[tuple[int, int]]  # an address's number, and the launch's word that holds it
@@ -22,8 +22,8 @@ class Replay:
         """`stream` is used only to record the launches."""
         self._gpu, self._stream, self._launches = gpu, stream, launches
         self._addresses: Sequence[int] | None = None
-        self._patches: list[tuple[Any, Any, Any, Moving]] = []
-        self._graph: Any = None
+        self._patches: list[tuple[pointer, pointer, BoundLaunch, Moving]] = []
+        self._graph: pointer | None = None
         self._is_new = True
 
     def record(self) -> None:
@@ -33,12 +33,12 @@ class Replay:
                 launch.start(self._stream, overlaps=place > 0)
                 if moving:
                     (last,) = cu.cuStreamGetCaptureInfo(self._stream)[4]
-                    node = cu.CUgraphNode(int(last))
-                    self._patches.append((node, launch.node_parameters(), launch.words, moving))
+                    parameters = pointer(launch.node_parameters.getPtr())
+                    self._patches.append((pointer(int(last)), parameters, launch, moving))
         (graph,) = captured
         self._gpu.own(self, cu.cuGraphDestroy, graph)  # its nodes name the places to patch
         executable = call(cu.cuGraphInstantiate, graph, 0)
-        self._graph = self._gpu.own(self, cu.cuGraphExecDestroy, executable)
+        self._graph = pointer(int(self._gpu.own(self, cu.cuGraphExecDestroy, executable)))
 
     def start(self, stream: int, addresses: Sequence[int] = ()) -> None:
         """Queue the launches, with the movable buffers at these addresses."""
@@ -47,17 +47,17 @@ class Replay:
                 self._start_each(stream, addresses)
                 return
             self.record()
-        graph, patch = self._graph, cu.cuGraphExecKernelNodeSetParams
+        graph, patch = self._graph, driver().cuGraphExecKernelNodeSetParams_v2
         if addresses != self._addresses:
             self._addresses = None  # in case that patching is interrupted
-            for node, parameters, words, moving in self._patches:
+            for node, parameters, launch, moving in self._patches:
                 for number, word in moving:
-                    words[word] = addresses[number]
-                if status := patch(graph, node, parameters)[0]:
-                    check(patch, status)
+                    launch.words[word] = addresses[number]
+                if status := patch(graph, node, parameters):
+                    raise failure(patch, status)
             self._addresses = addresses
-        if status := cu.cuGraphLaunch(graph, stream)[0]:
-            check(cu.cuGraphLaunch, status)
+        if status := driver().cuGraphLaunch(graph, pointer(stream)):
+            raise failure(cu.cuGraphLaunch, status)
 
     def _start_each(self, stream: int, addresses: Sequence[int]) -> None:
         for place, (launch, moving) in enumerate(self._launches):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
@@ -18,6 +17,7 @@ from tempra.graph.buffer import Buffer, Role
 from tempra.graph.dtypes import Array, DType
 from tempra.plan.program import ALIGNMENT, STATUS, Program, buffers_of
 from tempra.runtime.cuda.conveyor import Conveyor
+from tempra.runtime.cuda.direct import sleep
 from tempra.runtime.cuda.gpu import Gpu, call
 from tempra.runtime.cuda.kernels import BoundLaunch, Library
 from tempra.runtime.cuda.memory import Allocation, Status, copy
@@ -30,6 +30,7 @@ from tempra.runtime.shapes import Sizes, fault_error
 from tempra.runtime.streaming import Residency
 
 LEAST_HEADROOM, MOST_HEADROOM = 2**20, 2**28
+SMALL_SHARE = 1 / 128  # of a GPU's memory
 HEAD_START_MICROSECONDS = 200
 
 
@@ -63,7 +64,7 @@ class _Loan:
 
 
 class CudaRunner(Runner):
-    def __init__(self, shared: Shared, memory: View | None = None) -> None:
+    def __init__(self, shared: Shared, profiles: Sequence[int], memory: View | None) -> None:
         """The caller's `memory` holds the scratch space for streamed weights, then the arena."""
         scratch = shared.residency.scratch_bytes
         if memory and memory.nbytes < scratch:
@@ -71,7 +72,7 @@ class CudaRunner(Runner):
                 f"weight streaming alone needs {scratch:,} bytes of a context's memory"
             )
         super().__init__(shared.program, memory and memory.nbytes - scratch)
-        self._shared, self._gpu = shared, shared.gpu
+        self._shared, self._gpu, self._profiles = shared, shared.gpu, profiles
         self.device = Device("cuda", self._gpu.ordinal)
         self.own_stream = self._gpu.stream(self)
         self._queue = _Queue(self.own_stream)
@@ -104,12 +105,14 @@ class CudaRunner(Runner):
             raise fault_error(self.program, sizes, *failure)
 
     def _new_arena(self, size: int) -> int:
-        """One that grows, as a decoder's does at every step, takes room to grow further."""
+        """Growing drops every graph, so it takes room to grow further, and may take it all."""
         if self._arena is not None:
             self._arena = None  # frees it first
-            bounds = [arena_bytes(self.program, profile) for profile in self.program.profiles]
+            bounds = (arena_bytes(self.program, self.program.profiles[n]) for n in self._profiles)
+            most = max(math.inf if bound is None else bound for bound in bounds)
             roomy = size + min(size // 2 + LEAST_HEADROOM, MOST_HEADROOM)
-            size = max(size, min(roomy, max(roomy if x is None else x for x in bounds)))
+            is_small = most <= SMALL_SHARE * self._gpu.memory_bytes
+            size = max(size, int(most if is_small else min(roomy, most)))
         self._arena = Allocation(self._gpu, size)
         return size
 
@@ -149,7 +152,7 @@ class CudaRunner(Runner):
     def timed(self, start: Start, addresses: Sequence[int]) -> float:
         """The stream first sleeps, so that the host's time in queueing the work is not counted."""
         stream, (began, ended) = self._queue.stream, self._events
-        _sleep(stream, HEAD_START_MICROSECONDS)
+        sleep(stream, HEAD_START_MICROSECONDS)
         call(cu.cuEventRecord, began, stream)
         start(addresses)
         call(cu.cuEventRecord, ended, stream)
@@ -158,7 +161,7 @@ class CudaRunner(Runner):
 
     @cached_property
     def _events(self) -> list[object]:
-        return [self._gpu.own(self, cu.cuEventDestroy, call(cu.cuEventCreate, 0)) for _ in range(2)]
+        return [self._gpu.event(self) for _ in range(2)]
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> Held:
         size = max(math.prod(shape) * dtype.itemsize, ALIGNMENT)
@@ -193,12 +196,3 @@ class CudaRunner(Runner):
         (plan.dstDevice, plan.dstPitch), (plan.srcDevice, plan.srcPitch) = target, source
         plan.Height, plan.WidthInBytes = count, size
         call(cu.cuMemcpy2DAsync, plan, self._queue.stream)
-
-
-def _sleep(stream: int, microseconds: int) -> None:
-    """Past cuda-bindings, whose callbacks wait for the GIL."""
-    usleep, pointer = _library("libc.so.6").usleep, ctypes.c_void_p
-    _library("libcuda.so.1").cuLaunchHostFunc(pointer(stream), usleep, pointer(microseconds))
-
-
-_library = cache(ctypes.CDLL)
