@@ -52,6 +52,37 @@ def test_integer_sums_are_exact(target):
             np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize(
+    ("target", "side", "channels", "tactic"),
+    [
+        ("avx2", 47, 22, "patches of 4"),
+        ("avx2", 5, 1826, "patches of 2"),
+        ("avx2", 13, 1826, "patches of 4"),
+        ("avx2", 5, 1830, "6x16 tiles"),
+        ("avx512", 13, 38, "patches of 4"),
+        ("neon", 13, 38, "patches of 4"),
+    ],
+)
+@pytest.mark.parametrize("kind", [U, S], ids=["unsigned", "signed"])
+def test_winograd_on_bytes_is_exact_at_their_extremes(kind, target, side, channels, tactic):
+    random, dtype = np.random.default_rng(0), kind[1].dtype
+    ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    w = random.choice(np.array([-128, 127], np.int8), (19, channels, 3, 3))
+    w[0], w[1] = -128, 127
+    x = random.choice(ends, (3, channels, side, side + 1))
+    x[0], x[1] = ends
+    case = Case("ConvInteger<pads=[1,1,0,2]>(x, w)", x=kind[1, *x.shape[1:]], w=w)
+    engine = build_like(target, case.model())
+    assert any(tactic in step.launches[0].tactic for step in engine._program.code.steps)
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 0), (1, 2)]).astype(float)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    for image, expected in zip(
+        x, np.einsum("ncyxij,kcij->nkyx", windows, w, optimize=True), strict=True
+    ):
+        (result,) = engine.run({"x": fenced(image[None])}).values()
+        np.testing.assert_array_equal(result[0], expected)
+
+
 def test_bfloat16_products():
     engine = build_like("avx512_bf16", FLOATS.model(), precision="bf16")
     products = [step for step in engine._program.code.steps if step.kind != "loop"]

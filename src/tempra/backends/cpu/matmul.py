@@ -24,7 +24,6 @@ from tempra.backends.cpu.routine import Routine, Task
 from tempra.backends.cpu.tiles import Left, Right, RowBlocks, Rows, Tile, best_tile, multiply
 from tempra.graph import dims, scalar
 from tempra.graph.dims import Dim
-from tempra.graph.dtypes import I32
 from tempra.graph.scalar import Scalar
 from tempra.lowering.kernels import Matmul
 from tempra.lowering.lazy import Lazy, position_in
@@ -61,8 +60,7 @@ class TiledProduct(Task):
 
     @property
     def arithmetic(self) -> str:
-        multiplier = self.tile.multiplier
-        return "int8" if multiplier.total == I32 else multiplier.left.name
+        return self.tile.multiplier.name
 
     @property
     def tactic(self) -> str:

@@ -26,6 +26,11 @@ class Multiplier:
         return 4 // self.left.itemsize
 
     @property
+    def name(self) -> str:
+        """Of the precision, for people."""
+        return "int8" if self.total == I32 else self.left.name
+
+    @property
     def word(self) -> str:
         return "float" if self.group == 1 else "i32"
 

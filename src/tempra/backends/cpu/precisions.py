@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tempra.backends.cpu.machines import machine_of
-from tempra.backends.cpu.winograd import winograd_saving
 from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
@@ -27,9 +26,4 @@ def why_slower(target: Target, product: Value, otherwise: str) -> str:
     depth = dims.typical(dims.product(weights[1:])) if isinstance(op, p.Conv) else weights[-2]
     if depth < _LEAST_DEPTH:
         return f"without VNNI, sums of only {depth} products are as fast in floats"
-    # A layer that came quantized is owed exact sums, which Winograd's method does not give.
-    if isinstance(op, p.Conv) and op.groups == 1 and isinstance(product.inputs[1].op, p.Weight):
-        filters, channels = weights[:2]
-        if winograd_saving(op.windows, product.shape[0], channels, filters) > 1.8:
-            return "without VNNI, Winograd's method in floats is faster"
     return ""

@@ -13,7 +13,7 @@ from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.matmul import add_matmul
 from tempra.backends.cpu.routine import Task
 from tempra.backends.cpu.serial import SERIAL_TASKS
-from tempra.backends.cpu.winograd import add_winograd, winograd_size
+from tempra.backends.cpu.winograd import add_winograd, quickest_filter
 from tempra.graph import dims
 from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul, Store
 from tempra.lowering.lazy import stored_in, strides_of
@@ -32,8 +32,8 @@ def choose_tasks(schedule: Schedule, machine: Machine) -> list[Task]:
                 add_matmul(schedule, machine, as_matmul(kernel))
             case Convolution(is_depthwise=True):
                 add_depthwise(schedule, machine, kernel)
-            case Convolution() if size := winograd_size(kernel):
-                add_winograd(schedule, machine, kernel, size)
+            case Convolution() if method := quickest_filter(machine, kernel):
+                add_winograd(schedule, machine, kernel, method)
             case Convolution():
                 add_convolution(schedule, machine, kernel)
             case Attention():
