@@ -6,7 +6,7 @@ import ctypes
 import functools
 
 from tempra.errors import DeviceError
-from tempra.runtime.devices import FIRST_GPU
+from tempra.tools.machine import check_gpu
 
 
 @functools.cache
@@ -23,7 +23,7 @@ def current_device() -> str:
     if not has_gpu():
         return "cpu"
     try:
-        FIRST_GPU.gpu()
+        check_gpu()
     except DeviceError as error:
         hint = f"{error.hint}; here, CUDA_VISIBLE_DEVICES= chooses the CPU"
         raise DeviceError(error.message, hint=hint) from error

@@ -73,7 +73,7 @@ def _table_sizes(model: Model, sizes: Mapping[str, int]) -> dict[str, int]:
     """For each input that indexes tables, the length of the shortest."""
     free = {name: sizes[name] for name in model.dimensions}
     lengths: dict[str, int] = {}
-    for value in import_graph(model.onnx, model.source.weights, free):
+    for value in import_graph(model.onnx, model.weights, free):
         if isinstance(value.op, p.Gather):
             table, *indices = value.inputs
             for index, length in zip(indices, table.shape[value.op.axis :], strict=False):

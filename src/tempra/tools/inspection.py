@@ -22,7 +22,7 @@ from tempra.errors import Error
 from tempra.graph.dtypes import Array
 from tempra.graph.plugin_call import plugin_calls
 from tempra.importer.model import import_graph
-from tempra.importer.walk import is_plugin, is_supported, label, operator
+from tempra.importer.walk import label, operator
 from tempra.plan.engine_file import EngineFile
 from tempra.plan.program import ABI, Program
 from tempra.runtime.cpu.host import usable_cores
@@ -38,19 +38,13 @@ _PLUGIN_FACTS = ("name", "version", "namespace", "device", "tactic")
 
 def inspect_model(model: Model) -> Facts:
     """`problem` is what else would stop the import, when every operator is known."""
-    onnx, weights = model.onnx, model.source.weights
-    nodes = list(onnx.graph.all_nodes())
-    standard = onnx.opset_imports.get("", onnx.opset_imports.get("ai.onnx", 0))
-    opsets = {**onnx.opset_imports, "": standard, "ai.onnx": standard}
-    unsupported = [
-        label(node) for node in nodes if not (is_supported(node, opsets) or is_plugin(node, opsets))
-    ]
-    problem = None
-    if not unsupported:
-        try:
+    onnx, weights = model.onnx, model.weights
+    unsupported, problem = list[str](), None
+    try:
+        if not (unsupported := [*map(label, model.unreadable().values())]):
             import_graph(onnx, weights, dimensions(model.profiles(None)))
-        except Error as error:
-            problem = str(error)
+    except Error as error:
+        problem = str(error)
     return {
         "kind": "model",
         "name": onnx.graph.name or "",
@@ -58,7 +52,7 @@ def inspect_model(model: Model) -> Facts:
         "opsets": {domain or "ai.onnx": number for domain, number in onnx.opset_imports.items()},
         "inputs": [_declared(x) for x in onnx.graph.inputs if x.const_value is None],
         "outputs": [*map(_declared, onnx.graph.outputs)],
-        "operators": dict(Counter(map(operator, nodes)).most_common()),
+        "operators": dict(Counter(map(operator, onnx.graph.all_nodes())).most_common()),
         "weights": len(weights),
         "weight_bytes": sum(weight.nbytes for weight in weights.values()),
         "unsupported": unsupported,

@@ -6,7 +6,9 @@ import fnmatch
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -15,10 +17,10 @@ from tempra.api.loading import read_file
 from tempra.builder.profiles import complete_profiles
 from tempra.errors import InputError, choose_from
 from tempra.graph.dtypes import Array
-from tempra.importer.model import declared_inputs
-from tempra.importer.source import Source, flat_model, read_source
-from tempra.importer.walk import label
+from tempra.importer.model import declared_inputs, opsets_of
+from tempra.importer.source import Source, flat_model, read_source, source_from
 from tempra.plan.program import Profile
+from tempra.tools.nodes import is_readable, label
 
 _NOT_DATA = {"Shape", "Size", "SequenceLength"}
 _NOT_TENSORS = {"SplitToSequence", "Optional"} | {
@@ -26,9 +28,14 @@ _NOT_TENSORS = {"SplitToSequence", "Optional"} | {
 }
 
 
+def stored_model(engine: Engine) -> onnx.ModelProto:
+    """Without its weights, and much quicker to get than `Model.inside`."""
+    return onnx.load_from_string(engine._file.durable.model)
+
+
 class Model:
     def __init__(self, source: Source) -> None:
-        self.source, self.onnx = source, flat_model(source)
+        self._source, self.weights, self.onnx = source, source.weights, flat_model(source)
         self.outputs = [value.name or "" for value in self.onnx.graph.outputs]
 
     @staticmethod
@@ -36,10 +43,26 @@ class Model:
         return Model(read_source(path, plugin_override))
 
     @staticmethod
+    def parse(
+        data: bytes, path: str | os.PathLike[str] | None, *, plugin_override: bool = False
+    ) -> Model:
+        """From the contents of the file at `path`, beside which its external weights lie."""
+        return Model(source_from(data, Path(path).absolute() if path else None, plugin_override))
+
+    @staticmethod
     def inside(engine: Engine | str | os.PathLike[str]) -> Model:
         """Its weights are as the engine stores them, and so may have been narrowed."""
         durable = (engine._file if isinstance(engine, Engine) else read_file(engine)).durable
         return Model(Source(durable.model, dict(durable.weights)))
+
+    @cached_property
+    def opsets(self) -> dict[str, int]:
+        return opsets_of(self.onnx)
+
+    def unreadable(self) -> dict[int, ir.Node]:
+        """The nodes that are neither supported nor a plugin's, by their numbers."""
+        nodes = enumerate(self.onnx.graph.all_nodes())
+        return {number: node for number, node in nodes if not is_readable(node, self.opsets)}
 
     @cached_property
     def inputs(self) -> dict[str, Binding]:
@@ -108,7 +131,7 @@ class Model:
         It starts from the `known` tensors, which become inputs of their own fixed shapes. Without
         any, it keeps all the model's inputs.
         """
-        model = flat_model(self.source)
+        model = flat_model(self._source)
         graph = model.graph
         values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
         graph.outputs[:] = [values[name] for name in outputs]
@@ -125,7 +148,7 @@ class Model:
         for name, value in graph.initializers.items():
             assert value.const_value is not None
             declared = value.const_value.dtype
-            weight = self.source.weights[name].astype(declared.numpy(), copy=False)
+            weight = self.weights[name].astype(declared.numpy(), copy=False)
             value.const_value = ir.Tensor(weight, declared, name=name)
         if known:
             graph.inputs[:] = [x for x in graph.inputs if x.uses() or x.is_graph_output()]

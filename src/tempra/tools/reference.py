@@ -67,7 +67,7 @@ def original_model(engine: Engine) -> Model:
         stored
         for name, value in model.onnx.graph.initializers.items()
         if value.const_value
-        and (stored := model.source.weights[name].dtype) != value.const_value.dtype.numpy()
+        and (stored := model.weights[name].dtype) != value.const_value.dtype.numpy()
     ]
     if any(dtype.itemsize == 1 or not is_float(dtype) for dtype in narrowed):
         raise InputError(

@@ -20,6 +20,13 @@ from tempra.compat.tensorrt.context import (
     IOutputAllocator,
     IProfiler,
 )
+from tempra.compat.tensorrt.creators import (
+    IPluginCreator,
+    IPluginCreatorV3One,
+    IPluginRegistry,
+    get_plugin_registry,
+    init_libnvinfer_plugins,
+)
 from tempra.compat.tensorrt.engine import ICudaEngine, ISerializationConfig
 from tempra.compat.tensorrt.enums import (
     ActivationType,
@@ -64,8 +71,7 @@ from tempra.compat.tensorrt.enums import (
     WeightsRole,
 )
 from tempra.compat.tensorrt.inspector import EngineInspector
-from tempra.compat.tensorrt.layer import ILayer
-from tempra.compat.tensorrt.layers_arithmetic import (
+from tempra.compat.tensorrt.layers.arithmetic import (
     IActivationLayer,
     ICastLayer,
     IDequantizeLayer,
@@ -76,7 +82,8 @@ from tempra.compat.tensorrt.layers_arithmetic import (
     ISelectLayer,
     IUnaryLayer,
 )
-from tempra.compat.tensorrt.layers_movement import (
+from tempra.compat.tensorrt.layers.base import ILayer
+from tempra.compat.tensorrt.layers.movement import (
     IConcatenationLayer,
     IConstantLayer,
     IGatherLayer,
@@ -85,28 +92,21 @@ from tempra.compat.tensorrt.layers_movement import (
     IShuffleLayer,
     ISliceLayer,
 )
-from tempra.compat.tensorrt.layers_plugins import IPluginV2Layer, IPluginV3Layer
-from tempra.compat.tensorrt.layers_reductions import (
+from tempra.compat.tensorrt.layers.plugins import IPluginV2Layer, IPluginV3Layer
+from tempra.compat.tensorrt.layers.reductions import (
     IMatrixMultiplyLayer,
     INormalizationLayer,
     IReduceLayer,
     ISoftMaxLayer,
     ITopKLayer,
 )
-from tempra.compat.tensorrt.layers_windows import (
+from tempra.compat.tensorrt.layers.windows import (
     IConvolutionLayer,
     IDeconvolutionLayer,
     IPoolingLayer,
 )
 from tempra.compat.tensorrt.network import INetworkDefinition
 from tempra.compat.tensorrt.parser import OnnxParser, ParserError
-from tempra.compat.tensorrt.plugin_registry import (
-    IPluginCreator,
-    IPluginCreatorV3One,
-    IPluginRegistry,
-    get_plugin_registry,
-    init_libnvinfer_plugins,
-)
 from tempra.compat.tensorrt.profiles import IOptimizationProfile
 from tempra.compat.tensorrt.progress import IProgressMonitor
 from tempra.compat.tensorrt.refitter import OnnxParserRefitter, Refitter

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import tempra
 from tempra.compat.tensorrt.kernels import Kernel, Operand, kernels_of
 from tempra.errors import InputError
-from tempra.plan.program import Program
 
 
 class IAlgorithmContext:
@@ -33,8 +33,8 @@ class IAlgorithmSelector:
         pass
 
 
-def consult(selector: IAlgorithmSelector, program: Program, rejects_empty: bool) -> None:
-    kernels = kernels_of(program)
+def consult(selector: IAlgorithmSelector, engine: tempra.Engine, rejects_empty: bool) -> None:
+    kernels = kernels_of(engine)
     contexts, choices = [*map(IAlgorithmContext, kernels)], [*map(IAlgorithm, kernels)]
     for context, choice in zip(contexts, choices, strict=True):
         selected = list(selector.select_algorithms(context, [choice]))

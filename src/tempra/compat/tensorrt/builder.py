@@ -14,6 +14,7 @@ from tempra.compat.devices import current_device
 from tempra.compat.tensorrt.algorithms import consult
 from tempra.compat.tensorrt.calibration import calibration
 from tempra.compat.tensorrt.config import IBuilderConfig
+from tempra.compat.tensorrt.creators import get_plugin_registry
 from tempra.compat.tensorrt.drafts import Draft
 from tempra.compat.tensorrt.engine import ICudaEngine
 from tempra.compat.tensorrt.enums import (
@@ -24,7 +25,6 @@ from tempra.compat.tensorrt.enums import (
 )
 from tempra.compat.tensorrt.network import INetworkDefinition
 from tempra.compat.tensorrt.notes import Notes
-from tempra.compat.tensorrt.plugin_registry import get_plugin_registry
 from tempra.compat.tensorrt.profiles import IOptimizationProfile
 from tempra.compat.tensorrt.progress import monitored
 from tempra.compat.tensorrt.reporting import ILogger, failing_with
@@ -32,7 +32,7 @@ from tempra.compat.tensorrt.runtime import WithoutAllocator
 from tempra.compat.tensorrt.tensors import LINEAR_ONLY
 from tempra.compat.tensorrt.values import IHostMemory
 from tempra.errors import InputError
-from tempra.importer.walk import label
+from tempra.tools.nodes import label
 
 _PRECISIONS = {DataType.FLOAT: "fp32", DataType.HALF: "fp16", DataType.BF16: "bf16"}
 _REDUCED = (BuilderFlag.FP16, BuilderFlag.BF16, BuilderFlag.INT8, BuilderFlag.FP8)
@@ -106,7 +106,7 @@ class Builder(WithoutAllocator):
             )
         if config.algorithm_selector is not None:
             rejects_empty = config.get_flag(BuilderFlag.REJECT_EMPTY_ALGORITHMS)
-            consult(config.algorithm_selector, engine._program, rejects_empty)
+            consult(config.algorithm_selector, engine, rejects_empty)
         return engine
 
 

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from tempra.api import Tensor
-from tempra.builder.calibration_cache import as_text
 from tempra.compat.tensorrt.config import IBuilderConfig
 from tempra.compat.tensorrt.enums import CalibrationAlgoType
 from tempra.compat.tensorrt.network import INetworkDefinition
-from tempra.compat.tensorrt.timing_cache import scratch_file
 from tempra.errors import InputError
-from tempra.graph.dtypes import Array
-from tempra.graph.ranges import Range
+from tempra.tools.caches import as_file, cache_of_peaks
 
 # For each algorithm, how its cache's first line ends, and Tempra's method.
 _ALGORITHMS = (
@@ -67,24 +66,24 @@ def calibration(
     network: INetworkDefinition, config: IBuilderConfig, device: str
 ) -> Iterator[dict[str, Any]]:
     """Arguments for `tempra.build`. A new cache goes to the calibrator when the block ends."""
-    calibrator, ranges = config.int8_calibrator, _dynamic_ranges(network)
-    header, _, entries = as_text(ranges, "entropy").encode().partition(b"\n")
-    if calibrator is None and not ranges:
+    calibrator, peaks = config.int8_calibrator, _peaks(network)
+    header, _, entries = cache_of_peaks(peaks).partition(b"\n")
+    if calibrator is None and not peaks:
         raise InputError(
             "BuilderFlag.INT8 needs an int8_calibrator, dynamic ranges or quantize layers"
         )
     cached = _cache_of(calibrator, config) if calibrator is not None else header
     if cached:  # later lines win
-        with scratch_file(cached + b"\n" + entries) as path:
+        with as_file(cached + b"\n" + entries) as path:
             yield {"calibration_cache": path}
         return
-    if ranges:
+    if peaks:
         config._ignore("each dynamic range", "they are used with a cache, or with no calibrator")
     ending, method = _ALGORITHMS[calibrator.get_algorithm()]
     if calibrator.get_algorithm() == CalibrationAlgoType.LEGACY_CALIBRATION:
         config._ignore("the legacy calibrator's quantile and cutoff", "Tempra has its own")
     batches = _batches(calibrator, network, config, device)
-    with scratch_file() as path:
+    with as_file() as path:
         yield {"calibration": batches, "calibration_cache": path, "calibration_method": method}
         header, _, entries = path.read_bytes().partition(b"\n")
     header = header.rpartition(b"-")[0] + f"-{ending}\n".encode()
@@ -92,10 +91,8 @@ def calibration(
 
 
 def _cache_of(calibrator: IInt8Calibrator, config: IBuilderConfig) -> bytes:
-    given, (ending, _) = (
-        calibrator.read_calibration_cache(),
-        _ALGORITHMS[calibrator.get_algorithm()],
-    )
+    ending, _ = _ALGORITHMS[calibrator.get_algorithm()]
+    given = calibrator.read_calibration_cache()
     text = given.encode() if isinstance(given, str) else b"" if given is None else bytes(given)
     if (text := text.strip(b"\0 \r\n")) and not text.split()[0].endswith(ending.encode()):
         config._ignore("the calibration cache", f"its first line does not end in {ending}")
@@ -103,15 +100,15 @@ def _cache_of(calibrator: IInt8Calibrator, config: IBuilderConfig) -> bytes:
     return text
 
 
-def _dynamic_ranges(network: INetworkDefinition) -> dict[str, Range]:
+def _peaks(network: INetworkDefinition) -> dict[str, float]:
+    """Of the tensors that were given a dynamic range."""
     tensors = (*network._inputs, *(x for layer in network._layers for x in layer._outputs))
-    peaks = {x.name: max(map(abs, x.dynamic_range)) for x in tensors if x.dynamic_range}
-    return {name: Range(peak, -peak, peak, ()) for name, peak in peaks.items()}
+    return {x.name: max(map(abs, x.dynamic_range)) for x in tensors if x.dynamic_range}
 
 
 def _batches(
     calibrator: IInt8Calibrator, network: INetworkDefinition, config: IBuilderConfig, device: str
-) -> Iterator[Mapping[str, Array]]:
+) -> Iterator[Mapping[str, np.ndarray]]:
     profile = config.get_calibration_profile() or next(iter(config._profiles), None)
     ranges = profile._for(network) if profile else {}
     inputs = network._inputs

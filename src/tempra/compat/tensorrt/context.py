@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import tempra
 from tempra.compat.tensorrt.bindings import ContextBindings
 from tempra.compat.tensorrt.enums import TensorLocation
@@ -14,8 +16,7 @@ from tempra.compat.tensorrt.reporting import Reporter, failing_with
 from tempra.compat.tensorrt.sizes import InputSizes
 from tempra.compat.tensorrt.values import Dims, data_type
 from tempra.errors import InputError
-from tempra.graph.dtypes import DType
-from tempra.plan.program import ALIGNMENT
+from tempra.tools.machine import ALIGNMENT
 
 if TYPE_CHECKING:
     from tempra.compat.tensorrt.engine import ICudaEngine
@@ -220,7 +221,7 @@ class IExecutionContext(ContextBindings, Reporter):
     def _run_with_callbacks(self, feeds: Tensors, outputs: Tensors, stream: int) -> None:
         placed = dict(outputs)
 
-        def place(name: str, shape: tuple[int, ...], dtype: DType) -> Any:
+        def place(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
             allocator = self._allocators.get(name)
             placed[name] = (
                 self._allocated(allocator, name, shape, dtype, stream)
@@ -241,14 +242,14 @@ class IExecutionContext(ContextBindings, Reporter):
                 )
 
     def _allocated(
-        self, allocator: IOutputAllocator, name: str, shape: Any, dtype: DType, stream: int
+        self, allocator: IOutputAllocator, name: str, shape: Any, dtype: np.dtype, stream: int
     ) -> tempra.Tensor:
         size, old = max(math.prod(shape) * dtype.itemsize, 1), self._addresses.get(name, 0)
         if not (new := allocator.reallocate_output_async(name, old, size, ALIGNMENT, stream)):
             raise InputError(f"the allocator of output {name!r} gave no memory for {size} bytes")
         return self._tensor(self._device, int(new), shape, dtype)
 
-    def _at(self, name: str, shape: Any, dtype: DType, device: str = "") -> tempra.Tensor:
+    def _at(self, name: str, shape: Any, dtype: np.dtype, device: str = "") -> tempra.Tensor:
         if not (address := self._addresses.get(name, 0)) and 0 not in shape:
             raise InputError(f"{name!r} has no address", hint="call set_tensor_address")
         return self._tensor(device or self._device, address, tuple(shape), dtype)
@@ -278,5 +279,5 @@ class IExecutionContext(ContextBindings, Reporter):
         return outputs
 
 
-def _tensor_at(device: str, address: int, shape: tuple[int, ...], dtype: DType) -> tempra.Tensor:
+def _tensor_at(device: str, address: int, shape: tuple[int, ...], dtype: np.dtype) -> tempra.Tensor:
     return tempra.Tensor(shape, dtype, device, address=address or None)

@@ -10,14 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from tempra.compat.tensorrt.enums import DataType, WeightsRole
-from tempra.compat.tensorrt.survey import Survey
-from tempra.compat.tensorrt.values import Weights, has_data_type
+from tempra.compat.tensorrt.values import F32, I64, Weights, has_data_type
 from tempra.errors import Error, InputError, ModelError, located
-from tempra.graph.dtypes import F32, I64, Array, DType, is_float
-from tempra.graph.types import TensorType
+from tempra.tools.survey import Survey, TensorType, is_float
 
 if TYPE_CHECKING:
-    from tempra.compat.tensorrt.layer import ILayer
+    from tempra.compat.tensorrt.layers.base import ILayer
     from tempra.compat.tensorrt.network import INetworkDefinition
     from tempra.compat.tensorrt.tensors import ITensor
 
@@ -28,7 +26,7 @@ IR_VERSION = 10
 class Draft:
     def __init__(self, network: INetworkDefinition) -> None:
         self._network, self.opsets = network, network._opsets()
-        self._arrays: dict[str, Array] = {}
+        self._arrays: dict[str, np.ndarray] = {}
         self.survey = Survey({**self.opsets, "ai.onnx": self.opsets[""]}, self._arrays)
         self.graph = ir.Graph([], [], nodes=[], opset_imports=self.opsets, name=network.name)
         self.values: dict[ITensor, ir.Value] = {}
@@ -109,7 +107,7 @@ class Draft:
             node.name = layer.name
         self.nodes[layer] = self._made
 
-    def _converted(self, tensor: ITensor, value: ir.Value, dtype: DType | None) -> ir.Value:
+    def _converted(self, tensor: ITensor, value: ir.Value, dtype: np.dtype | None) -> ir.Value:
         if dtype is None or dtype == (given := self.type_of(value).dtype):
             return value
         if tensor.dtype == DataType.INT8 and (is_float(dtype) or is_float(given)):
@@ -158,7 +156,7 @@ class Draft:
         tensor = ir.tensor(np.array(contents, dtype))
         return self.append(ir.node("Constant", [], {"value": tensor}))[0]
 
-    def initializer(self, name: str, array: Array) -> ir.Value:
+    def initializer(self, name: str, array: np.ndarray) -> ir.Value:
         tensor, self._arrays[name] = ir.tensor(array, name=name), array
         value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
@@ -188,7 +186,7 @@ class Draft:
             raise ModelError(f"{value.name!r} is not a tensor of one rank")
         return kind
 
-    def cast(self, value: ir.Value, dtype: DType) -> ir.Value:
+    def cast(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
         if self.type_of(value).dtype == dtype:
             return value
         result: ir.Value = self.op("Cast", value, to=int(ir.DataType.from_numpy(dtype)))

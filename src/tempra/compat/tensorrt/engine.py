@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import onnx
-
 import tempra
 from tempra.api.bindings import Binding, Bindings
 from tempra.compat.tensorrt.bindings import EngineBindings
@@ -25,7 +23,9 @@ from tempra.compat.tensorrt.notes import Notes
 from tempra.compat.tensorrt.reporting import Reporter, Scoped, failing_with
 from tempra.compat.tensorrt.values import Dims, IHostMemory, data_type, has_data_type
 from tempra.errors import InputError
-from tempra.graph.reading import element_name
+from tempra.tools.models import stored_model
+from tempra.tools.sizes import element_name
+from tempra.tools.wiring import kernel_count
 
 
 class ISerializationConfig(Scoped, Flagged):
@@ -46,7 +46,7 @@ class ICudaEngine(EngineBindings, Reporter):
 
     def __init__(self, maker: Reporter, engine: tempra.Engine) -> None:
         super().__init__(maker)
-        self._engine, self._model = engine, onnx.load_from_string(engine._file.durable.model)
+        self._engine, self._model = engine, stored_model(engine)
         self._notes, self._inputs = Notes.of(self._model), engine.inputs
         shown = (x for x in engine.outputs if x.name not in self._notes.hidden)
         self._tensors = Bindings((*self._inputs, *shown))
@@ -154,7 +154,7 @@ class ICudaEngine(EngineBindings, Reporter):
     @property
     def num_layers(self) -> int:
         """As in TensorRT, each profile counts them again."""
-        return len(self._engine._program.code.steps) * self.num_optimization_profiles
+        return kernel_count(self._engine) * self.num_optimization_profiles
 
     def create_execution_context(
         self, strategy: int = ExecutionContextAllocationStrategy.STATIC

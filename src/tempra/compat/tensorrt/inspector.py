@@ -21,7 +21,7 @@ _TYPE_NAMES = {"FLOAT": "FP32", "HALF": "FP16"}
 class EngineInspector(Reporter):
     def __init__(self, engine: ICudaEngine) -> None:
         super().__init__(engine)
-        self._engine, self._kernels = engine, kernels_of(engine._engine._program)
+        self._engine, self._kernels = engine, kernels_of(engine._engine)
         self.execution_context: IExecutionContext | None = None
 
     @failing_with("")

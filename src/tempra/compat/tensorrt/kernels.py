@@ -8,11 +8,10 @@ from typing import Any
 
 from xxhash import xxh32_intdigest
 
+import tempra
 from tempra.compat.tensorrt.values import Dims, data_type
-from tempra.graph import dims
-from tempra.graph.buffer import Role
-from tempra.graph.dims import Dim
-from tempra.plan.program import Program
+from tempra.tools.sizes import Dim
+from tempra.tools.wiring import End, wirings
 
 
 @dataclass(frozen=True)
@@ -43,23 +42,15 @@ class Kernel:
         return xxh32_intdigest(self.tactic_name.encode())
 
 
-def kernels_of(program: Program) -> list[Kernel]:
+def kernels_of(engine: tempra.Engine) -> list[Kernel]:
     kernels, seen = [], Counter[str]()
-    for stage in program.stages:
-        layouts = {x.buffer: (x.name, x.shape, x.strides) for x in stage.views}
-        layouts |= {x.buffer: (x.buffer.name, x.shape, _row_major(x.shape)) for x in stage.ports}
-        for step in stage.steps:
-            sides: tuple[list[Operand], list[Operand]] = [], []
-            for buffer in (x for x in step.buffers if x.role is Role.ACTIVATION or x in layouts):
-                name, shape, strides = layouts.get(buffer, (buffer.name, (buffer.size,), (1,)))
-                operand = Operand(name, data_type(buffer.dtype), shape, Dims.of(strides))
-                sides[bool(step.work and buffer == step.work.result)].append(operand)
-            seen[name := " + ".join(step.nodes) or step.kind] += 1
-            name += f" ({seen[name]})" * (seen[name] > 1)
-            tactic = " | ".join(launch.tactic for launch in step.launches)
-            kernels.append(Kernel(name, step.kind, step.nodes, tactic, *sides))
+    for x in wirings(engine):
+        seen[name := " + ".join(x.nodes) or x.kind] += 1
+        name += f" ({seen[name]})" * (seen[name] > 1)
+        inputs, outputs = [*map(_operand, x.reads)], [*map(_operand, x.writes)]
+        kernels.append(Kernel(name, x.kind, x.nodes, " | ".join(x.tactics), inputs, outputs))
     return kernels
 
 
-def _row_major(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
-    return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
+def _operand(end: End) -> Operand:
+    return Operand(end.name, data_type(end.dtype), end.shape, Dims.of(end.strides))

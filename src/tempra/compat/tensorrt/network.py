@@ -9,13 +9,13 @@ import numpy as np
 
 from tempra.compat.tensorrt.drafts import OPSET, Draft
 from tempra.compat.tensorrt.enums import Flagged, LayerType
-from tempra.compat.tensorrt.layer import ILayer
-from tempra.compat.tensorrt.network_adding import Adding
+from tempra.compat.tensorrt.layers.adding import Adding
+from tempra.compat.tensorrt.layers.base import ILayer
 from tempra.compat.tensorrt.reporting import Reporter, failing_with
 from tempra.compat.tensorrt.tensors import ITensor
 from tempra.compat.tensorrt.values import Weights
 from tempra.errors import Error, InputError
-from tempra.graph.types import TensorType
+from tempra.tools.survey import TensorType
 
 _IN_ANY_OPSET = (LayerType.CONSTANT, LayerType.PLUGIN_V2, LayerType.PLUGIN_V3)
 

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from tempra.compat.tensorrt.enums import ErrorCode, Flagged, OnnxParserFlag, Severity
-from tempra.compat.tensorrt.layer import ILayer
-from tempra.compat.tensorrt.layers_parsed import InitializerLayer, NodeLayer
+from tempra.compat.tensorrt.layers.base import ILayer
+from tempra.compat.tensorrt.layers.parsed import InitializerLayer, NodeLayer
 from tempra.compat.tensorrt.network import INetworkDefinition
 from tempra.compat.tensorrt.reporting import ILogger, Reporter
 from tempra.compat.tensorrt.tensors import ITensor
 from tempra.compat.tensorrt.values import data_type
 from tempra.errors import Error, InputError, ModelError
-from tempra.importer.expansion import captured
-from tempra.importer.model import OPSETS, _opset, declared_inputs
-from tempra.importer.plugin_lookup import identity_of
-from tempra.importer.source import Source, _parse, _part, flat_model, read_source
-from tempra.importer.walk import STANDARD, is_plugin, is_supported, label
-from tempra.plugins.registry import absence
+from tempra.tools.models import Model
+from tempra.tools.nodes import captured, complaint_about, has_operator
 
 
 @dataclass(frozen=True)
@@ -82,13 +77,11 @@ class ErrorList(Reporter):
         return False
 
 
-def source_of(model: Any, path: Any = None, overrides: bool = False) -> Source:
+def model_of(given: Any, path: Any = None, overrides: bool = False) -> Model:
     """From a path, or from bytes, whose external weights lie beside `path`."""
-    if isinstance(model, (str, os.PathLike)):
-        return read_source(model, overrides)
-    if path is None:
-        return read_source(bytes(model), overrides)
-    return _part(_parse(bytes(model)), Path(path).absolute().parent, overrides)
+    if isinstance(given, (str, os.PathLike)):
+        return Model.read(given, plugin_override=overrides)
+    return Model.parse(bytes(given), path, plugin_override=overrides)
 
 
 class OnnxParser(ErrorList, Flagged):
@@ -101,8 +94,7 @@ class OnnxParser(ErrorList, Flagged):
         return True
 
     def supports_operator(self, op_name: str) -> bool:
-        node, opsets = ir.node(op_name, []), {"": OPSETS[-1]}
-        return is_supported(node, opsets) or is_plugin(node, opsets)
+        return has_operator(op_name)
 
     def get_used_vc_plugin_libraries(self) -> list[str]:
         return []
@@ -115,35 +107,31 @@ class OnnxParser(ErrorList, Flagged):
             if flag.name.endswith("DLA") and self.get_flag(flag):
                 return self._fail(ErrorCode.INVALID_VALUE, f"{flag} is refused: there is no DLA")
         try:
-            source = source_of(model, path, self.get_flag(OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE))
+            read = model_of(model, path, self.get_flag(OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE))
         except Error as error:
             return self._fail(ErrorCode.MODEL_DESERIALIZE_FAILED, error)
         try:
             with self._relaying():
-                return self._parsed(flat_model(source), source)
+                return self._parsed(read)
         except Error as error:
             return self._fail(ErrorCode.INVALID_GRAPH, error)
 
-    def _parsed(self, model: ir.Model, source: Source) -> bool:
+    def _parsed(self, model: Model) -> bool:
         if self._network._parsed_opsets:
             raise InputError("the network holds a parsed model already", hint="create another")
-        opsets = {**model.opset_imports, **dict.fromkeys(STANDARD, _opset(model))}
-        before = self.num_errors
-        for number, node in enumerate(model.graph.all_nodes()):
-            if not is_supported(node, opsets) and not is_plugin(node, opsets):
-                text = f"{label(node)} is not supported, and {absence(identity_of(node))}"
-                self._fail(ErrorCode.UNSUPPORTED_NODE, text, number, node)
-        if self.num_errors > before:
+        if unreadable := model.unreadable():
+            for number, node in unreadable.items():
+                self._fail(ErrorCode.UNSUPPORTED_NODE, complaint_about(node), number, node)
             return False
-        self._network._parsed_opsets = {x: n for x, n in opsets.items() if x != "ai.onnx"}
-        self._fill(model, source)
-        return self._imports(model)
+        self._network._parsed_opsets = {x: n for x, n in model.opsets.items() if x != "ai.onnx"}
+        self._fill(model)
+        return self._imports(model.onnx.graph)
 
-    def _fill(self, model: ir.Model, source: Source) -> None:
-        network, inputs = self._network, declared_inputs(model)
-        network.name = model.graph.name or network.name
+    def _fill(self, model: Model) -> None:
+        network, graph, inputs = self._network, model.onnx.graph, model.inputs
+        network.name = graph.name or network.name
         known: dict[ir.Value, ITensor] = {}
-        for value in (x for x in model.graph.inputs if x.name in inputs):
+        for value in (x for x in graph.inputs if x.name in inputs):
             known[value] = tensor = ITensor(network, value.name or "", None)
             declared = inputs[tensor.name]
             tensor._sizes, tensor._parsed_dtype = list(declared.shape), declared.dtype
@@ -158,16 +146,16 @@ class OnnxParser(ErrorList, Flagged):
             for value in (x for x in values if x and x.name and x not in known):
                 if value.const_value is None:
                     raise ModelError(f"nothing produces the tensor {value.name!r}")
-                add(InitializerLayer(network, value.name, source.weights[value.name]), [value])
+                add(InitializerLayer(network, value.name, model.weights[value.name]), [value])
 
-        for node in model.graph:
+        for node in graph:
             require([*node.inputs, *captured(node)])
             add(NodeLayer(network, node, known), node.outputs)
-        require(model.graph.outputs)
-        network._outputs += dict.fromkeys(known[x] for x in model.graph.outputs)
+        require(graph.outputs)
+        network._outputs += dict.fromkeys(known[x] for x in graph.outputs)
         network._changed()
 
-    def _imports(self, model: ir.Model) -> bool:
+    def _imports(self, graph: ir.Graph) -> bool:
         """With free sizes, what fails now may work once they are fixed, so the build decides."""
         network = self._network
         if any(-1 in x.shape for x in network._inputs):
@@ -179,5 +167,5 @@ class OnnxParser(ErrorList, Flagged):
         except Error as error:
             culprit = draft.survey.waiting[0]
             node = next(x._node for x, nodes in draft.nodes.items() if culprit in nodes)
-            return self._fail(ErrorCode.INVALID_NODE, error, [*model.graph].index(node), node)
+            return self._fail(ErrorCode.INVALID_NODE, error, [*graph].index(node), node)
         return True

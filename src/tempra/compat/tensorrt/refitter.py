@@ -10,10 +10,12 @@ import onnx_ir as ir
 
 from tempra.compat.tensorrt.engine import ICudaEngine
 from tempra.compat.tensorrt.enums import ErrorCode, TensorLocation, WeightsRole
-from tempra.compat.tensorrt.parser import ErrorList, source_of
+from tempra.compat.tensorrt.parser import ErrorList, model_of
 from tempra.compat.tensorrt.reporting import ILogger, Reporter, failing_with
 from tempra.compat.tensorrt.values import Dims, Weights, data_type
 from tempra.errors import Error, InputError, choose_from
+from tempra.tools.machine import wait_for_stream
+from tempra.tools.models import Model
 
 
 class Refitter(Reporter):
@@ -108,8 +110,7 @@ class Refitter(Reporter):
 
     def refit_cuda_engine_async(self, stream_handle: Any) -> bool:
         """It waits for the stream, whose work may be making the weights, and then for the refit."""
-        if (device := self._engine._device).kind == "cuda":
-            device.gpu().mark(int(stream_handle))()
+        wait_for_stream(self._engine.device, stream_handle)
         return bool(self.refit_cuda_engine())
 
 
@@ -123,9 +124,9 @@ class OnnxParserRefitter(ErrorList):
 
     def refit_from_bytes(self, model: Any, path: str | os.PathLike[str] | None = None) -> bool:
         """It gives the refitter the model's weights. The refit is still to be called."""
-        refitter, stored = self._refitter, self._refitter._engine._file.durable.weights
+        refitter, stored = self._refitter, Model.inside(self._refitter._engine).weights
         try:
-            weights = source_of(model, path).weights
+            weights = model_of(model, path).weights
             for name in (name for name in refitter._types if name in stored):
                 _check(name, weights.get(name), stored[name], name in refitter._shapes)
         except Error as error:

@@ -7,8 +7,8 @@ from typing import Any
 import tempra
 from tempra.compat.devices import current_device
 from tempra.compat.tensorrt.config import NO_DLA
+from tempra.compat.tensorrt.creators import get_plugin_registry
 from tempra.compat.tensorrt.engine import ICudaEngine
-from tempra.compat.tensorrt.plugin_registry import get_plugin_registry
 from tempra.compat.tensorrt.reporting import Reporter, failing_with
 from tempra.errors import EngineFileError, InputError
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -10,10 +9,14 @@ import tempra
 from tempra.api.bindings import Binding, Bindings
 from tempra.compat.tensorrt.values import Dims
 from tempra.errors import InputError, ShapeError
-from tempra.graph import dims
-from tempra.graph.dims import Dim, Symbol
-from tempra.graph.reading import element_name
-from tempra.runtime.footprint import context_bytes
+from tempra.tools.sizes import (
+    Dim,
+    context_bytes_at,
+    element_name,
+    evaluated,
+    most_elements,
+    output_shape,
+)
 
 if TYPE_CHECKING:
     from tempra.compat.tensorrt.engine import ICudaEngine
@@ -65,25 +68,20 @@ class InputSizes:
 
     def most_bytes(self, tensor: Binding, addresses: Addresses) -> int:
         """-1 if there is no bound."""
-        most = dims.bounds(dims.product(self._output_dims(tensor, addresses)))[1]
-        return -1 if self.unset() or most == math.inf else int(most) * tensor.dtype.itemsize
+        most = most_elements(self._output_dims(tensor, addresses))
+        return -1 if self.unset() or most is None else most * tensor.dtype.itemsize
 
     def context_bytes(self) -> int:
-        self.shapes()
-        point = {name: (size, size, size) for name, size in self._known({}).items()}
-        return context_bytes(self._engine._program, point, self._engine._most_threads()) or 0
+        self.shapes()  # which refuses while one is unset
+        return context_bytes_at(self._engine, self._known({})) or 0
 
     def evaluated(self, shape: Iterable[Dim], addresses: Addresses) -> list[Dim]:
-        known, sizes = self._known(addresses), list(shape)
-        atoms = (atom for size in sizes for atom in dims.variables(size))
-        values = {x: known[x.name] for x in atoms if isinstance(x, Symbol) and x.name in known}
-        return [dims.substitute(size, values) for size in sizes]  # type: ignore[arg-type]
+        return evaluated(shape, self._known(addresses))
 
     def _output_dims(self, tensor: Binding, addresses: Addresses) -> list[Dim]:
         if not self.unset():
             self.outputs()  # which refuses shapes that do not fit each other
-        port = self._engine._program.outputs[self._engine.outputs.index(tensor.name)]
-        return self.evaluated(port.shape, addresses)
+        return output_shape(self._engine, tensor.name, self._known(addresses))
 
     def _known(self, addresses: Addresses) -> dict[str, int]:
         """The free dimensions, and the elements of the inputs whose values decide shapes."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tempra.compat.tensorrt.enums import DataType, LayerType, TensorFormat, TensorLocation
 from tempra.compat.tensorrt.values import Dims, data_type
-from tempra.graph.dtypes import DType
 
 if TYPE_CHECKING:
-    from tempra.compat.tensorrt.layer import ILayer
+    from tempra.compat.tensorrt.layers.base import ILayer
     from tempra.compat.tensorrt.network import INetworkDefinition
 
 LINEAR_ONLY = 1 << TensorFormat.LINEAR
@@ -28,7 +29,7 @@ class ITensor:
         self._network, self._layer = network, layer
         self._sizes: list[int | str | None] = []  # of an input; a free one may have a name
         self._dtype: Any = None  # as the engine takes or gives it, if that was chosen
-        self._parsed_dtype: DType | None = None  # as a parsed model's nodes need this input
+        self._parsed_dtype: np.dtype | None = None  # as a parsed model's nodes need this input
 
     def __repr__(self) -> str:
         return f"<ITensor {self.name!r}>"

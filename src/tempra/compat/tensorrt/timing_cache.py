@@ -5,27 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from tempra.builder.timing_cache import timing_cache
 from tempra.compat.tensorrt.reporting import Scoped
 from tempra.compat.tensorrt.values import IHostMemory
-
-
-@contextmanager
-def scratch_file(contents: bytes = b"") -> Iterator[Path]:
-    with TemporaryDirectory(prefix="tempra-") as folder:
-        (path := Path(folder, "cache")).write_bytes(contents)
-        yield path
+from tempra.tools.caches import as_file, cache_of_timings, timings_in
 
 
 class ITimingCache(Scoped):
     """Each timing's key names its card, so caches from any devices can be mixed."""
 
     def __init__(self, data: bytes = b"") -> None:
-        self._timings: dict[str, float] = {}
-        with scratch_file(data) as path:
-            self._read(path)
+        self._timings = timings_in(data)
 
     def combine(self, input_cache: ITimingCache, ignore_mismatch: bool = False) -> bool:
         self._timings = input_cache._timings | self._timings
@@ -36,17 +26,10 @@ class ITimingCache(Scoped):
         return True
 
     def serialize(self) -> IHostMemory:
-        with scratch_file() as path:
-            with timing_cache(path) as timings:
-                timings.update(self._timings)
-            return IHostMemory(path.read_bytes())
+        return IHostMemory(cache_of_timings(self._timings))
 
     @contextmanager
     def _as_file(self) -> Iterator[Path]:
-        with scratch_file(self.serialize()) as path:
+        with as_file(self.serialize()) as path:
             yield path
-            self._read(path)
-
-    def _read(self, path: Path) -> None:
-        with timing_cache(path) as timings:
-            self._timings |= timings
+            self._timings |= timings_in(path.read_bytes())

@@ -13,7 +13,8 @@ from tempra.api import Tensor
 from tempra.compat.tensorrt.enums import DataType
 from tempra.compat.tensorrt.reporting import Scoped
 from tempra.errors import InputError
-from tempra.graph.dtypes import Array, DType
+
+F32, I64 = np.dtype(np.float32), np.dtype(np.int64)
 
 _BY_DTYPE = {member.dtype: member for member in DataType}
 
@@ -59,13 +60,13 @@ def nptype(trt_type: int) -> type:
     return kind
 
 
-def data_type(dtype: DType) -> Any:
+def data_type(dtype: np.dtype) -> Any:
     """TensorRT's name for a type, or for the nearest if it has none."""
     nearest = DataType.INT64 if dtype.kind in "iu" else DataType.FLOAT
     return _BY_DTYPE.get(dtype, nearest)
 
 
-def has_data_type(dtype: DType) -> bool:
+def has_data_type(dtype: np.dtype) -> bool:
     return dtype in _BY_DTYPE
 
 
@@ -94,7 +95,7 @@ class Weights:
     def nbytes(self) -> int:
         return math.ceil(self.size * self.dtype.itemsize)
 
-    def numpy(self, device: str = "cpu") -> Array:
+    def numpy(self, device: str = "cpu") -> np.ndarray:
         """Flat. `device` is where its address lies."""
         if self._array is not None:
             return self._array.astype(self.dtype.dtype, copy=False).ravel()

@@ -9,7 +9,7 @@ import numpy as np
 import tempra
 from tempra.compat.topsinference.devices import claimed_device
 from tempra.errors import InputError
-from tempra.runtime.tensor import view_of
+from tempra.tools.machine import bytes_of
 
 
 def mem_alloc(size: int) -> tempra.Tensor:
@@ -26,7 +26,7 @@ def create_tensor(shape: Any, dtype: Any) -> tempra.Tensor:
 
 def copy(src: Any, dst: Any, size: int) -> None:
     source = np.ascontiguousarray(src) if isinstance(src, np.ndarray) else src
-    tempra.copy(_bytes_of("the target", dst, size), _bytes_of("the source", source, size))
+    tempra.copy(bytes_of("the target", dst, size), bytes_of("the source", source, size))
 
 
 def copy_async(src: Any, dst: Any, size: int, stream: tempra.Stream) -> Any:
@@ -34,7 +34,3 @@ def copy_async(src: Any, dst: Any, size: int, stream: tempra.Stream) -> Any:
     if size > min(src.nbytes, dst.nbytes):
         raise InputError(f"cannot copy {size} bytes from {src.nbytes} bytes to {dst.nbytes}")
     return stream.submit(copy, src, dst, size)
-
-
-def _bytes_of(name: str, memory: Any, size: int) -> tempra.Tensor:
-    return tempra.Tensor._over(view_of(name, memory)).view(size, "uint8")

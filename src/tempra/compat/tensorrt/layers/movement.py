@@ -18,10 +18,9 @@ from tempra.compat.tensorrt.enums import (
     SampleMode,
     WeightsRole,
 )
-from tempra.compat.tensorrt.layer import ILayer, Setting, channel_axis
-from tempra.compat.tensorrt.values import Dims, Weights
+from tempra.compat.tensorrt.layers.base import ILayer, Setting, channel_axis
+from tempra.compat.tensorrt.values import F32, I64, Dims, Weights
 from tempra.errors import InputError, ShapeError
-from tempra.graph.dtypes import F32, I64
 
 GATHERS = dict(zip(GatherMode, ("Gather", "GatherElements", "GatherND"), strict=True))
 _ROUNDINGS = ("round_prefer_ceil", "round_prefer_floor", "floor", "ceil")

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tempra import plugins
 from tempra.compat.devices import current_device
-from tempra.importer import model as _  # noqa: F401 - importing it registers the standard plugins
-from tempra.importer.plugin_lookup import STANDARD_PLUGINS
 from tempra.plugins.classes import Creator
 from tempra.plugins.registry import Identity
+from tempra.tools.nodes import standard_plugins
+
+log = logging.getLogger("tempra")
+
+_STANDARD = standard_plugins()
 
 
 class _OnTheDevice:
@@ -44,18 +48,18 @@ class _StandardCreator(Creator):
 
     def __init__(self, identity: Identity) -> None:
         self.name, self.plugin_version, self.plugin_namespace = self._identity = identity
-        parameters = STANDARD_PLUGINS[identity].signature.parameters.values()
-        self._kinds = {x.name: x.annotation for x in parameters if x.kind is x.KEYWORD_ONLY}
-        self.field_names = plugins.PluginFieldCollection(map(plugins.PluginField, self._kinds))
+        self._is_single = _STANDARD[identity]
+        self.field_names = plugins.PluginFieldCollection(map(plugins.PluginField, self._is_single))
 
     def create_plugin(
         self, name: str, field_collection: Iterable[plugins.PluginField], phase: int = 0
     ) -> NodePlugin:
-        attributes = {
-            x.name: x.data.item() if self._kinds[x.name] in ("int", "float") else x.data.tolist()
-            for x in field_collection
-            if x.name in self._kinds
-        }
+        attributes = {}
+        for x in field_collection:
+            if x.name in self._is_single:
+                attributes[x.name] = x.data.item() if self._is_single[x.name] else x.data.tolist()
+            else:
+                log.warning("the field %r is ignored: %s has no such field", x.name, self.name)
         return NodePlugin(self._identity, attributes, 4 if "NMS" in self.name else 1)
 
 
@@ -68,14 +72,14 @@ class IPluginRegistry:
     def get_creator(self, name: str, version: str = "1", namespace: str = "") -> Creator | None:
         identity = Identity(name, version, namespace)
         found = plugins.get_plugin_registry().get_creator(*identity)
-        return found or (_StandardCreator(identity) if identity in STANDARD_PLUGINS else None)
+        return found or (_StandardCreator(identity) if identity in _STANDARD else None)
 
     def get_plugin_creator(self, type: str, version: str = "1", plugin_namespace: str = "") -> Any:
         return self.get_creator(type, version, plugin_namespace)
 
     @property
     def all_creators(self) -> list[Creator]:
-        standard = map(_StandardCreator, STANDARD_PLUGINS)
+        standard = map(_StandardCreator, _STANDARD)
         return [*plugins.get_plugin_registry().all_creators, *standard]
 
     plugin_creator_list = all_creators

@@ -17,9 +17,9 @@ from tempra.compat.tensorrt.enums import (
     UnaryOperation,
     WeightsRole,
 )
-from tempra.compat.tensorrt.layer import ILayer, Setting
+from tempra.compat.tensorrt.layers.base import ILayer, Setting
 from tempra.compat.tensorrt.values import Dims, Weights
-from tempra.graph.dtypes import is_float
+from tempra.tools.survey import is_float
 
 
 def _operators(members: Any, **irregular: str) -> dict[Any, str]:

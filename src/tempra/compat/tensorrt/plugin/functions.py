@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tempra import plugins
-from tempra.compat.tensorrt.plugin_registry import IPluginCreatorV3One
-from tempra.compat.tensorrt.plugin_tensors import DECLARE, Tensor, TensorDesc
+from tempra.compat.tensorrt.creators import IPluginCreatorV3One
+from tempra.compat.tensorrt.plugin.tensors import DECLARE, Tensor, TensorDesc
 from tempra.plugins import PluginError, PluginField
 
 Function = Callable[..., Any]

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from tempra import plugins
-from tempra.compat.tensorrt.plugin_functions import Definition, Function
-from tempra.compat.tensorrt.plugin_registry import NodePlugin
-from tempra.compat.tensorrt.plugin_tensors import (
+from tempra.compat.tensorrt.creators import NodePlugin
+from tempra.compat.tensorrt.plugin.functions import Definition, Function
+from tempra.compat.tensorrt.plugin.tensors import (
     ShapeExprs,
     SizeTensorDesc,
     Tensor,
     TensorDesc,
     cdiv,
 )
-from tempra.compat.tensorrt.plugin_tuning import AutoTuneCombination
+from tempra.compat.tensorrt.plugin.tuning import AutoTuneCombination
 from tempra.plugins.registry import Identity
 from tempra.plugins.tensors import ExprBuilder
 

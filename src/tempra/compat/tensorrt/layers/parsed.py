@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import version_converter
 
 from tempra.compat.tensorrt.drafts import IR_VERSION, Draft
 from tempra.compat.tensorrt.enums import LayerType, WeightsRole
-from tempra.compat.tensorrt.layer import ILayer
-from tempra.compat.tensorrt.layers_arithmetic import ACTIVATIONS, BINARIES, UNARIES
-from tempra.compat.tensorrt.layers_movement import GATHERS, IConstantLayer
-from tempra.compat.tensorrt.layers_reductions import REDUCTIONS
-from tempra.compat.tensorrt.layers_windows import POOLINGS
+from tempra.compat.tensorrt.layers.arithmetic import ACTIVATIONS, BINARIES, UNARIES
+from tempra.compat.tensorrt.layers.base import ILayer
+from tempra.compat.tensorrt.layers.movement import GATHERS, IConstantLayer
+from tempra.compat.tensorrt.layers.reductions import REDUCTIONS
+from tempra.compat.tensorrt.layers.windows import POOLINGS
 from tempra.compat.tensorrt.tensors import ITensor
 from tempra.errors import ModelError
-from tempra.graph.dtypes import Array
-from tempra.importer.expansion import captured
-from tempra.importer.walk import STANDARD
+from tempra.tools.nodes import STANDARD, captured
 
 if TYPE_CHECKING:
     from tempra.compat.tensorrt.network import INetworkDefinition
@@ -83,7 +82,7 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 class InitializerLayer(IConstantLayer):
     """Its weights keep their ONNX name, which is the one that a refit uses."""
 
-    def __init__(self, network: INetworkDefinition, name: str, array: Array) -> None:
+    def __init__(self, network: INetworkDefinition, name: str, array: np.ndarray) -> None:
         super().__init__(network, [], shape=array.shape, weights=array)
         self.name = self._outputs[0].name = name
         self._array, self._original = array, (self.weights, self.shape)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tempra import plugins
-from tempra.compat.tensorrt.plugin_registry import IPluginCreator, IPluginCreatorV3One, NodePlugin
+from tempra.compat.tensorrt.creators import IPluginCreator, IPluginCreatorV3One, NodePlugin
 from tempra.plugins import Phase, PluginCapabilityType, PluginField, PluginFieldCollection
 from tempra.plugins.failures import made
 from tempra.plugins.registry import Identity, creator_for

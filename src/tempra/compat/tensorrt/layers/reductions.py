@@ -14,8 +14,8 @@ from tempra.compat.tensorrt.enums import (
     ReduceOperation,
     TopKOperation,
 )
-from tempra.compat.tensorrt.layer import ILayer, Setting, axes_in, channel_axis, only_axis_in
-from tempra.graph.dtypes import F32, I64
+from tempra.compat.tensorrt.layers.base import ILayer, Setting, axes_in, channel_axis, only_axis_in
+from tempra.compat.tensorrt.values import F32, I64
 
 REDUCTIONS = {x: f"Reduce{x.name.title()}".replace("Avg", "Mean") for x in ReduceOperation}
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tempra.compat.tensorrt.drafts import Draft
 from tempra.compat.tensorrt.enums import LayerType, PaddingMode, PoolingType, WeightsRole
-from tempra.compat.tensorrt.layer import ILayer, Setting
+from tempra.compat.tensorrt.layers.base import ILayer, Setting
 from tempra.compat.tensorrt.values import Dims, Weights
 from tempra.errors import InputError
 

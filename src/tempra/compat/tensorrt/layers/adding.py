@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tempra.compat.tensorrt import layers_arithmetic as arithmetic
-from tempra.compat.tensorrt import layers_movement as movement
-from tempra.compat.tensorrt import layers_plugins as plugins
-from tempra.compat.tensorrt import layers_reductions as reductions
-from tempra.compat.tensorrt import layers_windows as windows
 from tempra.compat.tensorrt.enums import DataType
+from tempra.compat.tensorrt.layers import arithmetic, movement, plugins, reductions, windows
 from tempra.compat.tensorrt.tensors import ITensor
 
 

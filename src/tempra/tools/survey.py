@@ -1,4 +1,4 @@
-"""The types of a growing graph's tensors, as Tempra's own importer finds them."""
+"""The types of a growing graph's tensors, as the importer finds them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ import onnx_ir as ir
 from tempra.errors import located
 from tempra.graph import primitives as p
 from tempra.graph.dims import Dim, Symbol
-from tempra.graph.dtypes import Array
+from tempra.graph.dtypes import Array, is_float
 from tempra.graph.graph import TYPICAL_SIZE, Graph
 from tempra.graph.reading import element_name
 from tempra.graph.types import TensorType
 from tempra.graph.value import Value
 from tempra.importer import model as _  # noqa: F401 - importing it registers the operators
 from tempra.importer.walk import Walk, label
+
+__all__ = ["Survey", "TensorType", "is_float"]
 
 
 class Survey:

@@ -1,0 +1,29 @@
+"""What other runtimes' interfaces need of this one's, beyond the API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tempra.plan.cache import cache_folder
+from tempra.plan.program import ALIGNMENT
+from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.recorder import recorded
+from tempra.runtime.tensor import Tensor, view_of
+
+__all__ = ["ALIGNMENT", "bytes_of", "cache_folder", "check_gpu", "recorded", "wait_for_stream"]
+
+
+def check_gpu() -> None:
+    """Raises the reason, if Tempra cannot use the first GPU."""
+    FIRST_GPU.gpu()
+
+
+def wait_for_stream(device: str, stream: Any) -> None:
+    """For all that is queued on a CUDA stream. The CPU has none."""
+    if (place := Device.named(device)) != CPU:
+        place.gpu().mark(int(stream or 0))()
+
+
+def bytes_of(name: str, memory: Any, size: int) -> Tensor:
+    """The start of any contiguous tensor, in place."""
+    return Tensor._over(view_of(name, memory)).view(size, "uint8")
