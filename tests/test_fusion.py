@@ -12,6 +12,7 @@ FILTERS, CHANNEL = f32[16, 16, 3, 3].weight, f32[16].between(0.5, 2).weight
 LOWEST = np.finfo(np.float32).min
 SCORES = "kt = Transpose<perm=[0,1,3,2]>(k); s = MatMul(q, kt)"
 QKV = {"q": HEADS, "k": HEADS, "v": HEADS}
+SHORT = [{"N": 2, "T": 5}, {"N": 1, "T": 19}]
 
 # Each case, with the kernels that one run should take.
 CASES = {
@@ -216,7 +217,15 @@ CASES = {
     ),
     "attention that shows its weights": (
         "Matmul Loop Matmul",
-        Case(f"{SCORES}; y0 = Softmax(s); y1 = MatMul(y0, v)", **QKV),
+        Case(f"{SCORES}; y0 = Softmax(s); y1 = MatMul(y0, v)", **QKV, sizes=SHORT),
+    ),
+    "attention whose weights are truncated": (
+        "Matmul Matmul",
+        Case(
+            f"{SCORES}; p = Softmax(s); i = Cast<to=6>(p); f = Cast<to=1>(i); y = MatMul(f, v)",
+            **QKV,
+            sizes=SHORT[:1],
+        ),
     ),
 }
 cases = pytest.mark.parametrize(("kernels", "case"), CASES.values(), ids=CASES)

@@ -177,6 +177,41 @@ def test_overrides_go_by_name_output_or_operator_and_the_last_wins():
         layers_of(IMAGES, precision_overrides={"nodee3": "fp16"})
 
 
+def test_an_override_that_can_do_nothing_says_so_and_is_not_recorded(caplog):
+    model = Case("h = MatMul(x, w); y = Relu(h)", x=f32[2, 8], w=f32[8, 8].weight).model()
+    for pattern, product in (("*", "bf16"), ("Relu", "fp32")):
+        layers = build(model, "cpu", precision_overrides={pattern: "bf16"}).layer_precisions
+        assert {node: x.precision for node, x in layers.items()} == {"MatMul 'node0'": product}
+        assert ("only to products, not to" in caplog.text) == (pattern == "Relu")
+
+
+@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "h = MatMul(x, w); a = Add(h, large); n = LayerNormalization(a, gain); y = MatMul(n, w)",
+        "rows = Gather(large, at); y = MatMul(rows, w)",
+    ],
+    ids=["bias", "table"],
+)
+def test_what_follows_from_a_weight_beyond_fp16_stays_wide(text, backend):
+    tensors = {"x": f32[4, 16], "at": i64[4].between(0, 4), "gain": f32[16].weight}
+    case = Case(text, **tensors, w=f32[16, 16].weight, large=f32[4, 16].between(-3e5, 3e5).weight)
+    case.check(backend, precision="fp16")
+
+
+def test_a_large_variance_keeps_nothing_wide():
+    case = Case(
+        "c = Conv(x, w); n = BatchNormalization(c, g, g, g, var); r = Relu(n); y = Conv(r, w)",
+        x=f32[1, 8, 4, 4],
+        w=f32[8, 8, 1, 1].weight,
+        g=f32[8].weight,
+        var=f32[8].between(1e5, 1e6).weight,
+    )
+    layers = build(case.model(), "cpu", precision="fp16").layer_precisions
+    assert {layer.precision for layer in layers.values()} == {"fp16"}
+
+
 def test_a_cpu_without_the_instructions_narrows_weights_and_says_so(caplog):
     with caplog.at_level(logging.WARNING, "tempra"):
         engine = tempra.build(TOKENS.model(), target="sse4", precision="bf16")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 MOST_CHOICES = 40  # that a hint lists
@@ -74,8 +74,12 @@ def choose_from(wrong: object, known: Iterable[str]) -> str:
     names = list(known)
     if nearest := difflib.get_close_matches(str(wrong), names, n=1):
         return f"did you mean {nearest[0]!r}?"
-    listed = ", ".join(map(repr, names[:MOST_CHOICES])) + ", ..." * (len(names) > MOST_CHOICES)
-    return f"choose from {listed}" if names else "there are none"
+    return f"choose from {listed(names, MOST_CHOICES)}" if names else "there are none"
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def install(extra: str) -> str:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 
-from tempra.errors import EngineFileError
+from tempra.errors import EngineFileError, listed
 from tempra.graph import primitives as p
 from tempra.graph.dtypes import DType, is_float
 from tempra.graph.formats import BYTES, HALVES, TYPES
@@ -39,6 +39,7 @@ from tempra.plan.settings import Layer, Settings
 log = logging.getLogger("tempra")
 
 CAME_QUANTIZED = "the model has it quantized"
+OVERRIDDEN = "it matches the override"
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ def with_half_weights(
 ) -> Durable:
     """A weight is narrowed only if all the stages that use it agree."""
     wanted: dict[str, set[DType]] = {}
-    layers, wishes = dict(durable.settings.layers), wishes_of(durable.settings)
+    wishes = wishes_of(durable.settings)
+    layers = _without_idle_overrides(durable.settings.layers, choices, wishes)
     for stage, chosen in choices.items():
         for x in stage:
             if isinstance(x.op, p.Weight):
@@ -152,6 +154,23 @@ def with_half_weights(
         if not others and dtype.itemsize == 2 and durable.weights[name].dtype.itemsize > 2
     }
     return _narrowed(durable, types, replace(durable.settings, layers=layers))
+
+
+def _without_idle_overrides(
+    layers: Mapping[str, Layer], stages: Iterable[Graph], wishes: Wishes
+) -> dict[str, Layer]:
+    """A node that is no product can only be kept in FP32."""
+    products = {node for stage in stages for x in products_of(stage) for node in x.nodes}
+    kept = {
+        node: layer
+        for node, layer in layers.items()
+        if node in products or layer.precision == "fp32" or not layer.reason.startswith(OVERRIDDEN)
+    }
+    useful = set(kept.values())  # a pattern may match other nodes beside products
+    lowered = (node for node, layer in layers.items() if layer.precision != wishes.otherwise)
+    if idle := [node for node in lowered if layers[node] not in useful]:
+        log.warning("overrides other than fp32 apply only to products, not to %s", listed(idle))
+    return kept
 
 
 def _corrections(

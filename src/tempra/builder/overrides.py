@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from tempra.builder.layers import OVERRIDDEN
 from tempra.errors import InputError, choose_from
 from tempra.graph.formats import TYPES
 from tempra.importer.source import Source, flat_model
@@ -31,7 +32,7 @@ def with_overrides(durable: Durable, overrides: Mapping[str, str]) -> Durable:
     layers: dict[str, Layer] = {}
     for key, precision in overrides.items():
         pattern = str(key)
-        layer = Layer(checked_precision(precision), f"it matches the override {pattern!r}")
+        layer = Layer(checked_precision(precision), f"{OVERRIDDEN} {pattern!r}")
         matched = [
             label
             for label, names in nodes.items()

@@ -32,7 +32,8 @@ def fuse_attention(value: Value) -> Outcome:
         size in range(1, MOST_HEAD_SIZE + 1) for size in (q.shape[-1], keys.shape[-2], v.shape[-1])
     ):
         return Declined(f"heads must have a fixed size of at most {MOST_HEAD_SIZE}")
-    if {x.dtype for x in (*chain, softmax)} - {F16, F32} or q.dtype != v.dtype:
+    casts = (x for x in guard if isinstance(x.op, p.Cast))
+    if {x.dtype for x in (*chain, softmax, *casts)} - {F16, F32} or q.dtype != v.dtype:
         return Declined("only float32 and float16 are fused")
     if softmax.shape[:-1] != value.shape[:-1]:
         return Declined("the probabilities are shared by several values")

@@ -58,9 +58,11 @@ def choose_precisions(graph: Graph, wishes: Wishes) -> Precisions:
     every = [x for x in values if isinstance(x.op, p.PRODUCTS) and not x.is_constant]
     products = {x: wishes.float_of(x) for x in every if x.inputs[0].dtype == F32}
     reasons = {}
-    for product in [x for x, precision in products.items() if precision == "fp16"]:
-        behind = ancestors(x for x in _factors(product) if x.is_constant)
-        if large := next(filter(_is_too_large, behind), None):
+    has_fp16 = "fp16" in (wishes.otherwise, *products.values())
+    too_large = [x for x in values if has_fp16 and _is_too_large(x)]
+    for product in [x for x, precision in products.items() if precision == "fp16" and too_large]:
+        behind = {*ancestors(x for x in _factors(product) if x.is_constant), *_read_by([product])}
+        if large := next((x for x in too_large if x in behind), None):
             products[product] = "fp32"
             reasons[product] = f"its weight {large.name!r} has values beyond the range of fp16"
     stored = _used_only_as_factors(values, products)
@@ -71,14 +73,13 @@ def choose_precisions(graph: Graph, wishes: Wishes) -> Precisions:
         narrow = [x for x in every if x not in others and x.inputs[0].dtype.itemsize <= 4]
         feeding = set(ancestors(x for product in narrow for x in _factors(product)))
         kept = others | {x for x in values if x.inputs and wishes.of(x) == "fp32"}
-        moderate = _moderate(values, kept)
+        moderate = _moderate(values, kept.union(too_large))
         stored |= dict.fromkeys(moderate & feeding - _read_by(others), half)
         weights |= {
             x.op.name: half
             for x in feeding
             if isinstance(x.op, p.Weight) and _is_only_looked_up(x) and x.dtype == F32
-            if half != F16 or not _is_too_large(x)
-            if kept.isdisjoint(x.users)
+            if x not in too_large and kept.isdisjoint(x.users)
         }
         reasons |= {
             x: _why_wide(x, moderate)
@@ -145,6 +146,8 @@ def _moderate(values: list[Value], kept: set[Value]) -> set[Value]:
                 keeps = True
             case p.Constant():
                 keeps = value.dtype == F32 and _fits(value.graph.contents(value))
+            case p.Map("sqrt") if value.is_constant:  # of a variance, which may itself be large
+                keeps = True
             case p.Map(function):
                 keeps = function in _KEEPS_RANGE and not _is_square(value)
                 keeps &= moderate.issuperset(floats)
