@@ -187,11 +187,27 @@ def test_with_no_profile_any_size_runs_and_the_optimum_is_logged(caplog):
         ({"target": "sm_12"}, "'sm_12'"),
         ({"threads": 0}, "threads"),
         ({"optimization_level": 9}, "0 to 5"),
+        ({"target": 90}, "'90'"),
+        ({"target": "sm90"}, "(?s)'sm90'.*'sm_90'"),
+        ({"threads": True}, "threads"),
+        ({"profiles": 5}, "list of mappings"),
+        ({"profiles": iter(TWO_PROFILES)}, "list of mappings"),
+        ({"profiles": [{"x": [[[1], [4]]] * 3}]}, "axis 1 of input 'x' is fixed at 4"),
+        ({"skip_rewrites": True}, "no rewrite 'True'"),
+        ({"progress": True}, "progress must be a function"),
+        ({"plugin_override": "no"}, "plugin_override must be True or False"),
+        ({"timing_cache": True}, "`timing_cache` must be the path of a file"),
+        ({"timing_cache": "no/such", "progress": lambda *_: False}, "there is no folder no"),
     ],
 )
 def test_bad_options_are_named(options, message):
     with pytest.raises(tempra.Error, match=message):
         tempra.build(DENSE.model(), **options)
+
+
+def test_numpy_numbers_and_none_are_taken_as_meant():
+    engine = tempra.build(DENSE.model(), device="cpu", threads=np.int64(1), skip_rewrites=None)
+    assert tempra.load(engine.to_bytes(), weight_budget=np.float32(8)).weight_budget == 8
 
 
 # Feeds and results

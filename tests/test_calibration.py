@@ -111,8 +111,9 @@ def test_with_a_cache_no_data_is_needed(written, tmp_path):
         lambda text: text.replace("\n", " \n\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: "\n".join(x[:-8] + x[-8:].upper() for x in text.splitlines()).encode(),
+        lambda text: "\n".join(sorted(text.splitlines())).encode(),
     ],
-    ids=["CRLF", "CR", "mark and blank lines", "UTF-16", "capitals and no last line end"],
+    ids=["CRLF", "CR", "mark and blank lines", "UTF-16", "capitals, no last line end", "sorted"],
 )
 def test_however_the_cache_was_saved(saved, written, tmp_path):
     (tmp_path / "cache").write_bytes(saved(written[0]))
@@ -160,6 +161,8 @@ def test_a_bad_cache_is_refused(text, message, tmp_path):
         ({"calibration": __file__}, "not a file of NumPy arrays"),
         ({"calibration": BATCHES, "calibration_method": "best"}, "no calibration method"),
         ({"calibration": BATCHES, "precision": "fp16"}, "nothing is to be in 8 bits"),
+        ({"calibration": [], "calibration_cache": "no/such"}, "there is no folder no"),
+        ({"calibration": BATCHES, "calibration_cache": ""}, "must be the path of a file"),
         ({"max_error": 0.1}, "needs sample data"),
         ({"max_error": -1, "calibration": BATCHES}, "positive number"),
     ],
@@ -167,6 +170,26 @@ def test_a_bad_cache_is_refused(text, message, tmp_path):
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(tempra.Error, match=message):
         build(**options)
+
+
+def test_a_damaged_batch_is_named(tmp_path):
+    np.savez_compressed(path := tmp_path / "batch.npz", **BATCHES[0])
+    path.write_bytes(path.read_bytes()[:55] + b"\xff" * 40 + path.read_bytes()[95:])
+    with pytest.raises(tempra.Error, match=r"batch\.npz: it is damaged"):
+        build(calibration=path)
+
+
+def test_calibrating_on_zeros_is_warned_of(caplog):
+    build(calibration=[{"x": np.zeros((2, 64))}])
+    assert "only zeros in 'a', 'r'" in caplog.text
+
+
+def test_a_tensors_name_may_hold_a_line_end(written, tmp_path):
+    model = CASE.model()
+    model.graph.node[2].output[0] = model.graph.node[3].input[0] = "r: 0\nr"
+    options = {"device": "cpu", "precision": "int8", "calibration_cache": tmp_path / "cache"}
+    tempra.build(model, calibration=BATCHES, calibration_method="minmax", **options)
+    np.testing.assert_array_equal(result(tempra.build(model, **options)), written[1])
 
 
 def test_a_model_with_no_layers_is_not_rounded(tmp_path):

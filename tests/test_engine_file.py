@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -173,6 +174,46 @@ def test_files_that_are_not_engines_are_named(tmp_path):
         tempra.load(tmp_path / "model.onnx")
     with pytest.raises(tempra.Error, match="nowhere: cannot read"):
         tempra.load(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"ftrt\0\0\0\0", "(?s)built by NVIDIA TensorRT.*again from the ONNX model"),
+        (b"ptrt\0\0\0\0", "TensorRT"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+        (b"\n<!DOCTYPE html>", "web page"),
+        (b"TEMPRA ENGINE\r\n1 2 ", "damaged"),
+        (b"", "empty"),
+    ],
+)
+def test_what_came_in_place_of_an_engine_is_named(data, message):
+    with pytest.raises(tempra.Error, match=message):
+        tempra.load(data)
+
+
+def test_text_cannot_switch_trust_on(saved):
+    with pytest.raises(tempra.Error, match="trust_code must be True or False"):
+        tempra.load(saved, trust_code="false")
+
+
+def test_saving_needs_the_path_of_a_file(saved, tmp_path):
+    for path in (None, "", f"{tmp_path}/folder/", tmp_path):
+        with pytest.raises(tempra.Error, match=r"path of a file|no folder|Is a directory"):
+            tempra.load(saved).save(path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_saving_keeps_a_private_file_private_and_a_pipe_a_pipe(saved, tmp_path):
+    engine, private, pipe = tempra.load(saved), tmp_path / "private", tmp_path / "pipe"
+    private.touch(0o600)
+    engine.save(private)
+    assert private.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(engine.save, pipe)
+        assert pipe.read_bytes() == private.read_bytes() == saved.read_bytes()
+    assert (saving.result(), pipe.is_fifo()) == (None, True)
 
 
 def test_a_failed_save_leaves_the_old_file_whole(saved, tmp_path, monkeypatch):

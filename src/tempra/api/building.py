@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tempra.api.engine import Engine, check_threads
+from tempra.api.engine import Engine
+from tempra.api.options import check_switches, checked_level, checked_threads
 from tempra.api.programs import device_for, target_of
 from tempra.errors import CancelledBuildError, Error, InputError
 from tempra.plan.engine_file import Durable, EngineFile, StoredProgram
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     import onnx
 
 log = logging.getLogger("tempra")
-
-OPTIMIZATION_LEVELS = range(6)
 
 Path: TypeAlias = "str | os.PathLike[str]"
 
@@ -81,19 +80,14 @@ def build(
     from tempra.builder.tailoring import Tailoring
     from tempra.importer.source import read_source
 
-    check_threads(threads)
+    check_switches(plugin_override=plugin_override)
+    threads, level = checked_threads(threads), checked_level(optimization_level)
     report, precision = _cancellable(progress), checked_precision(precision)
-    if optimization_level not in OPTIMIZATION_LEVELS:
-        raise InputError(f"optimization_level must be from 0 to 5, not {optimization_level!r}")
     place = Device.named(device) if device is not None else _default_device(target)
     machine = target_of(place, target)
     runs_here = place.runs(machine)
     durable = pipeline.durable_half(
-        read_source(model, plugin_override),
-        precision,
-        profiles,
-        int(optimization_level),
-        skip_rewrites,
+        read_source(model, plugin_override), precision, profiles, level, skip_rewrites
     )
 
     def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
@@ -104,9 +98,9 @@ def build(
     asked = Tailoring(
         precision_overrides, calibration, calibration_cache, calibration_method, max_error
     )
-    durable = asked.applied(durable, machine, runs_here, trial, report)
-    pipeline.warn_if_emulated(durable.settings, machine)
     with timings_file.timing_cache(timing_cache) as timings:
+        durable = asked.applied(durable, machine, runs_here, trial, report)
+        pipeline.warn_if_emulated(durable.settings, machine)
         timer = place.ordinal if runs_here else None
         durable, program = pipeline.compile_program(durable, machine, timer, timings, report)
     return _engine(durable, program, place, threads)
@@ -119,8 +113,11 @@ def _engine(durable: Durable, program: Program, device: Device, threads: int | N
 def _cancellable(
     progress: Callable[[str, int, int], object] | None,
 ) -> Callable[[str, int, int], None]:
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of (phase, done, total), not {progress!r}")
+
     def report(phase: str, done: int, total: int) -> None:
-        if progress and progress(phase, done, total) is False:
+        if progress is not None and progress(phase, done, total) is False:
             raise CancelledBuildError(f"the build was cancelled while {phase}")
 
     return report

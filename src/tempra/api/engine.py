@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from tempra.api import programs, stored_weights
 from tempra.api.bindings import Binding, Bindings, outputs_at
 from tempra.api.context import Context
+from tempra.api.options import Budget, checked_budget
 from tempra.api.summary import Summary, automatic_budget, check_profile, summarize
-from tempra.errors import DeviceError, InputError
+from tempra.errors import DeviceError, InputError, listed
 from tempra.graph.buffer import Role
-from tempra.plan.container import write_atomically
 from tempra.plan.engine_file import EngineFile
+from tempra.plan.files import check_destination, write_atomically
 from tempra.plan.program import Profile, Program
 from tempra.plan.settings import Layer
 from tempra.runtime.claims import Share, share_of
@@ -29,8 +28,6 @@ from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
 from tempra.runtime.streaming import Residency, size_of
 from tempra.runtime.streams import Future, RunQueue, Stream
-
-Budget: TypeAlias = int | Literal["auto"] | None
 
 
 class _Linked:
@@ -212,6 +209,7 @@ class Engine:
 
         With `strip`, the file has no weights that `refit` could give it.
         """
+        check_destination("path", path)
         write_atomically(path, self._to_save(strip).pieces())
 
     def to_bytes(self, *, strip: bool = False) -> bytes:
@@ -244,9 +242,9 @@ class Engine:
         if self._link:
             return self._link
         if missing := self.missing_weights:
-            listed = ", ".join(map(repr, missing[:8])) + ", ..." * (len(missing) > 8)
             raise InputError(
-                f"the engine is stripped, and still lacks {len(missing)} weight(s): {listed}",
+                f"the engine is stripped, and still lacks {len(missing)} weight(s): "
+                f"{listed(missing)}",
                 hint="give them to engine.refit; engine.missing_weights lists them all",
             )
         raise DeviceError(
@@ -274,17 +272,3 @@ class Engine:
 
     def _after_fork(self) -> None:
         self._changing = threading.Lock()
-
-
-def check_threads(threads: int | None) -> None:
-    if threads is not None and not (isinstance(threads, int) and threads >= 1):
-        raise InputError(f"threads must be a whole number from 1 up, not {threads!r}")
-
-
-def checked_budget(budget: Any) -> Budget:
-    if budget is None or budget == "auto":
-        return budget
-    is_number = isinstance(budget, (Integral, float)) and not isinstance(budget, bool)
-    if is_number and (budget == 0 or 1 <= budget < math.inf):  # 0.25 is not meant as bytes
-        return int(budget)
-    raise InputError(f'a weight budget is a number of bytes, "auto" or None, not {budget!r}')

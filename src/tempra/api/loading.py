@@ -6,10 +6,12 @@ import os
 from dataclasses import replace
 
 from tempra.api import programs
-from tempra.api.engine import Budget, Engine, check_threads, checked_budget
+from tempra.api.engine import Engine
+from tempra.api.options import Budget, check_switches, checked_budget, checked_threads
 from tempra.errors import EngineFileError, InputError, located
-from tempra.plan.container import MAGIC, map_file
+from tempra.plan.container import has_magic
 from tempra.plan.engine_file import EngineFile
+from tempra.plan.files import map_file
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
 
@@ -29,6 +31,8 @@ def load(
     If it has no program for this machine and release, one is built from the model inside it, and
     kept in the user's cache folder (or in `TEMPRA_CACHE_DIR`) for the next time.
 
+    A file stays mapped while its engine lives. It may be renamed over, but not written into.
+
     Args:
         engine: A path, or the bytes of the file.
         device: By default, a GPU if the engine has a program for one, and else the CPU.
@@ -38,8 +42,9 @@ def load(
         rebuild: If false, it is an error that no program in the file fits.
         trust_code: If false, the file's programs and the cache are ignored, and one is built.
     """
-    check_threads(threads)
-    budget, file = checked_budget(weight_budget), read_file(engine)
+    check_switches(rebuild=rebuild, trust_code=trust_code)
+    threads, budget = checked_threads(threads), checked_budget(weight_budget)
+    file = read_file(engine)
     place = _default_device(file) if device is None else Device.named(device)
     if place != CPU:
         place.gpu()
@@ -63,7 +68,7 @@ def load(
 
 def is_engine(path: str | os.PathLike[str]) -> bool:
     try:
-        return map_file(path)[: len(MAGIC)] == MAGIC
+        return has_magic(map_file(path))
     except EngineFileError:
         return False
 

@@ -11,8 +11,8 @@ import xxhash
 from tempra._version import __version__
 from tempra.errors import EngineFileError, located
 from tempra.plan.cache import cache_folder
-from tempra.plan.container import map_file, write_atomically
 from tempra.plan.engine_file import EngineFile, StoredProgram
+from tempra.plan.files import map_file, write_atomically
 from tempra.plan.program import ABI, Target
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 
@@ -35,16 +35,16 @@ def target_of(device: Device, name: str | None = None) -> Target:
 
     if name is None and device.kind == "cuda":
         name = device.gpu_target().name
-    found: Target = backend(device.kind).find_target(name and name.lower())
+    found: Target = backend(device.kind).find_target(None if name is None else _spelled(name))
     return found
 
 
 def device_for(target: str) -> Device:
-    return FIRST_GPU if target.lower().startswith("sm_") else CPU
+    return FIRST_GPU if _spelled(target).startswith("sm") else CPU
 
 
 def with_target(file: EngineFile, name: str) -> EngineFile:
-    target = target_of(device := device_for(str(name)), str(name))
+    target = target_of(device := device_for(name), str(name))
     if any(stored.target == target for stored in current(file)):
         return file
     return replace(file, programs=(*file.programs, compiled(file, target, device)))
@@ -53,7 +53,7 @@ def with_target(file: EngineFile, name: str) -> EngineFile:
 def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
     """A program for the device, from the cache or else newly built."""
     folder = _folder_for(file)
-    for path in sorted(folder.glob("*.engine")):
+    for path in _cached_in(folder):
         try:
             with located(str(path)):
                 if cached := fitting(EngineFile.read(map_file(path)), device):
@@ -83,6 +83,17 @@ def compiled(file: EngineFile, target: Target, device: Device) -> StoredProgram:
     timer = device.ordinal if device.runs(target) else None
     _, program = compile_program(file.durable, target, timer, {}, None, narrows=False)
     return StoredProgram.of(program)
+
+
+def _spelled(target: object) -> str:
+    return str(target).strip().lower()
+
+
+def _cached_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.suffix == ".engine")
+    except OSError:  # nothing has been cached, or this user may not look
+        return []
 
 
 def _folder_for(file: EngineFile) -> Path:

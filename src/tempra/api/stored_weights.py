@@ -15,8 +15,8 @@ import numpy as np
 from tempra.errors import InputError, ShapeError, choose_from
 from tempra.graph.dtypes import F32, Array, is_float, named
 from tempra.plan.cache import scratch_file
-from tempra.plan.container import mapping_of
 from tempra.plan.engine_file import Durable, EngineFile
+from tempra.plan.files import mapping_of
 from tempra.plan.narrowing import is_scales, narrowed
 from tempra.runtime.devices import CPU
 from tempra.runtime.dlpack import device_of

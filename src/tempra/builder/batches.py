@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -52,8 +53,8 @@ def _read(path: Path, inputs: Sequence[str]) -> Feeds:
                     return dict(loaded)
         except OSError as error:
             raise InputError(f"cannot read the batch: {error.strerror or error}") from error
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError("this is not a file of NumPy arrays", hint=_FORMS) from error
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError("it is damaged, or not a file of NumPy arrays", hint=_FORMS) from error
         if len(inputs) != 1:
             raise InputError(
                 f"it holds one array, and the model has the inputs {list(inputs)}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -14,20 +15,21 @@ from tempra.backends.request import Progress
 from tempra.builder import calibration_cache, layers, pipeline
 from tempra.builder.batches import Batch, Feeds
 from tempra.builder.statistics import Statistics
-from tempra.errors import InputError, located
+from tempra.errors import InputError, listed, located
 from tempra.graph import dims
 from tempra.graph.dtypes import Array
 from tempra.graph.formats import BYTES
 from tempra.graph.ranges import Range
-from tempra.importer.source import Source, flat_model
+from tempra.importer.source import Source, flat_model, serialized
 from tempra.passes.calibrated import Candidate, skip_connections
 from tempra.plan.engine_file import Durable
 from tempra.plan.program import Target
 from tempra.plan.settings import Settings
 
+log = logging.getLogger("tempra")
+
 Run = Callable[[Feeds], Mapping[str, Any]]
 Compile = Callable[[Durable], Run]  # for this machine, with no tuning
-_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,10 @@ def calibrated(
         )
         if cache:
             calibration_cache.write(cache, text)
-        ranges = calibration_cache.from_text(text)  # the same to the last bit as a later build's
+        cached = calibration_cache.from_text(text)  # the same to the last bit as a later build's
+        ranges = calibration_cache.ranges_of(wanted.channels, cached)
     elif cached is not None:
-        ranges = {name: cached[name] for name in wanted.channels if name in cached}
+        ranges = calibration_cache.ranges_of(wanted.channels, cached)
         with located(str(cache)):
             _check(ranges, wanted)
     elif wanted.needed and not _came_quantized(durable):
@@ -68,6 +71,12 @@ def calibrated(
         )
     else:
         ranges = {}
+    if flat := [name for name, x in ranges.items() if name in wanted.needed and not x.peak]:
+        log.warning(
+            "calibration saw only zeros in %s, so in 8 bits any other value there is lost: "
+            "calibrate on real inputs",
+            listed(flat),
+        )
     return replace(durable, settings=replace(durable.settings, ranges=ranges))
 
 
@@ -137,15 +146,13 @@ def _watching(durable: Durable, names: list[str]) -> Durable:
         copy.outputs[0].name = f"{name} (watched)"
     model.graph.extend(copies)
     model.graph.outputs[:] = [copy.outputs[0] for copy in copies]
-    return replace(in_fp32(durable), model=ir.serde.serialize_model(model).SerializeToString())
+    return replace(in_fp32(durable), model=serialized(model))
 
 
 def _check(ranges: Mapping[str, Range], wanted: _Wanted) -> None:
     hint = "it is from another model or export; build with `calibration` to write it again"
-    if missing := [repr(name) for name in dict.fromkeys(wanted.needed) if name not in ranges]:
-        more = f" and {len(missing) - _MOST_NAMED} more" * (len(missing) > _MOST_NAMED)
-        listed = ", ".join(missing[:_MOST_NAMED])
-        raise InputError(f"the calibration cache lacks the tensors {listed}{more}", hint=hint)
+    if missing := [name for name in dict.fromkeys(wanted.needed) if name not in ranges]:
+        raise InputError(f"the calibration cache lacks the tensors {listed(missing)}", hint=hint)
     for name, (peak, low, high, outliers) in ranges.items():
         fits = all(c < wanted.channels[name] and 0 < x < math.inf for c, x in outliers)
         if not (fits and 0 <= peak < math.inf and -math.inf < low <= 0 <= high < math.inf):

@@ -14,12 +14,12 @@ import os
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tempra.errors import EngineFileError, located
 from tempra.graph.ranges import Range
-from tempra.plan.container import write_atomically
+from tempra.plan.files import write_atomically
 
 _ALGORITHMS = {"entropy": "Entropy", "minmax": "MinMax", "percentile": "Legacy"}
 _LINE = re.compile(r"(.*):\s*(?:0x)?([0-9a-f]{1,8})", re.IGNORECASE)
@@ -36,7 +36,9 @@ def as_text(ranges: Mapping[str, Range], method: str) -> str:
             yield from ((f"{name} (channel {channel})", divisor) for channel, divisor in outliers)
 
     header = f"TRT-101600-{_ALGORITHMS[method]}Calibration{'2' * (method == 'entropy')}\n"
-    return header + "".join(f"{name}: {struct.pack('>f', abs(x)).hex()}\n" for name, x in entries())
+    return header + "".join(
+        f"{_on_one_line(name)}: {struct.pack('>f', abs(x)).hex()}\n" for name, x in entries()
+    )
 
 
 def from_text(text: str) -> dict[str, Range]:
@@ -46,16 +48,18 @@ def from_text(text: str) -> dict[str, Range]:
             "this is not a calibration cache, whose first line starts with 'TRT-'",
             hint="give the path of one, or of a new file",
         )
-    scales: dict[str, float] = {}
-    details: dict[str, dict[str, float]] = defaultdict(dict)
+    numbers: dict[str, float] = {}
     for number, line in lines[1:]:
         if not (entry := _LINE.fullmatch(line.rstrip())):
             raise EngineFileError(f"line {number} is not 'name: hex digits'", hint=_AGAIN)
         name, (value,) = entry[1], struct.unpack(">f", bytes.fromhex(entry[2].zfill(8)))
-        if 0 < len(entry[2].lstrip("0")) < 8 and number == lines[-1][0]:
+        if value and len(entry[2]) < 8 and number == lines[-1][0]:
             raise EngineFileError(f"the file is cut short, in line {number}", hint=_AGAIN)
-        detail = _DETAIL.fullmatch(name)
-        if detail and detail[1] in scales:
+        numbers[name] = value
+    scales: dict[str, float] = {}
+    details: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, value in numbers.items():
+        if (detail := _DETAIL.fullmatch(name)) and detail[1] in numbers:
             details[detail[1]][detail[2]] = value
         else:
             scales[name] = value
@@ -63,9 +67,14 @@ def from_text(text: str) -> dict[str, Range]:
     def range_of(name: str) -> Range:
         peak, known = 127 * scales[name], details[name]
         low, high = -peak * known.pop("lowest", 1), peak * known.pop("highest", 1)
-        return Range(peak, low, high, tuple((int(key.split()[1]), x) for key, x in known.items()))
+        outliers = sorted((int(key.split()[1]), x) for key, x in known.items())
+        return Range(peak, low, high, tuple(outliers))
 
     return {name: range_of(name) for name in scales}
+
+
+def ranges_of(tensors: Iterable[str], cached: Mapping[str, Range]) -> dict[str, Range]:
+    return {name: cached[key] for name in tensors if (key := _on_one_line(name)) in cached}
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Range] | None:
@@ -84,3 +93,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Range] | None:
 
 def write(path: str | os.PathLike[str], text: str) -> None:
     write_atomically(path, [text.encode()])
+
+
+def _on_one_line(name: str) -> str:
+    return name.replace("\n", r"\n").replace("\r", r"\r")

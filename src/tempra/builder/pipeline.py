@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -47,7 +47,8 @@ def durable_half(
     skipped_rewrites: Sequence[str] = (),
 ) -> Durable:
     complete = complete_profiles(profiles, declared_inputs(flat_model(source)))
-    settings = Settings(precision, complete, optimization_level, _rewrites_named(skipped_rewrites))
+    skipped = _rewrites_named(skipped_rewrites or ())
+    settings = Settings(precision, complete, optimization_level, skipped)
     return Durable(with_expansions(source, dimensions(complete)), source.weights, settings)
 
 
@@ -139,11 +140,12 @@ def hardware_of(target: Target) -> layers.Hardware:
 def _rewrites_named(names: Sequence[str]) -> tuple[str, ...]:
     quantizing = layers.quantizing_passes(lambda product, precision: "")
     known = dict.fromkeys(rule.name for rules in (PASSES | quantizing).values() for rule in rules)
-    names = (names,) if isinstance(names, str) else tuple(names)
-    for name in names:
+    is_one = isinstance(names, str) or not isinstance(names, Iterable)
+    given = (str(names),) if is_one else tuple(map(str, names))
+    for name in given:
         if name not in known:
             raise InputError(f"there is no rewrite {name!r}", hint=choose_from(name, known))
-    return names
+    return given
 
 
 def _rewrite(

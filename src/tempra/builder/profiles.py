@@ -25,7 +25,8 @@ _BATCH, _IMAGE_SIDE, _LENGTH = 1, 224, 128
 def complete_profiles(
     given: Sequence[Mapping[str, Any]] | None, inputs: Mapping[str, Declared]
 ) -> tuple[Profile, ...]:
-    if isinstance(given, Mapping) or not all(isinstance(p, Mapping) for p in given or ()):
+    given = [] if given is None else given
+    if not isinstance(given, Sequence) or not all(isinstance(p, Mapping) for p in given):
         raise InputError(
             "profiles must be a list of mappings", hint='such as [{"batch": (1, 8, 64)}]'
         )
@@ -95,7 +96,7 @@ def _along_axes(name: str, shapes: Any, declared: Declared) -> list[tuple[str, A
             hint="give its smallest, its usual and its largest shape",
         ) from None
     for axis, (dim, span) in enumerate(axes):
-        if isinstance(dim, int) and set(span) != {dim}:
+        if isinstance(dim, int) and span != (dim, dim, dim):
             raise InputError(
                 f"axis {axis} of input {name!r} is fixed at {dim}, and cannot be {span}"
             )

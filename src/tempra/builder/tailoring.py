@@ -16,6 +16,7 @@ from tempra.errors import InputError, choose_from
 from tempra.importer.model import declared_inputs
 from tempra.importer.source import Source, flat_model
 from tempra.plan.engine_file import Durable
+from tempra.plan.files import check_destination
 from tempra.plan.program import Target
 
 
@@ -70,8 +71,8 @@ class Tailoring:
                     f"`{name}` was given, but nothing is to be in 8 bits",
                     hint='choose precision="int8" or "fp8"',
                 )
-        if self.cache is not None and not isinstance(self.cache, (str, os.PathLike)):
-            raise InputError(f"`calibration_cache` is a path, not a {type(self.cache).__name__}")
+        if self.cache is not None:
+            check_destination("calibration_cache", self.cache)
         if self.method is None:
             return None
         if (method := str(self.method).lower().replace("-", "").replace("_", "")) not in METHODS:

@@ -13,19 +13,31 @@ from xxhash import xxh3_64_hexdigest
 
 from tempra._version import __version__
 from tempra.errors import EngineFileError
-from tempra.plan.container import write_atomically
+from tempra.plan.files import check_destination, write_atomically
 
 FORMAT = 1
 
 
 @contextmanager
 def timing_cache(path: str | os.PathLike[str] | None) -> Iterator[dict[str, float]]:
-    """The timings in a file. New ones are merged into whatever the file holds afterwards."""
-    timings = {} if path is None else _read(Path(path))
-    yield timings
-    if path is not None:
-        with _only_writer(Path(path)):
-            merged = timings | _read(Path(path))
+    """The timings in a file. New ones are kept even if the build fails or is cancelled."""
+    if path is None:
+        yield {}
+        return
+    check_destination("timing_cache", path)
+    timings = _read(Path(path))
+    try:
+        yield timings
+    finally:
+        _merge(Path(path), timings)
+
+
+def _merge(path: Path, timings: dict[str, float]) -> None:
+    """A cache that gains nothing is left alone, so it may be read-only."""
+    with _only_writer(path):
+        stored = _read(path)
+        if not stored or timings.keys() - stored.keys():
+            merged = timings | stored
             content = {"format": FORMAT, "release": __version__, "seconds": merged}
             text = json.dumps(content | {"checksum": _checksum(merged)}, indent=0, sort_keys=True)
             write_atomically(path, [text.encode()])

@@ -11,22 +11,20 @@ Checksums are 64-bit XXH3, in hexadecimal. The header lists each section's offse
 from __future__ import annotations
 
 import json
-import mmap
-import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from xxhash import xxh3_64_hexdigest as checksum
 
 from tempra._version import __version__
 from tempra.errors import EngineFileError
+from tempra.impostors import refuse_impostor
 
-MAGIC = b"TEMPRA ENGINE\n"
+MAGIC = b"TEMPRA ENGINE"
 FORMAT = 1
 ALIGNMENT = 256  # part of the format, so it must not follow the runtime's
-_SECOND_LINE = re.compile(rb"(\d{1,9}) (\d{1,12}) ([0-9a-f]{16})\n")
+_SECOND_LINE = re.compile(rb"\n(\d{1,9}) (\d{1,12}) ([0-9a-f]{16})\n")
 _AGAIN = "copy the file again, or rebuild it from the model"
 
 Bytes: TypeAlias = bytes | memoryview
@@ -41,15 +39,23 @@ def pack(header: dict[str, Any], sections: Sequence[Bytes]) -> Iterator[Bytes]:
     entries = {"release": __version__, **header, "sections": table}
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
     text = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
-    start = MAGIC + f"{FORMAT} {len(text)} {checksum(text)}\n".encode() + text
+    start = MAGIC + f"\n{FORMAT} {len(text)} {checksum(text)}\n".encode() + text
     for piece in (start, *sections):
         yield piece
         yield bytes(-len(piece) % ALIGNMENT)
 
 
+def has_magic(data: memoryview) -> bool:
+    """It has even after a copy as text has changed its line ends, which counts as damage."""
+    return data[: len(MAGIC)] == MAGIC
+
+
 def unpack(data: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
     """The header and the sections, all checked. The sections are views of `data`."""
-    if data[: len(MAGIC)] != MAGIC:
+    if not data:
+        raise EngineFileError("the engine is empty (0 bytes)", hint=_AGAIN)
+    if not has_magic(data):
+        refuse_impostor(data, "a Tempra engine", EngineFileError)
         raise EngineFileError(
             "this is not a Tempra engine", hint="for an ONNX model, use tempra.build"
         )
@@ -67,42 +73,6 @@ def unpack(data: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
     return header, [
         _checked(data, first + at, size, digest) for at, size, digest in header["sections"]
     ]
-
-
-def map_file(path: str | os.PathLike[str]) -> memoryview:
-    try:
-        with Path(path).open("rb") as file:
-            is_empty = os.fstat(file.fileno()).st_size == 0
-            return memoryview(
-                b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            )
-    except OSError as error:
-        raise EngineFileError(f"cannot read the engine: {error.strerror}") from error
-
-
-def mapping_of(data: Any) -> mmap.mmap | None:
-    """The file, mapped for reading, in which an array lies, if it does."""
-    while hasattr(data, "base"):
-        data = data.base
-    is_mapped = isinstance(data, memoryview) and data.readonly and isinstance(data.obj, mmap.mmap)
-    return data.obj if is_mapped else None
-
-
-def write_atomically(path: str | os.PathLike[str], pieces: Iterable[Bytes]) -> None:
-    """Whatever happens, `path` is either the old file or the whole new one."""
-    final = Path(os.path.realpath(path))
-    draft = final.with_name(f".{os.urandom(8).hex()}.tempra-draft")
-    try:
-        try:
-            with draft.open("xb") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(final)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise EngineFileError(f"{path}: cannot write the file: {error.strerror}") from error
 
 
 def _checked(data: memoryview, start: int, size: int, digest: str) -> memoryview:

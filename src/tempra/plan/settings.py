@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -39,15 +40,24 @@ class Settings:
 
     @staticmethod
     def from_json(given: Mapping[str, Any]) -> Settings:
+        ranges = {name: _range(*numbers) for name, numbers in given.get("ranges", {}).items()}
+        scalings = {
+            name: Scaling(operator.index(axis), tensor)
+            for name, (axis, tensor) in given.get("scalings", {}).items()
+        }
+        if not {scaling.tensor for scaling in scalings.values()} <= {"", *ranges}:
+            raise ValueError("a weight is smoothed for a tensor that has no range")
         return Settings(
             given["precision"],
             tuple({name: tuple(span) for name, span in p.items()} for p in given["profiles"]),
             given["optimization_level"],
             tuple(given.get("skipped_rewrites", ())),
             {node: Layer(**layer) for node, layer in given.get("layers", {}).items()},
-            {
-                name: Range(peak, low, high, tuple(map(tuple, outliers)))
-                for name, (peak, low, high, outliers) in given.get("ranges", {}).items()
-            },
-            {name: Scaling(*scaling) for name, scaling in given.get("scalings", {}).items()},
+            ranges,
+            scalings,
         )
+
+
+def _range(peak: Any, low: Any, high: Any, outliers: Any) -> Range:
+    divisors = tuple((operator.index(channel), float(x)) for channel, x in outliers)
+    return Range(float(peak), float(low), float(high), divisors)
