@@ -123,6 +123,19 @@ TRAPS = {
         g=f32[64].weight,
         v=f32[64, 8].weight,
     ),
+    "a bias beyond its range": Case(
+        "h = MatMul(x, w); a = Add(h, bias); n = LayerNormalization(a, g); y = MatMul(n, w)",
+        x=f32[4, 16],
+        w=f32[16, 16].weight,
+        bias=f32[16].between(-3e5, 3e5).weight,
+        g=f32[16].weight,
+    ),
+    "a table beyond its range": Case(
+        "rows = Gather(table, at); y = MatMul(rows, w)",
+        at=i64[4].between(0, 9),
+        table=f32[9, 16].between(-3e5, 3e5).weight,
+        w=f32[16, 16].weight,
+    ),
 }
 
 
@@ -183,21 +196,6 @@ def test_an_override_that_can_do_nothing_says_so_and_is_not_recorded(caplog):
         layers = build(model, "cpu", precision_overrides={pattern: "bf16"}).layer_precisions
         assert {node: x.precision for node, x in layers.items()} == {"MatMul 'node0'": product}
         assert ("only to products, not to" in caplog.text) == (pattern == "Relu")
-
-
-@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    "text",
-    [
-        "h = MatMul(x, w); a = Add(h, large); n = LayerNormalization(a, gain); y = MatMul(n, w)",
-        "rows = Gather(large, at); y = MatMul(rows, w)",
-    ],
-    ids=["bias", "table"],
-)
-def test_what_follows_from_a_weight_beyond_fp16_stays_wide(text, backend):
-    tensors = {"x": f32[4, 16], "at": i64[4].between(0, 4), "gain": f32[16].weight}
-    case = Case(text, **tensors, w=f32[16, 16].weight, large=f32[4, 16].between(-3e5, 3e5).weight)
-    case.check(backend, precision="fp16")
 
 
 def test_a_large_variance_keeps_nothing_wide():
