@@ -19,7 +19,7 @@ from benchmarks.cases import Case, Result
 from benchmarks.console import note, sentence
 from benchmarks.cpu_peers import PEERS
 from benchmarks.export import EXPORTERS, export_missing, onnx_path
-from benchmarks.zoo import TOKENS
+from benchmarks.zoo import MODELS, TOKENS
 
 PROGRAM = "python -m benchmarks"
 DEFAULT_BATCHES = {"cpu": [1, 8], "cuda": [1, 64]}
@@ -43,7 +43,11 @@ def parse_arguments() -> argparse.Namespace:
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument("--no-peers", action="store_true", help="check and time Tempra alone")
     peers.add_argument(
-        "--max-autotune", action="store_true", help="GPU only: add that mode of torch.compile"
+        "--max-autotune",
+        nargs="*",
+        choices=MODELS,
+        metavar="MODEL",
+        help="GPU only: add that mode of torch.compile, for these models or else for all",
     )
     add(
         "--peer-deadline",
@@ -55,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.threads and args.device != "cpu":
         parser.error("--threads needs --device cpu")
-    if args.max_autotune and args.device != "cuda":
+    if args.max_autotune is not None and args.device != "cuda":
         parser.error("--max-autotune needs --device cuda")
     return args
 
@@ -82,15 +86,19 @@ def choose_peers(args: argparse.Namespace) -> list[str]:
         return []
     if args.device == "cpu":
         return list(PEERS)
-    return [gpu.DEFAULT_PEER, gpu.AUTOTUNED_PEER] if args.max_autotune else [gpu.DEFAULT_PEER]
+    return [gpu.DEFAULT_PEER, *[gpu.AUTOTUNED_PEER] * (args.max_autotune is not None)]
 
 
 def measure(args: argparse.Namespace, peers: list[str]) -> Iterator[Result]:
     cases = choose_cases(args)
     export = functools.partial(export_missing, args.folder, [args.exporter], args.models)
     if args.device == "cuda":
-        rounds = args.rounds or gpu.ROUNDS
-        return gpu.measure(cases, peers, rounds, args.timeout, args.peer_deadline, export)
+        rounds, autotuned = args.rounds or gpu.ROUNDS, args.max_autotune or args.models
+        entries = [
+            (case, [x for x in peers if x == gpu.DEFAULT_PEER or case.model in autotuned])
+            for case in cases
+        ]
+        return gpu.measure(entries, rounds, args.timeout, args.peer_deadline, export)
     export()
     return cpu.measure(cases, peers, args.rounds or cpu.ROUNDS, args.timeout)
 

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 TITLES = {
-    "cuda": "GPU, FP16: speed-up over torch.compile (default mode)",
+    "cuda": "GPU, FP16: speed-up over torch.compile",
     "cpu": "CPU, FP32: over the faster of ONNX Runtime and OpenVINO",
 }
 COLOURS = ["#1f6feb", "#f0883e", "#8fb8f7", "#f8c9a3"]
@@ -18,9 +18,8 @@ def draw(axes: plt.Axes, report: dict) -> None:
     series: dict[str, dict[str, float]] = {}
     for result in report["results"]:
         threads = f", {result['threads']} thread(s)" if result["threads"] else ""
-        series.setdefault(f"batch {result['batch']}{threads}", {})[result["model"]] = result[
-            "speedup"
-        ]
+        label = f"batch {result['batch']}{threads}"
+        series.setdefault(label, {})[result["model"]] = result["speedup"]
     models, height = list(next(iter(series.values()))), 0.8 / len(series)
     for number, (label, speedups) in enumerate(series.items()):
         places = np.arange(len(models)) - 0.4 + (number + 0.5) * height

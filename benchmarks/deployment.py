@@ -119,10 +119,14 @@ class Study:
                 peak = max(peak, self._used())
                 time.sleep(0.002)
         running.result()
-        measured, summary = loaded + max(peak, self._used()) - before, engine.summary()
+        after, summary = loaded + self._used() - before, engine.summary()
+        measured = max(loaded + peak - before, after)
         stated = budget + summary.device_memory_size_v2_in_bytes
         said = f"{_mb(budget)} of weights + {_mb(summary.device_memory_size_v2_in_bytes)} context"
         yield label, f"{_mb(measured)} at most: {measured / stated:.3f} of the summary's {said}"
+        if self.device == "cpu":  # the scratch memory there is pages of a file, mapped while in use
+            stated = budget + summary.device_memory_size_in_bytes
+            yield f"{label}, between runs", f"{_mb(after)}: {after / stated:.3f} of the summary's"
 
     def streaming(self) -> Rows:
         whole = tempra.load(self.saved)

@@ -31,28 +31,27 @@ Workers = dict[str, Worker]
 
 
 def measure(
-    cases: Sequence[Case],
-    peers: Sequence[str],
+    entries: Sequence[tuple[Case, Sequence[str]]],
     rounds: int,
     timeout: float,
     peer_deadline: float,
     export: Callable[[], None],
 ) -> Iterator[Result]:
-    """Peers need no ONNX file, so `export` runs while they compile."""
+    """Each case has its peers. They need no ONNX file, so `export` runs while they compile."""
     with ExitStack() as stack:
         deadline = time.monotonic() + peer_deadline
-        contests: list[tuple[Result, Workers]] = [(Result(case), {}) for case in cases]
-        for result, workers in contests:
-            for peer in peers:
-                workers[peer] = stack.enter_context(Worker(TorchRunner, result.case, _MODES[peer]))
+        contests: list[tuple[Result, Workers]] = []
+        for case, peers in entries:
+            workers = {x: stack.enter_context(Worker(TorchRunner, case, _MODES[x])) for x in peers}
+            contests.append((Result(case), workers))
         export()
         for result, workers in contests:
             workers[TEMPRA] = stack.enter_context(Worker(TempraRunner, result.case))
 
         for result, workers in contests:
-            for peer in peers:
-                _await_ready(result, workers, peer, max(0, deadline - time.monotonic()))
-            _await_ready(result, workers, TEMPRA, timeout)
+            for name in workers:
+                seconds = timeout if name == TEMPRA else max(0, deadline - time.monotonic())
+                _await_ready(result, workers, name, seconds)
 
         with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(BUILDS_AT_ONCE) as pool:
             list(pool.map(lambda pair: _ask(*pair, TEMPRA, timeout, "build", lock.name), contests))

@@ -47,8 +47,8 @@ class TorchRunner(GpuRunner):
     """PyTorch's fastest form: FP16 and channels-last from the input on, frozen, fixed shapes."""
 
     def __init__(self, case: Case, mode: str | None) -> None:
-        # Every case compiles at once, and together they already fill the cores.
-        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+        # Every case compiles at once, and together they fill the cores. Autotuning goes on longer.
+        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="6" if mode else "1", OMP_NUM_THREADS="1")
         import torch
         import torch._inductor.config
 

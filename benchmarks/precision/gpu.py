@@ -7,7 +7,7 @@ median round. Weights are seeded and random, so the errors only show that the en
 """
 
 import argparse
-import statistics
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,6 +18,7 @@ import numpy as np
 from benchmarks import machine
 from benchmarks.arguments import add_folder
 from benchmarks.cases import Case
+from benchmarks.console import markdown_table, sentence
 from benchmarks.export import export_missing, onnx_path
 from benchmarks.gpu import ROUNDS
 from benchmarks.gpu_runners import GpuRunner, TempraRunner
@@ -63,26 +64,20 @@ class Runner(TempraRunner):
         torch.cuda.synchronize()
 
 
-def main() -> None:
+def _case(text: str, args: argparse.Namespace) -> NarrowCase:
+    model, batch, precision = text.split(":")
+    path, options = onnx_path(args.folder, "dynamo", model), {"timing_cache": args.timing_cache}
+    return NarrowCase(model, path, "cuda", int(batch), None, options, precision)
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--timing-cache", metavar="FILE")
     add_folder(parser)
     args = parser.parse_args()
-    cases = [
-        NarrowCase(
-            model,
-            onnx_path(args.folder, "dynamo", model),
-            "cuda",
-            int(batch),
-            None,
-            {"timing_cache": args.timing_cache},
-            precision,
-        )
-        for model, batch, precision in (text.split(":") for text in args.cases)
-    ]
+    cases = [_case(text, args) for text in args.cases]
     export_missing(args.folder, ["dynamo"], {case.model for case in cases})
-    print(machine.describe("cuda"))
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(Runner, case)) for case in cases]
         for worker in workers:
@@ -90,15 +85,17 @@ def main() -> None:
         with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(len(workers)) as pool:
             list(pool.map(lambda worker: worker.call("build", lock.name), workers))
         rounds = [[worker.call("time_round") for worker in workers] for _ in range(ROUNDS)]
-        print("| Model | Batch | Precision | ms | Samples/s | Error |\n" + "| --- " * 6 + "|")
-        for case, worker, times in zip(cases, workers, zip(*rounds, strict=True), strict=True):
-            time, error = statistics.median(times), worker.call("error")
-            verdict = "" if error <= TOLERANCES[case.precision] else " (WRONG)"
-            print(
-                f"| {case.model} | {case.batch} | {case.precision} | {time:.3f} "
-                f"| {case.batch / time * 1e3:,.0f} | {error:.1e}{verdict} |"
-            )
+        errors = [worker.call("error") for worker in workers]
+    rows, are_right = [], []
+    for case, time, error in zip(cases, np.median(rounds, axis=0), errors, strict=True):
+        are_right.append(error <= TOLERANCES[case.precision])
+        verdict = f"{error:.1e}" + " (WRONG)" * (not are_right[-1])
+        speed = f"{time:.3f}", f"{case.batch / time * 1e3:,.0f}"
+        rows.append([case.model, str(case.batch), case.precision, *speed, verdict])
+    print(markdown_table(["Model", "Batch", "Precision", "ms", "Samples/s", "Error"], rows))
+    print(f"\n{sentence(machine.describe('cuda'))}")
+    return 0 if all(are_right) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -317,3 +317,14 @@ def test_a_normalization_before_a_product_reduces_each_plane_once():
     formulas = [call.args[0].result.values for call in emit.call_args_list]
     assert any(values.reductions for values in formulas)
     assert not any(values.repeats_reductions for values in formulas)
+
+
+def test_a_padded_copy_is_named_after_its_convolution():
+    case = Case(
+        "Conv<pads=[1,1,1,1], strides=[2,2]>(x, w)",
+        x=f32[1, 16, 9, 9],
+        w=f32[16, 16, 3, 3].weight,
+    )
+    steps = check(case)._program.code.steps
+    assert steps[0].kind == "loop"
+    assert {step.nodes for step in steps} == {("Conv 'node0'",)}

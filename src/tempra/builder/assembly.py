@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tempra.graph.buffer import Role
 from tempra.graph.control import symbols_in
@@ -22,7 +23,7 @@ def assemble(
     profiles: Sequence[Profile],
     target: Target,
 ) -> Program:
-    whole = model.whole
+    whole, code = model.whole, replace(code, stages=tuple(map(_all_named, code.stages)))
 
     def stage(graph: Graph, schedule: Schedule, steps: tuple[Step, ...]) -> Stage:
         inputs, outputs = _ports(Role.INPUT, graph.inputs), _ports(Role.OUTPUT, graph.outputs)
@@ -48,6 +49,14 @@ def assemble(
         script=model.script,
         pinned=tuple(sorted(whole.pinned)),
     )
+
+
+def _all_named(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """A bare copy, such as a padded one, is work for the node of the step that it comes before."""
+    named: list[Step] = []
+    for step in reversed(steps):
+        named.append(step if step.nodes or not named else replace(step, nodes=named[-1].nodes[:1]))
+    return tuple(reversed(named))
 
 
 def _ports(role: Role, values: Mapping[str, Value]) -> tuple[Port, ...]:

@@ -72,10 +72,10 @@ class Performer:
     def _read(self, action: c.Read[int], inputs: list[Held]) -> Sequence[Any]:
         elements = self._runner.download(inputs[0], self._sizes).ravel().tolist()
         self._bind(action.symbols, [*map(int, elements)])
-        symbols = [symbol for symbol in action.symbols if symbol]
-        if symbols and symbols[0].name in self._program.profiles[0]:
+        bound = [(s, element) for s, element in zip(action.symbols, elements, strict=True) if s]
+        if any(symbol.name in self._program.profiles[0] for symbol, _ in bound):
             check_profiles(self._program, self._profiles, self._sizes)
-        for symbol, element in zip(symbols, elements, strict=True):
+        for symbol, element in bound:
             if not symbol.low <= element <= symbol.high:
                 limit = f"below {symbol.low}" if element < symbol.low else f"above {symbol.high}"
                 raise ShapeError(f"{action.node}: {symbol} is {element}, and cannot be {limit}")
