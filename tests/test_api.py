@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import tempra
-from support.cases import Case, assert_close, boolean, build, f32, i32, i64, onnx_runtime
+from support.cases import Case, assert_close, boolean, build, f32, i32, i64, onnx_runtime, renamed
 
 DENSE = Case(
     "h = MatMul(x, w); y1 = Relu(h); y0 = Add(x, z)",
@@ -136,12 +136,7 @@ def test_outputs_without_work_and_any_names(backend):
     ).model()
     model.graph.output.append(model.graph.input[0])
     odd = {"k": 'it\'s "k"\n{0}', "y1": "出力: 1", "w": "class"}
-    for item in (*model.graph.input, *model.graph.output, *model.graph.initializer):
-        item.name = odd.get(item.name, item.name)
-    for node in model.graph.node:
-        node.input[:], node.output[:] = (
-            [odd.get(n, n) for n in names] for names in (node.input, node.output)
-        )
+    renamed(model, odd)
     feeds = {
         "x": np.arange(3, dtype=np.float32),
         odd["k"]: np.array(2, np.float32),

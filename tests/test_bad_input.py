@@ -8,7 +8,7 @@ import pytest
 
 import tempra
 from support.bad_cases import BUILDERS
-from support.cases import Case, build, f32, i64
+from support.cases import Case, build, f32, i64, renamed
 from support.interpreter import build_sources
 
 
@@ -67,15 +67,9 @@ def test_names_never_reach_generated_code(monkeypatch):
     case = Case("g = Gather(table, ids); y = Softmax(g)", table=f32[5, 3].weight, ids=i64["N"])
     model, sources = case.model(), []
     evil = 'zebra"); import os {0} %s @llvm \n../'
-    for item in (
-        *model.graph.node,
-        *model.graph.input,
-        *model.graph.output,
-        *model.graph.initializer,
-    ):
-        item.name += evil
+    renamed(model, {name: name + evil for name in ("table", "ids", "g", "y")})
     for node in model.graph.node:
-        node.input[:], node.output[:] = ([x + evil for x in xs] for xs in (node.input, node.output))
+        node.name += evil
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = evil
 
     from tempra.backends.cpu import compiler

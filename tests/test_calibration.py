@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tempra
-from support.cases import Case, f32
+from support.cases import Case, f32, renamed
 from tempra.builder import calibration_cache
 from tempra.builder.statistics import Statistics
 
@@ -185,8 +185,7 @@ def test_calibrating_on_zeros_is_warned_of(caplog):
 
 
 def test_a_tensors_name_may_hold_a_line_end(written, tmp_path):
-    model = CASE.model()
-    model.graph.node[2].output[0] = model.graph.node[3].input[0] = "r: 0\nr"
+    model = renamed(CASE.model(), {"r": "r: 0\nr"})
     options = {"device": "cpu", "precision": "int8", "calibration_cache": tmp_path / "cache"}
     tempra.build(model, calibration=BATCHES, calibration_method="minmax", **options)
     np.testing.assert_array_equal(result(tempra.build(model, **options)), written[1])

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 import tempra
-from support.cases import Case, f32, i64
+from support.cases import Case, f32, i64, renamed
 from tempra.graph.value import Value
 from tempra.importer import registry
 from tempra.runtime.devices import FIRST_GPU
@@ -26,17 +26,6 @@ EXAMPLES = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
-
-
-def renamed(case, **names):
-    model = case.model()
-    for item in (*model.graph.input, *model.graph.output, *model.graph.initializer):
-        item.name = names.get(item.name, item.name)
-    for node in model.graph.node:
-        node.input[:], node.output[:] = (
-            [names.get(x, x) for x in xs] for xs in (node.input, node.output)
-        )
-    return model
 
 
 def text_model():
@@ -54,7 +43,7 @@ def classifier():
         image=f32["N", 3, 224, 224], sides=[2, 3], w=f32[3, 1000].weight,
     )  # fmt: skip
     model, array, feeds = (
-        renamed(case, y="logits", w="fc.weight"),
+        renamed(case.model(), {"y": "logits", "w": "fc.weight"}),
         np.ones((3, 1000), "f4"),
         case.feeds(),
     )
@@ -77,7 +66,7 @@ def decoder():
         input_ids=i64[1, 1], past=f32[1, 12, "T", 64], shape=[1, 12, 1, 64], heads=[1],
         slope=np.arange(64, dtype="f4"),
     )  # fmt: skip
-    engine = tempra.build(renamed(case, y="logits", y1="present"))
+    engine = tempra.build(renamed(case.model(), {"y": "logits", "y1": "present"}))
     return {"engine": engine, "cache_names": ["past"], "token": 1, "end": 63}
 
 

@@ -135,6 +135,16 @@ def test_a_damaged_or_unwritable_cache_only_costs_a_rebuild(saved, tmp_path, mon
     check(tempra.load(data))
 
 
+def test_a_cache_that_may_not_be_entered_only_costs_a_rebuild(saved, monkeypatch):
+    def forbidden(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    data = with_program(saved, abi=0)
+    for method in ("is_dir", "iterdir", "mkdir"):
+        monkeypatch.setattr(Path, method, forbidden)
+    check(tempra.load(data))
+
+
 def test_half_precision_stores_each_weight_once_and_narrow(tmp_path):
     model = Case(
         "a = MatMul(x, w); y = MatMul(a, w)", x=f32["N", 512], w=f32[512, 512].weight

@@ -121,6 +121,16 @@ class Case:
         )
 
 
+def renamed(model, names):
+    """The model itself, with other names for some of its tensors."""
+    for item in (*model.graph.input, *model.graph.output, *model.graph.initializer):
+        item.name = names.get(item.name, item.name)
+    for node in model.graph.node:
+        for tensors in (node.input, node.output):
+            tensors[:] = [names.get(name, name) for name in tensors]
+    return model
+
+
 def build(model, backend, **options):
     options = {"optimization_level": 0} | options
     if backend == "interpreted":

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -54,10 +54,9 @@ def write_atomically(path: str | os.PathLike[str], pieces: Iterable[bytes | memo
 
 def _replace(final: Path, pieces: Iterable[bytes | memoryview]) -> None:
     draft = final.with_name(f".{os.urandom(8).hex()}.tempra-draft")
+    mode = final.stat().st_mode & 0o777 if final.exists() else 0o666  # a private file stays so
     try:
-        with draft.open("xb") as file:
-            if final.exists():
-                shutil.copymode(final, draft)
+        with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
