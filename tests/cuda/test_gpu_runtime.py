@@ -100,6 +100,21 @@ def test_a_queued_fault_is_raised_by_synchronize(engine, torch):
     assert_close(context.run(CASE.feeds()), expected(CASE.feeds()))
 
 
+def test_closing_waits_for_a_run_whose_stream_is_gone(engine, torch):
+    from cuda.bindings import driver
+
+    inputs = on_gpu(torch, feeds := CASE.feeds())
+    outputs = {name: torch.zeros_like(inputs["x"]) for name in ("y0", "y1")}
+    torch.cuda.synchronize()
+    _, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    with engine.context() as context:
+        with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+            torch.cuda._sleep(200_000_000)
+        context.enqueue(inputs, outputs, stream=int(stream))
+        driver.cuStreamDestroy(stream)
+    assert_close(on_host(outputs), expected(feeds))
+
+
 def test_more_shapes_than_are_cached_from_many_threads(engine):
     def check(number):
         rng = np.random.default_rng(number)
