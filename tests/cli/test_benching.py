@@ -67,3 +67,12 @@ def test_streams_call_at_the_same_time():
 def test_percentiles():
     spread = Spread.of([n / 1e3 for n in range(101)])
     assert [*vars(spread).values()] == pytest.approx([0, 50, 50, 90, 95, 99, 100])
+
+
+def test_an_interruption_stops_every_stream():
+    def call():
+        if threading.current_thread().name.endswith("_0"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        race([call], Schedule(warm_up=3600, streams=2), lambda *_: None)

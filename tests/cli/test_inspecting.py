@@ -6,6 +6,7 @@ import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx
 import pytest
 from cli_models import NETWORK, ODD_NAMES, write_named
 
@@ -122,3 +123,9 @@ def test_names_are_text_on_the_page(browser):
             )
         assert page.evaluate("window.broken") is None
         assert page.locator("img, i").count() == 0
+
+
+def test_an_opset_that_cannot_be_read_is_the_problem_and_not_its_nodes(folder):
+    onnx.save(model_of("g (float[2] x) => (float[2] y) { y = Add(x, x) }", opset=6), "old.onnx")
+    facts = report_of("inspect", "old.onnx")
+    assert (facts["unsupported"], "has opset 6" in facts["problem"]) == ([], True)

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from cli_models import NETWORK
 
-from commands import in_process, tempra_command
+from commands import in_process, tempra_command, write_model
 
 MISTAKES = {
     "run absent.onnx": "absent.onnx",
@@ -16,6 +17,9 @@ MISTAKES = {
     "build net.onnx -o net.onnx": "would destroy",
     "build net.onnx -o a --timing-cache a": "two different results",
     "build net.onnx -o a --rtol 1": "needs --verify",
+    "build net.onnx -o a --seed 1": "--seed is not saved",
+    "build net.onnx -o a --range batch=1:2:4 --shapes batch=3": "--shapes is not saved",
+    "build net.engine -o a --inputs x.npz": "--inputs is not saved",
     "build net.engine -o a --all-outputs": "outputs are fixed",
     "run net.engine --inputs x.npz --save-outputs x.npz": "would destroy",
     "run net.engine --save-outputs y.csv": ".npz or .json",
@@ -54,6 +58,10 @@ MISTAKES = {
     "run net.engine --inputs misnamed.npz": "'x'",
     "run net.engine --inputs x.npz --inputs x.npz": "twice",
     "run net.engine --inputs x.npz --iteration 1": "no set 1",
+    "run net.engine --iteration 1": "needs --inputs",
+    "run net.engine --inputs x=notes.png": "not one tensor's file",
+    "run net.engine --inputs unclosed.npy": "not a .npy file",
+    "compare net.engine --against other.onnx": "the reference has an input 'z'",
     "compare net.engine --against onnxruntim": "did you mean 'onnxruntime'",
     "compare net.engine --rtol magnitud=1": "did you mean 'magnitude'",
     "compare net.engine --atol -1": "cannot read",
@@ -62,6 +70,7 @@ MISTAKES = {
     "inspect net.engine --threads 2": "--threads",
     "inspect net.engine --html a.html --times notes.json": "holds no times",
     "debug net.engine --against x.npz": "inner tensors",
+    "debug net.engine --dump a --seed 1": "--seed would have no effect",
     "debug net.engine --dump a --cut b": "--cut would have no effect",
 }
 
@@ -69,8 +78,10 @@ MISTAKES = {
 @pytest.fixture(autouse=True)
 def bad_files(folder):
     (folder / "cut.engine").write_bytes((folder / "net.engine").read_bytes()[:100])
-    for suffix in ("txt", "json", "pb"):
+    for suffix in ("txt", "json", "pb", "png"):
         (folder / f"notes.{suffix}").write_text("neither a model nor an engine")
+    (folder / "unclosed.npy").write_bytes(b"\x93NUMPY\x01\x00\x04\x00{(1\n")
+    write_model("other.onnx", NETWORK.replace("] x)", "] x, float[1] z)"))
     np.savez("misnamed.npz", z=np.zeros((2, 3), np.float32))
     np.savez("pickled.npz", x=np.array([{}], object))
 

@@ -228,3 +228,11 @@ def test_any_tensor_name_is_shown_as_text_and_saved():
         assert all(name in text for name in [*ODD_NAMES, r"\x1b[2Jclear"])
         assert "\x1b" not in text
     assert {k: x.tolist() for k, x in read_npz("out.npz").items()} == {x: [[-1, 2]] for x in names}
+
+
+def test_an_npy_file_under_another_name_is_not_taken_for_raw_bytes(folder):
+    write_model("flat.onnx", "g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    with (folder / "x.bin").open("wb") as file:
+        np.save(file, np.float32([1, 2]))
+    text_of("run", "flat.onnx", "--inputs=x=x.bin", "--save-outputs=y.npz")
+    assert read_npz("y.npz")["y"].tolist() == [-1, -2]

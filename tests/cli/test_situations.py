@@ -1,4 +1,4 @@
-"""The fifteen situations of Polygraphy's TestTrt, each through a real process."""
+"""The fifteen situations of Polygraphy's TestTrt, with the `tempra` command."""
 
 import json
 
@@ -7,7 +7,7 @@ import onnx
 import pytest
 from cli_models import NETWORK, X, network
 
-from commands import model_of, read_npz, succeed, write_model
+from commands import model_of, read_npz, succeed, text_of, write_model
 
 MODELS = {
     "identity": "g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) { y = Identity(x) }",
@@ -59,8 +59,8 @@ def models(tmp_path, monkeypatch):
         write_model(f"{name}.onnx", graph)
 
 
-def check_identity(source, *options):
-    succeed("run", source, *options, "--save-inputs=in.npz", "--save-outputs=out.npz")
+def check_identity(source, *options, command=text_of):
+    command("run", source, *options, "--save-inputs=in.npz", "--save-outputs=out.npz")
     (given,), outputs = read_npz("in.npz").values(), read_npz("out.npz")
     assert len(np.unique(given)) > 1
     for output in outputs.values():
@@ -75,7 +75,7 @@ def test_run(model, options, shapes):
 
 @pytest.mark.parametrize(("options", "elements"), COMPARISONS.values(), ids=COMPARISONS)
 def test_against_onnx_runtime(options, elements):
-    verdict = json.loads(succeed("compare", "dynamic.onnx", "--json", *options.split()))
+    verdict = json.loads(text_of("compare", "dynamic.onnx", "--json", *options.split()))
     assert verdict["against"].startswith("ONNX Runtime")
     assert [(x["passed"], x["elements"]) for x in verdict["outputs"]] == [(True, elements)]
 
@@ -83,7 +83,9 @@ def test_against_onnx_runtime(options, elements):
 def test_plugins(tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN)
     write_model("custom.onnx", MODELS["identity"].replace("Identity", "Same"))
-    assert check_identity("custom.onnx", "--plugins=mine.py") == {"y": (1, 1, 2, 2)}
+    assert check_identity("custom.onnx", "--plugins=mine.py", command=succeed) == {
+        "y": (1, 1, 2, 2)
+    }
 
 
 def test_external_weights(tmp_path):
@@ -96,17 +98,17 @@ def test_external_weights(tmp_path):
     onnx.save(model, "sub/net.onnx", save_as_external_data=True, location="data", size_threshold=0)
     assert (tmp_path / "sub/data").stat().st_size >= 48
     np.savez("x.npz", x=X)
-    succeed("run", "sub/net.onnx", "--inputs=x.npz", "--all-outputs", "--save-outputs=y.npz")
+    text_of("run", "sub/net.onnx", "--inputs=x.npz", "--all-outputs", "--save-outputs=y.npz")
     np.testing.assert_allclose(read_npz("y.npz")["y"], network(X)["y"], atol=1e-5)
 
 
 def test_calibration_cache(tmp_path):
     (cache := tmp_path / "cache.txt").touch()
     options = ["--precision=int8", "--calibration-cache", cache, "--rtol=0", "--atol=0"]
-    succeed("compare", "identity.onnx", *options)
+    text_of("compare", "identity.onnx", *options)
     assert cache.read_text().startswith("TRT-")
 
 
 def test_save_and_load_an_engine():
-    succeed("build", "identity.onnx", "-o", "identity.engine")
-    assert check_identity("identity.engine") == {"y": (1, 1, 2, 2)}
+    text_of("build", "identity.onnx", "-o", "identity.engine")
+    assert check_identity("identity.engine", command=succeed) == {"y": (1, 1, 2, 2)}

@@ -82,6 +82,7 @@ def test_profiles_and_the_older_binding_calls(client):
         tensors = on_device(x), on_device(x)
         assert not run([0, 0, tensors[0].address, 0])
         assert run([0, 0, *(tensor.address for tensor in tensors)])
+        assert not run([0, 0, tensors[0].address])
         np.testing.assert_allclose(
             read(tensors[1].address, x.shape, "f4"), (x @ W).clip(0), atol=1e-4
         )
@@ -238,6 +239,31 @@ REFUSALS = {
 def test_a_refusal_says_why(client, text):
     REFUSALS[text](client)
     assert text in client.refusal()
+
+
+def test_whatever_is_ignored_is_logged(client):
+    assert_dense(client.engine())
+    assert client.log.warnings == []
+    client.builder.max_batch_size, client.builder.max_threads = 8, 1000
+    client.config.int8_calibrator, client.config.later_setting = Calibrator([X]), 1
+    for flag in (trt.BuilderFlag.FP16, trt.BuilderFlag.BF16, trt.BuilderFlag.INT4):
+        client.config.set_flag(flag)
+    client.network[1].get_output(0).dtype = trt.float16
+    client.network.get_input(0).location = trt.TensorLocation.HOST
+    client.engine().create_execution_context().debug_sync = True
+    parts = (text.partition(" is ignored") for text in client.log.warnings)
+    assert {what for what, is_ignored, _ in parts if is_ignored} == {
+        *("max_batch_size", "max_threads", "calibration", "BuilderFlag.BF16", "BuilderFlag.INT4"),
+        *("the type of 'h'", "the location of 'x'"),
+        *("IBuilderConfig.later_setting", "IExecutionContext.debug_sync"),
+    }
+
+
+def test_bytes_find_their_external_weights_beside_a_path(tmp_path):
+    onnx.save(dense(), path := tmp_path / "dense.onnx", save_as_external_data=True)
+    (client := Client()).profile(x=SHAPES)
+    assert client.parser.parse(path.read_bytes(), str(path)), client.log.errors
+    assert_dense(client.engine())
 
 
 def test_files_from_tensorrt_are_recognised(client):

@@ -174,6 +174,8 @@ def test_movement(net):
     net.expect("gathered", layer, X[[1, 0], [2, 3]])
     layer = net.add("slice", net.x, (0, 3, 1, 0), (1, 4, 2, 3), (1, -1, 2, 2))
     net.expect("slice", layer, X[:1, ::-1, 1::2, ::2])
+    layer = net.add("slice", net.x, (0, 1, 0, 0), (1, 3, 5, 6), (1, 0, 1, 1))
+    net.expect("repeated", layer, X[:1, [1, 1, 1]])
     modes = {"WRAP": "wrap", "CLAMP": "edge", "FILL": "constant", "REFLECT": "reflect"}
     for name, mode in modes.items():
         layer = net.add("slice", net.x, (0, 0, -2, -1), (), (1, 1, 1, 1), mode=trt.SampleMode[name])

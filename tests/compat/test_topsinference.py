@@ -123,6 +123,14 @@ def test_mistakes_raise_and_are_recorded(folder):
     assert "5 samples" in errors.get_error_msg(2)
 
 
+def test_a_stream_reports_work_whose_future_was_dropped(folder):
+    engine, stream = tops.load(folder / "engine"), tops.create_stream()
+    engine.run(case(5)[0], [], py_stream=stream)
+    with pytest.raises(tempra.Error, match="input '"):
+        stream.synchronize()
+    stream.synchronize()
+
+
 def test_it_is_imported_by_its_own_name():
     program = "import TopsInference as t; t.init(); t.finish(); print(t.get_version())"
     assert succeed("compat", sys.executable, "-c", program).strip() == tempra.__version__

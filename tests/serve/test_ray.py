@@ -158,3 +158,5 @@ def test_scoring_gives_each_row_what_it_would_get_alone(tmp_path):
     assert [row.tolist() for row in score({"x": ragged})["y"]] == [[1], [0.25, 1]]
     with pytest.raises(tempra.Error, match="no column 'x'"):
         score({"z": ragged})
+    with pytest.raises(tempra.Error, match="cannot be kept"):
+        Scorer(tmp_path / "scaled.engine", keep=["y"])

@@ -182,7 +182,7 @@ def test_there_are_no_other_models_or_routes(server):
 def test_a_token_a_full_queue_and_a_shutdown(folder):
     key = {"Authorization": "Bearer sesame"}
     options = ["--max-queue=2", "--max-wait-ms=60000"]
-    with running(folder / "lookup.engine", *options, TEMPRA_TOKEN="sesame") as server:
+    with running(folder / "lookup.engine", *options, TEMPRA_TOKEN="sesame\n") as server:
         assert server.ask("/v2/health/ready")[0] == 200
         for headers in [
             {},
@@ -208,6 +208,7 @@ def test_a_token_a_full_queue_and_a_shutdown(folder):
 
 def test_mistakes_in_starting_a_server(server, folder, monkeypatch):
     monkeypatch.chdir(folder)
+    tempra.load("lookup.engine").save("stripped.engine", strip=True)
     mistakes = {
         f"--port={server.address.rpartition(':')[2]}": "cannot listen",
         "centre.onnx lookup.engine": "would both be served as 'lookup'",
@@ -215,6 +216,7 @@ def test_mistakes_in_starting_a_server(server, folder, monkeypatch):
         "--batch-dimension=length": "one axis of every output",
         "--replicas=2": "needs --ray",
         "--token=": "empty",
+        "stripped.engine": "--weights",
     }
     for arguments, clue in mistakes.items():
         done = in_process("serve", "lookup.engine", *arguments.split())

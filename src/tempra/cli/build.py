@@ -52,11 +52,7 @@ def build(
     from tempra.tools.inspection import inspect_engine
 
     session = Session(source, loading, building, feeding, choosing)
-    for_runs = given(judging) | {
-        "weight_budget": loading.weight_budget,
-        "use_profile": feeding.use_profile,
-    }
-    if not verify and (idle := [name for name, x in for_runs.items() if x is not None]):
+    if not verify and (idle := [*given(judging), *session.only_for_runs()]):
         raise InputError(f"{flag(idle[0])} is not saved in an engine, and so needs --verify")
     if session.is_engine and given(choosing):
         raise InputError(

@@ -44,7 +44,8 @@ def debug(
     session = Session(source, loading, building, feeding)
     session.will_write(cut, dump)
     if dump:
-        if idle := [*given(judging), *["cut"] * bool(cut), *["no_bisect"] * no_bisect]:
+        own = ["cut"] * bool(cut) + ["no_bisect"] * no_bisect
+        if idle := [*own, *given(judging), *session.only_for_runs()]:
             raise InputError(f"--dump runs nothing, so {flag(idle[0])} would have no effect")
         files = dump_build(session.engine, dump)
         show_json({"files": files}) if json else say(f"Wrote {len(files)} files to {dump}")

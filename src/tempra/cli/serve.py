@@ -1,6 +1,5 @@
 """`tempra serve`."""
 
-import importlib.util
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,8 @@ from typer.core import TyperCommand
 
 from tempra.cli.groups import flag, given, with_groups
 from tempra.cli.options import Building, Json, Loading, byte_count, option
-from tempra.errors import InputError, install
+from tempra.errors import InputError
+from tempra.tools.extras import require
 
 if TYPE_CHECKING:
     from tempra.serve.process import Announce
@@ -29,8 +29,6 @@ class Serving:
         option(
             "TEXT",
             "Require this bearer token. TEMPRA_TOKEN keeps it out of the list of processes.",
-            envvar="TEMPRA_TOKEN",
-            show_envvar=False,
         ),
     ] = None
     max_batch: Annotated[
@@ -50,6 +48,21 @@ class Serving:
     ] = None
     max_body: Annotated[
         int | None, option("BYTES", "Answer 413 above this. Default: 64M.", parser=byte_count)
+    ] = None
+
+
+@dataclass(frozen=True)
+class Replicating:
+    ray: Annotated[
+        str | None,
+        option("[ADDRESS]", "Run on Ray Serve: the cluster at HOST:PORT, or a new local one."),
+    ] = None
+    replicas: Annotated[int | None, option("N", "With --ray. Default: 1.", min=1)] = None
+    gpus_per_replica: Annotated[
+        float | None,
+        option(
+            "SHARE", "With --ray and --device cuda: 1 (the default), or a part.", min=0.01, max=1
+        ),
     ] = None
 
 
@@ -81,29 +94,17 @@ def serve(
     host: Annotated[str, option("ADDRESS", "Default: 127.0.0.1.")] = "127.0.0.1",
     port: Annotated[int, option("N", "Default: 8000. 0 takes any.", min=0, max=65535)] = 8000,
     serving: Serving,
-    ray: Annotated[
-        str | None,
-        option("[ADDRESS]", "Run on Ray Serve: the cluster at HOST:PORT, or a new local one."),
-    ] = None,
-    replicas: Annotated[int | None, option("N", "With --ray. Default: 1.", min=1)] = None,
-    gpus_per_replica: Annotated[
-        float | None,
-        option(
-            "SHARE", "With --ray and --device cuda: 1 (the default), or a part.", min=0.01, max=1
-        ),
-    ] = None,
+    replicating: Replicating,
     loading: Loading,
     building: Building,
     json: Json = False,
 ) -> None:
     """Serve over HTTP, with the Open Inference Protocol (KServe v2)."""
-    _require(
-        "serve" if ray is None else "ray", "starlette", "uvicorn", "pydantic", "prometheus_client"
-    )
+    extra = "serve" if replicating.ray is None else "ray"
+    require(extra, "starlette", "uvicorn", "pydantic", "prometheus_client")
     from tempra.cli.session import Session
     from tempra.cli.terminal import say, show_json
     from tempra.serve.process import serve_here
-    from tempra.serve.settings import Settings
 
     def announce(url: str, batching: Mapping[str, str]) -> None:
         if json:
@@ -113,27 +114,24 @@ def serve(
             say(f"{name}: {how}")
         say(f"Listening on {url}")
 
-    named, settings = _by_stem(sources), Settings(**given(serving))
-    if settings.token == "" or (os.environ.get("TEMPRA_TOKEN") == "" and not settings.token):
-        raise InputError("the token is empty", hint="give one, or unset it to serve without any")
-    if ray is not None:
-        _on_ray(
-            named,
-            settings,
-            host,
-            port,
-            announce,
-            ray,
-            replicas or 1,
-            gpus_per_replica,
-            loading,
-            building,
-        )
-    elif replicas or gpus_per_replica:
-        raise InputError(f"{flag('replicas' if replicas else 'gpus_per_replica')} needs --ray")
+    named, settings = _by_stem(sources), _settings(serving)
+    if replicating.ray is not None:
+        _on_ray(named, settings, host, port, announce, replicating, loading, building)
+    elif idle := [*given(replicating)]:
+        raise InputError(f"{flag(idle[0])} needs --ray")
     else:
-        engines = {name: Session(path, loading, building).engine for name, path in named.items()}
+        engines = {name: Session(path, loading, building).runnable for name, path in named.items()}
         serve_here(engines, settings, host, port, announce)
+
+
+def _settings(serving: Serving) -> "Settings":
+    from tempra.serve.settings import Settings
+
+    # A secret from a file often ends in a line break.
+    token = os.environ.get("TEMPRA_TOKEN") if serving.token is None else serving.token
+    if token is not None and not (token := token.strip()):
+        raise InputError("the token is empty", hint="give one, or unset it to serve without any")
+    return Settings(**given(replace(serving, token=token)))
 
 
 def _on_ray(
@@ -142,17 +140,16 @@ def _on_ray(
     host: str,
     port: int,
     announce: "Announce",
-    address: str,
-    replicas: int,
-    gpus: float | None,
+    replicating: Replicating,
     loading: Loading,
     building: Building,
 ) -> None:
-    _require("ray", "ray", "fastapi")
+    require("ray", "ray", "fastapi")
     from tempra.cli.session import Session, load_options
     from tempra.serve.clusters import Share, joined_ray, private_ray
 
-    options = load_options(loading)
+    address, replicas = str(replicating.ray), replicating.replicas or 1
+    options, gpus = load_options(loading), replicating.gpus_per_replica
     device = options.pop("device", "cuda" if gpus else "cpu").lower()
     if device not in ("cpu", "cuda") or (gpus and device == "cpu"):
         raise InputError(
@@ -189,11 +186,3 @@ def _by_stem(sources: Sequence[Path]) -> dict[str, Path]:
                 hint="rename one of them",
             )
     return named
-
-
-def _require(extra: str, *packages: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise InputError(
-            f"this needs the package {missing[0]}, which is not installed",
-            hint=install(extra),
-        )

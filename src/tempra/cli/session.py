@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 import tempra
 from tempra.api import is_engine
 from tempra.cli.destinations import check_destinations
 from tempra.cli.groups import flag, given
+from tempra.cli.inputs import Batches, Inputs, Tensors, read_inputs
 from tempra.cli.options import Building, Choosing, Feeding, Loading, byte_count
-from tempra.cli.spellings import named_file, parse_overrides, parse_range, parse_shapes
+from tempra.cli.spellings import parse_overrides, parse_range
 from tempra.cli.terminal import describe_some, progress_bar
-from tempra.errors import InputError, choose_from
+from tempra.errors import InputError
 from tempra.tools import feeds as seeding
 from tempra.tools.models import Model
 from tempra.tools.probing import read_tensors
-from tempra.tools.tensor_files import read_sets, read_tensor
 
 log = logging.getLogger("tempra")
 
-Tensors = dict[str, np.ndarray]
 
 _SEEDED_BATCHES = 4
 
@@ -77,11 +74,19 @@ class Session:
     @cached_property
     def engine(self) -> tempra.Engine:
         if given(self.feeding):
-            self._given  # noqa: B018 - a mistake in it need not wait for a build
+            self._inputs  # noqa: B018 - a mistake in it need not wait for a build
         engine = tempra.load(self.source, **self._load_options) if self.is_engine else self._built()
         if self.loading.weights:
             engine.refit(self.loading.weights)
         return engine
+
+    @property
+    def runnable(self) -> tempra.Engine:
+        if self.engine.missing_weights:
+            raise InputError(
+                f"{self.source} is stripped of weights", hint="give them with --weights"
+            )
+        return self.engine
 
     def to_bytes(self) -> bytes:
         """For other machines to load. A saved engine need not fit this one."""
@@ -92,19 +97,22 @@ class Session:
         options = given(self.building) | self._load_options
         profiles = [parse_range(text, self.model) for text in options.pop("range", ())]
         if not profiles and given(self.feeding):
-            profiles = [{name: (0, max(size, 1), None) for name, size in self._given[1].items()}]
+            profiles = [
+                {name: (0, max(size, 1), None) for name, size in self._inputs.sizes.items()}
+            ]
         if "override" in options:
             options["precision_overrides"] = parse_overrides(options.pop("override"))
         if "skip_rewrite" in options:
             options["skip_rewrites"] = options.pop("skip_rewrite")
         if "calibration" in options:
-            options["calibration"] = _Batches(self, options["calibration"])
-        elif self._lacks_samples(options):
+            options["calibration"] = Batches(options["calibration"], self.model)
+        elif self._calibrates_on_inputs:
             log.warning("calibrating on made-up or --inputs data; give --calibration for accuracy")
-            sizes = seeding.optimum(self.model.profiles(profiles)[0]) | self._given[1]
+            sizes = seeding.optimum(self.model.profiles(profiles)[0]) | self._inputs.sizes
             seeds = range(self._seed, self._seed + _SEEDED_BATCHES)
             options["calibration"] = [
-                seeding.completed_feeds(self.model, sizes, self._given[0], seed) for seed in seeds
+                seeding.completed_feeds(self.model, sizes, self._inputs.arrays, seed)
+                for seed in seeds
             ]
         options.pop("trust_code", None)  # a model brings none
         budget = options.pop("weight_budget", None)
@@ -116,15 +124,23 @@ class Session:
         engine.weight_budget = budget
         return engine
 
-    def _lacks_samples(self, options: dict[str, Any]) -> bool:
-        cache = self.building.calibration_cache
-        precisions = [
-            options.get("precision", ""),
-            *options.get("precision_overrides", {}).values(),
-        ]
+    @property
+    def _calibrates_on_inputs(self) -> bool:
+        building, cache = self.building, self.building.calibration_cache
+        precisions = [building.precision or "", *parse_overrides(building.override or ()).values()]
         has_cache = cache and cache.exists() and cache.read_bytes().strip()
         needs_ranges = bool({"int8", "fp8"} & {name.lower() for name in precisions})
-        return needs_ranges and not has_cache and not self.model.is_quantized
+        return needs_ranges and not (building.calibration or has_cache or self.model.is_quantized)
+
+    def only_for_runs(self) -> list[str]:
+        """The options that were given, and that getting the engine does not read."""
+        if self._calibrates_on_inputs:
+            read = {"shapes", "inputs", "iteration", "seed"}
+        else:  # they give the sizes to tune for
+            is_tuned = not self.is_engine and not self.building.range
+            read = {"shapes", "inputs", "iteration"} if is_tuned else set()
+        idle = [name for name in given(self.feeding) if name not in read]
+        return idle + ["weight_budget"] * (self.loading.weight_budget is not None)
 
     # Running it
 
@@ -135,25 +151,23 @@ class Session:
             raise InputError(
                 f"the engine has no profile {number}", hint=f"choose from 0 to {len(profiles) - 1}"
             )
-        return seeding.first_that_fits(profiles, self._given[1]) if number is None else number
+        return seeding.first_that_fits(profiles, self._inputs.sizes) if number is None else number
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return seeding.optimum(seeding.profiles_of(self.engine)[self.profile]) | self._given[1]
+        return seeding.optimum(seeding.profiles_of(self.engine)[self.profile]) | self._inputs.sizes
 
     @cached_property
     def feeds(self) -> Tensors:
-        arrays = self._given[0]
+        arrays = self._inputs.arrays
         if arrays and (missing := [repr(name) for name in self.model.inputs if name not in arrays]):
             log.warning("no file gives %s, so seeded values stand in", describe_some(missing))
+        if self.feeding.seed is not None and arrays.keys() == self.model.inputs.keys():
+            log.warning("--seed has no effect, since files give every input")
         feeds = seeding.completed_feeds(self.model, self.sizes, arrays, self._seed)
-        if self.engine.missing_weights:
-            raise InputError(
-                f"{self.source} is stripped of weights", hint="give them with --weights"
-            )
         if self.feeding.use_profile is not None:
-            self.engine.context(self.profile).run(feeds)
-        return seeding.as_declared(self.engine, feeds)
+            self.runnable.context(self.profile).run(feeds)
+        return seeding.as_declared(self.runnable, feeds)
 
     def run(self) -> Tensors:
         """A saved engine is not changed for inner tensors: they are read from its memory."""
@@ -164,61 +178,13 @@ class Session:
             self.engine, self.feeds, names, required=[x for x in names if x in exact]
         )
 
-    def read_set(self, path: Path, names: list[str], role: str) -> Tensors:
-        sets, number = read_sets(path, names, role), self.feeding.iteration
-        if (number or 0) >= len(sets):
-            raise InputError(f"{path} has {len(sets)} set(s) of {role}s, and no set {number or 0}")
-        if len(sets) > 1 and number is None:
-            log.warning("using the first of the %d sets in %s; see --iteration", len(sets), path)
-        return sets[number or 0]
-
     @property
     def _seed(self) -> int:
         return self.feeding.seed or 0
 
     @cached_property
-    def _given(self) -> tuple[Tensors, dict[str, int]]:
-        """The inputs that files give, and the sizes that they and --shapes give."""
-        inputs, arrays = self.model.inputs, Tensors()
-        sizes = parse_shapes(self.feeding.shapes or (), self.model)
-        for text in self.feeding.inputs or ():
-            name, file = named_file(text, inputs)
-            if not (path := Path(file)).exists():
-                guess, sign, _ = file.rpartition("=")
-                hint = f"if {guess!r} is meant as an input, {choose_from(guess, inputs)}"
-                raise InputError(f"--inputs: there is no file {file}", hint=hint if sign else "")
-            if name is None:
-                read = self.read_set(path, [*inputs], "input")
-            else:
-                read = {name: read_tensor(path, inputs[name], sizes)}
-            for name, array in read.items():
-                if name not in inputs:
-                    raise InputError(
-                        f"{path}: the model has no input {name!r}", hint=choose_from(name, inputs)
-                    )
-                if arrays.setdefault(name, array) is not array:
-                    raise InputError(f"--inputs gives {name!r} twice")
-                seeding.bind_shape(sizes, inputs[name], array.shape)
-        return arrays, sizes
-
-
-class _Batches:
-    """Calibration data, read again for each pass over it, so that it is never all in memory."""
-
-    def __init__(self, session: Session, paths: list[Path]) -> None:
-        self._names = [*session.model.inputs]
-        self._files = [x for path in paths for x in _samples_in(path)]
-
-    def __iter__(self) -> Iterator[Tensors]:
-        for file in self._files:
-            yield from read_sets(file, self._names, "input")
-
-
-def _samples_in(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    visible = (x for x in path.iterdir() if not x.name.startswith("."))
-    return sorted(x for x in visible if x.suffix.lower() in (".npz", ".npy", ".json")) or [path]
+    def _inputs(self) -> Inputs:
+        return read_inputs(self.feeding, self.model)
 
 
 def load_options(loading: Loading) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import tempra
 from tempra.api import is_engine
+from tempra.cli.inputs import Tensors, read_set
 from tempra.cli.options import Judging
-from tempra.cli.session import Session, Tensors
+from tempra.cli.session import Session
 from tempra.cli.spellings import parse_tolerances
 from tempra.cli.terminal import describe_shape, say
 from tempra.errors import InputError, choose_from
@@ -78,7 +79,7 @@ class Judge:
             tolerances = self.tolerances(other)
         else:
             assert self.file
-            expected = self._session.read_set(self.file, [*outputs], "output")
+            expected = read_set(self.file, [*outputs], "output", self._session.feeding.iteration)
         return judged(name, outputs, expected, tolerances)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -74,14 +75,13 @@ class TempraRunner(BaseRunner):
 
         model, _ = util.invoke_if_callable(self._model)
         with _reported():
-            if isinstance(model, tempra.Engine):
-                self.engine = model
-            elif not (isinstance(model, str) and is_engine(model)):
+            is_file = isinstance(model, (str, os.PathLike)) and is_engine(model)
+            if not is_file and not isinstance(model, tempra.Engine):
                 self.engine = tempra.build(model, **self._options)
-            elif unused := self._options.keys() - {"device"}:
+            elif unused := self._options.keys() - ({"device"} if is_file else set()):
                 G_LOGGER.critical(f"{model} is built already, so it cannot take {sorted(unused)}")
             else:
-                self.engine = tempra.load(model, **self._options)
+                self.engine = tempra.load(model, **self._options) if is_file else model
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         described = TensorMetadata()

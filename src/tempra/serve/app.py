@@ -25,6 +25,7 @@ from tempra.serve.metrics import Metrics
 from tempra.serve.protocol import HEADER_LENGTH, Signature
 from tempra.serve.samples import find_samples
 from tempra.serve.settings import Settings
+from tempra.tools.machine import check_runnable
 
 log = logging.getLogger("tempra")
 
@@ -43,7 +44,7 @@ class Service:
         for name, engine in engines.items():
             with located(name):
                 signature = Signature(name, engine)
-                engine._linked()  # an engine that cannot run here fails now, not at a request
+                check_runnable(engine)  # now, not at the first request
                 samples, self.batching[name] = find_samples(
                     engine, settings.batch_dimension, settings.max_batch
                 )

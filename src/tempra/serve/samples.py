@@ -91,11 +91,12 @@ def find_samples(
         if declared not in candidates:
             raise InputError(
                 f"results cannot be parted along {declared!r}: "
-                "it must be one axis of every output, and at most one of any input"
+                "it must be one axis of every output, and of some inputs"
             )
-        return Samples(engine, declared, max_batch), f"joins along {declared!r}, as declared"
     if max_batch == 1:
         return None, "runs each request alone, as asked"
+    if declared is not None:
+        return Samples(engine, declared, max_batch), f"joins along {declared!r}, as declared"
     if not candidates:
         return None, "runs each request alone: no free dimension is one axis of every output"
 
@@ -110,9 +111,9 @@ def find_samples(
 
 
 def _can_be_parted(engine: Engine, dimension: str) -> bool:
-    return all(x.shape.count(dimension) == 1 for x in engine.outputs) and all(
-        x.shape.count(dimension) <= 1 for x in engine.inputs
-    )
+    """Some input must have it as an axis: an input's values may decide a size too."""
+    most_axes = max((x.shape.count(dimension) for x in engine.inputs), default=0)
+    return most_axes == 1 and all(x.shape.count(dimension) == 1 for x in engine.outputs)
 
 
 def _axes(bindings: Sequence[Binding], dimension: str) -> dict[str, int]:

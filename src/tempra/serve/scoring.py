@@ -43,6 +43,11 @@ class Scorer:
             engine = ray.get(engine)
         self._engine, self._keep = tempra.load(engine, **options), keep
         self._inputs = [binding.name for binding in self._engine.inputs]
+        if hidden := [x.name for x in self._engine.outputs if x.name in keep]:
+            raise InputError(
+                f"column {hidden[0]!r} cannot be kept, since an output has its name",
+                hint="rename the column",
+            )
         samples, reason = find_samples(self._engine, batch_dimension, None)
         has_rows = (
             samples
@@ -51,6 +56,7 @@ class Scorer:
         )
         self._samples = samples if has_rows else None
         if not has_rows:
+            reason += ", which is not the first axis of every tensor" if samples else ""
             log.warning("rows are scored one at a time, since the engine %s", reason)
 
     def __call__(self, batch: Tensors) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Debugger:
         """`model` has the exported weights, and ONNX Runtime computes all of its tensors."""
         self.engine, self.model, self.feeds, self.tolerances = engine, model, feeds, tolerances
         self.outputs = engine.run(feeds)
-        names = list(dict.fromkeys([*model.tensors, *self.outputs]))
+        names = model.choose([*model.tensors, *self.outputs], ())
         self.expected = {**feeds, **OnnxRuntime(model, names).run(feeds)}
         self.differences = compare(self.outputs, self.expected, tolerances)
 

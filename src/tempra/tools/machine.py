@@ -1,21 +1,35 @@
-"""What other runtimes' interfaces need of this one's, beyond the API."""
+"""What the facades and the server need of the runtime, beyond the API."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from tempra.api import Engine
 from tempra.plan.cache import cache_folder
 from tempra.plan.program import ALIGNMENT
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
 from tempra.runtime.tensor import Tensor, view_of
 
-__all__ = ["ALIGNMENT", "bytes_of", "cache_folder", "check_gpu", "recorded", "wait_for_stream"]
+__all__ = [
+    "ALIGNMENT",
+    "bytes_of",
+    "cache_folder",
+    "check_gpu",
+    "check_runnable",
+    "recorded",
+    "wait_for_stream",
+]
 
 
 def check_gpu() -> None:
     """Raises the reason, if Tempra cannot use the first GPU."""
     FIRST_GPU.gpu()
+
+
+def check_runnable(engine: Engine) -> None:
+    """Raises the reason, if it lacks weights or is for another machine."""
+    engine._linked()
 
 
 def wait_for_stream(device: str, stream: Any) -> None:

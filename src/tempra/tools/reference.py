@@ -14,8 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tempra.api import Engine
-from tempra.errors import InputError, ModelError, install
+from tempra.errors import InputError, ModelError
 from tempra.graph.dtypes import Array, is_float
+from tempra.tools.extras import require
 from tempra.tools.models import Model
 
 log = logging.getLogger("tempra")
@@ -49,14 +50,17 @@ class OnnxRuntime:
         self.name = f"ONNX Runtime {runtime.__version__} ({place})"
 
     def prepared(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        if missing := [name for name in self._inputs if name not in feeds]:
+            raise InputError(f"the reference has an input {missing[0]!r}, which the engine has not")
         return {name: np.asarray(feeds[name], x.dtype) for name, x in self._inputs.items()}
 
     def call(self, prepared: Mapping[str, Array]) -> list[Any]:
         return self._session.run(self._outputs, prepared)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        prepared = self.prepared(feeds)
         with _refusals():
-            results = zip(self._outputs, self.call(self.prepared(feeds)), strict=True)
+            results = zip(self._outputs, self.call(prepared), strict=True)
         return {name: x for name, x in results if isinstance(x, np.ndarray)}
 
 
@@ -81,13 +85,9 @@ def original_model(engine: Engine) -> Model:
 
 def _imported() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-    except ImportError:
-        raise InputError(
-            "this needs the package onnxruntime, which is not installed",
-            hint=install("compare"),
-        ) from None
+    require("compare", "onnxruntime")
+    import onnxruntime
+
     return onnxruntime
 
 

@@ -11,11 +11,12 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from numpy.lib.format import read_array, write_array
+from numpy.lib.format import MAGIC_PREFIX, read_array, write_array
 
 from tempra.api import Binding
 from tempra.errors import InputError, ShapeError, located
@@ -23,11 +24,11 @@ from tempra.graph.dtypes import Array, is_added
 
 _HOLD_SEVERAL = (".npz", ".json")
 _HOLD_ONE = (".npy", ".pb")
-_TEXT = (".txt", ".csv", ".tsv")
+_NOT_RAW = (".txt", ".csv", ".tsv", ".safetensors", ".pt", ".pth", ".jpg", ".jpeg", ".png", ".wav")
 _FORMATS = "give an .npz or Polygraphy's .json, or NAME=FILE for an .npy, a .pb or raw bytes"
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, DecodeError, RecursionError),
-    *(ValueError, KeyError, IndexError, TypeError, AttributeError),
+    *(zipfile.BadZipFile, zlib.error, EOFError, DecodeError, TokenError, RuntimeError),
+    *(ValueError, KeyError, IndexError, TypeError, AttributeError, OverflowError),
 )
 
 
@@ -61,10 +62,11 @@ def read_tensor(path: Path, binding: Binding, sizes: Mapping[str, int]) -> Array
     suffix = path.suffix.lower()
     if suffix in _HOLD_ONE:
         return _read_one(path)[1]
-    if suffix in (*_HOLD_SEVERAL, *_TEXT):
+    if suffix in (*_HOLD_SEVERAL, *_NOT_RAW):
         raise InputError(f"{path} is not one tensor's file", hint=_FORMATS)
     shape = [sizes.get(dim, -1) if isinstance(dim, str) else dim for dim in binding.shape]
-    data = path.read_bytes()
+    if (data := path.read_bytes()).startswith(MAGIC_PREFIX):  # its header would pass for elements
+        return _parsed(path, lambda: _from_npy(data))
     if shape.count(-1) > 1:
         raise ShapeError(f"the raw bytes in {path} have no shape", hint="give it with --shapes")
     try:

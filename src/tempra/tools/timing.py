@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -66,10 +68,18 @@ def race(calls: Sequence[Call], schedule: Schedule, progress: Progress) -> list[
     times: list[list[float]] = [[] for _ in calls]
     walls = [0.0] * len(calls)
     least = -(-schedule.iterations // (ROUNDS * schedule.streams))
-    with ThreadPoolExecutor(schedule.streams) as pool:
+    has_ended = threading.Event()  # or after a Ctrl-C the pool would wait for the whole round
+
+    def timed(call: Call) -> float:
+        if has_ended.is_set():
+            raise CancelledError
+        return _timed(call)
+
+    with ThreadPoolExecutor(schedule.streams) as pool, ExitStack() as stack:
+        stack.callback(has_ended.set)
 
         def on_all_streams(call: Call, seconds: float, count: int) -> list[float]:
-            task = functools.partial(repeated, functools.partial(_timed, call), seconds, count)
+            task = functools.partial(repeated, functools.partial(timed, call), seconds, count)
             streams = [pool.submit(task) for _ in range(schedule.streams)]
             return [seconds for stream in streams for seconds in stream.result()]
 

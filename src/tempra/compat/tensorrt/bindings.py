@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tempra.compat.tensorrt.enums import TensorIOMode
+from tempra.errors import InputError
 
 
 def _by_binding(method: str) -> Any:
@@ -19,8 +20,7 @@ def _by_binding(method: str) -> Any:
 class EngineBindings:
     has_implicit_batch_dimension = False
     max_batch_size = 1
-    num_io_tensors: int
-    num_optimization_profiles: int
+    num_io_tensors = num_optimization_profiles = 0
     _tensors: Any
 
     def __len__(self) -> int:
@@ -65,7 +65,7 @@ class EngineBindings:
 
 
 class ContextBindings:
-    engine: Any
+    engine: Any = None
     active_optimization_profile: int
 
     def _name_of(self, binding: int | str) -> Any:
@@ -82,4 +82,6 @@ class ContextBindings:
         """The list may hold all profiles' bindings, or those of one."""
         count = len(self.engine)
         first = count * self.active_optimization_profile * (len(bindings) > count)
-        return zip(self.engine, bindings[first : first + count], strict=False)
+        if len(bindings) < first + count:  # the others would keep the last run's addresses
+            raise InputError(f"there are {len(bindings)} bindings, and {first + count} are needed")
+        return zip(self.engine, bindings[first : first + count], strict=True)

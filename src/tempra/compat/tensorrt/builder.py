@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from contextlib import ExitStack
 from typing import Any
@@ -14,7 +13,6 @@ from tempra.compat.devices import current_device
 from tempra.compat.tensorrt.algorithms import consult
 from tempra.compat.tensorrt.calibration import calibration
 from tempra.compat.tensorrt.config import IBuilderConfig
-from tempra.compat.tensorrt.creators import get_plugin_registry
 from tempra.compat.tensorrt.drafts import Draft
 from tempra.compat.tensorrt.engine import ICudaEngine
 from tempra.compat.tensorrt.enums import (
@@ -22,13 +20,14 @@ from tempra.compat.tensorrt.enums import (
     DataType,
     LayerType,
     NetworkDefinitionCreationFlag,
+    TensorLocation,
 )
 from tempra.compat.tensorrt.network import INetworkDefinition
 from tempra.compat.tensorrt.notes import Notes
 from tempra.compat.tensorrt.profiles import IOptimizationProfile
 from tempra.compat.tensorrt.progress import monitored
-from tempra.compat.tensorrt.reporting import ILogger, failing_with
-from tempra.compat.tensorrt.runtime import WithoutAllocator
+from tempra.compat.tensorrt.reporting import IgnoredSetting, failing_with
+from tempra.compat.tensorrt.runtime import EngineMaker
 from tempra.compat.tensorrt.tensors import LINEAR_ONLY
 from tempra.compat.tensorrt.values import IHostMemory
 from tempra.errors import InputError
@@ -36,21 +35,17 @@ from tempra.tools.nodes import label
 
 _PRECISIONS = {DataType.FLOAT: "fp32", DataType.HALF: "fp16", DataType.BF16: "bf16"}
 _REDUCED = (BuilderFlag.FP16, BuilderFlag.BF16, BuilderFlag.INT8, BuilderFlag.FP8)
+_ONLY_BY_LAYERS = (BuilderFlag.FP8, BuilderFlag.INT4, BuilderFlag.FP4)
 
 
-class Builder(WithoutAllocator):
-    max_batch_size = 1  # of networks with an implicit batch, which TensorRT 10 has dropped
-
-    def __init__(self, logger: ILogger) -> None:
-        super().__init__(logger)
-        self.max_threads = len(os.sched_getaffinity(0))
+class Builder(EngineMaker):
+    max_batch_size = IgnoredSetting(1, "there are no implicit batches, so give a profile")
 
     @property
     def platform_has_fast_fp16(self) -> bool:
         return current_device() != "cpu"
 
     platform_has_tf32 = platform_has_fast_int8 = platform_has_fast_fp16
-    get_plugin_registry = staticmethod(get_plugin_registry)
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
         return INetworkDefinition(self, flags)
@@ -81,7 +76,7 @@ class Builder(WithoutAllocator):
 
     def _built(self, network: INetworkDefinition, config: IBuilderConfig) -> tempra.Engine:
         config._review()
-        _check_ends(network)
+        _review_tensors(network)
         device = current_device()
         profiles = [x._for(network) for x in config._profiles or [IOptimizationProfile()]]
         with ExitStack() as stack:
@@ -110,7 +105,8 @@ class Builder(WithoutAllocator):
         return engine
 
 
-def _check_ends(network: INetworkDefinition) -> None:
+def _review_tensors(network: INetworkDefinition) -> None:
+    """Refuse what cannot be built, and say what will have no effect."""
     if not network._outputs:
         raise InputError("the network has no outputs", hint="call mark_output")
     ends = [*network._inputs, *dict.fromkeys([*network._outputs, *network._debug])]
@@ -119,6 +115,13 @@ def _check_ends(network: INetworkDefinition) -> None:
     for x in ends:
         if not x.allowed_formats & LINEAR_ONLY:
             raise InputError(f"the formats of {x.name!r} are refused: Tempra's are all LINEAR")
+        if x.location == TensorLocation.HOST and not x.is_shape_tensor:
+            network._ignore(f"the location of {x.name!r}", "only shape inputs lie on the host")
+    for x in network._tensors():
+        if x._dtype is not None and x not in ends:
+            network._ignore(
+                f"the type of {x.name!r}", "it is not an input or an output, so cast it"
+            )
 
 
 def _model_of(network: INetworkDefinition, config: IBuilderConfig) -> tuple[ir.Model, Draft]:
@@ -141,12 +144,19 @@ def _precision(network: INetworkDefinition, config: IBuilderConfig, device: str)
     if reduced and network.get_flag(NetworkDefinitionCreationFlag.STRONGLY_TYPED):
         raise InputError(f"a strongly typed network takes no {reduced[0]}")
     is_quantized = any(x._type == LayerType.DEQUANTIZE for x in network._layers)
-    if BuilderFlag.FP8 in reduced and not is_quantized:
-        config._ignore("BuilderFlag.FP8", "the network has no quantize layers")
+    for flag in _ONLY_BY_LAYERS:
+        if config.get_flag(flag) and not is_quantized:
+            config._ignore(str(flag), "the network has no quantize layers")
     if BuilderFlag.INT8 in reduced and not is_quantized:
         return "int8"
-    if halves := [flag for flag in reduced if flag.name.endswith("16")]:
-        return str(halves[0].name.lower())
+    if config.int8_calibrator is not None or any(x.dynamic_range for x in network._tensors()):
+        config._ignore("calibration", "it needs BuilderFlag.INT8, and no quantize layers")
+    if BuilderFlag.FP16 in reduced:
+        if BuilderFlag.BF16 in reduced:
+            config._ignore("BuilderFlag.BF16", "FP16 is set too, and one precision is chosen")
+        return "fp16"
+    if BuilderFlag.BF16 in reduced:
+        return "bf16"
     return "tf32" if config.get_flag(BuilderFlag.TF32) and device != "cpu" else "fp32"
 
 

@@ -102,8 +102,7 @@ def _cache_of(calibrator: IInt8Calibrator, config: IBuilderConfig) -> bytes:
 
 def _peaks(network: INetworkDefinition) -> dict[str, float]:
     """Of the tensors that were given a dynamic range."""
-    tensors = (*network._inputs, *(x for layer in network._layers for x in layer._outputs))
-    return {x.name: max(map(abs, x.dynamic_range)) for x in tensors if x.dynamic_range}
+    return {x.name: max(map(abs, x.dynamic_range)) for x in network._tensors() if x.dynamic_range}
 
 
 def _batches(

@@ -150,10 +150,7 @@ class IBuilderConfig(Reporter, Flagged):
         """Refuse what has no meaning here, and say what will have no effect."""
         asked = {flag.name: str(flag) for flag in BuilderFlag if self.get_flag(flag)}
         for name, value in vars(self).items():
-            if not hasattr(IBuilderConfig, name):
-                if not name.startswith("_") and name not in ("logger", "error_recorder"):
-                    self._ignore(f"config.{name}", "there is no such setting")
-            elif value != getattr(IBuilderConfig, name):
+            if value != getattr(IBuilderConfig, name, value):
                 asked[name] = f"{name} = {value}"
         for name in (name for name in _REFUSED if name in asked):
             raise InputError(f"{asked[name]} is refused: {_REFUSED[name]}")

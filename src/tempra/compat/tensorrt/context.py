@@ -12,7 +12,7 @@ import numpy as np
 import tempra
 from tempra.compat.tensorrt.bindings import ContextBindings
 from tempra.compat.tensorrt.enums import TensorLocation
-from tempra.compat.tensorrt.reporting import Reporter, failing_with
+from tempra.compat.tensorrt.reporting import IgnoredSetting, Reporter, failing_with
 from tempra.compat.tensorrt.sizes import InputSizes
 from tempra.compat.tensorrt.values import Dims, data_type
 from tempra.errors import InputError
@@ -176,10 +176,7 @@ class IExecutionContext(ContextBindings, Reporter):
     def get_debug_state(self, name: str) -> bool:
         return self._watched.get(name, False)
 
-    profiler = property(
-        lambda self: None,
-        lambda self, _: self._ignore("the profiler", "`tempra bench` times each kernel"),
-    )
+    profiler = IgnoredSetting(None, "`tempra bench` times each kernel")
 
     def set_aux_streams(self, aux_streams: Sequence[int]) -> None:
         self._ignore("set_aux_streams", "all kernels run on the one stream")
@@ -199,6 +196,7 @@ class IExecutionContext(ContextBindings, Reporter):
             self._run(feeds, outputs, stream)
         return True
 
+    @failing_with(False)
     def execute_async_v2(self, bindings: Sequence[Any], stream_handle: Any) -> bool:
         is_bound = all(self.set_tensor_address(*x) for x in self._addresses_in(bindings))
         return is_bound and bool(self.execute_async_v3(stream_handle))

@@ -43,6 +43,8 @@ def _of_linear(answer: Any) -> Any:
 
 class ICudaEngine(EngineBindings, Reporter):
     engine_capability = EngineCapability.STANDARD
+    name = ""
+    profiling_verbosity = ProfilingVerbosity.DETAILED
 
     def __init__(self, maker: Reporter, engine: tempra.Engine) -> None:
         super().__init__(maker)

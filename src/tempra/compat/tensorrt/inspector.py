@@ -19,10 +19,11 @@ _TYPE_NAMES = {"FLOAT": "FP32", "HALF": "FP16"}
 
 
 class EngineInspector(Reporter):
+    execution_context: IExecutionContext | None = None
+
     def __init__(self, engine: ICudaEngine) -> None:
         super().__init__(engine)
         self._engine, self._kernels = engine, kernels_of(engine._engine)
-        self.execution_context: IExecutionContext | None = None
 
     @failing_with("")
     def get_layer_information(self, layer_index: int, format: int) -> str:

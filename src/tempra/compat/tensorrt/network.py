@@ -21,11 +21,14 @@ _IN_ANY_OPSET = (LayerType.CONSTANT, LayerType.PLUGIN_V2, LayerType.PLUGIN_V3)
 
 
 class INetworkDefinition(Adding, Reporter, Flagged):
+    builder: Any = None
+    flags = 0
     has_implicit_batch_dimension = False
+    name = "Unnamed Network 0"
 
     def __init__(self, builder: Reporter, flags: int) -> None:
         super().__init__(builder)
-        self.builder, self.flags, self.name = builder, flags, "Unnamed Network 0"
+        self.builder, self.flags = builder, flags
         self._layers: list[ILayer] = []
         self._inputs: list[ITensor] = []
         self._outputs: list[ITensor] = []
@@ -63,6 +66,9 @@ class INetworkDefinition(Adding, Reporter, Flagged):
             self._has_own_layers = True
             self._changed()
         return layer
+
+    def _tensors(self) -> list[ITensor]:
+        return [*self._inputs, *(x for layer in self._layers for x in layer._outputs)]
 
     # Inputs and outputs
 

@@ -85,9 +85,11 @@ def model_of(given: Any, path: Any = None, overrides: bool = False) -> Model:
 
 
 class OnnxParser(ErrorList, Flagged):
+    flags = 1 << OnnxParserFlag.NATIVE_INSTANCENORM
+
     def __init__(self, network: INetworkDefinition, logger: ILogger) -> None:
         super().__init__(logger)
-        self._network, self.flags = network, 1 << OnnxParserFlag.NATIVE_INSTANCENORM
+        self._network = network
 
     def set_builder_config(self, config: object) -> bool:
         """TensorRT's parser needs it only for DLA."""

@@ -38,6 +38,8 @@ class IOptimizationProfile:
         given, names = self._shapes | self._values, [x.name for x in network._inputs]
         for name in given.keys() - names:
             network._ignore(f"the profile's entry for {name!r}", f"the inputs are {names}")
+        if self.extra_memory_target != 1:
+            network._ignore("extra_memory_target", "all profiles share their weights")
         for x in network._inputs:
             if -1 in x.shape and x.name not in self._shapes:
                 raise InputError(

@@ -62,9 +62,18 @@ class IErrorRecorder:
 class Reporter(Scoped):
     """An object that can fail. It starts with the logger and the recorder of its maker."""
 
+    logger: Any = None
+    error_recorder: Any = None
+
     def __init__(self, maker: Reporter | ILogger) -> None:
-        self.logger: Any = maker.logger if isinstance(maker, Reporter) else maker
-        self.error_recorder: Any = maker.error_recorder if isinstance(maker, Reporter) else None
+        self.logger = maker.logger if isinstance(maker, Reporter) else maker
+        self.error_recorder = maker.error_recorder if isinstance(maker, Reporter) else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Every setting that is read has a default on the class."""
+        if name[0] != "_" and not hasattr(type(self), name):
+            self._ignore(f"{type(self).__name__}.{name}", "Tempra has no such setting")
+        super().__setattr__(name, value)
 
     def _report(self, error: Error) -> None:
         if self.error_recorder is None:
@@ -85,6 +94,24 @@ class Reporter(Scoped):
             yield
         finally:
             source.removeHandler(relay)
+
+
+class IgnoredSetting:
+    """One that a client can read, and is warned about changing."""
+
+    def __init__(self, default: Any, why: str) -> None:
+        self._default, self._why = default, why
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, reporter: Reporter | None, owner: type) -> Any:
+        return self if reporter is None else vars(reporter).get(self._name, self._default)
+
+    def __set__(self, reporter: Reporter, value: Any) -> None:
+        if value != self._default:
+            reporter._ignore(self._name, self._why)
+        vars(reporter)[self._name] = value
 
 
 def failing_with(failure: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

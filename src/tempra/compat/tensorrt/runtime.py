@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import tempra
@@ -9,10 +10,9 @@ from tempra.compat.devices import current_device
 from tempra.compat.tensorrt.config import NO_DLA
 from tempra.compat.tensorrt.creators import get_plugin_registry
 from tempra.compat.tensorrt.engine import ICudaEngine
-from tempra.compat.tensorrt.reporting import Reporter, failing_with
-from tempra.errors import EngineFileError, InputError
+from tempra.compat.tensorrt.reporting import IgnoredSetting, Reporter, failing_with
+from tempra.errors import InputError
 
-_TENSORRT_MAGICS = (b"ftrt", b"ptrt")
 _CHUNK_BYTES = 1 << 26
 
 
@@ -26,25 +26,20 @@ class IStreamReaderV2:
         raise NotImplementedError("a stream reader must define `read`")
 
 
-class WithoutAllocator(Reporter):
+class EngineMaker(Reporter):
     """What the builder and the runtime share."""
 
     num_DLA_cores = 0  # noqa: N815
-
-    @property
-    def gpu_allocator(self) -> None:
-        return None
-
-    @gpu_allocator.setter
-    def gpu_allocator(self, _: object) -> None:
-        self._ignore("gpu_allocator", "give a context its memory with set_device_memory")
+    gpu_allocator = IgnoredSetting(None, "give a context its memory with set_device_memory")
+    max_threads = IgnoredSetting(
+        len(os.sched_getaffinity(0)), "Tempra uses the cores that the process may"
+    )
+    get_plugin_registry = staticmethod(get_plugin_registry)
 
 
-class Runtime(WithoutAllocator):
+class Runtime(EngineMaker):
     DLA_core = -1
     engine_host_code_allowed = True  # every engine holds native code
-    max_threads = 1
-    get_plugin_registry = staticmethod(get_plugin_registry)
 
     @failing_with(None)
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine:
@@ -52,12 +47,7 @@ class Runtime(WithoutAllocator):
             raise InputError(f"DLA_core = {self.DLA_core} is refused: {NO_DLA}")
         if not self.engine_host_code_allowed:
             self._ignore("engine_host_code_allowed = False", "every engine may hold host code")
-        if (data := _contents(serialized_engine)).startswith(_TENSORRT_MAGICS):
-            raise EngineFileError(
-                "this engine was built by NVIDIA TensorRT, and only TensorRT can read it",
-                hint="build it again from the ONNX model, under `tempra compat` or with "
-                "`tempra build`",
-            )
+        data = _contents(serialized_engine)
         with self._relaying():
             return ICudaEngine(self, tempra.load(data, device=current_device()))
 

@@ -8,7 +8,6 @@ import numpy as _np
 
 from tempra._version import __version__
 from tempra.api import ErrorRecorder as _ErrorRecorder
-from tempra.api import Stream as PyStream
 from tempra.api import init
 from tempra.compat.topsinference import memory as _memory
 from tempra.compat.topsinference.building import (
@@ -21,6 +20,7 @@ from tempra.compat.topsinference.building import (
 from tempra.compat.topsinference.devices import Device, device, finish, release_device
 from tempra.compat.topsinference.engine import BufferType, PyEngine, PyFuture, PyRefitter, load
 from tempra.compat.topsinference.memory import create_tensor, mem_alloc, mem_free
+from tempra.compat.topsinference.streams import PyStream
 
 
 class PyErrorManager(_ErrorRecorder):

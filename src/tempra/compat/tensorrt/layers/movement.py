@@ -104,7 +104,8 @@ class ISliceLayer(ILayer):
             for tensor, fixed in zip(tensors, (self.start, self.shape, self.stride), strict=True)
         )
         axes = [*(self.axes or range(draft.type_of(x).rank))]
-        if self.mode != SampleMode.STRICT_BOUNDS:
+        repeats = not tensors[2] and 0 in self.stride  # which ONNX's Slice cannot
+        if repeats or self.mode != SampleMode.STRICT_BOUNDS:
             filler = draft.like(filler, x) if filler else draft.constant(0, x)
             for number, axis in enumerate(axes):
                 first, count, step = (draft.op("Gather", v, number) for v in (start, shape, stride))
@@ -124,7 +125,9 @@ class ISliceLayer(ILayer):
     def _sampled(self, draft: Draft, x: ir.Value, axis: int, places: Any, filler: Any) -> Any:
         size = draft.op("Gather", draft.op("Shape", x), axis)
         last = draft.op("Sub", size, 1)
-        if self.mode == SampleMode.WRAP:
+        if self.mode == SampleMode.STRICT_BOUNDS:
+            within = places
+        elif self.mode == SampleMode.WRAP:
             within = draft.op("Mod", places, size)
         elif self.mode == SampleMode.REFLECT:
             period = draft.op("Max", draft.op("Mul", last, 2), 1)
