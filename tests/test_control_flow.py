@@ -177,6 +177,13 @@ def test_a_recurrent_layer_is_one_call_of_one_stage():
     assert [kind for kind in kinds if kind != "Require"] == ["Run", "Repeat", "Run"]
 
 
+@pytest.mark.parametrize("length", [-1, 5])
+def test_a_recurrent_layer_checks_its_lengths(length):
+    case = layer("GRU(x, w, r, b, lengths)", 3, sizes=FEW_STEPS, **LENGTHS)
+    with pytest.raises(tempra.Error, match=f"GRU 'node0': a length of {length} does not fit"):
+        build(case.model(), "cpu").run(case.feeds() | {"lengths": [1, length]})
+
+
 def test_branches_share_their_prepared_weights():
     code = build(CASES["a branch on data"].model(), "cpu")._program.code
     assert len(code.prepare) == 1

@@ -186,6 +186,13 @@ def test_random_numbers_have_their_distribution_and_follow_their_seed(line, back
         assert not np.array_equal(*unseeded)
 
 
+def test_rare_events_keep_their_odds_in_half_precision():
+    case = Case("y0 = Bernoulli<seed=1.0>(x); y1 = RandomNormalLike<seed=1.0>(x)", x=f16["N"])
+    outputs = build(case.model(), "cpu").run({"x": np.full(10**6, 1e-4, np.float16)})
+    assert 60 < outputs["y0"].sum() < 140
+    assert 30 < (abs(outputs["y1"]) > 4).sum() < 100  # 63 are expected
+
+
 @pytest.mark.parametrize("backend", ["interpreted", *DEVICES[1:]])
 def test_a_seed_gives_the_same_numbers_on_every_device(backend):
     model = Case("RandomNormal<shape=[5, 9], seed=3.0>()").model()

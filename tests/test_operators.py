@@ -615,6 +615,7 @@ CASES = {
         "(x)",
         x=IMAGE,
     ),
+    "hardmax of nothing": Case("Hardmax<axis=0>(x)", x=f32["N", 3], sizes=[{"N": 2}, {"N": 0}]),
     "large pool": Case("AveragePool<kernel_shape=[7,7], pads=[3,3,3,3]>(x)", x=IMAGE),
     "a float16 model": Case(
         "h = MatMul(x, w); n = LayerNormalization(h, g); y = Softmax(n)",
@@ -641,6 +642,19 @@ def test_the_attention_operator_is_fused(name):
     kinds = {type(value.op) for value in CASES[name].optimized_graph()}
     assert p.Attention in kinds
     assert kinds.isdisjoint([p.MatMul, p.Softmax])
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        (Case("Clip<min=2.0>(x)", x=np.int32([1, 5]), opset=9), [2, 5]),
+        (Case("Gemm<alpha=0.5, beta=1.5>(x, x, x)", x=np.int32([[3]])), [[9]]),
+        (Case("Pow(x, n)", x=np.float16([-1]), n=np.int32([2049])), [-1]),
+    ],
+    ids=["an open end", "fractional factors", "an odd exponent"],
+)
+def test_settings_are_not_rounded_to_the_tensors_type(case, expected):
+    assert build(case.model(), "cpu").run({})["y"].tolist() == expected
 
 
 def test_blended_integers_are_rounded_and_stay_in_range(backend):

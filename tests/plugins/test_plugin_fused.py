@@ -23,6 +23,11 @@ BODIES = {
     "views": (lambda x: x.reshape(x.shape[0], 2, -1).transpose(2, 0, -2).mean(-1), None, SQUARE),
     "a product": (lambda x: x.transpose() @ x, None, SQUARE),
     "comparisons": (lambda x: ((x > 3) & (x != 50) | ~(x >= -9)).astype("int32"), None, i64["T"]),
+    "truths are counted, and means are floats": (
+        lambda x: x.mean(0) + (x > 0).sum() + x.max(()),
+        lambda x: np.float32(x.mean(0) + (x > 0).sum() + x),
+        i32["S", 3],
+    ),
     "choices": (
         lambda x: ops.where(x < 0, ops.exp(x), ops.clip(x, 0.25, 1)),
         lambda x: np.where(x < 0, np.exp(x), x.clip(0.25, 1)),

@@ -81,6 +81,10 @@ def _has_free_sizes(op: p.Op) -> bool:
     return isinstance(op, (p.Pool, p.Conv))
 
 
+def _may_divide(divisor: Dim) -> bool:
+    return divisor != 0 and dims.at_most(0, divisor)
+
+
 def _fold_symbolic(op: p.Op, arrays: list[Array], operand: TensorType) -> Array | None:
     match op:
         case p.Cast(dtype) if dtype != BOOL:
@@ -90,7 +94,7 @@ def _fold_symbolic(op: p.Op, arrays: list[Array], operand: TensorType) -> Array 
             return np.asarray(ufunc.reduce(arrays[0], axes, keepdims=True))
         case p.Map(function):
             table = _SYMBOLIC | (_ON_CONDITIONS if operand.dtype == BOOL else {})
-            if function in _DIVISIONS and all(dims.at_most(0, dim) for dim in arrays[1].flat):
+            if function in _DIVISIONS and all(map(_may_divide, arrays[1].flat)):
                 table = _DIVISIONS
             if function in table:
                 return np.asarray(np.frompyfunc(table[function], len(arrays), 1)(*arrays), object)

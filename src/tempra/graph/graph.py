@@ -24,7 +24,7 @@ from tempra.graph.reading import read_sizes
 from tempra.graph.types import Guard, TensorType
 from tempra.graph.value import Value
 
-MOST_ELEMENTS = 2**40
+LARGEST_TENSOR = 2**40  # in elements
 TYPICAL_SIZE = 32  # assumed of a size that comes from data
 
 
@@ -62,8 +62,10 @@ class Graph:
 
     def apply(self, op: p.Op, *inputs: Value) -> Value:
         kind = op.infer(self.require, *(x.type for x in inputs))
-        if dims.bounds(kind.size)[0] > MOST_ELEMENTS:
+        if dims.bounds(kind.size)[0] > LARGEST_TENSOR:
             raise ShapeError(f"a tensor of {kind} is too large: the limit is 2^40 elements")
+        if any(isinstance(size, int) and size < 0 for size in kind.shape):
+            raise ShapeError(f"a tensor of {kind} has a negative size")
         constants = [x.op for x in inputs if isinstance(x.op, p.Constant)]
         foldable = len(constants) == len(inputs) and not isinstance(op, p.Source)
         if foldable and (folded := fold(op, constants, kind)):
@@ -86,8 +88,13 @@ class Graph:
         if holds == 0:
             raise ShapeError(message.format(*map(list, shapes)))
         if not dims.at_most(1, holds):
-            guard = Guard(holds, ", ".join(self.nodes), message, shapes)
+            guard = Guard(holds, self.label, message, shapes)
             self.scope.guards.setdefault(holds, guard)
+
+    def require_equal(self, found: Shape, wanted: Shape, message: str, *shapes: Shape) -> None:
+        self.require(int(len(found) == len(wanted)), message, *shapes)
+        for a, b in zip(found, wanted, strict=True):
+            self.require(dims.is_equal(a, b), message, *shapes)
 
     def sizes(
         self,
@@ -136,6 +143,11 @@ class Graph:
         self._attach(value)
 
     # Reading
+
+    @property
+    def label(self) -> str:
+        """What an error calls the nodes that are being credited."""
+        return ", ".join(self.nodes)
 
     @property
     def guards(self) -> tuple[Guard, ...]:

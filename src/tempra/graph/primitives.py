@@ -72,8 +72,7 @@ class Map(Op):
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         operands = inputs[1:] if self.function == "select" else inputs
         dtype = _common_type(*operands)
-        if kind_of(dtype) not in FUNCTIONS[self.function].kinds:
-            raise ModelError(f"{self.function} is not defined for {dtype}")
+        require_defined(self.function, dtype)
         if self.function == "select" and inputs[0].dtype != BOOL:
             raise ModelError(f"the condition must be bool, not {inputs[0].dtype}")
         shape = broadcast([x.shape for x in inputs], require)
@@ -113,7 +112,10 @@ class Quantize(Op):
     """
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
-        return TensorType(inputs[2].dtype, broadcast([x.shape for x in inputs], require))
+        dtype = inputs[2].dtype
+        if dtype == BOOL or (dtype.itemsize > 2 and not is_float(dtype)):
+            raise ModelError(f"cannot quantize to {dtype}")
+        return TensorType(dtype, broadcast([x.shape for x in inputs], require))
 
 
 @dataclass(frozen=True)
@@ -257,6 +259,7 @@ class Reduce(Op):
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         (x,) = inputs
+        require_defined(self.function, x.dtype)
         return TensorType(x.dtype, tuple(1 if i in self.axes else d for i, d in enumerate(x.shape)))
 
 
@@ -308,6 +311,7 @@ class Pool(Op):
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         (x,) = inputs
+        require_defined(self.function, x.dtype)
         return TensorType(x.dtype, (*x.shape[:2], *(window.outputs for window in self.windows)))
 
 
@@ -370,6 +374,11 @@ def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+def require_defined(function: str, dtype: DType) -> None:
+    if kind_of(dtype) not in FUNCTIONS[function].kinds:
+        raise ModelError(f"{function} is not defined for {dtype}")
+
+
 def _common_type(*inputs: TensorType) -> DType:
     if len({x.dtype for x in inputs}) > 1:
         raise ModelError(f"the element types differ: {', '.join(map(str, inputs))}")
@@ -378,6 +387,8 @@ def _common_type(*inputs: TensorType) -> DType:
 
 def _product_type(a: TensorType, b: TensorType) -> DType:
     """8-bit operands are summed in 32 bits, and may differ in sign."""
+    for x in (a, b):
+        require_defined("mul", x.dtype)
     are_bytes = a.dtype.itemsize == b.dtype.itemsize == 1
     return summed_as(a.dtype if are_bytes else _common_type(a, b))
 

@@ -46,7 +46,7 @@ def read_sizes(value: Value, low: float, high: float, typical: int | None) -> Sh
 
 def read_as(value: Value, symbols: tuple[Symbol, ...]) -> Shape:
     graph = value.graph
-    graph.scope.actions.append(Read(", ".join(graph.nodes), (value,), (), symbols))
+    graph.scope.actions.append(Read(graph.label, (value,), (), symbols))
     graph.raw.update(x for x in symbols if x.low < 0 or value in graph.inputs.values())
     graph.scope.read[value] = tuple(symbol.dim for symbol in symbols)
     return graph.scope.read[value]

@@ -430,23 +430,20 @@ _EXACT = 2**62  # below this, sums and products of indices cannot wrap around
 def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
     match function, arguments:
         case "select", (condition, if_true, if_false):
-            if condition is TRUE or if_true is if_false:
+            if if_true is if_false or (condition is TRUE and not _must_fail(if_false)):
                 return if_true
-            if condition is FALSE:
+            if condition is FALSE and not _must_fail(if_true):
                 return if_false
             if if_false is const(0, if_true.dtype) and _is_zero_unless(condition, if_true):
                 return if_true
         case "and" | "or", (a, b) if a.dtype == BOOL:
             neutral, final = (TRUE, FALSE) if function == "and" else (FALSE, TRUE)
-            return (
-                final
-                if final in (a, b)
-                else a
-                if b in (a, neutral)
-                else b
-                if a is neutral
-                else None
-            )
+            if final in (a, b):
+                return final
+            if b in (a, neutral):
+                return a
+            if a is neutral:
+                return b
         case _, (Index(dim=a), Index(dim=b)):
             return _simplified_indices(function, a, b)
         case "mul" | "div", (a, b) if b is const(1, b.dtype):
@@ -454,6 +451,11 @@ def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
         case "mul", (a, b) if a is const(1, a.dtype):
             return b
     return None
+
+
+def _must_fail(value: Scalar) -> bool:
+    """A select steps around what fails, and must stay so that the fault is still reported."""
+    return any(isinstance(node, Check) and node.failed is TRUE for node in walk(value))
 
 
 def _is_zero_unless(condition: Scalar, value: Scalar) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import I64, Array, computed_as
 from tempra.graph.functions import FUNCTIONS
-from tempra.graph.primitives import Op
+from tempra.graph.primitives import Op, require_defined
 from tempra.graph.types import Require, TensorType
 
 
@@ -29,6 +29,10 @@ class Accumulate(Serial):
     """Each element combined with those before it in its row."""
 
     function: Literal["add", "mul"]
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        require_defined(self.function, inputs[0].dtype)
+        return inputs[0]
 
     def meaning(self, size: Callable[[Dim], int], *inputs: Array) -> Array:
         ufunc: Any = FUNCTIONS[self.function].meaning
@@ -51,11 +55,10 @@ class Order(Serial):
 
     def meaning(self, size: Callable[[Dim], int], *inputs: Array) -> Array:
         (x,) = inputs
-        if self.descending:
-            return (x.shape[1] - 1 - x[:, ::-1].argsort(1, "stable"))[:, ::-1][
-                :, : size(self.count)
-            ]
-        return x.argsort(1, "stable")[:, : size(self.count)]
+        order = x.argsort(1, "stable")
+        if self.descending:  # sorted from the far end, so that equal elements keep their order
+            order = x.shape[1] - 1 - x[:, ::-1].argsort(1, "stable")[:, ::-1]
+        return order[:, : size(self.count)]
 
 
 @dataclass(frozen=True)

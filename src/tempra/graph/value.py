@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tempra.errors import ShapeError
+from tempra.errors import ModelError, ShapeError
 from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.dims import Dim, Shape
-from tempra.graph.dtypes import DType
+from tempra.graph.dtypes import DType, is_float
 from tempra.graph.folding import elements_of
 from tempra.graph.types import TensorType, normalized_axis
 
@@ -61,12 +61,9 @@ class Value:
     @property
     def number(self) -> Any:
         """The value of every element, if this is a numeric constant of one element."""
-        if (
-            isinstance(self.op, p.Constant)
-            and isinstance(self.op.elements, bytes)
-            and self.size == 1
-        ):
-            return elements_of(self.op).item()
+        match self.op:
+            case p.Constant(elements=bytes()) if self.size == 1:
+                return elements_of(self.op).item()
         return None
 
     def axis(self, axis: int) -> int:
@@ -87,7 +84,11 @@ class Value:
         """A number or a dimension as a scalar of this type."""
         if isinstance(operand, dims.Expr):
             return self.graph.dimensions(operand).cast(self.dtype)
-        return operand if isinstance(operand, Value) else self.graph.constant(operand, self.dtype)
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, float) and not operand.is_integer() and not is_float(self.dtype):
+            raise ModelError(f"expected floating-point numbers, not {self.dtype}")
+        return self.graph.constant(operand, self.dtype)
 
     # Pointwise
 
@@ -161,6 +162,12 @@ class Value:
     def swap_last(self) -> Value:
         return self.transpose(*range(self.rank - 2), self.rank - 1, self.rank - 2)
 
+    def moved(self, source: int, target: int) -> Value:
+        """One axis in another place."""
+        others = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        others.insert(self.axis(target), self.axis(source))
+        return self.transpose(*others)
+
     def broadcast_to(self, *shape: Dim) -> Value:
         return self if shape == self.shape else self.apply(p.Broadcast(shape))
 
@@ -180,6 +187,12 @@ class Value:
         """One axis as several."""
         return self.reshape(*p.replaced(self.shape, self.axis(axis), *sizes))
 
+    def stacked(self, axis: int, *others: Value) -> Value:
+        """These tensors side by side, along a new axis."""
+        cut = normalized_axis(axis, self.rank + 1)
+        first, *rest = (x.reshape(*x.shape[:cut], 1, *x.shape[cut:]) for x in (self, *others))
+        return first.concat(cut, *rest)
+
     def unstacked(self, axis: int, count: int) -> list[Value]:
         message = f"axis {axis} of {{}} must have size {count}"
         self.graph.require(dims.is_equal(self.shape[self.axis(axis)], count), message, self.shape)
@@ -190,8 +203,13 @@ class Value:
         whole = (start, count, step) == (0, self.shape[axis], 1)
         return self if whole else self.apply(p.Slice(axis, start, count, step))
 
+    def flipped(self, axis: int) -> Value:
+        size = self.shape[self.axis(axis)]
+        return self.slice(axis, size - 1, size, -1)
+
     def concat(self, axis: int, *others: Value) -> Value:
-        return self.apply(p.Concat(self.axis(axis)), *others) if others else self
+        op = p.Concat(self.axis(axis))
+        return self.apply(op, *others) if others else self
 
     def along(self, axis: int, rank: int) -> Value:
         """A vector shaped to broadcast along one axis of a tensor of that rank."""

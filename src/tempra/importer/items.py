@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tempra.errors import ModelError
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import DType
 from tempra.graph.value import Value
@@ -19,6 +20,10 @@ class Listed:
 
     dtype: DType
     tensors: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        for tensor in self.tensors:
+            require_element(self, tensor)
 
 
 @dataclass(frozen=True)
@@ -50,3 +55,8 @@ class Either:
 Tensors: TypeAlias = Listed | Kept
 Item: TypeAlias = Value | Listed | Kept | Nothing | Either
 Body: TypeAlias = Callable[..., list[Item]]  # a subgraph, which is imported each time it is called
+
+
+def require_element(sequence: Tensors, tensor: Value) -> None:
+    if tensor.dtype != sequence.dtype:
+        raise ModelError(f"cannot put {tensor.type} in a sequence of {sequence.dtype}")

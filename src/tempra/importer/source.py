@@ -116,7 +116,7 @@ def _part(proto: onnx.ModelProto, path: Path | None, plugin_override: bool) -> S
     for node in model.graph.all_nodes():
         for name, attribute in node.attributes.items():
             if isinstance(attribute.value, ir.ExternalTensor):
-                contents = ir.tensor(_contents(attribute.value, path))
+                contents = ir.tensor(contents_of(attribute.value, path))
                 node.attributes[name] = ir.AttrTensor(name, contents)
     passes.LiftConstantsToInitializersPass(size_limit=MOST_ELEMENTS + 1)(model)
     _lift_initializers(model)
@@ -125,7 +125,7 @@ def _part(proto: onnx.ModelProto, path: Path | None, plugin_override: bool) -> S
         tensor = value.const_value
         assert tensor is not None
         with located(f"initializer {name!r}"):
-            weights[name] = _contents(tensor, path)
+            weights[name] = contents_of(tensor, path)
         shape = ir.Shape(weights[name].shape)
         value.const_value = ir.ExternalTensor("", None, None, tensor.dtype, shape=shape, name=name)
     return Source(serialized(model), weights)
@@ -160,7 +160,7 @@ def _unused(stem: str, names: Counter[str | None]) -> str:
     return name
 
 
-def _contents(tensor: ir.TensorProtocol, path: Path | None) -> Array:
+def contents_of(tensor: ir.TensorProtocol, path: Path | None) -> Array:
     if tensor.dtype == ir.DataType.STRING:
         raise ModelError("tensors of strings are not supported")
     where = ""

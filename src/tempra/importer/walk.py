@@ -24,6 +24,7 @@ from tempra.importer.items import Either, Item
 from tempra.importer.plugins.lookup import has_plugin, is_claimed
 from tempra.importer.plugins.nodes import import_plugin_node
 from tempra.importer.registry import Importer, element_type, find_importer
+from tempra.importer.source import contents_of
 
 STANDARD = ("", "ai.onnx")
 
@@ -118,10 +119,9 @@ class Walk:
         if attribute.type == ir.AttributeType.GRAPH:
             return functools.partial(self.through, attribute.value)
         if attribute.type == ir.AttributeType.TENSOR:
-            if isinstance(attribute.value, ir.ExternalTensor):  # a build has read them all in
-                raise ModelError(f"attribute {attribute.name!r} refers to another file")
             element_type(attribute.value.dtype)
-            return attribute.value.numpy()
+            with located(f"attribute {attribute.name!r}"):
+                return contents_of(attribute.value, None)
         is_list = isinstance(attribute.value, (list, tuple))
         return tuple(attribute.value) if is_list else attribute.value
 

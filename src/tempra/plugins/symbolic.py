@@ -43,10 +43,13 @@ def _binary(operator: str) -> tuple[Any, Any]:
     return (lambda a, b: combined(operator, a, b)), (lambda a, b: combined(operator, b, a))
 
 
-def _reduction(operator: str) -> Any:
+def _reduction(operator: str, widens: str = "", wide: DType = I64) -> Any:
+    """As in NumPy, tensors of the kinds in `widens` are first cast to the `wide` type."""
+
     def reduce(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        axes = None if axis is None else np.array(axis, I64).ravel()
-        return onnx(operator, self, axes, keepdims=int(keepdims))
+        axes = np.array(range(self.ndim) if axis is None else axis, I64).ravel()
+        x = self.astype(wide) if self.dtype.kind in widens else self
+        return onnx(operator, x, axes, keepdims=int(keepdims), noop_with_empty_axes=1)
 
     return reduce
 
@@ -142,7 +145,7 @@ class Tensor:
     __or__, __ror__ = _binary("Or")
     __lt__, __gt__ = _binary("Less")
     __le__, __ge__ = _binary("LessOrEqual")
-    sum, mean = _reduction("ReduceSum"), _reduction("ReduceMean")
+    sum, mean = _reduction("ReduceSum", "b"), _reduction("ReduceMean", "biu", F32)
     max, min = _reduction("ReduceMax"), _reduction("ReduceMin")
 
 
@@ -216,13 +219,10 @@ def _sliced(x: Tensor, keys: Sequence[Any]) -> Tensor:
         elif isinstance(key, slice):
             step = 1 if key.step is None else key.step
             first, last = (0, _END) if step > 0 else (_END, -_END)
-            start, stop = (
-                a if a is not None else b for a, b in [(key.start, first), (key.stop, last)]
-            )
-            x, axis = (
-                onnx("Slice", x, vector_of([start]), vector_of([stop]), [axis], [step]),
-                axis + 1,
-            )
+            start = first if key.start is None else key.start
+            stop = last if key.stop is None else key.stop
+            x = onnx("Slice", x, vector_of([start]), vector_of([stop]), [axis], [step])
+            axis += 1
         else:
             x = onnx("Gather", x, np.int64(key.__index__()), axis=axis)
     return x

@@ -52,7 +52,7 @@ def branch(graph: Graph, condition: Dim, then: Way, otherwise: Way) -> Sequence[
         case [ShapeError() as error, _] | [_, ShapeError() as error]:
             holds = int(outcomes[1] is error)
             text = error.message.replace("{", "{{").replace("}", "}}")
-            guard = Guard(condition if holds else 1 - condition, ", ".join(graph.nodes), text, ())
+            guard = Guard(condition if holds else 1 - condition, graph.label, text, ())
             graph.scope.guards.setdefault(guard.holds, guard)
             graph.scope.decided[condition] = holds
             return then() if holds else otherwise()
@@ -95,10 +95,9 @@ class _Joiner:
 
     def finished(self, items: list[Item]) -> list[Item]:
         then, otherwise = (s.block((), r) for s, r in zip(self.scopes, self.results, strict=True))
-        node, outputs = ", ".join(self.graph.nodes), tuple(self.handover.tensors)
-        self.graph.scope.actions.append(
-            control.If(node, (), outputs, self.condition, then, otherwise)
-        )
+        outputs = tuple(self.handover.tensors)
+        action = control.If(self.graph.label, (), outputs, self.condition, then, otherwise)
+        self.graph.scope.actions.append(action)
         self.handover.measure()
         return items
 
@@ -113,6 +112,8 @@ class _Joiner:
                     return self._chosen(a, b)
                 if a.rank == b.rank and not _are_shapes_of_other_ranks(a, b):
                     return self._tensor(a, b, common(a.shape, b.shape))
+            case Listed() | Kept(), Listed() | Kept() if a.dtype != b.dtype:
+                raise ModelError(f"its branches give sequences of {a.dtype} and {b.dtype}")
             case Listed(), Listed() if [x.rank for x in a.tensors] == [x.rank for x in b.tensors]:
                 pairs = zip(a.tensors, b.tensors, strict=True)
                 tensors = (self._tensor(x, y, common(x.shape, y.shape)) for x, y in pairs)

@@ -51,8 +51,9 @@ def builtin(
     graph, dtype, pattern = like
     handover = Handover(graph)
     result = handover.tensor(dtype, pattern)
-    node = ", ".join(graph.nodes)
-    graph.scope.actions.append(Builtin(node, tuple(inputs), (result,), function, tuple(arguments)))
+    graph.scope.actions.append(
+        Builtin(graph.label, tuple(inputs), (result,), function, tuple(arguments))
+    )
     handover.measure()
     return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from tempra.errors import ModelError
 from tempra.graph import control, dims
@@ -16,7 +17,6 @@ from tempra.importer.flow.handover import Handover, common, kept, seen_outside
 from tempra.importer.flow.sequences import insert, join
 from tempra.importer.items import Body, Item, Kept, Listed, Pattern
 from tempra.importer.registry import Ints, importer
-from tempra.importer.standard.ordering import flipped, moved
 
 ENDLESS = 2**63
 
@@ -35,8 +35,9 @@ def loop(
     limit = ENDLESS if most is None else graph.sizes(most.reshape())[0]
 
     def one_round(number: Value, current: list[Item]) -> tuple[Dim, Sequence[Item]]:
-        goes_on, *results = body(number, graph.constant(True), *current)
-        return truth(_tensor(goes_on)), results
+        if not (results := body(number, graph.constant(True), *current)):
+            raise ModelError("its body gives no condition")
+        return truth(_tensor(results[0])), results[1:]
 
     start = 1 if condition is None else truth(condition)
     return stacking_loop(graph, limit * start, states, one_round)
@@ -44,13 +45,14 @@ def loop(
 
 def stacking_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> list[Item]:
     """The last states, then the stacks of whatever else the rounds give."""
-    results = host_loop(graph, limit, states, body)
-    stacks = [join(x, axis=0, new_axis=1, graph=graph) for x in results[len(states) :]]  # type: ignore[arg-type]
-    return [*results[: len(states)], *stacks]
+    last, sequences = host_loop(graph, limit, states, body)
+    return [*last, *(join(x, axis=0, new_axis=1, graph=graph) for x in sequences)]
 
 
-def host_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> list[Item]:
-    """The last states, then a sequence for each further result.
+def host_loop(
+    graph: Graph, limit: Dim, states: Sequence[Item], body: Round
+) -> tuple[list[Item], list[Kept]]:
+    """The last states, and a sequence for each further result.
 
     The body is imported again until it is so for all the shapes that its states can take.
     """
@@ -66,8 +68,8 @@ def host_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> 
                 raise ModelError(f"its body gives {len(results)} states, not {len(states)}")
             rows = [_tensor(x) for x in results[len(states) :]]
             ends = [_state(graph, x) for x in results[: len(states)]]
-            for stack, row in zip(current[len(states) :], rows, strict=False):
-                ends.append(_state(graph, insert(stack, row)))  # type: ignore[arg-type]
+            for stack, row in zip(_stacks(current, states), rows, strict=False):
+                ends.append(_state(graph, insert(stack, row)))
         wider = [*map(_widened, patterns, starts, ends, [outer] * len(ends))]
         for row in rows[len(starts) - len(states) :]:
             starts.append(kept(graph, Listed(row.dtype, ())))
@@ -76,14 +78,12 @@ def host_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> 
             break
         patterns = wider
     given = Handover(graph)
-    last: list[Item] = [*map(_like, [given] * len(starts), starts, patterns)]
+    last = [*map(_like, [given] * len(starts), starts, patterns)]
     block = scope.block([number, *taken.tensors], map(_handle, ends))
     inputs, outputs = tuple(map(_handle, starts)), tuple(given.tensors)
-    graph.scope.actions.append(
-        control.Loop(", ".join(graph.nodes), inputs, outputs, block, limit, again)
-    )
+    graph.scope.actions.append(control.Loop(graph.label, inputs, outputs, block, limit, again))
     given.measure()
-    return last
+    return [*last[: len(states)]], _stacks(last, states)
 
 
 @importer("Scan", since=9)
@@ -100,15 +100,15 @@ def scan(
         raise ModelError(f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
     states, scanned = inputs[:-num_scan_inputs], list(inputs[-num_scan_inputs:])
     for number, axis in zip(range(len(scanned)), scan_input_axes, strict=False):
-        scanned[number] = moved(scanned[number], axis, 0)
+        scanned[number] = scanned[number].moved(axis, 0)
     for number, is_reversed in zip(range(len(scanned)), scan_input_directions, strict=False):
-        scanned[number] = flipped(scanned[number], 0) if is_reversed else scanned[number]
+        scanned[number] = scanned[number].flipped(0) if is_reversed else scanned[number]
     results = scan_rows(states, scanned, body)
     stacks = range(len(states), len(results))
     for number, is_reversed in zip(stacks, scan_output_directions, strict=False):
-        results[number] = flipped(results[number], 0) if is_reversed else results[number]
+        results[number] = results[number].flipped(0) if is_reversed else results[number]
     for number, axis in zip(stacks, scan_output_axes, strict=False):
-        results[number] = moved(results[number], 0, axis)
+        results[number] = results[number].moved(0, axis)
     return results
 
 
@@ -125,8 +125,11 @@ def scan_8(
         raise ModelError("sequence_lens is not supported", hint="export it with opset 9 or later")
 
     def sample(*rows: Value) -> list[Item]:
-        options = {"num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
-        return list(scan(*rows, body=body, **options))  # type: ignore[arg-type]
+        return list(
+            scan(
+                *rows, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+            )
+        )
 
     return scan_rows([], inputs, sample)
 
@@ -138,10 +141,8 @@ def scan_rows(states: Sequence[Value], scanned: Sequence[Value], body: Body) -> 
     """
     graph, rounds = scanned[0].graph, scanned[0].shape[scanned[0].axis(0)]
     for x in scanned:
-        message = "cannot scan {} and {} together"
-        rounds = unify(
-            rounds, x.shape[x.axis(0)], graph.require, message, scanned[0].shape, x.shape
-        )
+        complaint = "cannot scan {} and {} together", scanned[0].shape, x.shape
+        rounds = unify(rounds, x.shape[x.axis(0)], graph.require, *complaint)
     with graph.within(scope := graph.scope.inner()):
         kinds = [*(x.type for x in states), *(TensorType(x.dtype, x.shape[1:]) for x in scanned)]
         parameters = [*map(graph.placeholder, kinds)]
@@ -163,6 +164,10 @@ def scan_rows(states: Sequence[Value], scanned: Sequence[Value], body: Body) -> 
     )
     pairs = zip(stacks, rows, strict=True)
     return [*last, *(x.slice(1, 0, row.size).reshape(rounds, *row.shape) for x, row in pairs)]
+
+
+def _stacks(carried: Sequence[Value | Kept], states: Sequence[Item]) -> list[Kept]:
+    return cast("list[Kept]", carried[len(states) :])
 
 
 def _padded(row: Value) -> Dim:

@@ -71,7 +71,7 @@ def _part(x: Value, axis: int, start: Dim, count: Dim) -> Value:
 def _each(graph: Graph, count: Dim, make: Callable[[Value], list[Item]]) -> Sequence[Item]:
     """A sequence for each result of `make`, which is given the numbers up to `count`."""
     if not isinstance(count, int) or not 0 < count <= MOST_LISTED:
-        return host_loop(graph, count, [], lambda number, _: (1, make(number)))
+        return host_loop(graph, count, [], lambda number, _: (1, make(number)))[1]
     columns = [*zip(*(make(graph.dimensions(n)) for n in range(count)), strict=True)]
     if not all(isinstance(x, Value) for column in columns for x in column):
         raise ModelError("a sequence can hold only tensors")

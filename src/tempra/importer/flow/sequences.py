@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tempra.errors import ModelError, ShapeError
+from tempra.errors import ShapeError
 from tempra.graph.dims import Dim
 from tempra.graph.dtypes import F32
 from tempra.graph.graph import Graph
 from tempra.graph.types import normalized_axis
 from tempra.graph.value import Value
 from tempra.importer.flow.handover import builtin, common, kept, nothing_like
-from tempra.importer.items import Item, Kept, Listed, Nothing, Tensors
+from tempra.importer.items import Item, Kept, Listed, Nothing, Tensors, require_element
 from tempra.importer.registry import element_type, importer
 
 
@@ -30,8 +30,7 @@ def sequence_length(sequence: Tensors, *, graph: Graph) -> Value:
 
 @importer("SequenceInsert", since=11)
 def insert(sequence: Tensors, tensor: Value, position: Value | None = None) -> Tensors:
-    if tensor.dtype != sequence.dtype:
-        raise ModelError(f"cannot put {tensor.type} in a sequence of {sequence.dtype}")
+    require_element(sequence, tensor)
     graph, index = tensor.graph, _index(position, length(sequence))
     if isinstance(sequence, Listed) and isinstance(index, int):
         cut, tensors = _inside(index, sequence, room=1), sequence.tensors
@@ -68,12 +67,8 @@ def at(sequence: Tensors, position: Value) -> Value:
 @importer("ConcatFromSequence", since=11)
 def join(sequence: Tensors, *, axis: int, new_axis: int = 0, graph: Graph) -> Value:
     if isinstance(sequence, Listed) and sequence.tensors:
-        cut = normalized_axis(axis, sequence.tensors[0].rank + bool(new_axis))
-        first, *others = (
-            x.reshape(*x.shape[:cut], 1, *x.shape[cut:]) if new_axis else x
-            for x in sequence.tensors
-        )
-        return first.concat(cut, *others)
+        first, *others = sequence.tensors
+        return (first.stacked if new_axis else first.concat)(axis, *others)
     held = kept(graph, sequence)
     if held.element is None:
         raise ShapeError("the sequence is empty")

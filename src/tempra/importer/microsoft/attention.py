@@ -49,7 +49,7 @@ def projected_attention(
     )
     if k.shape != v.shape and past is None:
         return (result,)
-    return result, k.reshape(1, *k.shape).concat(0, v.reshape(1, *v.shape))
+    return result, k.stacked(0, v)
 
 
 @importer("com.microsoft.MultiHeadAttention")
@@ -75,10 +75,8 @@ def multi_head_attention(
     parts = [in_heads(x, num_heads) for x in parts]
     if bias is not None:
         biases = split(bias, tuple(x.shape[1] * x.shape[3] for x in parts), outputs=3)
-        count = (
-            1 if key is not None and key.rank == 4 else 3
-        )  # those in heads are projected in full
-        for n, x in enumerate(parts[:count]):
+        are_projected = key is not None and key.rank == 4  # such keys and values have their bias
+        for n, x in enumerate(parts[: 1 if are_projected else 3]):
             parts[n] = x + biases[n].reshape(x.shape[1], 1, x.shape[3])
     q, k, v = parts[0], after(past_key, parts[1]), after(past_value, parts[2])
     masks = [] if attention_bias is None else [attention_bias]
@@ -162,9 +160,8 @@ def group_query_attention(
     masks = [graph.iota(room) <= last]
     masks += band(q, k, first, local_window_size - 1 if local_window_size > 0 else -1, causal - 1)
     if attention_bias is not None:
-        masks.append(
-            attention_bias.padded(-1, 0, room - attention_bias.shape[attention_bias.axis(-1)])
-        )
+        missing = room - attention_bias.shape[attention_bias.axis(-1)]
+        masks.append(attention_bias.padded(-1, 0, missing))
     keys, values = k, v
     if head_sink is not None or smooth_softmax == 1:  # one more key, whose value is zero
         keys, values = (x.padded(2, 0, 1) for x in (k, v))
@@ -188,10 +185,8 @@ def _cached(past: Value | None, new: Value, first: Value, room: dims.Dim) -> Val
     batch, heads, _, width = new.shape
     offsets = new.graph.iota(room) - first.without([3])
     old = new.like(0) if past is None else past.padded(2, 0, room - past.shape[2])
-    old = (
-        (offsets < 0).reshape(batch, 1, room, 1).select(old.stretched(batch, heads, room, width), 0)
-    )
-    return overwritten(old, new, offsets)
+    is_past = (offsets < 0).reshape(batch, 1, room, 1)
+    return overwritten(is_past.select(old.stretched(batch, heads, room, width), 0), new, offsets)
 
 
 @importer("com.microsoft.RotaryEmbedding")
@@ -202,7 +197,7 @@ def rotary_embedding(
     sin: Value,
     *,
     interleaved: int = 0,
-    is_packed_batching: int = 0,
+    is_packed_batching: int = 0,  # it only turns off a check of ONNX Runtime's
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
@@ -211,9 +206,9 @@ def rotary_embedding(
     one_of("scale", scale, {1.0: None})
     cos.require_rank(2)
     if x.rank == 3 and not num_heads:
-        heads = x.unflattened(2, x.shape[2] // (2 * cos.shape[1]), 2 * cos.shape[1]).transpose(
-            0, 2, 1, 3
-        )
+        width = 2 * cos.shape[1]
+        x.graph.require(dims.is_at_most(1, width), "a table of {} holds no angles", cos.shape)
+        heads = x.unflattened(2, x.shape[2] // width, width).transpose(0, 2, 1, 3)
     else:
         heads = in_heads(x, num_heads)
     if positions.rank < 2:

@@ -24,7 +24,7 @@ def add_call(
         sizes = tuple(dim for dim in pattern if dim is not None)
         message = f"the plugin gives its output {number} the negative sizes {{}}"
         graph.require(dims.product(dims.is_at_most(0, dim) for dim in sizes), message, sizes)
-    handover, node = Handover(graph), ", ".join(graph.nodes)
+    handover, node = Handover(graph), graph.label
     outputs = [handover.tensor(*result) for result in results]
     graph.scope.actions += [
         PluginCall(node, tuple(inputs), tuple(outputs), draft, tuple(results), tuple(counts)),

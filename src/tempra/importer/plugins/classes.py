@@ -65,7 +65,7 @@ def called(
 ) -> list[Value]:
     attributes = dict(attributes)
     inputs, shape_inputs = _parted(given, attributes.pop(SHAPE_INPUTS, ()))
-    fields = _fields(", ".join(graph.nodes), creator, attributes)
+    fields = _fields(graph.label, creator, attributes)
     instance = Instance.created(creator, node.name or "", fields, Phase.BUILD)
     plugin, own_types = instance.build, [DataType.of(x.dtype) for x in inputs]
 

@@ -64,11 +64,12 @@ def attend(
 
 def _repeated(x: Value, batch: Dim, heads: Dim) -> Value:
     _, groups, *matrix = x.shape
-    message = f"the heads of {{}} cannot be shared among {heads}"
-    x.graph.require(dims.is_equal(heads // groups * groups, heads), message, x.shape)
     if heads == groups:
         return x.stretched(batch, heads, *matrix)
-    spread = x.unflattened(1, groups, 1).stretched(batch, groups, heads // groups, *matrix)
+    sharers = dims.floordiv(heads, groups)
+    message = f"the heads of {{}} cannot be shared among {heads}"
+    x.graph.require(dims.is_equal(sharers * groups, heads), message, x.shape)
+    spread = x.unflattened(1, groups, 1).stretched(batch, groups, sharers, *matrix)
     return spread.reshape(batch, heads, *matrix)
 
 
@@ -183,6 +184,5 @@ def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     signs = (x.graph.iota(2) * 2 - 1).cast(wide).along(axis, 5)
     turned = front * cos.cast(wide) + front.slice(axis, 1, 2, -1) * sin.cast(wide) * signs
     result = turned.reshape(batch, heads, length, 2 * pairs).cast(x.dtype)
-    return (
-        result if width == 2 * pairs else result.concat(3, x.slice(3, 2 * pairs, width - 2 * pairs))
-    )
+    rest = width - 2 * pairs
+    return result if rest == 0 else result.concat(3, x.slice(3, 2 * pairs, rest))

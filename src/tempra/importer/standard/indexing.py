@@ -5,6 +5,7 @@ from __future__ import annotations
 from tempra.errors import ModelError
 from tempra.graph import dims
 from tempra.graph import primitives as p
+from tempra.graph.dims import Dim
 from tempra.graph.dtypes import I64
 from tempra.graph.types import normalized_axis
 from tempra.graph.value import Value
@@ -29,6 +30,11 @@ def index_columns(indices: Value, depth: int) -> list[Value]:
     for column in columns:
         column.name = column.name or indices.name
     return columns
+
+
+def checked_lengths(lengths: Value, steps: Dim) -> Value:
+    fits = (lengths >= 0) & (lengths <= steps)
+    return lengths.checked(fits, "a length of {value} does not fit the time axis")
 
 
 @importer("Gather")
@@ -76,7 +82,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     cut = normalized_axis(axis, indices.rank + 1)
     (count,) = depth.graph.sizes(depth.reshape().cast(I64), low=0)
-    chosen = indices.cast(I64).reshape(*indices.shape[:cut], 1, *indices.shape[cut:])
+    chosen = indices.cast(I64).stacked(cut)
     chosen = (chosen < 0).select(chosen + count, chosen)
     off, on = values.reshape(2).unstacked(0, 2)
     return chosen.map("eq", indices.graph.iota(count).along(cut, chosen.rank)).select(on, off)
@@ -87,9 +93,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     if {batch_axis, time_axis} != {0, 1}:
         raise ModelError("batch_axis and time_axis must be 0 and 1, in either order")
     steps, batch = (x.shape[x.axis(axis)] for axis in (time_axis, batch_axis))
-    lengths = lengths.reshape(batch).along(batch_axis, 2)
-    fits = (lengths >= 0) & (lengths <= steps)
-    lengths = lengths.checked(fits, "a length of {value} does not fit the time axis")
+    lengths = checked_lengths(lengths.reshape(batch).along(batch_axis, 2), steps)
     picks = [x.graph.iota(x.shape[axis]).along(axis, 2) for axis in (0, 1)]
     time = picks[time_axis]
     picks[time_axis] = (time < lengths).select(lengths - 1 - time, time)

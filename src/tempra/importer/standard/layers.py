@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+
 from tempra.errors import ShapeError
-from tempra.graph import dims
 from tempra.graph import primitives as p
+from tempra.graph.dtypes import F64, is_float
 from tempra.graph.value import Value
 from tempra.importer.registry import Ints, importer
 from tempra.importer.standard.windows import sliding_windows
@@ -12,11 +15,14 @@ from tempra.importer.standard.windows import sliding_windows
 
 @importer("MatMul")
 def matmul(a: Value, b: Value) -> Value:
+    return as_matrices(a, b, operator.matmul)
+
+
+def as_matrices(a: Value, b: Value, multiply: Callable[[Value, Value], Value]) -> Value:
+    """NumPy's rule: a vector is a row on the left, and a column on the right."""
     if 0 in (a.rank, b.rank):
         raise ShapeError(f"cannot multiply {a.type} by {b.type}: a scalar is not a matrix")
-    product = (a if a.rank > 1 else a.reshape(1, a.size)) @ (
-        b if b.rank > 1 else b.reshape(b.size, 1)
-    )
+    product = multiply(a if a.rank > 1 else a.stacked(0), b if b.rank > 1 else b.stacked(1))
     return product.without([axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])
 
 
@@ -34,8 +40,13 @@ def gemm(
     if b.rank != 2:
         raise ShapeError(f"its second input must be a matrix, not {b.type}")
     product = matmul(a.swap_last() if transA and a.rank > 1 else a, b.swap_last() if transB else b)
+    dtype = product.dtype
+    if not is_float(dtype) and (alpha % 1 or beta % 1):  # integers are scaled before they are cut
+        product, c = product.cast(F64), c and c.cast(F64)
     product = product if alpha == 1 else product * alpha
-    return product if c is None or beta == 0 else product + (c if beta == 1 else c * beta)
+    if c is not None and beta != 0:
+        product += c if beta == 1 else c * beta
+    return product.cast(dtype)
 
 
 @importer("Conv")
@@ -52,9 +63,8 @@ def conv(
     strides: Ints = (),
 ) -> Value:
     kernel = kernel_shape or weights.shape[2:]
-    for given, size in zip(kernel, weights.shape[2:], strict=False):
-        message = "kernel_shape {} does not fit weights of {}"
-        x.graph.require(dims.is_equal(given, size), message, kernel, weights.shape)
+    message = "kernel_shape {} does not fit weights of {}"
+    x.graph.require_equal(kernel, weights.shape[2:], message, kernel, weights.shape)
     x.graph.require(int(x.rank == weights.rank), "{} and {} differ in rank", x.shape, weights.shape)
     windows, _ = sliding_windows(x, kernel, strides, dilations, pads, auto_pad, ceil_mode=0)
     result = x.apply(p.Conv(windows, group), weights)

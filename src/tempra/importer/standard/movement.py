@@ -178,10 +178,12 @@ def _sliced(x: Value, axis: int, start: Dim, end: Dim, step: Dim) -> Value:
 def split(
     x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> list[Value]:
-    size, count = x.shape[x.axis(axis)], num_outputs or outputs
+    size = x.shape[x.axis(axis)]
     if split is None:
-        part = dims.ceildiv(size, count)
-        split = (*[part] * (count - 1), size - part * (count - 1))
+        if not outputs or num_outputs not in (0, outputs):
+            raise ModelError(f"num_outputs = {num_outputs}, but it has {outputs} outputs")
+        part = dims.ceildiv(size, outputs)
+        split = (*[part] * (outputs - 1), size - part * (outputs - 1))
     _require_sizes(x.graph, split)
     fits = dims.is_equal(dims.total(split), size) * (len(split) == outputs)
     x.graph.require(fits, f"cannot split axis {axis} of {{}} into {{}}", x.shape, split)

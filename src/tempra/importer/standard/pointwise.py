@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tempra.errors import ModelError
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import BOOL, F64, U8, is_float
+from tempra.graph.dtypes import BOOL, F64, U8, computed_as, is_float
 from tempra.graph.functions import FROM_LIBRARY
 from tempra.graph.value import Value
 from tempra.importer.registry import element_type, importer, one_of
@@ -70,8 +70,9 @@ def power(x: Value, exponent: Value) -> Value:
     number = exponent.number if exponent.rank <= x.rank else None
     if number is not None and number in range(1, _MOST_FACTORS + 1):
         return _variadic("mul", *[x] * int(number))
-    if is_float(x.dtype):
-        return x.map("pow", exponent.cast(x.dtype))
+    if is_float(x.dtype):  # an exponent of another type may not fit a narrow base's
+        wide = x.dtype if exponent.dtype == x.dtype else computed_as(x.dtype)
+        return x.cast(wide).map("pow", exponent.cast(wide)).cast(x.dtype)
     if is_float(exponent.dtype):
         return x.cast(F64).map("pow", exponent.cast(F64)).cast(x.dtype)
     return _integer_power(x, exponent.cast(x.dtype))
@@ -136,8 +137,8 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 
 @importer("Clip")
-def clip_6(x: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:
-    return x.clip(min, max)
+def clip_6(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    return clip(x, *(None if limit is None else x.like(limit) for limit in (min, max)))
 
 
 @importer("Clip", since=11)

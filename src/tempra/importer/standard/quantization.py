@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tempra.errors import ModelError, ShapeError
+from tempra.errors import ModelError
 from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.dtypes import F32, U8, DType, is_added, is_float, limits, named
@@ -29,8 +29,6 @@ def quantize_linear(
     dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else U8
     if zero and zero.dtype != dtype:
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
-    if dtype.itemsize > 2 and not is_float(dtype):
-        raise ModelError(f"cannot quantize to {dtype}")
     scale = spread(scale, x, axis, block_size).cast(F32)
     zero = spread(zero, x, axis, block_size) if zero else x.graph.constant(0, dtype)
     if precision and (division := element_type(precision)) != F32:
@@ -82,10 +80,7 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     blocks = dims.ceildiv(x.shape[axis], block_size or 1)
     expected = p.replaced(x.shape, axis, blocks) if block_size else (blocks,)
     message = f"a scale or zero point of {{}} does not fit axis {axis} of {{}}"
-    if parameter.rank != len(expected):
-        raise ShapeError(message.format(list(parameter.shape), list(x.shape)))
-    for given, size in zip(parameter.shape, expected, strict=True):
-        x.graph.require(dims.is_equal(given, size), message, parameter.shape, x.shape)
+    x.graph.require_equal(parameter.shape, expected, message, parameter.shape, x.shape)
     if not block_size:
         return parameter.along(axis, x.rank)
     shape, count = parameter.shape, parameter.shape[axis]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
+import ml_dtypes
 import numpy as np
 
+from tempra.errors import ModelError
 from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.dims import Shape
-from tempra.graph.dtypes import F32, F64, I32, I64, DType
+from tempra.graph.dtypes import F32, F64, I32, I64, DType, computed_as, is_float
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer.flow.handover import builtin
@@ -73,7 +75,7 @@ def random_normal_like(
 ) -> Value:
     """By Box and Muller's transform of two uniform numbers."""
     kind = _kind(x, dtype)
-    pairs = uniform(x.graph, (2, *x.shape), kind, seed)
+    pairs = uniform(x.graph, (2, *x.shape), computed_as(kind), seed)
     radius, angle = (pairs.slice(0, n, 1).reshape(*x.shape) for n in (0, 1))
     normal = ((1 - radius).map("log") * -2).map("sqrt") * (angle * math.tau).map("cos")
     return (normal * scale + mean).cast(kind)
@@ -81,7 +83,7 @@ def random_normal_like(
 
 @importer("Bernoulli", since=15)
 def bernoulli(x: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
-    drawn = uniform(x.graph, x.shape, x.dtype, seed)
+    drawn = uniform(x.graph, x.shape, computed_as(x.dtype), seed)
     return (drawn < x.cast(drawn.dtype)).cast(_kind(x, dtype))
 
 
@@ -99,12 +101,14 @@ def multinomial(
 
 def uniform(graph: Graph, shape: Shape, wanted: DType, seed: float | None) -> Value:
     """Numbers from 0 up to but excluding 1, with as many digits as the wanted type has."""
+    if not is_float(wanted):
+        raise ModelError(f"expected floating-point numbers, not {wanted}")
     entropy = [] if seed is None else [int(np.float32(seed).view(np.uint32))]
     key = builtin("draw", [], entropy, (graph, _U64, ()))
     bits = graph.iota(dims.product(shape)).reshape(*shape).cast(_U64) * _STEP + key
     for shift, multiplier in _ROUNDS:
         bits = bits.map("xor", bits / 2**shift) * multiplier
-    dtype, digits = (F64, 53) if wanted == F64 else (F32, 24 if wanted.itemsize > 2 else 8)
+    dtype, digits = computed_as(wanted), ml_dtypes.finfo(wanted).nmant + 1
     return (bits / 2 ** (64 - digits)).cast(I64 if dtype == F64 else I32).cast(dtype) * 2.0**-digits
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import dims
+from tempra.graph.dims import Dim
 from tempra.graph.dtypes import I64
 from tempra.graph.value import Value
 from tempra.importer.flow.loops import scan_rows
 from tempra.importer.items import Item
 from tempra.importer.registry import Floats, Strings, find_importer, importer, one_of
-from tempra.importer.standard.ordering import flipped
+from tempra.importer.standard.indexing import checked_lengths
 
 Activation = Callable[[Value], Value]
 # From the direction's number, its activations, this step's input and the states: the new states.
@@ -51,7 +52,7 @@ def rnn(
     def cell(n: int, f: Sequence[Activation], given: Value, old: Sequence[Value]) -> list[Value]:
         return [f[0](_clipped(given + old[0] @ _of(r, n).swap_last(), clip))]
 
-    layer = _Layer(w, r, 1, hidden_size, direction, layout)
+    layer = _Layer(w, r, b, 1, hidden_size, direction, layout)
     functions = _activations(activations, ["Tanh"], activation_alpha, activation_beta, w)
     return layer.run(x, _both_biases(b), lengths, [h], functions, cell)
 
@@ -89,7 +90,7 @@ def gru(
             recalled = (reset * hidden) @ _gates(weights, 3)[2] + _gates(biases, 3)[2]
         return [(1 - keep) * f[1](_clipped(outside[2] + recalled, clip)) + keep * hidden]
 
-    layer = _Layer(w, r, 3, hidden_size, direction, layout)
+    layer = _Layer(w, r, b, 3, hidden_size, direction, layout)
     functions = _activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta, w)
     return layer.run(x, None if b is None else _gates(b, 2)[0], lengths, [h], functions, cell)
 
@@ -115,21 +116,21 @@ def lstm(
     layout: int = 0,
 ) -> Sequence[Value]:
     def cell(n: int, f: Sequence[Activation], given: Value, old: Sequence[Value]) -> list[Value]:
+        _require_shape("P", peepholes, r.shape[0], 3 * r.shape[2])
         hidden, memory = old
         sums = _gates(hidden @ _of(r, n).swap_last() + given, 4)  # input, output, forget, cell
 
         def gate(k: int, seen: Value) -> Value:
-            peek = (
-                sums[k] if peepholes is None else sums[k] + _gates(_of(peepholes, n), 3)[k] * seen
-            )
-            return f[0](_clipped(peek, clip))
+            if peepholes is None:
+                return f[0](_clipped(sums[k], clip))
+            return f[0](_clipped(sums[k] + _gates(_of(peepholes, n), 3)[k] * seen, clip))
 
         take = gate(0, memory)
         keep = 1 - take if input_forget else gate(2, memory)
         memory = keep * memory + take * f[1](_clipped(sums[3], clip))
         return [gate(1, memory) * f[2](memory), memory]
 
-    layer, usual = _Layer(w, r, 4, hidden_size, direction, layout), ["Sigmoid", "Tanh", "Tanh"]
+    layer, usual = _Layer(w, r, b, 4, hidden_size, direction, layout), ["Sigmoid", "Tanh", "Tanh"]
     functions = _activations(activations, usual, activation_alpha, activation_beta, w)
     return layer.run(x, _both_biases(b), lengths, [h, c], functions, cell)
 
@@ -138,6 +139,7 @@ def lstm(
 class _Layer:
     w: Value
     r: Value
+    b: Value | None
     gates: int
     hidden_size: int | None
     direction: str
@@ -163,13 +165,13 @@ class _Layer:
         ]
 
         def in_order(n: int, steps: Value) -> Value:
-            return flipped(steps, 0) if backward[n] else steps
+            return steps.flipped(0) if backward[n] else steps
 
         given = [x @ _of(self.w, n).swap_last() for n in ways]
         given = given if bias is None else [sums + _of(bias, n) for n, sums in enumerate(given)]
         scanned = [*map(in_order, ways, given)]
         if lengths is not None:
-            checked = x.graph.iota(x.shape[0] + 1).gather(0, lengths.cast(I64))
+            checked = checked_lengths(lengths.cast(I64), x.shape[0])
             is_real = x.graph.iota(x.shape[0]).along(0, 3) < checked.reshape(x.shape[1], 1)
             scanned += [in_order(n, is_real) for n in ways]
 
@@ -185,8 +187,9 @@ class _Layer:
             return states + outputs
 
         results = scan_rows([_of(state, n) for n in ways for state in first], scanned, step)
-        y = _stacked([in_order(n, results[len(ways) * kinds + n]) for n in ways], 1)
-        last = [_stacked(results[kind : len(ways) * kinds : kinds], 0) for kind in range(kinds)]
+        y, *reverse = map(in_order, ways, results[len(ways) * kinds :])
+        y, ends = y.stacked(1, *reverse), results[: len(ways) * kinds]
+        last = [ends[kind].stacked(0, *ends[kinds + kind :: kinds]) for kind in range(kinds)]
         if lengths is not None:
             y = is_real.reshape(x.shape[0], 1, x.shape[1], 1).select(y, 0)
             last = [(checked > 0).reshape(x.shape[1], 1).select(state, 0) for state in last]
@@ -196,14 +199,17 @@ class _Layer:
         if (x.rank, self.w.rank, self.r.rank) != (3, 3, 3):
             raise ShapeError(f"expected ranks of 3, not {x.type}, {self.w.type} and {self.r.type}")
         size = self.hidden_size or self.r.shape[2]
-        for weights, depth in ((self.w, self.w.shape[2]), (self.r, size)):
-            wanted = (ways, self.gates * size, depth)
-            for found, expected in zip(weights.shape, wanted, strict=True):
-                message = "weights of {} should be {}"
-                x.graph.require(dims.is_equal(found, expected), message, weights.shape, wanted)
+        _require_shape("W", self.w, ways, self.gates * size, self.w.shape[2])
+        _require_shape("R", self.r, ways, self.gates * size, size)
+        _require_shape("B", self.b, ways, 2 * self.gates * size)
 
     def _swapped(self, x: Value) -> Value:
         return x.transpose(1, 0, 2) if self.batch_first else x
+
+
+def _require_shape(name: str, x: Value | None, *wanted: Dim) -> None:
+    if x is not None:
+        x.graph.require_equal(x.shape, wanted, f"{name} is {{}}, not {{}}", x.shape, wanted)
 
 
 def _activations(
@@ -245,11 +251,4 @@ def _gates(x: Value, count: int) -> list[Value]:
 
 
 def _of(x: Value, direction: int) -> Value:
-    fits = dims.is_at_most(direction + 1, x.shape[x.axis(0)])
-    x.graph.require(fits, "{} has too few directions", x.shape)
     return x.slice(0, direction, 1).without([0])
-
-
-def _stacked(parts: Sequence[Value], axis: int) -> Value:
-    first, *others = (x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in parts)
-    return first.concat(axis, *others)

@@ -85,13 +85,16 @@ def arg_extreme(
 ) -> Value:
     size = x.shape[x.axis(axis)]
     x.graph.require(dims.is_at_most(1, size), f"axis {axis} of {{}} is empty", x.shape)
-    # If there is a NaN, the extreme is NaN and equals nothing: the NaNs are chosen.
-    is_extreme = x.map("eq", x.reduce(function, [axis])).map("or", ~x.map("eq", x))
-    if select_last_index:
-        result = is_extreme.select(positions(x, axis), 0).reduce("max", [axis])
-    else:
-        result = is_extreme.select(positions(x, axis), size).reduce("min", [axis])
+    result = _place_of(function, x, axis, last=bool(select_last_index))
     return result if keepdims else result.without([axis])
+
+
+def _place_of(function: str, x: Value, axis: int, *, last: bool = False) -> Value:
+    # If there is a NaN, the extreme is NaN and equals nothing: the NaNs are chosen.
+    is_extreme = x.map("eq", x.reduce(function, [axis])) | ~x.map("eq", x)
+    if last:
+        return is_extreme.select(positions(x, axis), 0).reduce("max", [axis])
+    return is_extreme.select(positions(x, axis), x.shape[axis]).reduce("min", [axis])
 
 
 for _operator, _combine in _REDUCTIONS.items():
@@ -142,7 +145,7 @@ def log_softmax_1(x: Value, *, axis: int = 1) -> Value:
 
 @importer("Hardmax", since=13)
 def hardmax(x: Value, *, axis: int = -1) -> Value:
-    return positions(x, axis).map("eq", arg_extreme("max", x, axis=axis)).cast(x.dtype)
+    return positions(x, axis).map("eq", _place_of("max", x, axis)).cast(x.dtype)
 
 
 @importer("Hardmax")

@@ -134,7 +134,7 @@ def resize(
         else:
             x = _blend(_as_floats(x), axis, source, kernel, bool(exclude_outside))
     for is_outside in outside:
-        x = is_outside.select(extrapolation_value, x)
+        x = is_outside.select(graph.constant(extrapolation_value, x.dtype), x)
     if is_float(x.dtype) and not is_float(dtype):
         x = x.map("round").clip(*extremes(dtype))
     return x.cast(dtype)

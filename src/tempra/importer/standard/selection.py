@@ -10,7 +10,7 @@ from tempra.graph.value import Value
 from tempra.importer.flow.loops import scan_rows
 from tempra.importer.registry import importer
 from tempra.importer.standard.indexing import gather_elements
-from tempra.importer.standard.ordering import flipped, moved, running
+from tempra.importer.standard.ordering import running
 
 
 @importer("NonZero", since=9)
@@ -18,8 +18,8 @@ def non_zero(x: Value) -> Value:
     found = where_true(x.cast(BOOL))
     if not x.rank:
         return found.like(0).broadcast_to(0, found.size)
-    first, *others = (index.reshape(1, found.size) for index in _coordinates(found, x))
-    return first.concat(0, *others)
+    first, *others = _coordinates(found, x)
+    return first.stacked(0, *others)
 
 
 @importer("Compress", since=9)
@@ -32,7 +32,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     """The distinct slices, where each first lies, which each slice is, and their counts."""
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, x.axis(axis))
-    slices, count = moved(x, axis, 0), x.shape[axis]
+    slices, count = x.moved(axis, 0), x.shape[axis]
     rows = slices.reshape(count, dims.product(slices.shape[1:]))
     order = _in_lexical_order(rows)
     ranks = x.graph.iota(count)
@@ -65,10 +65,7 @@ def non_max_suppression(
     chosen = suppressed(corners(boxes, bool(center_point_box)), scores, limit, overlap, least_score)
     found = where_true(chosen > -1)
     image, kind, _ = _coordinates(found, chosen)
-    columns = (
-        x.reshape(found.size, 1) for x in (image, kind, _at(chosen.reshape(chosen.size), found))
-    )
-    return next(columns).concat(1, *columns)
+    return image.stacked(1, kind, _at(chosen.reshape(chosen.size), found))
 
 
 def corners(boxes: Value, are_centred: bool) -> Value:
@@ -77,11 +74,8 @@ def corners(boxes: Value, are_centred: bool) -> Value:
         raise ShapeError(f"boxes must be [images, boxes, 4], not {boxes.type}")
     boxes = boxes.reshape(*boxes.shape[:2], 4).cast(F32)
     a, b = boxes.slice(2, 0, 2), boxes.slice(2, 2, 2)
-    return (
-        (a - b / 2).concat(2, a + b / 2)
-        if are_centred
-        else a.map("min", b).concat(2, a.map("max", b))
-    )
+    low, high = (a - b / 2, a + b / 2) if are_centred else (a.map("min", b), a.map("max", b))
+    return low.concat(2, high)
 
 
 def suppressed(
@@ -91,8 +85,7 @@ def suppressed(
     graph, message = boxes.graph, "boxes of {} do not fit scores of {}"
     graph.require(int(scores.rank == 3), message, boxes.shape, scores.shape)
     images, classes, count = scores.shape
-    for size, expected in zip(boxes.shape, (images, count), strict=False):
-        graph.require(dims.is_equal(size, expected), message, boxes.shape, scores.shape)
+    graph.require_equal(boxes.shape[:2], (images, count), message, boxes.shape, scores.shape)
     candidates = count
     if least_score is not None:  # few boxes pass, and only those need sorting
         passes = scores > least_score.reshape().cast(scores.dtype)
@@ -130,7 +123,7 @@ def _in_lexical_order(rows: Value) -> Value:
     """A stable sort by each column in turn, from the last."""
     if rows.shape[1] == 1:
         return _order(rows.reshape(rows.size))
-    start, columns = rows.graph.iota(rows.shape[0]), flipped(rows.transpose(1, 0), 0)
+    start, columns = rows.graph.iota(rows.shape[0]), rows.transpose(1, 0).flipped(0)
     return scan_rows([start], [columns], lambda at, column: [_at(at, _order(_at(column, at)))])[0]
 
 

@@ -63,22 +63,19 @@ def stft(
 ) -> Value:
     signal.require_rank(2, 3)
     signal = signal if signal.rank == 3 else signal.reshape(*signal.shape, 1)
-    graph, total = signal.graph, signal.shape[1]
+    graph, total, hop = signal.graph, signal.shape[1], dims.product(step)
     count = length[0] if length else total if window is None else window.size
-    fits = dims.is_at_most(count, total) * dims.is_at_most(1, dims.product(step))
+    fits = dims.is_at_most(count, total) * dims.is_at_most(1, hop)
     graph.require(fits, "frames of {}, {} apart, do not fit {}", (count,), step, signal.shape)
     if window is not None:
         graph.require(
             dims.is_equal(count, window.size), "a window of {} does not fit", window.shape
         )
         count = window.size
-    starts = graph.iota(dims.maximum(total - count, 0) // dims.product(step) + 1) * dims.product(
-        step
-    )
+    starts = graph.iota(dims.maximum(total - count, 0) // hop + 1) * hop
     frames = signal.gather(1, starts.along(0, 2) + graph.iota(count))
-    return _transform(
-        frames if window is None else frames * window.along(0, 2), count, False, bool(onesided)
-    )
+    frames = frames if window is None else frames * window.along(0, 2)
+    return _transform(frames, count, inverse=False, onesided=bool(onesided))
 
 
 def _transform(x: Value, length: Dim, inverse: bool, onesided: bool) -> Value:
@@ -176,15 +173,11 @@ def mel_weights(
     """Triangles whose corners are evenly spaced in log(1 + hertz / 700)."""
     graph, count, points = rate.graph, dims.product(bands), dims.product(length)
     low, high = ((edge.reshape().cast(F64) / 700).map("log1p") for edge in (lowest, highest))
-    hertz = (graph.iota(count + 2).cast(F64) * ((high - low) / (count + 2)) + low).map(
-        "expm1"
-    ) * 700
+    mels = graph.iota(count + 2).cast(F64) * ((high - low) / (count + 2)) + low
+    hertz = mels.map("expm1") * 700
     corners = (hertz * (points + 1) / rate.reshape().cast(F64)).map("floor")
     left, centre, right = (corners.slice(0, n, count) for n in range(3))
     bins = graph.iota(points // 2 + 1).cast(F64).along(0, 2)
-    sloped = (bins < centre).select(
-        (bins - left) / (centre - left), (right - bins) / (right - centre)
-    )
-    return (
-        bins.map("eq", centre).select(1, sloped.map("max", 0)).cast(element_type(output_datatype))
-    )
+    rising, falling = (bins - left) / (centre - left), (right - bins) / (right - centre)
+    sloped = (bins < centre).select(rising, falling).map("max", 0)
+    return bins.map("eq", centre).select(1, sloped).cast(element_type(output_datatype))

@@ -144,9 +144,8 @@ def _checked(boxes: Value, scores: Value, wanted: int) -> tuple[Value, Value]:
     boxes = boxes.unflattened(2, 1, boxes.shape[2]) if boxes.rank == 3 else boxes
     (images, count, classes), shared = scores.shape, boxes.shape[2]
     fits = dims.product(map(dims.is_equal, boxes.shape, (images, count, shared, 4)))
-    fits *= (dims.is_equal(shared, 1) + dims.is_equal(shared, classes)) * dims.is_at_most(
-        1, count * classes
-    )
+    fits *= dims.is_equal(shared, 1) + dims.is_equal(shared, classes)
+    fits *= dims.is_at_most(1, count * classes)
     message = "boxes of {} do not fit scores of {}, or there are none"
     boxes.graph.require(fits, message, boxes.shape, scores.shape)
     return boxes, scores

@@ -1,0 +1,227 @@
+"""The operators that ONNX Runtime's quantizers write, besides the standard's own."""
+
+from __future__ import annotations
+
+from tempra.errors import ModelError, ShapeError
+from tempra.graph import dims
+from tempra.graph import primitives as p
+from tempra.graph.dims import Dim
+from tempra.graph.dtypes import F32, U8
+from tempra.graph.quantized import dequantize
+from tempra.graph.value import Value
+from tempra.importer.registry import Ints, importer, one_of
+from tempra.importer.standard.layers import gemm, matmul
+from tempra.importer.standard.pointwise import leaky_relu
+from tempra.importer.standard.pooling import average_pool
+from tempra.importer.standard.quantization import dequantize_linear, dynamic_quantize_linear, spread
+from tempra.importer.standard.quantized_layers import (
+    as_real,
+    as_steps,
+    for_columns,
+    for_rows,
+    matmul_integer,
+)
+
+# Products of integers, with real results
+
+
+@importer("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    scale = for_rows(a_scale).cast(F32) * for_columns(b_scale).cast(F32)
+    result = dequantize(matmul_integer(a, b, a_zero, b_zero), scale).cast(a_scale.dtype)
+    return result + bias if bias else result
+
+
+@importer("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    q, scale, zero = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(q, b, scale, b_scale, zero, b_zero, bias)
+
+
+# Real operators between a dequantization and a quantization
+
+
+@importer("com.microsoft.QGemm")
+def qgemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Value:
+    right = dequantize_linear(b, b_scale, b_zero, axis=0 if transB else 1)
+    bias = c and dequantize(c, a_scale.reshape() * b_scale)
+    left = as_real(a, a_scale, a_zero)
+    result = gemm(left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return as_steps(result, scale, zero, a) if scale else result
+
+
+def _binary(function: str) -> None:
+    @importer(f"com.microsoft.QLinear{function.title()}")
+    def binary(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None = None,
+        b: Value | None = None,
+        b_scale: Value | None = None,
+        b_zero: Value | None = None,
+        scale: Value | None = None,
+        zero: Value | None = None,
+    ) -> Value:
+        result = as_real(a, a_scale, a_zero).map(function, as_real(b, b_scale, b_zero))
+        return as_steps(result, scale, zero, a)
+
+
+_binary("add")
+_binary("mul")
+
+
+@importer("com.microsoft.QLinearSigmoid")
+def qlinear_sigmoid(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+) -> Value:
+    return as_steps(as_real(x, x_scale, x_zero).map("sigmoid"), scale, zero, x)
+
+
+@importer("com.microsoft.QLinearLeakyRelu")
+def qlinear_leaky_relu(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    return as_steps(leaky_relu(as_real(x, x_scale, x_zero), alpha=alpha), scale, zero, x)
+
+
+@importer("com.microsoft.QLinearSoftmax")
+def qlinear_softmax(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    axis: int = -1,
+    opset: int,
+) -> Value:
+    real, axis = as_real(x, x_scale, x_zero), x.axis(axis)
+    if opset < 13:  # all the axes from `axis` onwards are normalized together
+        real = real.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
+    return as_steps(real.apply(p.Softmax(axis)).reshape(*x.shape), scale, zero, x)
+
+
+@importer("com.microsoft.QLinearConcat")
+def qlinear_concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
+    if not triples or len(triples) % 3:
+        raise ModelError("each tensor must come with its scale and its zero point")
+    first, *others = (as_real(*triples[n : n + 3]) for n in range(0, len(triples), 3))
+    return as_steps(first.concat(axis, *others), scale, zero, triples[0])
+
+
+@importer("com.microsoft.QLinearGlobalAveragePool")
+def qlinear_global_average_pool(
+    x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
+) -> Value:
+    space = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    return as_steps(as_real(x, x_scale, x_zero).mean(space), scale, zero, x)
+
+
+@importer("com.microsoft.QLinearAveragePool")
+def qlinear_average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    one_of("channels_last", channels_last, {0: None})
+    result = average_pool(
+        as_real(x, x_scale, x_zero),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return as_steps(result, scale, zero, x)
+
+
+# Quantized weights alone
+
+
+@importer("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # permits rounding the activations, which Tempra never does here
+) -> Value:
+    """Each column of weights is cut into blocks, whose codes are packed from the low bits up."""
+    one_of("bits", bits, dict.fromkeys((2, 4, 8)))
+    if min(K, N, block_size) < 1 or packed.dtype != U8:
+        raise ShapeError(f"K, N and block_size must be positive, and {packed.type} must be uint8")
+    blocks = dims.ceildiv(K, block_size)
+
+    def unpacked(x: Value, count: Dim) -> Value:
+        x = x.reshape(N, dims.ceildiv(count * bits, 8), 1)
+        shifts = x.graph.constant(range(0, 8, bits), U8)
+        codes = x.map("shr", shifts) & (2**bits - 1) if bits < 8 else x
+        return codes.reshape(N, codes.shape[1] * codes.shape[2]).slice(1, 0, count)
+
+    def for_each_weight(x: Value) -> Value:
+        x = x.reshape(N, blocks)
+        if groups is None:
+            return spread(x, q, 1, block_size)
+        x.graph.require(dims.is_at_most(K, groups.size), "g_idx of {} is too short", groups.shape)
+        return x.gather(1, groups.reshape(groups.size).slice(0, 0, K))
+
+    q = unpacked(packed, blocks * block_size).slice(1, 0, K)
+    if zeros is None:
+        weights = dequantize(q, for_each_weight(scales), q.like(2 ** (bits - 1)))
+    else:
+        zeros = for_each_weight(unpacked(zeros, blocks) if zeros.dtype == U8 else zeros)
+        weights = dequantize(q.cast(zeros.dtype), for_each_weight(scales), zeros)
+    result = matmul(a, weights.cast(a.dtype).swap_last())
+    return result + bias if bias else result
