@@ -18,17 +18,7 @@ from tempra.errors import InputError, ModelError, located
 from tempra.graph.dtypes import Array
 from tempra.graph.folding import MOST_ELEMENTS
 from tempra.importer.plugins.lookup import override_with_plugins
-
-_IMPOSTORS = {
-    b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
-    b"<!doctype html": ("an HTML web page", "download the raw file instead"),
-    b"<html": ("an HTML web page", "download the raw file instead"),
-    b"pk\x03\x04": (
-        "a zip archive, such as a PyTorch checkpoint",
-        "export it with torch.onnx.export",
-    ),
-    b"tempra engine": ("a Tempra engine", "open it with tempra.load"),
-}
+from tempra.impostors import refuse_impostor
 
 
 @dataclass(frozen=True)
@@ -87,9 +77,7 @@ def _flattened(proto: onnx.ModelProto, plugin_override: bool = False) -> ir.Mode
 def _parse(data: bytes) -> onnx.ModelProto:
     if not data:
         raise ModelError("the model is empty (0 bytes)", hint="download or export it again")
-    for start, (what, hint) in _IMPOSTORS.items():
-        if data[:256].lstrip().lower().startswith(start):
-            raise ModelError(f"this is {what}, not an ONNX model", hint=hint)
+    refuse_impostor(data, "an ONNX model", ModelError)
     try:
         return onnx.load_from_string(data)
     except DecodeError as error:
