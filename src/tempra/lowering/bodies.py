@@ -133,6 +133,7 @@ def pad(op: p.Pad, out: Value, x: Lazy, fill: Lazy | None = None) -> Lazy:
 @lowering(p.Gather)
 def gather(op: p.Gather, out: Value, x: Lazy, *indices: Lazy) -> Lazy:
     picked = slice(op.axis, op.axis + out.rank - len(x.shape) + len(indices))
+    unproved: list[tuple[Scalar, Dim]] = []
 
     def checked(axis: int, index: Scalar) -> Dim:
         size, name = x.shape[axis], out.inputs[1 + axis - op.axis].name
@@ -141,16 +142,25 @@ def gather(op: p.Gather, out: Value, x: Lazy, *indices: Lazy) -> Lazy:
         length = scalar.index(size)
         valid = apply("le", scalar.index(-size), index) & apply("lt", index, length)
         index = scalar.check(Fault(", ".join(out.nodes), message, size), index, ~valid)
-        return scalar.indirect(
-            select(valid, select(apply("lt", index, 0), index + length, index), 0), size
-        )
+        safe = select(valid, select(apply("lt", index, 0), index + length, index), 0)
+        position = scalar.indirect(safe, size)
+        if valid is not scalar.TRUE:
+            unproved.append((safe, position))
+        return position
 
     def source(at: Position) -> list[Dim]:
         values = [index.broadcast_to(*out.shape[picked])[at[picked]].to(I64) for index in indices]
         middle = [checked(axis, value) for axis, value in enumerate(values, op.axis)]
         return [*at[: op.axis], *middle, *at[picked.stop :]]
 
-    return x.view(out.shape, source)
+    result = x.view(out.shape, source)
+    value = result.value
+    for index, position in unproved:
+        # No address depends on an axis of size 1, or a broadcast one. This select never takes its
+        # second way, but keeps the check.
+        if dims.as_atom(position) not in value.variables:
+            value = select(apply("le", 0, index), value, index.to(value.dtype))
+    return replace(result, value=value)
 
 
 # Reductions
