@@ -200,6 +200,16 @@ def test_a_branch_that_cannot_fit_fails_only_when_it_is_taken():
     assert_close(engine.run({"x": x, "c": False}), {"y": x})
 
 
+def test_a_constant_index_out_of_range_spoils_only_its_own_branch():
+    ways = branches("t = Gather(s, at)", "t = Identity(s)")
+    case = Flow(f"s = Shape(x) y = If(c) {ways}", x=f32[2], at=[5, 5], c=boolean.between(0, 1))
+    case.check("cpu")
+
+
+def test_an_empty_axis_splits_into_no_tensors():
+    Case("s = SplitToSequence(x); y = SequenceLength(s)", x=f32[0, 3]).check("cpu")
+
+
 def test_a_position_beyond_a_sequence_names_its_node():
     engine = build(CASES["a sequence known at build time"].model(), "cpu")
     with pytest.raises(tempra.Error, match=r"SequenceAt 'node4': position 4 is out of range"):

@@ -111,6 +111,12 @@ def test_a_fault_inside_a_body_names_the_models_node():
         build(case.model(), "cpu").run(feeds)
 
 
+def test_softplus_keeps_its_digits_far_below_zero(backend):
+    x = np.float32([-80, -30, -16, -9, -3, 0, 5, np.inf, -np.inf])
+    y = build(Case("Softplus(x)", x=f32[9]).model(), backend).run({"x": x})["y"]
+    np.testing.assert_allclose(y, np.logaddexp(0, x.astype(float)), rtol=1e-5)
+
+
 def test_a_confident_log_softmax_keeps_its_digits(backend):
     engine = build(Case("LogSoftmax(x)", x=f32[2, 3]).model(), backend)
     y = engine.run({"x": np.float32([[0, -20, -np.inf], [5, 5, -90]])})["y"]

@@ -23,6 +23,12 @@ CASES = {
     "mul is not defined for bool": Case("MatMul(b, b)", b=TRUTHS),
     "cannot quantize to bool": Case("QuantizeLinear(x, s, z)", x=X, s=1.0, z=False),
     "has a negative size": Case("RandomNormal<shape=[-2, 3]>()"),
+    "indices must be signed integers": Case("Gather(x, at)", x=X, at=True),
+    r"do not fit \[2, 2\]": Case("Gemm<transB=1>(x, x, c)", x=X, c=f32[5, 2, 2]),
+    r"do not fit \[1, 1, 1\]": Case("Conv(x, x, b)", x=f32[1, 1, 2], b=f32[3]),
+    r"do not fit \[2, 1\]": Case("LayerNormalization(x, g)", x=f32[2, 1], g=f32[3]),
+    r"do not fit \[2, 1, 2\]": Case("InstanceNormalization(x, g, g)", x=f32[2, 1, 2], g=f32[3]),
+    "is not one axis": Case("DFT(x, , none)", x=f32, none=np.int64([])),
     "axis 5 is out of range": Case("Concat<axis=5>(x)", x=X),
     "num_outputs = -1": Case("Split<num_outputs=-1>(x)", x=X),
     "strides = .* must be positive": Case(
@@ -35,6 +41,10 @@ CASES = {
     ),
     "index 7 in 'at' is out of range": Case("GatherND(x, at)", x=X, at=[[7]]),
     "index -4 in 'at' is out of range": Case("Gather(x, at)", x=X, at=[-4, -4]),
+    "index 5 .* an axis of size 1": Case("Gather(x, at)", x=f32[1, 3], at=i64[2].between(5, 6)),
+    "index 6 .* an axis of size 1": Case(
+        "ScatterElements(x, at, x)", x=f32[1], at=i64[1].between(6, 7)
+    ),
     "division by zero": Case("s = Shape(x); y = Div(s, zero)", x=f32["N"], zero=[0]),
     r"B is \[1, 6\], not \[1, 24\]": Case("GRU(x, w, r, b)", b=f32[1, 6], **STEPS),
     r"P is \[1, 3\], not \[1, 9\]": Case(
@@ -71,4 +81,11 @@ def test_a_damaged_attribute_is_named():
     value.raw_data = b"abc"
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("value", value))
     with pytest.raises(tempra.Error, match="'node0': attribute 'value': cannot read its data"):
+        build(model, "cpu")
+
+
+def test_an_input_that_is_declared_twice_is_named():
+    model = Case("Neg(x)", x=X).model()
+    model.graph.input.append(model.graph.input[0])
+    with pytest.raises(tempra.Error, match="input 'x': the model declares it twice"):
         build(model, "cpu")

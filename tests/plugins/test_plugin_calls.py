@@ -371,3 +371,11 @@ def test_a_class_that_breaks_its_contract_fails_the_build(method, wrong, message
     register(type("Broken", (V3,), {method: wrong}))
     with pytest.raises(tempra.Error, match=f"Broken 'node0': .*{message}"):
         build(Case("Broken(x)", x=f32[2, 4]).model(), "cpu")
+
+
+@pytest.mark.parametrize("halved", [lambda n: 0 - n // -2, lambda n: plugins.cdiv(n, 0)])
+def test_a_size_is_divided_only_by_what_is_positive(halved):
+    register = plugins.function("Half", outputs=lambda x: plugins.Spec([halved(x.size)], x.dtype))
+    register(lambda x: x[::2])
+    with pytest.raises(tempra.Error, match=r"Half 'node0': .* which is not positive"):
+        build(Case("Half(x)", x=f32["S"]).model(), "cpu")

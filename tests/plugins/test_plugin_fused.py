@@ -29,8 +29,8 @@ BODIES = {
         i32["S", 3],
     ),
     "choices": (
-        lambda x: ops.where(x < 0, ops.exp(x), ops.clip(x, 0.25, 1)),
-        lambda x: np.where(x < 0, np.exp(x), x.clip(0.25, 1)),
+        lambda x: ops.where(x < 0, ops.exp(x), ops.clip(x, 0.25, 1) + ops.clip(x, None, 2)),
+        lambda x: np.where(x < 0, np.exp(x), x.clip(0.25, 1) + x.clip(None, 2)),
         SQUARE,
     ),
     "any standard operator": (
@@ -158,6 +158,7 @@ MISTAKES = {
     "Python's if": (lambda x: x if x.sum() > 0 else -x, "no value until run time"),
     "Python's loop": (lambda x: sum(row for row in x), "cannot loop"),
     "shapes that clash": (lambda x: x + x[:, :4], "its plugin's Add: cannot broadcast"),
+    "no number": (lambda x: x + None, "None is neither a tensor nor numbers"),
     "no tensor": (lambda x: 3.0, "output 0 is a float"),
     "too few outputs": (lambda x: [], "has 1 outputs, and its plugin gives 0"),
     "an unknown operator": (lambda x: ops.onnx("Nope", x), "Nope, which is not supported"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tempra.errors import ModelError
+from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
 from tempra.graph import scalar
 from tempra.graph.dims import Dim
@@ -65,7 +65,7 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
                 key: Any = (*[slice(None)] * axis, *indices, ...)
                 return x[key]
             except IndexError as error:
-                raise ModelError(str(error)) from None
+                raise ShapeError(str(error)) from None
         case p.Reduce(function, axes), [x]:
             return _reduce(function, x, axes).astype(x.dtype)
         case p.Softmax(axis), [x]:

@@ -74,6 +74,12 @@ class Value:
             expected = " or ".join(map(str, ranks))
             raise ShapeError(f"expected a tensor of rank {expected}, not {self.type}")
 
+    def no_larger_than(self, x: Value) -> Value:
+        """This result of `x` and some parameters, which may broadcast to it but not beyond."""
+        message = "its parameters do not fit {}, which they would broadcast to {}"
+        self.graph.require_equal(self.shape, x.shape, message, x.shape, self.shape)
+        return self
+
     def is_map(self, function: str) -> bool:
         return self.op == p.Map(function)
 

@@ -46,6 +46,8 @@ def declared_inputs(model: ir.Model) -> dict[str, Declared]:
         name = value.name or ""
         if value.const_value is None:
             with located(f"input {name!r}"):
+                if name in inputs:
+                    raise ModelError("the model declares it twice")
                 inputs[name] = _declared(name, value)
     return inputs
 

@@ -50,8 +50,9 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return combined("Min", a, b)
 
 
-def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
-    return minimum(maximum(x, low), high)
+def clip(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:

@@ -14,7 +14,7 @@ from tempra.graph.dims import Dim
 from tempra.graph.dtypes import DType, is_supported, named
 from tempra.plugins.ambient import Ambient
 from tempra.plugins.failures import PluginError
-from tempra.plugins.tensors import DimensionExpr, dim_of
+from tempra.plugins.tensors import DimensionExpr, DimensionOperation, ExprBuilder, dim_of
 
 Size: TypeAlias = int | DimensionExpr
 
@@ -57,7 +57,7 @@ def size_of(dim: Dim) -> Size:
 
 def cdiv(size: Size, divisor: Size) -> Size:
     """The quotient, rounded up."""
-    return size_of(dims.ceildiv(dim_of(size), dim_of(divisor)))
+    return size_of(dim_of(ExprBuilder.operation(DimensionOperation.CEIL_DIV, size, divisor)))
 
 
 @dataclass(frozen=True)

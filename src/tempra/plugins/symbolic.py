@@ -96,7 +96,8 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Tensor:
         order = _unpacked(axes) or range(self.ndim)[::-1]
-        return onnx("Transpose", self, perm=[normalized_axis(n, self.ndim) for n in order])
+        perm = [normalized_axis(n, self.ndim) for n in order]
+        return onnx("Transpose", self, perm=perm) if perm else self
 
     def __getitem__(self, key: Any) -> Tensor:
         """Integers, slices, None and `...`, or else integers and index tensors for leading axes."""
@@ -166,6 +167,8 @@ def onnx(operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> An
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     """Python's floats are float32 unless a type is given."""
+    if np.asarray(value).dtype.kind in "OSU":  # NumPy would make NaN of None, and parse text
+        raise PluginError(f"{value!r} is neither a tensor nor numbers")
     array = np.asarray(value, dtype)
     is_python = dtype is None and not isinstance(value, (np.ndarray, np.generic))
     array = array.astype(F32) if is_python and array.dtype.kind == "f" else array

@@ -178,7 +178,10 @@ class ExprBuilder:
     def operation(
         op: DimensionOperation, first: DimensionExpr | int, second: DimensionExpr | int
     ) -> DimensionExpr:
-        return DimensionExpr(_OPERATIONS[DimensionOperation(op)](dim_of(first), dim_of(second)))
+        op, a, b = DimensionOperation(op), dim_of(first), dim_of(second)
+        if op in (DimensionOperation.FLOOR_DIV, DimensionOperation.CEIL_DIV) and dims.at_most(b, 0):
+            raise ValueError(f"a size cannot be divided by {b}, which is not positive")
+        return DimensionExpr(_OPERATIONS[op](a, b))
 
     def declare_size_tensor(
         self, output_index: int, opt: DimensionExpr | int, upper_bound: DimensionExpr | int

@@ -26,6 +26,8 @@ def split_to_sequence(
     graph, size = x.graph, x.shape[x.axis(axis)]
     if split is not None and split.rank:
         return _split_as_listed(x, axis, split.cast(I64))
+    if size == 0:
+        return [Listed(x.dtype, ())]
     step = 1 if split is None else graph.sizes(split, low=1)[0]
 
     def piece(number: Value) -> list[Item]:

@@ -41,7 +41,7 @@ def checked_lengths(lengths: Value, steps: Dim) -> Value:
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis, index = x.axis(axis), indices.number
     size = x.shape[axis]
-    if not isinstance(index, int):
+    if index is None or indices.dtype.kind not in "iu":
         return x.gather(axis, indices)
     reach = index + 1 if index >= 0 else -index
     message = f"index {index} is out of range for axis {axis} of {{}}"

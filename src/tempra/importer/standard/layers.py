@@ -45,7 +45,7 @@ def gemm(
         product, c = product.cast(F64), c and c.cast(F64)
     product = product if alpha == 1 else product * alpha
     if c is not None and beta != 0:
-        product += c if beta == 1 else c * beta
+        product = (product + (c if beta == 1 else c * beta)).no_larger_than(product)
     return product.cast(dtype)
 
 
@@ -67,5 +67,9 @@ def conv(
     x.graph.require_equal(kernel, weights.shape[2:], message, kernel, weights.shape)
     x.graph.require(int(x.rank == weights.rank), "{} and {} differ in rank", x.shape, weights.shape)
     windows, _ = sliding_windows(x, kernel, strides, dilations, pads, auto_pad, ceil_mode=0)
-    result = x.apply(p.Conv(windows, group), weights)
-    return result if bias is None else result + bias.along(1, x.rank)
+    return with_bias(x.apply(p.Conv(windows, group), weights), bias)
+
+
+def with_bias(x: Value, bias: Value | None) -> Value:
+    """The bias has a number for each channel."""
+    return x if bias is None else (x + bias.along(1, x.rank)).no_larger_than(x)

@@ -25,7 +25,8 @@ def layer_norm(
     scaled = x.apply(p.Normalize(axes, epsilon)) * scale
     mean, variance = _moments(x, axes)
     factor = 1 / (variance + epsilon).map("sqrt")
-    return scaled if bias is None else scaled + bias, mean.cast(stash), factor.cast(stash)
+    result = scaled if bias is None else scaled + bias
+    return result.no_larger_than(x), mean.cast(stash), factor.cast(stash)
 
 
 @importer("RMSNormalization", since=23)
@@ -33,13 +34,14 @@ def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     axes = tuple(range(x.axis(axis), x.rank))
-    return x.apply(p.Normalize(axes, epsilon, centred=False)).cast(scale.dtype) * scale
+    unit = x.apply(p.Normalize(axes, epsilon, centred=False))
+    return (unit.cast(scale.dtype) * scale).no_larger_than(x)
 
 
 @importer("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     unit = x.apply(p.Normalize(tuple(range(x.axis(2), x.rank)), epsilon))
-    return unit * scale.along(1, x.rank) + bias.along(1, x.rank)
+    return _affine(unit, scale, bias)
 
 
 @importer("GroupNormalization", since=21)
@@ -54,7 +56,7 @@ def group_norm(
 ) -> Value:
     groups = _in_groups(x, num_groups)
     unit = groups.apply(p.Normalize(tuple(range(2, groups.rank)), epsilon)).reshape(*x.shape)
-    return unit * scale.along(1, x.rank) + bias.along(1, x.rank)
+    return _affine(unit, scale, bias)
 
 
 @importer("GroupNormalization", since=18)
@@ -106,8 +108,7 @@ def batch_norm(
     scale, bias, mean, variance = (v.cast(wide) for v in (scale, bias, *statistics))
     factor = scale / (variance + epsilon).map("sqrt")
     shift = bias - mean * factor
-    result = x.cast(wide) * factor.along(axis, x.rank) + shift.along(axis, x.rank)
-    return [result.cast(x.dtype), *running]
+    return [_affine(x.cast(wide), factor, shift, axis).cast(x.dtype), *running]
 
 
 @importer("MeanVarianceNormalization", since=9)
@@ -133,6 +134,10 @@ def local_response_norm(
     lines = (wide * wide).reshape(*x.shape[:2], dims.product(x.shape[2:])).swap_last()
     energy = lines.apply(p.Pool("add", (window,))).swap_last().reshape(*x.shape)
     return (wide * ((energy * (alpha / size) + bias).map("log") * -beta).map("exp")).cast(x.dtype)
+
+
+def _affine(x: Value, scale: Value, bias: Value, axis: int = 1) -> Value:
+    return (x * scale.along(axis, x.rank) + bias.along(axis, x.rank)).no_larger_than(x)
 
 
 def _moments(x: Value, axes: Ints) -> tuple[Value, Value]:

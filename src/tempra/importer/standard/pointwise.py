@@ -260,7 +260,11 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 
 @importer("Softplus")
 def softplus(x: Value) -> Value:
-    return x.map("max", 0) + ((-x.map("abs")).map("exp") + 1).map("log")
+    """What the sum rounds away of a small tail is added back. `log1p` has no vector code."""
+    wide = x.cast(computed_as(x.dtype))
+    tail = (-wide.map("abs")).map("exp")
+    total = tail + 1
+    return (wide.map("max", 0) + (total.map("log") + (tail - (total - 1)))).cast(x.dtype)
 
 
 @importer("Softsign")

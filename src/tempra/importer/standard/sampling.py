@@ -15,6 +15,7 @@ from tempra.graph.dtypes import I64, computed_as
 from tempra.graph.value import Value
 from tempra.importer.registry import Ints, Sizes, importer, one_of
 from tempra.importer.standard.interpolation import LINEAR, Kernel, cubic
+from tempra.importer.standard.layers import with_bias
 from tempra.importer.standard.windows import sliding_windows, spread, tap_positions
 
 MOST_BIN_SIZE = 2**14  # a wild region would otherwise take hours
@@ -148,11 +149,9 @@ def deformable_conv(
         mask = mask.stretched(images, offset_group * count, *outputs)
         patches *= mask.reshape(images, offset_group, 1, count, pixels)
     filters, depth = weights.shape[0], weights.shape[1] * count
-    result = weights.reshape(group, filters // group, depth) @ patches.reshape(
-        images, group, depth, pixels
-    )
-    result = result.reshape(images, filters, *outputs)
-    return result if bias is None else result + bias.along(1, x.rank)
+    matrices = weights.reshape(group, filters // group, depth)
+    result = matrices @ patches.reshape(images, group, depth, pixels)
+    return with_bias(result.reshape(images, filters, *outputs), bias)
 
 
 # Regions of interest. Their tensors end in the axes [regions, channels, rows, columns].
@@ -206,10 +205,8 @@ def roi_align(
     for axis, (start, end, bins) in enumerate(
         [(top, bottom, output_height), (left, right, output_width)]
     ):
-        size, step = (
-            x.shape[2 + axis],
-            (end - start if shift else (end - start).map("max", 1)) / bins,
-        )
+        size = x.shape[2 + axis]
+        step = (end - start if shift else (end - start).map("max", 1)) / bins
         count = step.like(sampling_ratio) if sampling_ratio > 0 else step.map("ceil").map("max", 0)
         sample = _up_to(count, axis, 8)
         first = start + _floats(x, bins, 2 + axis, 4) * step

@@ -33,10 +33,10 @@ def dft_17(
 def dft(
     x: Value, length: Sizes = (), axis: Dims = (-2,), *, inverse: int = 0, onesided: int = 0
 ) -> Value:
+    message = "axis = {} is not one axis of the signal"
+    x.graph.require(int(len(axis) == 1), message, axis)
     *here, is_last = marks(x.graph, axis, x.rank)
-    x.graph.require(
-        (1 - is_last) * (len(axis) == 1), "axis = {} is not one axis of the signal", axis
-    )
+    x.graph.require(1 - is_last, message, axis)
     space = x.shape[:-1]
     before = dims.product(
         chosen_size([dims.total(here[n + 1 :])], [size], 1) for n, size in enumerate(space)
