@@ -236,3 +236,15 @@ def test_an_npy_file_under_another_name_is_not_taken_for_raw_bytes(folder):
         np.save(file, np.float32([1, 2]))
     text_of("run", "flat.onnx", "--inputs=x=x.bin", "--save-outputs=y.npz")
     assert read_npz("y.npz")["y"].tolist() == [-1, -2]
+
+
+def test_an_inputs_values_choose_the_profile(folder):
+    write_model("k.onnx", "g (float[1] x, int64[1] k) => (float[n] y) { y = Expand(x, k) }")
+    np.save("k.npy", np.int64([7]))
+    report = report_of("run", "k.onnx", "--range=k=1:3:4", "--range=k=5:5:9", "--inputs=k=k.npy")
+    assert (report["profile"], report["outputs"][0]["shape"]) == (1, [7])
+
+
+def test_a_file_that_gives_no_input_is_not_passed_over(folder):
+    np.savez("empty.npz")
+    assert "no file gives 'x'" in in_process("run", "net.engine", "--inputs=empty.npz").stderr

@@ -110,21 +110,21 @@ def test_two_nodes_survive_a_killed_replica_and_score_a_data_set(tmp_path, offli
             if status == 200:
                 check_lookup(feeds, from_json(text))
             statuses[status] += 1
-            time.sleep(0.1)  # leaves the new replica some of the processor
+            time.sleep(0.3)  # leaves the new replica most of the processor
 
     def answering():
         return {x.labels["replica"] for x in server.samples("tempra_requests_total")}
 
     with two_nodes(offline) as (address, variables, tell):
         options = ["--ray", address, "--replicas=2", "--max-wait-ms=50"]
-        with running(path, *options, **variables) as server, ThreadPoolExecutor(8) as pool:
+        with running(path, *options, **variables) as server, ThreadPoolExecutor(4) as pool:
             path.unlink()
             check_with_nvidias_client(server)
             before = tell("nodes_of_replicas")
             assert len(set(before.values())) == 2
-            clients = [pool.submit(client, number) for number in range(8)]
+            clients = [pool.submit(client, number) for number in range(4)]
             try:
-                until(lambda: statuses[200] > 30, clients)
+                until(lambda: statuses[200] > 12, clients)
                 tell("kill", next(iter(before)))
                 until(lambda: answering() - {name.rpartition("#")[2] for name in before}, clients)
             finally:

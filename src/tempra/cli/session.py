@@ -16,8 +16,8 @@ from tempra.cli.groups import flag, given
 from tempra.cli.inputs import Batches, Inputs, Tensors, read_inputs
 from tempra.cli.options import Building, Choosing, Feeding, Loading, byte_count
 from tempra.cli.spellings import parse_overrides, parse_range
-from tempra.cli.terminal import describe_some, progress_bar
-from tempra.errors import InputError
+from tempra.cli.terminal import progress_bar
+from tempra.errors import InputError, listed
 from tempra.tools import feeds as seeding
 from tempra.tools.models import Model
 from tempra.tools.probing import read_tensors
@@ -151,18 +151,19 @@ class Session:
             raise InputError(
                 f"the engine has no profile {number}", hint=f"choose from 0 to {len(profiles) - 1}"
             )
-        return seeding.first_that_fits(profiles, self._inputs.sizes) if number is None else number
+        return seeding.first_that_fits(profiles, self._asked) if number is None else number
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return seeding.optimum(seeding.profiles_of(self.engine)[self.profile]) | self._inputs.sizes
+        return seeding.optimum(seeding.profiles_of(self.engine)[self.profile]) | self._asked
 
     @cached_property
     def feeds(self) -> Tensors:
         arrays = self._inputs.arrays
-        if arrays and (missing := [repr(name) for name in self.model.inputs if name not in arrays]):
-            log.warning("no file gives %s, so seeded values stand in", describe_some(missing))
-        if self.feeding.seed is not None and arrays.keys() == self.model.inputs.keys():
+        missing = [name for name in self.model.inputs if name not in arrays]
+        if missing and self.feeding.inputs:
+            log.warning("no file gives %s, so seeded values stand in", listed(missing))
+        if not missing and self.feeding.seed is not None:
             log.warning("--seed has no effect, since files give every input")
         feeds = seeding.completed_feeds(self.model, self.sizes, arrays, self._seed)
         if self.feeding.use_profile is not None:
@@ -177,6 +178,12 @@ class Session:
         return read_tensors(
             self.engine, self.feeds, names, required=[x for x in names if x in exact]
         )
+
+    @property
+    def _asked(self) -> dict[str, int]:
+        """All that the user gave of what a profile limits."""
+        profile = seeding.profiles_of(self.engine)[0]
+        return self._inputs.sizes | seeding.limited_values(profile, self._inputs.arrays)
 
     @property
     def _seed(self) -> int:

@@ -45,11 +45,21 @@ def optimum(profile: Profile) -> dict[str, int]:
     return {name: size for name, (_, size, _) in profile.items()}
 
 
+def limited_values(profile: Profile, feeds: Mapping[str, Array]) -> dict[str, int]:
+    """The elements of those integer inputs whose values the profile limits."""
+    return {
+        element_name(name, n): int(feed.flat[n])
+        for name, feed in feeds.items()
+        for n in range(min(feed.size, len(profile)))
+        if feed.dtype.kind in "iu" and element_name(name, n) in profile
+    }
+
+
 def first_that_fits(profiles: Sequence[Profile], sizes: Mapping[str, int]) -> int:
     """Or else 0, whose limits a run will then report."""
 
     def fits(profile: Profile) -> bool:
-        spans = ((size, *profile[name]) for name, size in sizes.items())
+        spans = ((size, *profile[name]) for name, size in sizes.items() if name in profile)
         return all(low <= size and (high is None or size <= high) for size, low, _, high in spans)
 
     return next((number for number, profile in enumerate(profiles) if fits(profile)), 0)
