@@ -143,6 +143,5 @@ def test_a_declaration_stands_in_for_the_proof():
 def test_a_size_that_an_inputs_value_decides_is_no_batch():
     graph = "g (float[1] x, int64[1] k) => (float[n] y) { y = Expand(x, k) }"
     engine = tempra.build(model_of(graph), device="cpu", profiles=[{"k": ([2], [3], [8])}])
-    requests = [{"x": np.float32([n]), "k": np.int64([n])} for n in (2, 3)]
-    answers, _ = run_together(engine, requests)
-    assert [answer.result()["y"].tolist() for answer in answers] == [[2, 2], [3, 3, 3]]
+    with pytest.raises(tempra.Error, match="cannot be parted along"):
+        find_samples(engine, "k[0]", None)
