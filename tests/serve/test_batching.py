@@ -144,4 +144,4 @@ def test_a_size_that_an_inputs_value_decides_is_no_batch():
     graph = "g (float[1] x, int64[1] k) => (float[n] y) { y = Expand(x, k) }"
     engine = tempra.build(model_of(graph), device="cpu", profiles=[{"k": ([2], [3], [8])}])
     with pytest.raises(tempra.Error, match="cannot be parted along"):
-        find_samples(engine, "k[0]", None)
+        find_samples(engine, "k(0)", None)
