@@ -8,7 +8,7 @@ from support.cases import Case, assert_close, boolean, build, f32, i32, i64, onn
 
 X, PLANES, ONE, TWO = f32["N", 4, 6], f32[1, 2, "H", "W"], i64[1], i64[2]
 MOST, LEAST = 2**63 - 1, -(2**63)
-REGIONS = [[0, 1, 2, 7, 5], [1, -3, 0.5, 2.5, 20], [1, 4, 4, 4, 4], [0, 30, 30, 40, 40]]
+REGIONS = [[0, 1, 2, 7, 5], [1, -3, 4.5, 2.5, 11], [1, 4, 4, 4, 4], [0, 30, 30, 32, 32]]
 
 # A model, and the values of some inputs in each of three runs. Other inputs are random.
 CASES = {
@@ -85,7 +85,7 @@ CASES = {
             "y0 = MaxRoiPool<pooled_shape=[2,3]>(x, rois)\n"
             "image, boxes = Split<axis=1>(rois, parts); flat = Squeeze(image, one)\n"
             "at = Cast<to=7>(flat); y1 = RoiAlign<output_height=2>(x, boxes, at)",
-            x=f32[2, 3, "H", "W"],
+            x=f32[2, 2, "H", "W"],
             rois=f32["T", 5],
             parts=[1, 4],
             one=[1],
