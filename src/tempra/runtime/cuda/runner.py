@@ -90,6 +90,8 @@ class CudaRunner(Runner):
             if buffer.role is Role.STATE and buffer != STATUS
         }
         self._pools: defaultdict[int, list[Allocation]] = defaultdict(list)
+        # Or else a loan in a garbage cycle would be freed, and then put back in its pool.
+        self._lendable: list[Allocation] = []
         call(cu.cuStreamSynchronize, self.own_stream)
 
     def use(self, stream: int, is_idle: bool) -> None:
@@ -167,7 +169,10 @@ class CudaRunner(Runner):
         size = max(math.prod(shape) * dtype.itemsize, ALIGNMENT)
         size += -size % (1 << size.bit_length() - 2)  # two pools for each doubling
         pool = self._pools[size]
-        loan = _Loan(pool.pop() if pool else Allocation(self._gpu, size), pool)
+        if not pool:
+            self._lendable.append(Allocation(self._gpu, size))
+            pool.append(self._lendable[-1])
+        loan = _Loan(pool.pop(), pool)
         return Held(loan.memory.address, dtype, shape, loan)
 
     def upload(self, array: Array) -> Held:
