@@ -328,3 +328,12 @@ def test_a_padded_copy_is_named_after_its_convolution():
     steps = check(case)._program.code.steps
     assert steps[0].kind == "loop"
     assert {step.nodes for step in steps} == {("Conv 'node0'",)}
+
+
+@pytest.mark.parametrize("colours", [2, 3])
+def test_few_planes_are_interleaved(colours):
+    check(
+        Case(
+            "t = Transpose<perm=[0,2,3,1]>(x); Neg(t)", sizes=IMAGES, x=f32["N", colours, "H", "W"]
+        )
+    )

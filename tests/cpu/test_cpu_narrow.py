@@ -16,7 +16,8 @@ U, S = u8.between(0, 256), i8.between(-128, 128)
 INTEGERS = Case(
     """y0 = MatMulInteger(a, w); y1 = MatMulInteger(odd, deep)
     y2 = ConvInteger<pads=[1,1,1,1]>(x, filters, zero)
-    y3 = ConvInteger<pads=[1,0,1,0], group=2>(signed, halves)""",
+    y3 = ConvInteger<pads=[1,0,1,0], group=2>(signed, halves)
+    y4 = ConvInteger<pads=[1,3,0,2], strides=[1,2]>(colours, stem)""",
     a=U["S", 72],
     w=S[72, 40].weight,
     odd=S["S", 3001],
@@ -26,6 +27,8 @@ INTEGERS = Case(
     zero=np.uint8(77),
     signed=S[1, 6, "H", 5],
     halves=S[12, 3, 3, 1].weight,
+    colours=U[1, 3, "H", 9],
+    stem=S[12, 3, 2, 7].weight,
     sizes=SIZES,
 )
 FLOATS = Case(

@@ -37,7 +37,8 @@ def cast(b: Builder, x: Value, source: DType, target: DType) -> Value:
 
 def saturated_byte(b: Builder, x: Value, target: DType) -> Value:
     low, high = limits(target)
-    x = b.select(b.compare("ogt", x, low), x, low)
+    floor = low - 0.25  # it rounds alike, and LLVM makes two instructions of a maximum with 0
+    x = b.select(b.compare("ogt", x, floor), x, floor)
     x = b.select(b.compare("olt", x, high), x, high)
     # Beside 1.5 * 2^23, a float's last place is worth 1, so its low bits are the rounded integer.
     return b.convert("trunc", b.convert("bitcast", b.binary("fadd", x, 1.5 * 2**23), "i32"), "i8")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -66,11 +67,20 @@ def add_convolution(schedule: Schedule, machine: Machine, conv: Convolution) -> 
 
 
 def _in_whole_groups(conv: Convolution, size: int) -> Convolution:
-    """With channels of zeros added, up to a multiple of what one instruction takes."""
+    """With zeros added, until a row of the window is a multiple of what one instruction takes.
+
+    They are more channels, or more taps if that makes fewer. In floats, a tap could meet a NaN.
+    """
     *pixels, _ = conv.x.shape
     *taps, channels = conv.weights.shape
     if (wider := dims.ceildiv(channels, size) * size) == channels:
         return conv
+    *windows, last = conv.windows
+    longer = next(n for n in itertools.count(last.size) if n * channels % size == 0)
+    is_one_run = conv.groups == 1 and last.dilation == 1
+    if is_one_run and conv.is_integer and dims.at_most(longer * channels + 1, last.size * wider):
+        weights = conv.weights.padded((0,) * (len(taps) + 1), (*taps[:-1], longer, channels))
+        return replace(conv, weights=weights, windows=(*windows, replace(last, size=longer)))
     x = conv.x.reshaped(*pixels, conv.groups, channels)
     x = x.padded((0,) * len(x.shape), (*x.shape[:-1], wider)).reshaped(*pixels, conv.groups * wider)
     weights = conv.weights.padded((0,) * (len(taps) + 1), (*taps, wider))

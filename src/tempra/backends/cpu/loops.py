@@ -16,6 +16,7 @@ from tempra.lowering.lazy import Lazy, position_in
 from tempra.lowering.loops import LoopNest, loop_nest
 
 _BAND = 16  # floats in a cache line
+_FEW_COLUMNS = 4  # that would leave most lanes idle, as an image's colours do
 _COSTLY = 12  # from this cost on, an element is a long chain of dependent instructions
 
 
@@ -35,7 +36,11 @@ class Loops(Task):
             _in_pieces(f, nest.store, cuts)
         elif (read_axis := _transposed_axis(nest.store.values)) is not None:
             order = [n for n in range(axis) if n != read_axis]
-            _in_squares(f, nest.store.viewed(lambda lazy: lazy.transposed(*order, read_axis, axis)))
+            store = nest.store.viewed(lambda lazy: lazy.transposed(*order, read_axis, axis))
+            if dims.at_most(store.shape[-1], _FEW_COLUMNS):
+                _across_rows(f, store, axis)
+            else:
+                _in_squares(f, store)
         else:
             order = [n for n in range(len(nest.store.shape)) if n != axis]
             order.insert(nest.outer - 1, axis)

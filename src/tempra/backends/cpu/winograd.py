@@ -35,6 +35,7 @@ from tempra.lowering.schedule import Schedule
 _LEAST_CHANNELS = 16
 _MOST_PATCHES = 32  # in a block, whose sums for every point must stay in the private cache
 _FUSED_PATCHES = 128  # from here on there are enough blocks for each thread to have its own
+_SHORT_TILE = 4
 _SKEW = 16  # words between patches, so that a tile's rows fall into different cache sets
 _MOST_EXACT_CHANNELS = 2**29 // (9 * 255 * 128)  # the gain takes two of a sum's 32 bits
 
@@ -252,6 +253,8 @@ def add_winograd(
     if not fused:
         schedule.add(source)
     tile = best_tile(machine, filters, multiplier)
+    if conv.is_integer:  # with no latency to hide, short tiles cost nothing, and fit few patches
+        tile = replace(tile, rows=min(tile.rows, _SHORT_TILE))
     right = _transformed_weights(schedule, conv.weights, method, tile)
     schedule.add(WinogradProduct(conv.result, source, fused, right, tile))
 
