@@ -14,7 +14,7 @@ from tempra.graph.types import Guard
 
 # Raise this whenever stored programs could be misread, or were compiled by a compiler with a
 # known fault. Engines with another ABI are rebuilt from their durable half.
-ABI = 2
+ABI = 3
 
 ALIGNMENT = 256  # of every buffer that the runtime allocates, in bytes
 
