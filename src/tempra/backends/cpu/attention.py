@@ -33,7 +33,7 @@ _SKEW = 16  # floats between rows of scores, so that they fall into different ca
 
 
 @dataclass(frozen=True)
-class FusedAttention(Task):
+class FusedAttention(Attention, Task):
     """result[b, i, e] = epilogue(sum(softmax(scores[b, i, :])[j] * v[b, j, e] for j)).
 
     A thread packs one head's keys and values into its scratch memory, and takes the queries a block
@@ -42,20 +42,6 @@ class FusedAttention(Task):
     """
 
     kind = "attention"
-
-    q: Lazy
-    k: Lazy
-    v: Lazy
-    scores: Lazy
-    zero_if_undefined: bool
-
-    @property
-    def operands(self) -> tuple[Lazy, ...]:
-        return self.q, self.k, self.v, self.scores
-
-    @property
-    def multiplications(self) -> Dim:
-        return dims.product(self.scores.shape) * (self.q.shape[-1] + self.v.shape[-1])
 
     def emit(self, f: Routine) -> None:
         (heads, queries, depth), (_, length, width) = self.q.shape, self.v.shape
