@@ -154,3 +154,12 @@ def test_a_stripped_engine_runs_once_it_has_every_weight(engine, is_stale, tmp_p
             run(FEEDS)
     stripped.refit(last)
     np.testing.assert_equal(context.run(FEEDS), engine.run(FEEDS))
+
+
+def test_a_bias_that_outgrows_fp16_is_warned_of(caplog):
+    engine = tempra.build(BLOCK.model(), device="cpu", precision="fp16")
+    shape = engine.weights["offset"].shape
+    engine.refit({"offset": np.full(shape, 6e4, np.float32)})
+    assert "overflow" not in caplog.text
+    engine.refit({"offset": np.full(shape, -7e4, np.float32)})
+    assert "'offset' now exceed(s) the range of fp16" in caplog.text

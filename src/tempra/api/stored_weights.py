@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -12,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tempra.errors import InputError, ShapeError, choose_from
-from tempra.graph.dtypes import F32, Array, is_float, named
+from tempra.errors import InputError, ShapeError, choose_from, listed
+from tempra.graph.dtypes import F16, F32, Array, is_float, limits, named
 from tempra.plan.cache import scratch_file
 from tempra.plan.engine_file import Durable, EngineFile
 from tempra.plan.files import mapping_of
@@ -25,6 +26,8 @@ from tempra.runtime.tensor import Tensor, view_of
 
 if TYPE_CHECKING:
     import onnx
+
+log = logging.getLogger("tempra")
 
 _REBUILD = "build a new engine from the new model"
 
@@ -53,12 +56,26 @@ def refitted(durable: Durable, pinned: Collection[str], source: Any) -> Durable:
                 hint=_REBUILD,
             )
     changed = narrowed(durable, new)
+    _warn_of_overflow(durable, changed)
     if isinstance(source, Mapping):  # its arrays are the caller's, and may change
         changed |= {
             name: x.copy() for name, x in new.items() if np.may_share_memory(changed[name], x)
         }
     weights, missing = {**durable.weights, **changed}, durable.missing - changed.keys()
     return replace(durable, weights=weights, missing=missing)
+
+
+def _warn_of_overflow(durable: Durable, changed: Mapping[str, Array]) -> None:
+    """A build keeps what follows from a large bias in FP32, which a refit cannot."""
+
+    def is_large(x: Array) -> bool:
+        return x.dtype == F32 and np.abs(x).max(initial=0) > limits(F16)[1]
+
+    if any(x.dtype == F16 for x in durable.weights.values()):
+        known = (name for name in changed if name not in durable.missing)
+        if grown := [x for x in known if is_large(changed[x]) and not is_large(durable.weights[x])]:
+            message = "%s now exceed(s) the range of fp16, so results may overflow: %s"
+            log.warning(message, listed(grown), _REBUILD)
 
 
 def on_disk(file: EngineFile) -> EngineFile:

@@ -269,10 +269,8 @@ def _transformed_weights(
     """G w Gt as [panel, point, c, column]. Packing comes first, so that this reads in order."""
     (filters, _, _, channels), dtype = weights.shape, tile.multiplier.right
     matrix = weights.reshaped(filters, 9 * channels).transposed(1, 0)
-    w, depth = (
-        packed(schedule, matrix, tile.columns, tile.multiplier),
-        channels // tile.multiplier.group,
-    )
+    w = packed(schedule, matrix, tile.columns, tile.multiplier)
+    depth = channels // tile.multiplier.group
     factors = schedule.literal(np.kron(method.weights, method.weights).astype(dtype))
     shape = (w.shape[0], factors.shape[0], depth, w.shape[2])
     panel, point, c, column = position_in(shape)

@@ -1,6 +1,7 @@
 """The few calls that go to the driver itself, past cuda-bindings.
 
-Those of an `enqueue` take a microsecond less each. They give a status, and take `pointer`s.
+That spares an `enqueue` the wrapping of each argument and result. They take `pointer`s, and give a
+status.
 """
 
 from __future__ import annotations
