@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tempra.errors import InputError, ShapeError, choose_from, listed
-from tempra.graph.dtypes import F16, F32, Array, is_float, limits, named
+from tempra.graph.dtypes import F16, F32, Array, is_float, limits, named, peak_of
 from tempra.plan.cache import scratch_file
 from tempra.plan.engine_file import Durable, EngineFile
 from tempra.plan.files import mapping_of
@@ -69,7 +69,7 @@ def _warn_of_overflow(durable: Durable, changed: Mapping[str, Array]) -> None:
     """A build keeps what follows from a large bias in FP32, which a refit cannot."""
 
     def is_large(x: Array) -> bool:
-        return x.dtype == F32 and np.abs(x).max(initial=0) > limits(F16)[1]
+        return x.dtype == F32 and peak_of(x) > limits(F16)[1]
 
     if any(x.dtype == F16 for x in durable.weights.values()):
         known = (name for name in changed if name not in durable.missing)

@@ -79,6 +79,11 @@ def limits(dtype: DType) -> tuple[float, float]:
     return int(source.iinfo(dtype).min), int(source.iinfo(dtype).max)
 
 
+def peak_of(values: Array) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
 def extremes(dtype: DType) -> tuple[float, float]:
     """The lowest and highest values, which are the identities of max and min."""
     if is_float(dtype):

@@ -23,7 +23,7 @@ from tempra.graph.types import TensorType
 from tempra.importer.flow.branches import settled
 from tempra.importer.plugins.lookup import identity_of
 from tempra.importer.registry import element_type
-from tempra.importer.walk import STANDARD, Walk, is_plugin, is_supported, label
+from tempra.importer.walk import STANDARD, Walk, is_readable, label
 from tempra.plugins.registry import HOW_TO_REGISTER, absence
 
 for _module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
@@ -124,7 +124,7 @@ def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
     lines = [
         f"{label(node)} (opset {opsets.get(node.domain, 1)}): {absence(identity_of(node))}"
         for node in model.graph.all_nodes()
-        if not is_supported(node, opsets) and not is_plugin(node, opsets)
+        if not is_readable(node, opsets)
     ]
     if lines:
         raise ModelError(

@@ -135,6 +135,10 @@ def is_supported(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     return bool(importer_of(node, opsets)) or expansion.has_body(node.op_type, node.domain, opset)
 
 
+def is_readable(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    return is_supported(node, opsets) or is_plugin(node, opsets)
+
+
 def is_plugin(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     return is_claimed(node) or (not is_supported(node, opsets) and has_plugin(node))
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import F16, F32, Array, DType, is_float
+from tempra.graph.dtypes import F16, F32, Array, DType, is_float, peak_of
 from tempra.graph.formats import BYTES, HALVES, TYPES
 from tempra.graph.graph import Graph, ancestors
 from tempra.graph.value import Value
@@ -102,7 +102,7 @@ def _factors(product: Value) -> tuple[Value, ...]:
 
 
 def _fits(weight: Array) -> bool:
-    return weight.size == 0 or max(float(weight.max()), -float(weight.min())) <= _LARGEST
+    return peak_of(weight) <= _LARGEST
 
 
 def _is_too_large(x: Value) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tempra.errors import InputError
-from tempra.graph.dtypes import F32, Array, DType, is_float, limits, saturated
+from tempra.graph.dtypes import F32, Array, DType, is_float, limits, peak_of, saturated
 from tempra.graph.ranges import SCALES
 from tempra.plan.settings import Settings
 
@@ -46,7 +46,7 @@ def _rounded(name: str, weight: Array, dtype: DType) -> Array:
         rounded = weight.astype(dtype, copy=False)
     if rounded is weight or not is_float(dtype):
         return rounded
-    is_within = max(weight.max(initial=0), -weight.min(initial=0)) <= limits(dtype)[1]
+    is_within = peak_of(weight) <= limits(dtype)[1]
     if not is_within and (np.isinf(rounded) & ~np.isinf(weight)).any():
         raise InputError(
             f"weight {name!r} has values beyond the range of {dtype}, which the engine keeps it in",

@@ -12,17 +12,13 @@ from tempra.importer.expansion import captured
 from tempra.importer.model import OPSETS
 from tempra.importer.plugins.classes import SHAPE_INPUTS
 from tempra.importer.plugins.lookup import OVERRIDDEN, STANDARD_PLUGINS, identity_of
-from tempra.importer.walk import STANDARD, is_plugin, is_supported, label
+from tempra.importer.walk import STANDARD, is_readable, label
 from tempra.plugins.registry import Identity, absence
 
 __all__ = [
     "STANDARD", "captured", "complaint_about", "has_operator", "is_readable", "label",
     "plugin_node", "standard_plugins",
 ]  # fmt: skip
-
-
-def is_readable(node: ir.Node, opsets: Mapping[str, int]) -> bool:
-    return is_supported(node, opsets) or is_plugin(node, opsets)
 
 
 def has_operator(name: str) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tempra.api import Engine
-from tempra.graph import dims
 from tempra.graph.buffer import Role
 from tempra.graph.dims import Shape
 from tempra.graph.dtypes import DType
+from tempra.lowering.lazy import strides_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def kernel_count(engine: Engine) -> int:
 def wirings(engine: Engine) -> Iterator[Wiring]:
     for stage in engine._program.stages:
         layouts = {x.buffer: (x.name, x.shape, x.strides) for x in stage.views}
-        layouts |= {x.buffer: (x.buffer.name, x.shape, _row_major(x.shape)) for x in stage.ports}
+        layouts |= {x.buffer: (x.buffer.name, x.shape, strides_of(x.shape)) for x in stage.ports}
         for step in stage.steps:
             wiring = Wiring(step.kind, step.nodes, [x.tactic for x in step.launches], [], [])
             for buffer in (x for x in step.buffers if x.role is Role.ACTIVATION or x in layouts):
@@ -44,7 +44,3 @@ def wirings(engine: Engine) -> Iterator[Wiring]:
                 side = wiring.writes if step.work and buffer == step.work.result else wiring.reads
                 side.append(End(name, buffer.dtype, shape, strides))
             yield wiring
-
-
-def _row_major(shape: Shape) -> Shape:
-    return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
