@@ -31,13 +31,13 @@ from benchmarks.reference import Reference, check_close
 from benchmarks.workers import in_own_process
 from benchmarks.zoo import AWAY, MODELS, NEW_BATCHES, OBLONG, SQUARE, Sizes, Tensors, profile
 from tempra.backends import cpu
-from tempra.backends.cpu.ir import Builder, Value, constant
+from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, constant
+from tempra.backends.cpu.llvm.objects import compile_object
 from tempra.backends.cpu.machines import machine_of
-from tempra.backends.cpu.objects import compile_object
 from tempra.builder import pipeline
 from tempra.importer.source import read_source
-from tempra.runtime.cpu.library import Library
-from tempra.runtime.cpu.team import Job
+from tempra.runtime.drivers.cpu.linking import LinkedCode
+from tempra.runtime.drivers.cpu.thread_pool import Job
 
 Rows = Iterator[tuple[str, str, str]]
 ROUNDS = 5
@@ -59,7 +59,7 @@ _STARTS = {
 def fma_peak() -> float:
     """Operations a second on one core, from chains of multiply-adds that never wait."""
     target = machine_of(cpu.find_target(None))
-    b, memory = Builder(target), Value("%memory", "ptr")
+    b, memory = IrBuilder(target), IrValue("%memory", "ptr")
     places = [b.advanced(memory, n * target.lanes) for n in range(_CHAINS)]
     sums = [b.variable(b.read(place, "float", target.lanes)) for place in places]
     factor = b.read(memory, "float", target.lanes)
@@ -68,7 +68,7 @@ def fma_peak() -> float:
             total.set(b.intrinsic("fma", factor, factor, total.get()))
     for place, total in zip(places, sums, strict=True):
         b.write(place, total.get())
-    library = Library([compile_object(b.definition("void @peak", [memory]), target)], ["peak"])
+    library = LinkedCode([compile_object(b.definition("void @peak", [memory]), target)], ["peak"])
     peak, floats = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["peak"]), np.ones(1024, "f4")
     fastest = min(_seconds(lambda: peak(floats.ctypes.data)) for _ in range(20))
     return 2 * target.lanes * _CHAINS * _TURNS / fastest

@@ -14,15 +14,15 @@ from benchmarks.export import export_missing, onnx_path
 from benchmarks.zoo import MODELS, profile
 from tempra.backends.cuda.forms import gpu_forms
 from tempra.builder import pipeline
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.buffer import Buffer, Role
 from tempra.graph.value import Value
 from tempra.importer.source import read_source
 from tempra.lowering.kernels import Kernel
-from tempra.lowering.memory import place_activations
-from tempra.plan.program import Function, Launch, Step, Target
-from tempra.runtime.shapes import Sizes, arrange
+from tempra.program.records import EntryPoint, Launch, Step, Target
+from tempra.runtime.execution.shapes import Sizes, arrange
+from tempra.scheduling.memory import place_activations
+from tempra.symbolic import dims
+from tempra.symbolic.buffer import Buffer, Role
 
 H100_FLOPS, H100_BYTES_PER_SECOND = 798e12, 3.0e12
 
@@ -56,7 +56,7 @@ def activations(kernel: Kernel) -> tuple[Buffer, ...]:
 
 def arena_over_live(kernels: list[Kernel], sizes: Sizes) -> float:
     uses = [activations(kernel) for kernel in kernels if not kernel.runs_at_load]
-    steps = [Step("", (), (Launch(Function(0, ""), buffers, 1),)) for buffers in uses]
+    steps = [Step("", (), (Launch(EntryPoint(0, ""), buffers, 1),)) for buffers in uses]
     live = max(
         sum(map(sizes.bytes, set().union(*uses[: time + 1]) & set().union(*uses[time:])))
         for time in range(len(uses))

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from commands import model_of
+from support.commands import model_of
 
 # Three kernels, of which the first holds `product` only in registers.
 NETWORK = """

@@ -3,7 +3,7 @@ import pytest
 from cli_models import NETWORK, X
 
 import tempra
-from commands import model_of, write_model
+from support.commands import model_of, write_model
 
 
 @pytest.fixture(scope="session")

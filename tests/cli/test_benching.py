@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 from cli_models import NETWORK
 
-from commands import report_of, text_of, write_model
-from tempra.tools.timing import Schedule, Spread, race
+from support.commands import report_of, text_of, write_model
+from tempra.tools.bench.timing import Spread, TimingPlan, race
 
 QUICK = ("--duration=0", "--warm-up=0")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -60,7 +60,7 @@ def test_kernels_in_a_loop_are_added_up(folder):
 
 def test_streams_call_at_the_same_time():
     meeting = threading.Barrier(3, timeout=30)
-    (speed,) = race([meeting.wait], Schedule(0, 0, iterations=30, streams=3), lambda *_: None)
+    (speed,) = race([meeting.wait], TimingPlan(0, 0, iterations=30, streams=3), lambda *_: None)
     assert speed.runs == 30
 
 
@@ -75,4 +75,4 @@ def test_an_interruption_stops_every_stream():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        race([call], Schedule(warm_up=3600, streams=2), lambda *_: None)
+        race([call], TimingPlan(warm_up=3600, streams=2), lambda *_: None)

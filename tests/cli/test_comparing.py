@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from polygraphy.comparator import RunResults
 
-from commands import report_of, text_of, write_model
-from tempra.tools.comparison import Tolerances, difference
+from support.commands import report_of, text_of, write_model
+from tempra.tools.compare.comparison import Tolerances, difference
 
 COMPARE = ("compare", "net.engine", "--inputs=x.npz")
 

@@ -8,16 +8,16 @@ import numpy as np
 import onnx
 import pytest
 
-from commands import model_of, report_of, text_of, write_model
+from support.commands import model_of, report_of, text_of, write_model
 from support.interpreter import InterpretedEngine, build_sources
 from tempra.api.engine import _Linked
 from tempra.builder import pipeline
 from tempra.graph import primitives as p
 from tempra.passes.rewrite import rule
-from tempra.runtime.cpu.context import CpuContext
-from tempra.runtime.runner import WHOLE
-from tempra.tools.comparison import Tolerances
-from tempra.tools.debugging import Debugger
+from tempra.runtime.drivers.cpu.context import CpuContext
+from tempra.runtime.execution.runner import WHOLE
+from tempra.tools.compare.comparison import Tolerances
+from tempra.tools.debug.debugger import Debugger
 from tempra.tools.models import Model
 
 pytestmark = pytest.mark.usefixtures("folder")

@@ -11,7 +11,7 @@ import pytest
 from cli_models import NETWORK, ODD_NAMES, write_named
 
 import tempra
-from commands import in_process, model_of, report_of, text_of, write_model
+from support.commands import in_process, model_of, report_of, text_of, write_model
 from tempra.runtime.devices import Device
 
 pytestmark = pytest.mark.usefixtures("folder")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cli_models import NETWORK
 
-from commands import in_process, tempra_command, write_model
+from support.commands import in_process, tempra_command, write_model
 
 MISTAKES = {
     "run absent.onnx": "absent.onnx",

@@ -16,7 +16,15 @@ from polygraphy.comparator import RunResults
 from polygraphy.json import load_json, save_json
 
 import tempra
-from commands import COMMAND, environment, in_process, read_npz, report_of, text_of, write_model
+from support.commands import (
+    COMMAND,
+    environment,
+    in_process,
+    read_npz,
+    report_of,
+    text_of,
+    write_model,
+)
 from tempra.cli.spellings import parse_range, parse_shapes
 from tempra.tools.models import Model
 

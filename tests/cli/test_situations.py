@@ -7,7 +7,7 @@ import onnx
 import pytest
 from cli_models import NETWORK, X, network
 
-from commands import model_of, read_npz, succeed, text_of, write_model
+from support.commands import model_of, read_npz, succeed, text_of, write_model
 
 MODELS = {
     "identity": "g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) { y = Identity(x) }",

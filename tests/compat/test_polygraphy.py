@@ -12,7 +12,7 @@ import onnx
 import pytest
 from trt_client import noise
 
-from commands import COMMAND, environment, model_of, tempra_command
+from support.commands import COMMAND, environment, model_of, tempra_command
 
 results = pytest.importorskip("polygraphy.comparator").RunResults
 

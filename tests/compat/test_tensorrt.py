@@ -8,7 +8,7 @@ import pytest
 from trt_client import Allocator, Client, infer, noise, on_device, read
 
 import tempra
-from commands import model_of
+from support.commands import model_of
 from tempra.compat import tensorrt as trt
 
 X, W = noise(3, 256), noise(256, 256, seed=1) / 16

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from trt_client import Client, infer, noise
 
-from commands import read_npz, succeed
+from support.commands import read_npz, succeed
 from tempra.compat import tensorrt as trt
 
 

@@ -10,7 +10,7 @@ import pytest
 from trt_client import noise
 
 import tempra
-from commands import model_of, succeed
+from support.commands import model_of, succeed
 from tempra.compat import topsinference as tops
 from tempra.compat.devices import current_device
 from tempra.runtime.claims import share_of

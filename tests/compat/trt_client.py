@@ -3,7 +3,7 @@
 import numpy as np
 
 import tempra
-from commands import model_of
+from support.commands import model_of
 from tempra.compat import tensorrt as trt
 from tempra.compat.devices import current_device
 

@@ -82,7 +82,7 @@ def test_threads_run_side_by_side_on_their_claims(device, engine):
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_claim_confines_the_caller_and_its_workers(saved):
     script = """
-        from tempra.runtime.cpu import executable
+        from tempra.runtime.drivers.cpu import executable
         cores, tasks = os.sched_getaffinity(0), lambda: set(os.listdir("/proc/self/task"))
         # A machine of two cores has no cluster with room for a worker, so one is made up.
         mine = frozenset({max(cores), 1023})

@@ -14,10 +14,10 @@ from runtime_models import LAYERS, other_weights, resident_bytes
 
 import tempra
 from support.cases import Case, build, f32
-from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dtypes import F32
-from tempra.runtime import streaming
 from tempra.runtime.devices import Device
+from tempra.runtime.execution import streaming
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dtypes import F32
 
 WIDE = Case(
     "; ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(16)) + "; Neg(x16)",

@@ -9,7 +9,7 @@ from runtime_models import LAYERS
 
 import tempra
 from support.cases import Case, assert_close, i64, onnx_runtime
-from tempra.runtime.dlpack import device_view, host_array
+from tempra.runtime.tensors.dlpack import device_view, host_array
 
 
 def on(device, array):

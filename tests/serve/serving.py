@@ -11,7 +11,7 @@ import numpy as np
 import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 
-from commands import COMMAND, environment
+from support.commands import COMMAND, environment
 
 LOOKUP = """
 lookup (int64[batch, length] ids, float[batch] gain)

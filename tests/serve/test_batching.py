@@ -6,7 +6,7 @@ import pytest
 from serving import LOOKUP, check_lookup
 
 import tempra
-from commands import model_of
+from support.commands import model_of
 from tempra.serve.batcher import Batcher, BusyError
 from tempra.serve.samples import find_samples
 from tempra.serve.settings import Settings

@@ -26,7 +26,7 @@ from serving import (
 )
 
 import tempra
-from commands import environment, in_process, model_of, write_model
+from support.commands import environment, in_process, model_of, write_model
 from tempra.serve import Scorer
 
 INFER = "/v2/models/lookup/infer"

@@ -19,7 +19,7 @@ from serving import (
 )
 
 import tempra
-from commands import in_process, model_of, write_model
+from support.commands import in_process, model_of, write_model
 
 INFER = "/v2/models/lookup/infer"
 HEADER_LENGTH = "Inference-Header-Content-Length"

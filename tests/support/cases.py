@@ -11,7 +11,7 @@ import tempra
 from support.interpreter import InterpretedEngine
 from tempra.builder import pipeline
 from tempra.importer.source import read_source
-from tempra.runtime.shapes import Sizes
+from tempra.runtime.execution.shapes import Sizes
 
 # The sizes that a dimension's name stands for, in three runs.
 SIZES = {"N": (2, 1, 3), "S": (7, 33, 1), "T": (19, 5, 70), "H": (9, 6, 13), "W": (8, 11, 5)}

@@ -16,14 +16,14 @@ import ml_dtypes
 import numpy as np
 
 import tempra
-from tempra.backends.cuda.compiler import Compiler
-from tempra.backends.cuda.triton_adapter import define
-from tempra.graph.buffer import Buffer, Role
-from tempra.plan.program import STATUS, TensorMap
-from tempra.runtime.cpu.context import CpuContext
-from tempra.runtime.cpu.runner import HostRunner
+from tempra.backends.cuda.triton.adapter import define
+from tempra.backends.cuda.triton.compiler import Compiler
+from tempra.program.records import STATUS, TensorMap
 from tempra.runtime.devices import CPU, Device
-from tempra.runtime.shapes import Sizes, fault_error
+from tempra.runtime.drivers.cpu.context import CpuContext
+from tempra.runtime.drivers.cpu.runner import HostRunner
+from tempra.runtime.execution.shapes import Sizes, fault_error
+from tempra.symbolic.buffer import Buffer, Role
 
 
 def _source_as_binary(compiler, source):

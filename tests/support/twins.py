@@ -1,4 +1,4 @@
-"""Portable twins of `tempra.backends.cuda.intrinsics`, for Triton's interpreter."""
+"""Portable twins of `tempra.backends.cuda.triton.intrinsics`, for Triton's interpreter."""
 
 import numpy as np
 import triton.language as tl
@@ -36,7 +36,7 @@ def dot_unsigned(a, b, total):
     )
 
 
-def wait():
+def wait_for_previous_kernel():
     """Interpreted kernels never overlap."""
 
 
@@ -48,7 +48,7 @@ def library(name, x):
     return _numpy(getattr(np, name))(x)
 
 
-release = wait
+launch_dependents = wait_for_previous_kernel
 tanh = rough_tanh = _numpy(np.tanh)
 power, remainder, nearest = map(_numpy, (np.power, np.fmod, np.rint))
 to_int8, to_uint8 = _saturating(tl.int8, np.int8), _saturating(tl.uint8, np.uint8)

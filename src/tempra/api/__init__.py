@@ -10,7 +10,7 @@ from tempra.api.system import devices, finish, init
 from tempra.runtime.claims import claim
 from tempra.runtime.recorder import ErrorRecorder
 from tempra.runtime.streams import Stream
-from tempra.runtime.tensor import Tensor, copy
+from tempra.runtime.tensors.tensor import Tensor, copy
 
 __all__ = [
     "Binding",

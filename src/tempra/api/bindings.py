@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tempra.errors import InputError, choose_from
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import DType
-from tempra.plan.program import Port, Program
-from tempra.runtime.feeds import in_order
-from tempra.runtime.shapes import Sizes, bind_inputs, check_stage
+from tempra.program.records import Port, Program
+from tempra.runtime.execution.shapes import Sizes, bind_inputs, check_stage
+from tempra.runtime.tensors.feeds import in_order
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from tempra.api.engine import Engine
 from tempra.api.options import check_switches, checked_level, checked_threads
 from tempra.api.programs import device_for, target_of
 from tempra.errors import CancelledBuildError, Error, InputError
-from tempra.plan.engine_file import Durable, EngineFile, StoredProgram
-from tempra.plan.program import Program
+from tempra.program.engine_file import Durable, EngineFile, StoredProgram
+from tempra.program.records import Program
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
 
@@ -76,9 +76,9 @@ def build(
     """
     from tempra.builder import pipeline
     from tempra.builder import timing_cache as timings_file
-    from tempra.builder.overrides import checked_precision
-    from tempra.builder.tailoring import Tailoring
     from tempra.importer.source import read_source
+    from tempra.precision.options import PrecisionOptions
+    from tempra.precision.overrides import checked_precision
 
     check_switches(plugin_override=plugin_override)
     threads, level = checked_threads(threads), checked_level(optimization_level)
@@ -95,7 +95,7 @@ def build(
         untuned = replace(variant, settings=replace(variant.settings, optimization_level=0))
         return _engine(*pipeline.compile_program(untuned, kind, None, {}, None), here, threads).run
 
-    asked = Tailoring(
+    asked = PrecisionOptions(
         precision_overrides, calibration, calibration_cache, calibration_method, max_error
     )
     with timings_file.timing_cache(timing_cache) as timings:

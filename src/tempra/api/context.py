@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from tempra.errors import InputError
-from tempra.plan.program import ALIGNMENT
+from tempra.program.records import ALIGNMENT
 from tempra.runtime.claims import Share, share_of
-from tempra.runtime.context import DeviceContext, Executable
-from tempra.runtime.dlpack import View
+from tempra.runtime.drivers.interface import DeviceContext, Executable
 from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
 from tempra.runtime.streams import Future, RunQueue, Stream
-from tempra.runtime.tensor import lent, view_of
+from tempra.runtime.tensors.dlpack import TensorView
+from tempra.runtime.tensors.tensor import mark_exported, view_of
 
 if TYPE_CHECKING:
     from tempra.api.engine import Engine
@@ -119,7 +119,7 @@ class Context:
         if self._lock.locked():
             self._lock, self._inner = threading.Lock(), None
 
-    def _checked(self, memory: Any) -> View:
+    def _checked(self, memory: Any) -> TensorView:
         view = view_of("the context's memory", memory)
         if view.device != self._device or view.address % ALIGNMENT or view.is_read_only:
             raise InputError(
@@ -127,4 +127,4 @@ class Context:
                 f"and start at a multiple of {ALIGNMENT} bytes",
                 hint=f'tempra.Tensor(size, "uint8", "{self._device}") does',
             )
-        return lent(view)
+        return mark_exported(view)

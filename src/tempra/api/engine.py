@@ -16,18 +16,18 @@ from tempra.api.context import Context
 from tempra.api.options import Budget, checked_budget
 from tempra.api.summary import Summary, automatic_budget, check_profile, summarize
 from tempra.errors import DeviceError, InputError, listed
-from tempra.graph.buffer import Role
-from tempra.plan.engine_file import EngineFile
-from tempra.plan.files import check_destination, write_atomically
-from tempra.plan.program import Profile, Program
-from tempra.plan.settings import Layer
+from tempra.program.engine_file import EngineFile
+from tempra.program.files import check_destination, write_atomically
+from tempra.program.records import Profile, Program
+from tempra.program.settings import Layer
 from tempra.runtime.claims import Share, share_of
-from tempra.runtime.context import DeviceContext, Executable
 from tempra.runtime.devices import CPU, Device
+from tempra.runtime.drivers.interface import DeviceContext, Executable
+from tempra.runtime.execution.streaming import Residency, size_of
 from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
-from tempra.runtime.streaming import Residency, size_of
 from tempra.runtime.streams import Future, RunQueue, Stream
+from tempra.symbolic.buffer import Role
 
 
 class _Linked:
@@ -266,7 +266,7 @@ class Engine:
         return self._device.free_bytes() + held
 
     def _most_threads(self) -> int:
-        from tempra.runtime.cpu.host import usable_cores
+        from tempra.runtime.drivers.cpu.host import usable_cores
 
         return self._threads or usable_cores()
 

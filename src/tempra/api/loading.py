@@ -9,9 +9,9 @@ from tempra.api import programs
 from tempra.api.engine import Engine
 from tempra.api.options import Budget, check_switches, checked_budget, checked_threads
 from tempra.errors import EngineFileError, InputError, located
-from tempra.plan.container import has_magic
-from tempra.plan.engine_file import EngineFile
-from tempra.plan.files import map_file
+from tempra.program.container import has_magic
+from tempra.program.engine_file import EngineFile
+from tempra.program.files import map_file
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
 

@@ -10,10 +10,10 @@ import xxhash
 
 from tempra._version import __version__
 from tempra.errors import EngineFileError, located
-from tempra.plan.cache import cache_folder
-from tempra.plan.engine_file import EngineFile, StoredProgram
-from tempra.plan.files import map_file, write_atomically
-from tempra.plan.program import ABI, Target
+from tempra.program.cache import cache_folder
+from tempra.program.engine_file import EngineFile, StoredProgram
+from tempra.program.files import map_file, write_atomically
+from tempra.program.records import ABI, Target
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 
 log = logging.getLogger("tempra")

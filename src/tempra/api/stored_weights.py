@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tempra.errors import InputError, ShapeError, choose_from, listed
-from tempra.graph.dtypes import F16, F32, Array, is_float, limits, named, peak_of
-from tempra.plan.cache import scratch_file
-from tempra.plan.engine_file import Durable, EngineFile
-from tempra.plan.files import mapping_of
-from tempra.plan.narrowing import is_scales, narrowed
+from tempra.precision.narrowing import is_scales, narrowed
+from tempra.program.cache import scratch_file
+from tempra.program.engine_file import Durable, EngineFile
+from tempra.program.files import mapping_of
 from tempra.runtime.devices import CPU
-from tempra.runtime.dlpack import device_of
-from tempra.runtime.feeds import converted
-from tempra.runtime.tensor import Tensor, view_of
+from tempra.runtime.tensors.dlpack import device_of
+from tempra.runtime.tensors.feeds import converted
+from tempra.runtime.tensors.tensor import Tensor, view_of
+from tempra.symbolic.dtypes import F16, F32, Array, is_float, limits, named, peak_of
 
 if TYPE_CHECKING:
     import onnx

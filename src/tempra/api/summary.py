@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from tempra.errors import InputError
-from tempra.plan.engine_file import EngineFile
-from tempra.plan.program import Program
-from tempra.runtime.footprint import context_bytes
-from tempra.runtime.streaming import Residency, streamable_bytes
+from tempra.program.engine_file import EngineFile
+from tempra.program.records import Program
+from tempra.runtime.execution.footprint import context_bytes
+from tempra.runtime.execution.streaming import Residency, streamable_bytes
 
 _SPARE = 0.1  # the part of the free memory that an automatic budget leaves alone
 

@@ -21,7 +21,7 @@ class DeviceInfo:
 @recorded
 def devices() -> tuple[DeviceInfo, ...]:
     """The CPU, then each GPU that this process can use."""
-    from tempra.runtime.cpu import host
+    from tempra.runtime.drivers.cpu import host
 
     cpu = DeviceInfo("cpu", host.processor_name(), host.total_bytes(), CPU.cluster_sizes())
     gpus = (
@@ -33,7 +33,7 @@ def devices() -> tuple[DeviceInfo, ...]:
 @recorded
 def init() -> None:
     """Start every device now, instead of at its first use."""
-    import tempra.runtime.cpu  # noqa: F401 - importing it starts the linker
+    import tempra.runtime.drivers.cpu  # noqa: F401 - importing it starts the linker
 
     for device in _gpus():
         with device.gpu():
@@ -49,7 +49,7 @@ def finish() -> None:
     streams.synchronize_all()
     claims.release_all()
     for device in _gpus():
-        from tempra.runtime.cuda.memory import pool_of
+        from tempra.runtime.drivers.cuda.memory import pool_of
 
         if (gpu := device.gpu()).is_started:
             with gpu:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tempra.graph.buffer import Role
-from tempra.graph.control import symbols_in
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.lowering.fusion import interface_buffer
-from tempra.lowering.memory import place_activations
 from tempra.lowering.schedule import Schedule
 from tempra.passes.staging import Staged
-from tempra.plan.program import Code, Port, Profile, Program, Stage, Step, Target, buffers_of
+from tempra.program.control import symbols_in
+from tempra.program.records import Code, Port, Profile, Program, Stage, Step, Target, buffers_of
+from tempra.scheduling.memory import place_activations
+from tempra.symbolic.buffer import Role
 
 
 def assemble(

@@ -9,26 +9,26 @@ from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from tempra.backends.request import Bench, Dump, Progress, Request, no_dump
-from tempra.builder import layers
+from tempra.backends.interface import Bench, Dump, Progress, Request, no_dump
 from tempra.builder.assembly import assemble
 from tempra.builder.plugin_finishing import with_expansions, with_plugins_finished
 from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.errors import InputError, choose_from
-from tempra.graph.formats import TYPES
 from tempra.importer.model import declared_inputs, import_graph
-from tempra.importer.source import Source, flat_model
+from tempra.importer.source import ModelSource, flat_model
 from tempra.lowering.fusion import lower
 from tempra.lowering.schedule import Schedule
 from tempra.passes.attention import fuse_attention
 from tempra.passes.merge import merge_projections
-from tempra.passes.precision import choose_precisions
 from tempra.passes.rewrite import Rule, apply_rules
 from tempra.passes.simplify import SIMPLIFY
 from tempra.passes.staging import Staged, cut_into_stages
-from tempra.plan.engine_file import Durable
-from tempra.plan.program import Program, Target
-from tempra.plan.settings import Settings
+from tempra.precision import layers
+from tempra.precision.choice import choose_precisions
+from tempra.precision.formats import TYPES
+from tempra.program.engine_file import Durable
+from tempra.program.records import Program, Target
+from tempra.program.settings import BuildSettings
 
 log = logging.getLogger("tempra")
 
@@ -40,7 +40,7 @@ PASSES = {
 
 
 def durable_half(
-    source: Source,
+    source: ModelSource,
     precision: str,
     profiles: Sequence[Mapping[str, Any]] | None,
     optimization_level: int,
@@ -48,7 +48,7 @@ def durable_half(
 ) -> Durable:
     complete = complete_profiles(profiles, declared_inputs(flat_model(source)))
     skipped = _rewrites_named(skipped_rewrites or ())
-    settings = Settings(precision, complete, optimization_level, skipped)
+    settings = BuildSettings(precision, complete, optimization_level, skipped)
     return Durable(with_expansions(source, dimensions(complete)), source.weights, settings)
 
 
@@ -89,7 +89,7 @@ def compile_program(
 
 def optimized_model(durable: Durable, dump: Dump = no_dump) -> Staged:
     sizes = dimensions(durable.settings.profiles)
-    graph = import_graph(flat_model(Source(durable.model, {})), durable.weights, sizes)
+    graph = import_graph(flat_model(ModelSource(durable.model, {})), durable.weights, sizes)
     model = cut_into_stages(graph, [s for name, s in graph.symbols.items() if name in sizes])
     _rewrite(model, {"import": [], **PASSES}, durable.settings, dump)
     return model
@@ -102,13 +102,13 @@ def schedules_for(
     hardware = hardware_of(target)
     if narrows:
         durable = layers.with_byte_weights(model, durable, hardware)
-    wishes = layers.wishes_of(durable.settings)
+    requested = layers.requested_precisions(durable.settings)
     for stage in model.stages:
         stage.weights = durable.weights
         layers.quantizer(durable.settings, hardware).apply(stage)
-    objection = functools.partial(hardware.objection, wishes=wishes)
-    _rewrite(model, layers.quantizing_passes(objection), durable.settings, dump)
-    choices = {stage: choose_precisions(stage, wishes) for stage in model.stages}
+    refusal_reason = functools.partial(hardware.refusal_reason, requested=requested)
+    _rewrite(model, layers.quantizing_passes(refusal_reason), durable.settings, dump)
+    choices = {stage: choose_precisions(stage, requested) for stage in model.stages}
     if narrows:
         durable = layers.with_half_weights(choices, durable, hardware)
     native = [dtype for precision, dtype in TYPES.items() if hardware.has(precision)]
@@ -121,10 +121,10 @@ def schedules_for(
     return durable, schedules
 
 
-def warn_if_emulated(settings: Settings, target: Target) -> None:
+def warn_if_emulated(settings: BuildSettings, target: Target) -> None:
     hardware, precision = hardware_of(target), settings.precision
     if lack := hardware.lack(precision):
-        otherwise = layers.wishes_of(settings).otherwise
+        otherwise = layers.requested_precisions(settings).otherwise
         log.warning(
             "%s, so %sarithmetic is in %s",
             lack,
@@ -149,7 +149,7 @@ def _rewrites_named(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _rewrite(
-    model: Staged, passes: Mapping[str, Sequence[Rule]], settings: Settings, dump: Dump
+    model: Staged, passes: Mapping[str, Sequence[Rule]], settings: BuildSettings, dump: Dump
 ) -> None:
     for number, stage in enumerate(model.stages):
         for name, rules in passes.items():
@@ -164,6 +164,6 @@ def backend(device: str) -> ModuleType:
 
 
 def _gpu_bench(ordinal: int) -> Bench:
-    from tempra.runtime.cuda.bench import GpuBench
+    from tempra.runtime.drivers.cuda.bench import GpuBench
 
     return GpuBench(ordinal)

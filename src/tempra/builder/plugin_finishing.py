@@ -6,28 +6,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from tempra.backends.request import Request
+from tempra.backends.interface import Request
 from tempra.builder.plugin_tactics import fastest_tactic
 from tempra.errors import located
-from tempra.graph.buffer import Buffer, Role
-from tempra.graph.control import Action, Block, Run, symbols_in
-from tempra.graph.dims import Dim
-from tempra.graph.plugin_call import PluginCall, Recipe, plugin_calls
 from tempra.importer.model import import_graph
 from tempra.importer.plugins.classes import ClassDraft
 from tempra.importer.plugins.lookup import creator_of
 from tempra.importer.plugins.nodes import FunctionDraft, KernelDraft
-from tempra.importer.source import Source, flat_model, serialized
+from tempra.importer.source import ModelSource, flat_model, serialized
 from tempra.importer.walk import is_plugin
-from tempra.plan.program import Port, Program, Stage
 from tempra.plugins.classes import DynamicDescs
 from tempra.plugins.failures import PluginError, blaming, made, tell
 from tempra.plugins.functions import Fused
 from tempra.plugins.tensors import dim_of
+from tempra.program.control import Action, Block, Run, symbols_in
+from tempra.program.plugin_call import PluginCall, Recipe, plugin_calls
+from tempra.program.records import Port, Program, Stage
 from tempra.runtime.devices import CPU, Device
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dims import Dim
 
 
-def with_expansions(source: Source, sizes: Mapping[str, Dim]) -> bytes:
+def with_expansions(source: ModelSource, sizes: Mapping[str, Dim]) -> bytes:
     """The model, with what each fused plugin does stored on its node."""
     model = flat_model(source)
     nodes = (x for x in model.graph.all_nodes() if is_plugin(x, model.opset_imports))

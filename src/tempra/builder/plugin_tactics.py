@@ -12,14 +12,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tempra.backends.request import Request
-from tempra.graph.dtypes import U8, is_float
+from tempra.backends.interface import Request
 from tempra.importer.plugins.classes import ClassDraft
 from tempra.plugins.classes import DynamicDescs
 from tempra.plugins.failures import PluginError, blaming, tell
 from tempra.plugins.tensors import PluginTensorDesc
 from tempra.runtime.devices import CPU, Device
-from tempra.runtime.tensor import Tensor, copy
+from tempra.runtime.tensors.tensor import Tensor, copy
+from tempra.symbolic.dtypes import U8, is_float
 
 log = logging.getLogger("tempra")
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tempra.errors import InputError, choose_from, located
-from tempra.graph.dims import Dim, Symbol
 from tempra.graph.reading import element_name
 from tempra.importer.model import Declared
-from tempra.plan.program import Profile, Range
+from tempra.program.records import Profile, Range
+from tempra.symbolic.dims import Dim, Symbol
 
 log = logging.getLogger("tempra")
 

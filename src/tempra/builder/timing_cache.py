@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tempra._version import __version__
 from tempra.errors import EngineFileError
-from tempra.plan.files import check_destination, write_atomically
+from tempra.program.files import check_destination, write_atomically
 
 FORMAT = 1
 

@@ -51,17 +51,17 @@ def bench(
     from tempra.cli.session import Session
     from tempra.cli.terminal import progress_bar, show_json
     from tempra.cli.verdicts import Judge, judged
-    from tempra.tools.inspection import inspect_engine
-    from tempra.tools.page import page
-    from tempra.tools.profiling import profile_kernels
-    from tempra.tools.reference import OnnxRuntime
-    from tempra.tools.timing import Schedule, latency_parts, race
+    from tempra.tools.bench.profiling import profile_kernels
+    from tempra.tools.bench.timing import TimingPlan, latency_parts, race
+    from tempra.tools.compare.reference import OnnxRuntime
+    from tempra.tools.inspect.facts import inspect_engine
+    from tempra.tools.inspect.page import page
 
     session = Session(source, loading, building, feeding)
     judge = Judge(session, Judging(against))
     session.will_write(trace, html, reads=judge.file)
     engine, feeds, outputs = session.engine, session.feeds, session.run()
-    schedule = Schedule(warm_up, duration, iterations, streams)
+    schedule = TimingPlan(warm_up, duration, iterations, streams)
 
     calls: list[Any] = [functools.partial(engine.run, feeds)]
     verdict = None

@@ -49,7 +49,7 @@ def build(
     from tempra.cli.session import Session
     from tempra.cli.terminal import say, show_json
     from tempra.cli.verdicts import MISMATCH, Judge, show_verdict
-    from tempra.tools.inspection import inspect_engine
+    from tempra.tools.inspect.facts import inspect_engine
 
     session = Session(source, loading, building, feeding, choosing)
     if not verify and (idle := [*given(judging), *session.only_for_runs()]):

@@ -10,7 +10,7 @@ from tempra.cli.options import Building, Feeding, Json, Judging, Loading, Source
 from tempra.errors import InputError
 
 if TYPE_CHECKING:
-    from tempra.tools.debugging import Finding
+    from tempra.tools.debug.debugger import Finding
 
 
 @with_groups
@@ -38,8 +38,8 @@ def debug(
     from tempra.cli.session import Session
     from tempra.cli.terminal import progress_bar, say, show_json
     from tempra.cli.verdicts import MISMATCH, Judge, show_differences
-    from tempra.tools.debugging import PART_FILES, Debugger
-    from tempra.tools.rebuilding import dump_build
+    from tempra.tools.debug.debugger import PART_FILES, Debugger
+    from tempra.tools.debug.rebuilding import dump_build
 
     session = Session(source, loading, building, feeding)
     session.will_write(cut, dump)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from rich.filesize import decimal
 
 from tempra.cli.terminal import describe_shape, describe_some, say, show_table
-from tempra.tools.inspection import Facts
+from tempra.tools.inspect.facts import Facts
 
 
 def show_model(facts: Facts) -> None:

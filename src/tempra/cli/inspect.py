@@ -27,8 +27,8 @@ def inspect(
     from tempra.cli import descriptions
     from tempra.cli.session import Session
     from tempra.cli.terminal import say, show_json
-    from tempra.tools.inspection import inspect_engine, inspect_file, inspect_model
-    from tempra.tools.page import page, with_times
+    from tempra.tools.inspect.facts import inspect_engine, inspect_file, inspect_model
+    from tempra.tools.inspect.page import page, with_times
 
     session = Session(source, loading, building)
     session.will_write(html, reads=times)

@@ -22,7 +22,7 @@ def run(
     """Run once, and describe the outputs."""
     from tempra.cli.session import Session
     from tempra.cli.terminal import describe_shape, say, show_json, show_table
-    from tempra.tools.inspection import statistics
+    from tempra.tools.inspect.facts import statistics
     from tempra.tools.tensor_files import check_writable, write_tensors
 
     session = Session(source, loading, building, feeding, choosing)

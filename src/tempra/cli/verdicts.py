@@ -15,10 +15,10 @@ from tempra.cli.session import Session
 from tempra.cli.spellings import parse_tolerances
 from tempra.cli.terminal import describe_shape, say
 from tempra.errors import InputError, choose_from
-from tempra.tools.comparison import Difference, Tolerances, compare, loosest
+from tempra.tools.compare.comparison import Difference, Tolerances, compare, loosest
+from tempra.tools.compare.reference import OnnxRuntime, original_model
 from tempra.tools.models import Model
 from tempra.tools.probing import read_tensors
-from tempra.tools.reference import OnnxRuntime, original_model
 
 MISMATCH = 1  # as an exit status
 PEER = "onnxruntime"

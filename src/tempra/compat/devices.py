@@ -6,7 +6,7 @@ import ctypes
 import functools
 
 from tempra.errors import DeviceError
-from tempra.tools.machine import check_gpu
+from tempra.tools.facades.machine import check_gpu
 
 
 @functools.cache

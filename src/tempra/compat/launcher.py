@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tempra.tools.machine import cache_folder
+from tempra.tools.facades.machine import cache_folder
 
 SHIMS = Path(__file__).with_name("shims")
 PLUGIN_LIBRARIES = ("libnvinfer_plugin.so", "libnvinfer_plugin.so.10")

@@ -1,1 +1,1 @@
-"""Dimensions, scalar expressions, and a graph of a few primitives with their NumPy meaning."""
+"""A graph of a few primitives, with their types and their NumPy meaning."""

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import BOOL, I32, I64, Array
 from tempra.graph.meaning import meaning
-from tempra.graph.types import TensorType
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import BOOL, I32, I64, Array
+from tempra.symbolic.types import TensorType
 
 MOST_ELEMENTS = 1024  # anything larger is computed at load, like a weight
 

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from tempra.errors import ModelError, ShapeError
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.control import Action, Block, Require
-from tempra.graph.dims import Dim, Shape, Symbol
-from tempra.graph.dtypes import I64, Array, DType
 from tempra.graph.folding import constant_of, elements_of, fold
-from tempra.graph.functions import convert
 from tempra.graph.meaning import Sizes, meaning
 from tempra.graph.reading import read_sizes
-from tempra.graph.types import Guard, TensorType
 from tempra.graph.value import Value
+from tempra.program.control import Action, Block, CheckGuards
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Shape, Symbol
+from tempra.symbolic.dtypes import I64, Array, DType
+from tempra.symbolic.functions import convert
+from tempra.symbolic.types import Guard, TensorType
 
 LARGEST_TENSOR = 2**40  # in elements
 TYPICAL_SIZE = 32  # assumed of a size that comes from data
@@ -42,7 +42,9 @@ class Scope:
         return Scope(self.depth + 1, read=self.read.new_child(), decided=self.decided.new_child())
 
     def block(self, parameters: Iterable[Value], results: Iterable[Value]) -> Block[Value]:
-        checks = [Require[Value]("", (), (), tuple(self.guards.values()))] if self.guards else []
+        checks = (
+            [CheckGuards[Value]("", (), (), tuple(self.guards.values()))] if self.guards else []
+        )
         return Block(tuple(parameters), (*self.actions, *checks), tuple(results))
 
 
@@ -67,7 +69,7 @@ class Graph:
         if any(isinstance(size, int) and size < 0 for size in kind.shape):
             raise ShapeError(f"a tensor of {kind} has a negative size")
         constants = [x.op for x in inputs if isinstance(x.op, p.Constant)]
-        foldable = len(constants) == len(inputs) and not isinstance(op, p.Source)
+        foldable = len(constants) == len(inputs) and not isinstance(op, p.Leaf)
         if foldable and (folded := fold(op, constants, kind)):
             return Value(self, folded, (), kind)
         return Value(self, op, inputs, kind)

@@ -10,11 +10,11 @@ import numpy as np
 
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
-from tempra.graph import scalar
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32, Array, computed_as, extremes, is_float, saturated, summed_as
-from tempra.graph.functions import FUNCTIONS, compute, convert
 from tempra.graph.serial import Serial
+from tempra.symbolic import scalar
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import F32, Array, computed_as, extremes, is_float, saturated, summed_as
+from tempra.symbolic.functions import FUNCTIONS, compute, convert
 
 Sizes = Callable[[Dim], int]
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tempra.errors import ModelError, ShapeError
-from tempra.graph import dims
-from tempra.graph.dims import Dim, Shape
-from tempra.graph.dtypes import BOOL, F32, I64, DType, is_float, kind_of, summed_as
-from tempra.graph.functions import FUNCTIONS, result_type
-from tempra.graph.scalar import Scalar
-from tempra.graph.types import Require, TensorType, broadcast, unify
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dtypes import BOOL, F32, I64, DType, is_float, kind_of, summed_as
+from tempra.symbolic.functions import FUNCTIONS, result_type
+from tempra.symbolic.scalar import Scalar
+from tempra.symbolic.types import Require, TensorType, broadcast, unify
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Source(Op):
+class Leaf(Op):
     type: TensorType
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
@@ -32,19 +32,19 @@ class Source(Op):
 
 
 @dataclass(frozen=True)
-class Input(Source):
+class Input(Leaf):
     name: str
 
 
 @dataclass(frozen=True)
-class Weight(Source):
+class Weight(Leaf):
     """An initializer. Passes do not see its contents, so that it can be replaced later."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Constant(Source):
+class Constant(Leaf):
     """A small tensor known at build time: its bytes, or for integers, symbolic elements."""
 
     elements: bytes | tuple[Dim, ...]

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import F32, I8, I32, U8, DType
 from tempra.graph.value import Value
+from tempra.symbolic import dims
+from tempra.symbolic.dtypes import F32, I8, I32, U8, DType
 
 
 def quantize(x: Value, scale: Value, zero: Value) -> Value:

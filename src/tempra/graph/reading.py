@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tempra.errors import ModelError
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.control import Read
-from tempra.graph.dims import Shape, Symbol
-from tempra.graph.dtypes import BOOL, I64
 from tempra.graph.folding import MOST_ELEMENTS, constant_of, fold
+from tempra.program.control import Read
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Shape, Symbol
+from tempra.symbolic.dtypes import BOOL, I64
 
 if TYPE_CHECKING:
     from tempra.graph.graph import Graph

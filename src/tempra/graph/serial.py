@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import I64, Array, computed_as
-from tempra.graph.functions import FUNCTIONS
 from tempra.graph.primitives import Op, require_defined
-from tempra.graph.types import Require, TensorType
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import I64, Array, computed_as
+from tempra.symbolic.functions import FUNCTIONS
+from tempra.symbolic.types import Require, TensorType
 
 
 @dataclass(frozen=True)

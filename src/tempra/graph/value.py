@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tempra.errors import ModelError, ShapeError
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dims import Dim, Shape
-from tempra.graph.dtypes import DType, is_float
 from tempra.graph.folding import elements_of
-from tempra.graph.types import TensorType, normalized_axis
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dtypes import DType, is_float
+from tempra.symbolic.types import TensorType, normalized_axis
 
 if TYPE_CHECKING:
     from tempra.graph.graph import Graph

@@ -11,7 +11,7 @@ from onnx import helper
 from onnx_ir.passes.common import InlinePass
 
 from tempra.errors import ModelError
-from tempra.graph.types import TensorType
+from tempra.symbolic.types import TensorType
 
 _DOMAIN = "tempra.body"
 

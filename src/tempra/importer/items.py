@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tempra.errors import ModelError
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import DType
 from tempra.graph.value import Value
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import DType
 
 Pattern: TypeAlias = "tuple[Dim | None, ...]"  # a shape, with None where it varies
 

@@ -13,18 +13,18 @@ import onnx.defs
 import onnx_ir as ir
 
 from tempra.errors import ModelError, located
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import Array, DType
 from tempra.graph.graph import Graph
 from tempra.graph.reading import element_name, read_as
-from tempra.graph.types import TensorType
 from tempra.importer.flow.branches import settled
 from tempra.importer.plugins.lookup import identity_of
 from tempra.importer.registry import element_type
 from tempra.importer.walk import STANDARD, Walk, is_readable, label
 from tempra.plugins.registry import HOW_TO_REGISTER, absence
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import Array, DType
+from tempra.symbolic.types import TensorType
 
 for _module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
     importlib.import_module(_module.name)  # each registers its operators

@@ -18,11 +18,11 @@ import numpy as np
 import onnx_ir as ir
 
 from tempra.errors import ModelError
-from tempra.graph.dims import Shape
-from tempra.graph.dtypes import DType, is_supported
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer.items import Item, Tensors
+from tempra.symbolic.dims import Shape
+from tempra.symbolic.dtypes import DType, is_supported
 
 Dims: TypeAlias = Shape  # may hold expressions, such as (batch, sequence + 1)
 Sizes: TypeAlias = Shape  # the same, and never negative

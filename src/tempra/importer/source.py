@@ -15,21 +15,21 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from tempra.errors import InputError, ModelError, located
-from tempra.graph.dtypes import Array
+from tempra.file_signatures import refuse_other_formats
 from tempra.graph.folding import MOST_ELEMENTS
 from tempra.importer.plugins.lookup import override_with_plugins
-from tempra.impostors import refuse_impostor
+from tempra.symbolic.dtypes import Array
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     model: bytes  # ONNX, whose initializers are all in the main graph, external and nowhere
     weights: dict[str, Array]
 
 
 def read_source(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto, plugin_override: bool = False
-) -> Source:
+) -> ModelSource:
     """Weights are copied, so the model's files may change or vanish afterwards."""
     if isinstance(model, onnx.ModelProto):
         return _part(model, None, plugin_override)
@@ -47,12 +47,12 @@ def read_source(
         return source_from(data, Path(model).absolute(), plugin_override)
 
 
-def source_from(data: bytes, path: Path | None, plugin_override: bool) -> Source:
+def source_from(data: bytes, path: Path | None, plugin_override: bool) -> ModelSource:
     """`path` is that of the model's own file, beside which its external data lie."""
     return _part(_parse(data), path, plugin_override)
 
 
-def flat_model(source: Source) -> ir.Model:
+def flat_model(source: ModelSource) -> ir.Model:
     """The model, with its local functions inlined and its nodes in order."""
     return _flattened(_parse(source.model))
 
@@ -77,7 +77,7 @@ def _flattened(proto: onnx.ModelProto, plugin_override: bool = False) -> ir.Mode
 def _parse(data: bytes) -> onnx.ModelProto:
     if not data:
         raise ModelError("the model is empty (0 bytes)", hint="download or export it again")
-    refuse_impostor(data, "an ONNX model", ModelError)
+    refuse_other_formats(data, "an ONNX model", ModelError)
     try:
         return onnx.load_from_string(data)
     except DecodeError as error:
@@ -97,7 +97,7 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         raise ModelError(f"the graph is malformed: {cause}") from error
 
 
-def _part(proto: onnx.ModelProto, path: Path | None, plugin_override: bool) -> Source:
+def _part(proto: onnx.ModelProto, path: Path | None, plugin_override: bool) -> ModelSource:
     if not proto.graph.output:
         raise ModelError("the model has no graph, or its graph has no outputs")
     model = _flattened(proto, plugin_override)
@@ -116,7 +116,7 @@ def _part(proto: onnx.ModelProto, path: Path | None, plugin_override: bool) -> S
             weights[name] = contents_of(tensor, path)
         shape = ir.Shape(weights[name].shape)
         value.const_value = ir.ExternalTensor("", None, None, tensor.dtype, shape=shape, name=name)
-    return Source(serialized(model), weights)
+    return ModelSource(serialized(model), weights)
 
 
 def _lift_initializers(model: ir.Model) -> None:

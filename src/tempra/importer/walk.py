@@ -12,11 +12,8 @@ import onnx_ir as ir
 
 from tempra.errors import ModelError, located
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import is_float
-from tempra.graph.dtypes import is_supported as is_stored_type
 from tempra.graph.folding import MOST_ELEMENTS
 from tempra.graph.graph import Graph
-from tempra.graph.types import TensorType
 from tempra.graph.value import Value
 from tempra.importer import expansion
 from tempra.importer.flow.branches import branch
@@ -25,6 +22,9 @@ from tempra.importer.plugins.lookup import has_plugin, is_claimed
 from tempra.importer.plugins.nodes import import_plugin_node
 from tempra.importer.registry import Importer, element_type, find_importer
 from tempra.importer.source import contents_of
+from tempra.symbolic.dtypes import is_float
+from tempra.symbolic.dtypes import is_supported as is_stored_type
+from tempra.symbolic.types import TensorType
 
 STANDARD = ("", "ai.onnx")
 

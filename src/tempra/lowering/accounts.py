@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from tempra.graph import dims, scalar
-from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dims import Dim
 from tempra.graph.value import Value
 from tempra.lowering.kernels import Kernel
 from tempra.lowering.lazy import Lazy, offset_of, position_in
-from tempra.plan.program import View, Work
+from tempra.program.records import TensorLocation, Work
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dims import Dim
 
 
 def work_of(kernel: Kernel) -> Work:
     """A product counts its multiplications and additions, and a loop its arithmetic."""
     result = kernel.result
     size = dims.product(result.shape)
-    arithmetic = (x for x in result.values.parts if isinstance(x, (scalar.Apply, scalar.Reduce)))
+    arithmetic = (x for x in result.values.parts if isinstance(x, (scalar.Apply, scalar.Reduction)))
     flops = 2 * kernel.multiplications
     if flops == 0:
         flops = dims.total(
-            _evaluations(x.body if isinstance(x, scalar.Reduce) else x)
+            _evaluations(x.body if isinstance(x, scalar.Reduction) else x)
             for x in arithmetic
             if x.dtype.kind == "f" and x.function != "cast"
         )
@@ -34,7 +34,7 @@ def work_of(kernel: Kernel) -> Work:
     return Work(result.buffer, kernel.arithmetic, flops, dims.total([written, *moved]))
 
 
-def stored_tensors(formulas: Mapping[Value, Lazy]) -> Iterator[View]:
+def stored_tensors(formulas: Mapping[Value, Lazy]) -> Iterator[TensorLocation]:
     """The named tensors that are evenly strided views of what some kernel writes."""
     for value, lazy in formulas.items():
         access = lazy.access
@@ -42,7 +42,7 @@ def stored_tensors(formulas: Mapping[Value, Lazy]) -> Iterator[View]:
             strides = tuple(0 if x is None else x for x in map(lazy.stride, range(value.rank)))
             start = access.offset - offset_of(position_in(lazy.shape), strides)
             if _is_a_size([start, *strides]):
-                yield View(value.name, access.buffer, start, value.shape, strides)
+                yield TensorLocation(value.name, access.buffer, start, value.shape, strides)
 
 
 def _evaluations(part: scalar.Scalar) -> Dim:

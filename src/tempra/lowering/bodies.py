@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tempra.graph import dims, scalar
 from tempra.graph import primitives as p
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import I64, is_float
-from tempra.graph.scalar import Fault, Scalar, apply, select
 from tempra.graph.value import Value
 from tempra.lowering.lazy import Lazy, Position, pointwise, unflatten
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import I64, is_float
+from tempra.symbolic.scalar import Fault, Scalar, apply, select
 
 Body = Callable[..., Lazy]
 _BODIES: dict[type[p.Op], Body] = {}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from tempra.graph import scalar
-from tempra.graph.dtypes import Array
 from tempra.graph.folding import elements_of
 from tempra.graph.primitives import Constant
 from tempra.lowering.lazy import Lazy, Position, flatten, offset_of, pointwise
 from tempra.lowering.schedule import Schedule
+from tempra.symbolic import scalar
+from tempra.symbolic.dtypes import Array
 
 
 def constant_formula(constant: Constant, schedule: Schedule) -> Lazy:

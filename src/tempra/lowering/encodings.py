@@ -10,10 +10,10 @@ import math
 import ml_dtypes
 import numpy as np
 
-from tempra.graph import scalar
-from tempra.graph.dtypes import F32, I32, DType, is_added, is_float, limits
-from tempra.graph.formats import BF16
-from tempra.graph.scalar import Apply, Scalar, apply, select
+from tempra.precision.formats import BF16
+from tempra.symbolic import scalar
+from tempra.symbolic.dtypes import F32, I32, DType, is_added, is_float, limits
+from tempra.symbolic.scalar import Apply, Scalar, apply, select
 
 _WORD = np.dtype(np.uint32)
 _FRACTION, _BIAS = 23, 127  # of float32

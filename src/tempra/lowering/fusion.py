@@ -11,23 +11,23 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from tempra.graph import primitives as p
-from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dtypes import I32, DType, computed_as
-from tempra.graph.formats import TYPES
 from tempra.graph.graph import Graph
-from tempra.graph.scalar import Argument
 from tempra.graph.serial import Serial
 from tempra.graph.value import Value
 from tempra.lowering import quantized  # noqa: F401 - importing it registers its bodies
 from tempra.lowering.accounts import stored_tensors
 from tempra.lowering.bodies import body_of
 from tempra.lowering.constants import constant_formula
-from tempra.lowering.kernels import Loop, Store
+from tempra.lowering.kernels import LoopKernel, Store
 from tempra.lowering.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.products import has_template, product_kernel, result_order
 from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
 from tempra.lowering.schedule import Schedule
 from tempra.lowering.serial import emit_serial
+from tempra.precision.formats import TYPES
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dtypes import I32, DType, computed_as
+from tempra.symbolic.scalar import Argument
 
 CHEAP = 5  # up to this cost, computing an element again beats storing it and loading it
 CHEAP_FOR_A_ROW = 16  # normalizations read a row three times, but from the cache
@@ -152,7 +152,7 @@ class _Fusion:
     def write_output(self, value: Value, buffer: Buffer) -> None:
         lazy, written = self.formulas[value], stored_in(buffer, value.shape)
         if lazy.value is not written.value:
-            self.schedule.add(Loop(Store.strided(buffer, strides_of(value.shape), lazy)))
+            self.schedule.add(LoopKernel(Store.strided(buffer, strides_of(value.shape), lazy)))
         if not lazy.access and not value.is_constant:
             self.formulas[value] = written
 

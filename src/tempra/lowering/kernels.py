@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tempra.graph import dims, scalar
-from tempra.graph.buffer import Buffer
-from tempra.graph.dims import Dim, Shape
-from tempra.graph.dtypes import F32, I8, I32, I64, U8, DType
 from tempra.graph.primitives import Window
-from tempra.graph.scalar import Scalar
 from tempra.lowering.lazy import Lazy, offset_of, position_in
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dtypes import F32, I8, I32, I64, U8, DType
+from tempra.symbolic.scalar import Scalar
 
 TOTAL = scalar.Argument(F32, 0)  # in an epilogue or a score, the sum of products
 
@@ -82,12 +82,12 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Loop(Kernel):
+class LoopKernel(Kernel):
     """Pointwise work, views, gathers and reductions: the result's formula is all there is."""
 
 
 @dataclass(frozen=True)
-class Product(Kernel):
+class ProductKernel(Kernel):
     """Integers are summed exactly, in int32. All floats are summed in float32."""
 
     precision: DType = field(default=F32, kw_only=True)  # of the first operand
@@ -112,7 +112,7 @@ class Product(Kernel):
 
 
 @dataclass(frozen=True)
-class Matmul(Product):
+class MatmulKernel(ProductKernel):
     """result[b, m, n] = epilogue(sum(a[b, m, k] * b[b, k, n] for k))."""
 
     a: Lazy
@@ -128,7 +128,7 @@ class Matmul(Product):
 
 
 @dataclass(frozen=True)
-class Convolution(Product):
+class ConvKernel(ProductKernel):
     """result[n, *pixel, k] = epilogue(sum(x[n, *source, c] * weights[k, *tap, c] for tap, c)).
 
     Channels come last, and `c` runs over the group of filter `k`. There may be any number of
@@ -154,7 +154,7 @@ class Convolution(Product):
 
 
 @dataclass(frozen=True)
-class Attention(Product):
+class AttentionKernel(ProductKernel):
     """result[b, i, e] = epilogue(sum(softmax(scores[b, i, :])[j] * v[b, j, e] for j)).
 
     In `scores[b, i, j]`, TOTAL is sum(q[b, i, d] * k[b, j, d] for d). Head sizes are static.

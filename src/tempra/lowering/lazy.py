@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tempra.graph import dims, scalar
-from tempra.graph.buffer import Buffer
-from tempra.graph.dims import Axis, Dim, Shape
-from tempra.graph.dtypes import DType, computed_as
-from tempra.graph.functions import FUNCTIONS
-from tempra.graph.scalar import Apply, Load, Reduce, Scalar
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Axis, Dim, Shape
+from tempra.symbolic.dtypes import DType, computed_as
+from tempra.symbolic.functions import FUNCTIONS
+from tempra.symbolic.scalar import Apply, Load, Reduction, Scalar
 
 Position = tuple[Dim, ...]
 
@@ -84,8 +84,8 @@ class Lazy:
         return [part for part in self.parts if isinstance(part, Load)]
 
     @property
-    def reductions(self) -> list[Reduce]:
-        return [part for part in self.parts if isinstance(part, Reduce)]
+    def reductions(self) -> list[Reduction]:
+        return [part for part in self.parts if isinstance(part, Reduction)]
 
     @property
     def access(self) -> Load | None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tempra.graph import dims, scalar
-from tempra.graph.dims import Dim, Shape
 from tempra.lowering.kernels import Store
 from tempra.lowering.lazy import Lazy, position_in, typical_stride
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.dims import Dim, Shape
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tempra.graph import dims, scalar
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import F32, I8, U8, DType, computed_as
-from tempra.graph.formats import FP8
 from tempra.graph.value import Value
 from tempra.lowering.bodies import under_window
-from tempra.lowering.kernels import TOTAL, Attention, Convolution, Matmul, Product, Store
+from tempra.lowering.kernels import (
+    TOTAL,
+    AttentionKernel,
+    ConvKernel,
+    MatmulKernel,
+    ProductKernel,
+    Store,
+)
 from tempra.lowering.lazy import Lazy, Position, position_in, unflatten
+from tempra.precision.formats import FP8
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.dtypes import F32, I8, U8, DType, computed_as
 
 
 def has_template(value: Value) -> bool:
@@ -40,7 +47,9 @@ def result_order(product: Value) -> tuple[int, ...]:
     return axes
 
 
-def product_kernel(op: p.Op, operands: Sequence[Lazy], result: Store, precision: DType) -> Product:
+def product_kernel(
+    op: p.Op, operands: Sequence[Lazy], result: Store, precision: DType
+) -> ProductKernel:
     if isinstance(op, p.Conv):
         return _convolution(op, operands[0], operands[1], result, precision)
     if isinstance(op, p.Attention):
@@ -69,14 +78,14 @@ def is_dequantized(x: Lazy) -> bool:
     return layouts == [(1, 1)] and not x.reductions and x.cost <= 4
 
 
-def is_pointwise(conv: Convolution) -> bool:
+def is_pointwise(conv: ConvKernel) -> bool:
     return conv.groups == 1 and all(
         window.size == 1 and window.before == 0 and dims.at_most(window.reach, size)
         for window, size in zip(conv.windows, conv.x.shape[1:-1], strict=True)
     )
 
 
-def as_matmul(conv: Convolution) -> Matmul:
+def as_matmul(conv: ConvKernel) -> MatmulKernel:
     """A convolution as the product of its patches and its filters, with a batch of its groups."""
     a = patches(conv.x, conv.windows, conv.groups)
     (groups, rows, depth), filters = a.shape, conv.weights.shape[0] // conv.groups
@@ -84,10 +93,10 @@ def as_matmul(conv: Convolution) -> Matmul:
     result = conv.result.viewed(
         lambda lazy: lazy.reshaped(rows, groups, filters).transposed(1, 0, 2)
     )
-    return Matmul(result, a, b, precision=conv.precision, tf32=conv.tf32)
+    return MatmulKernel(result, a, b, precision=conv.precision, tf32=conv.tf32)
 
 
-def _matmul(a: Lazy, b: Lazy, result: Store) -> Matmul:
+def _matmul(a: Lazy, b: Lazy, result: Store) -> MatmulKernel:
     *batch, rows, columns = result.shape
     count: dims.Dim
     a = a.broadcast_to(*batch, *a.shape[-2:])
@@ -95,24 +104,26 @@ def _matmul(a: Lazy, b: Lazy, result: Store) -> Matmul:
         count, rows = 1, dims.product([*batch, rows])
     else:
         count, b = dims.product(batch), b.broadcast_to(*batch, *b.shape[-2:])
-    return Matmul(
+    return MatmulKernel(
         result.viewed(lambda lazy: lazy.reshaped(count, rows, columns)),
         a.reshaped(count, rows, a.shape[-1]),
         b.reshaped(count, b.shape[-2], columns),
     )
 
 
-def _convolution(op: p.Conv, x: Lazy, weights: Lazy, result: Store, precision: DType) -> Product:
+def _convolution(
+    op: p.Conv, x: Lazy, weights: Lazy, result: Store, precision: DType
+) -> ProductKernel:
     perm = _channels_last(len(x.shape))
     result = result.viewed(lambda lazy: lazy.transposed(*perm))
     x, weights = x.transposed(*perm), weights.transposed(*perm)
-    conv = Convolution(result, x, weights, op.windows, op.groups, precision=precision)
+    conv = ConvKernel(result, x, weights, op.windows, op.groups, precision=precision)
     # A GPU's copy engine can pick every other pixel, but only while it is known as an image.
     stays_image = precision != F32 and any(window.stride > 1 for window in op.windows)
     return as_matmul(conv) if is_pointwise(conv) and not stays_image else conv
 
 
-def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store) -> Attention:
+def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store) -> AttentionKernel:
     def flat(lazy: Lazy) -> Lazy:
         return lazy.reshaped(dims.product(lazy.shape[:-2]), *lazy.shape[-2:])
 
@@ -127,7 +138,7 @@ def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store) -> Atte
         total = scalar.select(scalar.less(0, shape[-1]), TOTAL, 0)
         values = replace(result.values, value=scalar.replace(result.values.value, {TOTAL: total}))
         result = replace(result, values=values)
-    return Attention(
+    return AttentionKernel(
         result.viewed(flat),
         flat(q),
         flat(k),

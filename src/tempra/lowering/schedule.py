@@ -6,21 +6,21 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from tempra.graph import dims
-from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import Array, DType
-from tempra.graph.types import Guard
-from tempra.lowering.kernels import Kernel, Loop, Store
+from tempra.lowering.kernels import Kernel, LoopKernel, Store
 from tempra.lowering.lazy import Lazy, stored_in, strides_of, typical_stride
-from tempra.plan.program import View
+from tempra.program.records import TensorLocation
+from tempra.symbolic import dims
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import Array, DType
+from tempra.symbolic.types import Guard
 
 
 class Schedule:
     def __init__(self, earlier: Schedule | None = None) -> None:
         """A stage's schedule shares literals and prepared weights with the `earlier` stages'."""
         self.kernels: list[Kernel] = []
-        self.views: list[View] = []
+        self.views: list[TensorLocation] = []
         self.guards: tuple[Guard, ...] = ()  # the kernels are safe only at sizes where these hold
         self.literals: dict[str, Array] = earlier.literals if earlier else {}
         self._numbers: Iterator[int] = earlier._numbers if earlier else itertools.count()
@@ -64,7 +64,7 @@ class Schedule:
         if key not in self._stored:
             buffer = self.buffer(lazy.dtype, dims.product(lazy.shape), constant=lazy.is_constant)
             strides = strides_of(lazy.shape, order)
-            self.add(Loop(Store.strided(buffer, strides, lazy)))
+            self.add(LoopKernel(Store.strided(buffer, strides, lazy)))
             self._stored[key] = stored_in(buffer, lazy.shape, strides)
         return self._stored[key]
 

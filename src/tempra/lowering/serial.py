@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tempra.graph import scalar
 from tempra.graph import serial as ops
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import BOOL, I64, is_float
-from tempra.graph.scalar import Scalar, apply
 from tempra.graph.value import Value
-from tempra.lowering.kernels import Kernel, Loop, Store
+from tempra.lowering.kernels import Kernel, LoopKernel, Store
 from tempra.lowering.lazy import Lazy, pointwise, stored_in, strides_of
 from tempra.lowering.schedule import Schedule
+from tempra.symbolic import scalar
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import BOOL, I64, is_float
+from tempra.symbolic.scalar import Scalar, apply
 
 
 @dataclass(frozen=True)
-class Running(Kernel):
+class ScanKernel(Kernel):
     """result[row, n] is the result's own formula, combined over the columns up to n."""
 
     function: str
 
 
 @dataclass(frozen=True)
-class Sorting(Kernel):
+class SortKernel(Kernel):
     """result[row, n] is the column of the row's n-th key. The keys are in memory."""
 
     keys: Lazy
@@ -42,7 +42,7 @@ class Sorting(Kernel):
 
 
 @dataclass(frozen=True)
-class Scattering(Kernel):
+class ScatterKernel(Kernel):
     """result[targets[n], :] takes updates[n, :], for the targets in range.
 
     The buffer is filled beforehand, and the result's formula reads it.
@@ -62,7 +62,7 @@ class Scattering(Kernel):
 
 
 @dataclass(frozen=True)
-class Suppression(Kernel):
+class NmsKernel(Kernel):
     """See `graph.serial.Suppress`. Rows are classes of images, and hold -1 beforehand."""
 
     boxes: Lazy  # [rows, boxes, 4]
@@ -105,23 +105,23 @@ def emit_serial(value: Value, operands: Sequence[Lazy], schedule: Schedule) -> L
 
     match value.op, operands:
         case ops.Accumulate(function), [x]:
-            schedule.add(Running(store(x), function))
+            schedule.add(ScanKernel(store(x), function))
         case ops.Order(descending=descending), [x]:
-            schedule.add(Sorting(store(result), schedule.dense(x, x.dtype), descending))
+            schedule.add(SortKernel(store(result), schedule.dense(x, x.dtype), descending))
         case ops.Scatter(function), [x, targets, updates]:
             targets = schedule.dense(targets, I64)
-            schedule.add(Loop(store(x)))
+            schedule.add(LoopKernel(store(x)))
             if 0 not in updates.shape:
-                schedule.add(Scattering(store(result), targets, updates, function))
+                schedule.add(ScatterKernel(store(result), targets, updates, function))
         case ops.Suppress(limit, margin), [boxes, candidates, allowed]:
             (images, classes, count), (_, *box) = candidates.shape, boxes.shape
             rows = images * classes
             boxes = schedule.dense(boxes, boxes.dtype).reshaped(images, 1, *box)
             boxes = boxes.broadcast_to(images, classes, *box).reshaped(rows, *box)
             candidates = schedule.dense(candidates, I64).reshaped(rows, count)
-            schedule.add(Loop(store(pointwise((rows, limit), lambda at: scalar.index(-1)))))
+            schedule.add(LoopKernel(store(pointwise((rows, limit), lambda at: scalar.index(-1)))))
             schedule.add(
-                Suppression(store(result.reshaped(rows, limit)), boxes, candidates, allowed, margin)
+                NmsKernel(store(result.reshaped(rows, limit)), boxes, candidates, allowed, margin)
             )
     return result
 

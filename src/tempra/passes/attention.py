@@ -7,11 +7,11 @@ import itertools
 import operator
 
 from tempra.graph import primitives as p
-from tempra.graph import scalar
-from tempra.graph.dtypes import F16, F32, computed_as
-from tempra.graph.scalar import Scalar
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Declined, Outcome, rule
+from tempra.symbolic import scalar
+from tempra.symbolic.dtypes import F16, F32, computed_as
+from tempra.symbolic.scalar import Scalar
 
 MOST_HEAD_SIZE = 256  # the templates keep a tile of results in registers
 MOST_SCORE_STEPS = 12

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Outcome, rule
+from tempra.symbolic import dims
 
 
 @dataclass(frozen=True)

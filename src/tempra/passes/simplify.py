@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import computed_as
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Outcome, rule
+from tempra.symbolic import dims
+from tempra.symbolic.dtypes import computed_as
 
 
 @rule(p.Reshape)

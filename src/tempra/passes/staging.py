@@ -10,13 +10,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tempra.graph import control as c
 from tempra.graph import primitives as p
-from tempra.graph.control import Action, Block, symbols_in
-from tempra.graph.dims import Symbol
 from tempra.graph.graph import Graph, ancestors
-from tempra.graph.types import Guard
 from tempra.graph.value import Value
+from tempra.program import control as c
+from tempra.program.control import Action, Block, symbols_in
+from tempra.symbolic.dims import Symbol
+from tempra.symbolic.types import Guard
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Staged:
 def cut_into_stages(graph: Graph, ranged: Iterable[Symbol] = ()) -> Staged:
     """The `ranged` symbols are read even if nothing uses them, since a profile limits them."""
     whole = graph.scope.block(graph.inputs.values(), graph.outputs.values())
-    if all(isinstance(action, c.Require) for action in _needed(whole, ranged)):
+    if all(isinstance(action, c.CheckGuards) for action in _needed(whole, ranged)):
         return Staged(graph, [graph], None)
     stages: list[Graph] = []
     given = symbols_in(*(x.type for x in graph.inputs.values()))
@@ -51,8 +51,10 @@ class _Cutter:
 
     def block(self, block: Block[Value], wanted_after: Iterable[Symbol] = ()) -> Block[int]:
         needed = _needed(block, wanted_after)
-        guards = [g for action in needed if isinstance(action, c.Require) for g in action.guards]
-        actions = [action for action in needed if not isinstance(action, c.Require)]
+        guards = [
+            g for action in needed if isinstance(action, c.CheckGuards) for g in action.guards
+        ]
+        actions = [action for action in needed if not isinstance(action, c.CheckGuards)]
         operands = [*map(self._operands, actions), list(block.results)]
         parameters, done = self._new_slots(block.parameters), list[Action[int]]()
         for number, action in enumerate([*actions, None]):
@@ -70,7 +72,7 @@ class _Cutter:
         ready = [guard for guard in waiting if symbols_in(guard) <= self.known]
         waiting[:] = [guard for guard in waiting if guard not in ready]
         self.checked += ready
-        return [c.Require("", (), (), tuple(ready))] if ready else []
+        return [c.CheckGuards("", (), (), tuple(ready))] if ready else []
 
     def _action(self, action: Action[Value]) -> Action[int]:
         inputs = self._slots_of(action.inputs)
@@ -153,13 +155,13 @@ def _needed(block: Block[Value], wanted_after: Iterable[Symbol]) -> list[Action[
             values.add(value)
             symbols.update(symbols_in(value.op, value.type))
 
-    if all(isinstance(action, c.Require) for action in block.actions):
+    if all(isinstance(action, c.CheckGuards) for action in block.actions):
         return list(block.actions)
     use(block.results)
     kept = []
     for action in reversed(block.actions):
         gives = action.symbols if isinstance(action, c.Bind) else ()
-        if isinstance(action, c.Require) or values & {*action.outputs} or symbols & {*gives}:
+        if isinstance(action, c.CheckGuards) or values & {*action.outputs} or symbols & {*gives}:
             kept.append(action)
             use([*action.inputs, *(x for inner in action.blocks for x in _tensors(inner))])
             symbols |= symbols_in(action)

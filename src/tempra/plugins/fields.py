@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tempra.errors import InputError
-from tempra.graph.dtypes import Array, DType, is_added, kind_of, limits, named
+from tempra.symbolic.dtypes import Array, DType, is_added, kind_of, limits, named
 
 MOST_DIMS = 8
 

@@ -64,7 +64,7 @@ class Fused(FunctionCreator):
     devices = ("cpu", "cuda")
 
 
-class Kernel(FunctionCreator):
+class TritonKernel(FunctionCreator):
     devices = ("cuda",)
 
 
@@ -86,7 +86,7 @@ def fused(name: str, *, version: str = "1", namespace: str = "") -> Callable[[Fu
 
 def kernel(name: str, *, version: str = "1", namespace: str = "") -> Callable[[Function], Function]:
     """A function over `Spec` that calls `launch`. Its Triton kernels go into the engine."""
-    return _registering(Kernel, name, version, namespace)
+    return _registering(TritonKernel, name, version, namespace)
 
 
 def function(

@@ -9,7 +9,6 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from tempra.graph.dims import Dim
 from tempra.plugins import classes
 from tempra.plugins.classes import Descs, DynamicDescs, Phase
 from tempra.plugins.failures import PluginError
@@ -22,6 +21,7 @@ from tempra.plugins.tensors import (
     ExprBuilder,
     dim_of,
 )
+from tempra.symbolic.dims import Dim
 
 ABI = 1
 _DEVICES = {"cpu": 1, "cuda": 2}
@@ -31,7 +31,7 @@ class _Field(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("data", c_void_p), ("size", c_int64), ("type", c_int32))
 
 
-class _Tensor(ctypes.Structure):
+class _CTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("shape", c_int64 * MOST_DIMS),
@@ -42,8 +42,8 @@ class _Tensor(ctypes.Structure):
 
 class _Tensors(ctypes.Structure):
     _fields_ = (
-        ("inputs", POINTER(_Tensor)),
-        ("outputs", POINTER(_Tensor)),
+        ("inputs", POINTER(_CTensor)),
+        ("outputs", POINTER(_CTensor)),
         ("input_count", c_int32),
         ("output_count", c_int32),
     )
@@ -100,24 +100,26 @@ class _Creator(classes.CreatorV3):
         self.field_names = [PluginField(name.decode()) for name in _before_null(table.field_names)]
         self.devices = [kind for kind, bit in _DEVICES.items() if table.devices & bit]
 
-    def create_plugin(self, name: str, fields: PluginFieldCollection, phase: Phase) -> _Plugin:
-        return _Plugin(self._table, fields)
+    def create_plugin(
+        self, name: str, fields: PluginFieldCollection, phase: Phase
+    ) -> _LibraryPlugin:
+        return _LibraryPlugin(self._table, fields)
 
 
-class _Plugin(classes.PluginV3, classes.PluginV3Build, classes.PluginV3Runtime):
+class _LibraryPlugin(classes.PluginV3, classes.PluginV3Build, classes.PluginV3Runtime):
     """`describe` gives types and shapes at once, so shapes are asked for first."""
 
     def __init__(self, table: _Table, fields: Sequence[PluginField]) -> None:
         self._table, self._fields, self._state = table, fields, c_void_p()
         self.num_outputs = table.output_count
-        self._described: list[_Tensor] = []
+        self._described: list[_CTensor] = []
         records = [_Field(x.name.encode(), x.data.ctypes.data, x.size, x.type) for x in fields]
         self._records = (_Field * len(records))(*records)
         if table.create:
             _check("create", table.create(self._records, len(records), self._state))
 
-    def clone(self) -> _Plugin:
-        return _Plugin(self._table, self._fields)
+    def clone(self) -> _LibraryPlugin:
+        return _LibraryPlugin(self._table, self._fields)
 
     def destroy(self) -> None:
         if self._table.destroy:
@@ -159,11 +161,11 @@ class _Plugin(classes.PluginV3, classes.PluginV3Build, classes.PluginV3Runtime):
 
         pairs = zip(inputs, expr_builder.input_types, strict=True)
         given = [_tensor([*map(handle, shape)], kind) for shape, kind in pairs]
-        tensors = _tensors(given, [_Tensor(rank=-1)] * self.num_outputs)
+        tensors = _tensors(given, [_CTensor(rank=-1)] * self.num_outputs)
         _check("describe", self._table.describe(self._state, tensors, _Combine(combine)))
         if mistakes:
             raise mistakes[0]
-        self._described = [*map(_Tensor.from_buffer_copy, tensors.outputs[: self.num_outputs])]
+        self._described = [*map(_CTensor.from_buffer_copy, tensors.outputs[: self.num_outputs])]
         if not all(0 <= x.rank <= MOST_DIMS for x in self._described):
             raise PluginError(f"its `describe` must give each output a rank of 0 to {MOST_DIMS}")
         return [DimsExprs([*map(size, x.shape[: x.rank])]) for x in self._described]
@@ -191,14 +193,14 @@ class _Plugin(classes.PluginV3, classes.PluginV3Build, classes.PluginV3Runtime):
         _check("enqueue", self._table.enqueue(self._state, tensors, workspace, device, stream))
 
 
-def _tensor(shape: Sequence[int], kind: DataType, address: int = 0) -> _Tensor:
+def _tensor(shape: Sequence[int], kind: DataType, address: int = 0) -> _CTensor:
     if len(shape) > MOST_DIMS:
         raise PluginError(f"a library's plugin takes tensors of up to {MOST_DIMS} dimensions")
-    return _Tensor(address, tuple(shape), len(shape), kind)
+    return _CTensor(address, tuple(shape), len(shape), kind)
 
 
-def _tensors(inputs: Sequence[_Tensor], outputs: Sequence[_Tensor]) -> _Tensors:
-    arrays = ((_Tensor * len(side))(*side) for side in (inputs, outputs))
+def _tensors(inputs: Sequence[_CTensor], outputs: Sequence[_CTensor]) -> _Tensors:
+    arrays = ((_CTensor * len(side))(*side) for side in (inputs, outputs))
     return _Tensors(*arrays, len(inputs), len(outputs))
 
 

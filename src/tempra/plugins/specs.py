@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tempra.graph import dims
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import DType, is_supported, named
 from tempra.plugins.ambient import Ambient
 from tempra.plugins.failures import PluginError
 from tempra.plugins.tensors import DimensionExpr, DimensionOperation, ExprBuilder, dim_of
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import DType, is_supported, named
 
 Size: TypeAlias = int | DimensionExpr
 

@@ -9,10 +9,10 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tempra.graph.dtypes import F32, I64, DType, is_float, named
-from tempra.graph.types import TensorType, normalized_axis
 from tempra.plugins.ambient import Ambient
 from tempra.plugins.failures import PluginError
+from tempra.symbolic.dtypes import F32, I64, DType, is_float, named
+from tempra.symbolic.types import TensorType, normalized_axis
 
 Operand: TypeAlias = "Tensor | float | np.ndarray"
 Size: TypeAlias = "Tensor | int"

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tempra.graph import dims
-from tempra.graph.dims import Dim, Symbol
-from tempra.graph.dtypes import DType, named
-from tempra.graph.plugin_call import Count
 from tempra.plugins.failures import PluginError
+from tempra.program.plugin_call import Count
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Symbol
+from tempra.symbolic.dtypes import DType, named
 
 
 class DataType(IntEnum):

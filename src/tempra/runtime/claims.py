@@ -16,7 +16,7 @@ Share = tuple[int, ...] | None  # the clusters that a run uses, or None for the 
 
 _claims: list[Claim] = []
 _lock = threading.Lock()
-deputy = threading.local()  # a stream's worker sets `of` to the thread whose work it is doing
+on_behalf = threading.local()  # a stream's worker sets `of` to the thread whose work it is doing
 
 
 class Claim:
@@ -87,7 +87,7 @@ def release_all() -> None:
 
 
 def caller() -> threading.Thread:
-    return getattr(deputy, "of", None) or threading.current_thread()
+    return getattr(on_behalf, "of", None) or threading.current_thread()
 
 
 def _claims_on(device: Device) -> list[Claim]:

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from tempra.errors import DeviceError, InputError, install
-from tempra.graph.dtypes import Array
-from tempra.graph.plugin_call import plugin_calls
-from tempra.plan.program import Target
-from tempra.runtime.context import Executable
-from tempra.runtime.streaming import Residency
+from tempra.program.plugin_call import plugin_calls
+from tempra.program.records import Target
+from tempra.runtime.drivers.interface import Executable
+from tempra.runtime.execution.streaming import Residency
+from tempra.symbolic.dtypes import Array
 
 if TYPE_CHECKING:
-    from tempra.runtime.cuda.gpu import Gpu
+    from tempra.runtime.drivers.cuda.gpu import Gpu
 
 MOST_CLUSTERS = 8
 
@@ -48,12 +48,12 @@ class Device(NamedTuple):
         """How many cores or multiprocessors each cluster has."""
         if self.kind == "cuda":
             return tuple(group.sm.smCount for group in self.gpu().clusters(MOST_CLUSTERS))
-        from tempra.runtime.cpu.host import core_clusters
+        from tempra.runtime.drivers.cpu.host import core_clusters
 
         return tuple(map(len, core_clusters(MOST_CLUSTERS)))
 
     def free_bytes(self) -> int:
-        from tempra.runtime.cpu.host import free_bytes
+        from tempra.runtime.drivers.cpu.host import free_bytes
 
         return self.gpu().free_bytes() if self.kind == "cuda" else free_bytes()
 
@@ -69,7 +69,7 @@ class Device(NamedTuple):
             return False
         if self.kind == "cuda":
             return target == self.gpu_target()
-        from tempra.runtime.cpu import runs_here
+        from tempra.runtime.drivers.cpu import runs_here
 
         return runs_here(target)
 
@@ -77,14 +77,14 @@ class Device(NamedTuple):
         self, residency: Residency, weights: Mapping[str, Array], threads: int | None
     ) -> Executable:
         if any(plugin_calls(residency.program.script)):
-            from tempra.runtime.plugin_calls import make_plugins
+            from tempra.runtime.execution.plugin_calls import make_plugins
 
             make_plugins(residency.program, self)
         if self.kind == "cuda":
-            from tempra.runtime.cuda.executable import CudaExecutable
+            from tempra.runtime.drivers.cuda.executable import CudaExecutable
 
             return CudaExecutable(residency, weights, self.gpu())
-        from tempra.runtime.cpu import CpuExecutable
+        from tempra.runtime.drivers.cpu import CpuExecutable
 
         return CpuExecutable(residency, weights, threads)
 
@@ -96,7 +96,7 @@ def _open_gpu(ordinal: int) -> Gpu:
             "running on a GPU needs the package cuda-bindings, which is not installed",
             hint=install("cuda") + ', or use device="cpu"',
         )
-    from tempra.runtime.cuda.gpu import open_gpu
+    from tempra.runtime.drivers.cuda.gpu import open_gpu
 
     return open_gpu(ordinal)
 

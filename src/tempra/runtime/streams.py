@@ -15,9 +15,9 @@ from typing import Any, Self, TypeVar
 from tempra.errors import DeviceError, InputError
 from tempra.runtime import claims
 from tempra.runtime.devices import CPU, Device
-from tempra.runtime.dlpack import device_of
 from tempra.runtime.recorder import recorded
-from tempra.runtime.tensor import Tensor, check_stream, copy, view_of
+from tempra.runtime.tensors.dlpack import device_of
+from tempra.runtime.tensors.tensor import Tensor, check_stream, copy, view_of
 
 MOST_STREAMS = 1000
 
@@ -156,7 +156,7 @@ class _Worker(threading.Thread):
         """A function of its own, so that an idle worker holds no tensors."""
         if (item := self._queue.get()) is None:
             return False
-        future, work, claims.deputy.of = item
+        future, work, claims.on_behalf.of = item
         if _exiting.done():
             future.cancel()
         if future.set_running_or_notify_cancel():

@@ -25,7 +25,7 @@ from tempra.serve.metrics import Metrics
 from tempra.serve.protocol import HEADER_LENGTH, Signature
 from tempra.serve.samples import find_samples
 from tempra.serve.settings import Settings
-from tempra.tools.machine import check_runnable
+from tempra.tools.facades.machine import check_runnable
 
 log = logging.getLogger("tempra")
 

@@ -20,7 +20,7 @@ class BusyError(Error):
 
 
 @dataclass(eq=False)
-class _Request:
+class _QueuedRequest:
     feeds: Tensors
     fit: Fit | None
     arrived: float = field(default_factory=time.perf_counter)
@@ -40,7 +40,7 @@ class Batcher:
         """`on_run` is told how many requests each run answered, and its seconds."""
         self.engine, self._samples = engine, samples
         self._settings, self._on_run = settings, on_run
-        self._queue: deque[_Request] = deque()
+        self._queue: deque[_QueuedRequest] = deque()
         self._changed = threading.Condition()
         self._closed, self._wait = False, settings.max_wait_ms / 1e3
         self._thread = threading.Thread(target=self._work, name="tempra batcher", daemon=True)
@@ -56,7 +56,7 @@ class Batcher:
             raise BusyError(f"the queue is full, with {len(self._queue)} requests waiting")
 
     def submit(self, feeds: Tensors) -> Future[Tensors]:
-        request = _Request(feeds, self._samples.fit(feeds) if self._samples else None)
+        request = _QueuedRequest(feeds, self._samples.fit(feeds) if self._samples else None)
         with self._changed:
             self.check_room()
             self._queue.append(request)
@@ -82,7 +82,7 @@ class Batcher:
                 for request in wanted:
                     self._run_alone(request)
 
-    def _take(self) -> list[_Request]:
+    def _take(self) -> list[_QueuedRequest]:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             if not self._queue:
@@ -96,7 +96,7 @@ class Batcher:
                 self._queue.remove(request)
         return batch
 
-    def _gather(self) -> tuple[list[_Request], bool]:
+    def _gather(self) -> tuple[list[_QueuedRequest], bool]:
         """The oldest request with those that can join it, and whether waiting would add none."""
         first = self._queue[0]
         if first.fit is None or not first.fit.allows(first.fit.samples):
@@ -112,7 +112,7 @@ class Batcher:
                 usable = len(batch) if fit.allows(total) else usable  # profiles may leave gaps
         return batch[:usable], total >= first.fit.largest
 
-    def _run_joined(self, batch: list[_Request]) -> bool:
+    def _run_joined(self, batch: list[_QueuedRequest]) -> bool:
         assert self._samples
         try:
             outputs = self._run(self._samples.join([x.feeds for x in batch]), len(batch))
@@ -123,7 +123,7 @@ class Batcher:
             request.answer.set_result(answer)
         return True
 
-    def _run_alone(self, request: _Request) -> None:
+    def _run_alone(self, request: _QueuedRequest) -> None:
         try:
             request.answer.set_result(self._run(request.feeds, 1))
         except Exception as error:  # noqa: BLE001 - it is raised where the answer is awaited

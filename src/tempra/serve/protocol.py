@@ -60,7 +60,7 @@ class _Output(pydantic.BaseModel):
     parameters: _OutputParameters = _OutputParameters()
 
 
-class _Request(pydantic.BaseModel):
+class _InferRequest(pydantic.BaseModel):
     id: str | None = None
     parameters: _RequestParameters = _RequestParameters()
     inputs: list[_Input]
@@ -138,9 +138,9 @@ def _header_end(text: str, most: int) -> int:
     return int(text)
 
 
-def _parsed(header: bytes) -> _Request:
+def _parsed(header: bytes) -> _InferRequest:
     try:
-        return _Request.model_validate_json(header)
+        return _InferRequest.model_validate_json(header)
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"])) or "the request"

@@ -9,11 +9,11 @@ import numpy as np
 from tempra.api import Binding, Engine
 from tempra.errors import InputError, ShapeError
 from tempra.graph import primitives as p
-from tempra.graph.dtypes import Array, is_float
 from tempra.graph.reading import element_name
 from tempra.importer.model import import_graph
-from tempra.plan.program import Profile
-from tempra.runtime.feeds import host_input
+from tempra.program.records import Profile
+from tempra.runtime.tensors.feeds import host_input
+from tempra.symbolic.dtypes import Array, is_float
 from tempra.tools.models import Model
 
 _FEW = 8  # so few integers are more likely sizes or counts than data

@@ -13,11 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tempra.builder.pipeline import optimized_model
-from tempra.graph import dims, scalar
 from tempra.graph import primitives as p
-from tempra.graph.buffer import Buffer, Role
-from tempra.graph.dims import Axis, Dim, Symbol
-from tempra.graph.dtypes import F32
 from tempra.graph.graph import Graph
 from tempra.graph.serial import Accumulate, Order
 from tempra.graph.value import Value
@@ -26,6 +22,10 @@ from tempra.lowering.constants import constant_formula
 from tempra.lowering.fusion import MOST_PARTS
 from tempra.lowering.lazy import Lazy, Position, flatten, pointwise, position_in, stored_in
 from tempra.lowering.schedule import Schedule
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dims import Axis, Dim, Symbol
+from tempra.symbolic.dtypes import F32
 
 if TYPE_CHECKING:
     from tempra.api import Engine
@@ -138,7 +138,7 @@ class _Proof:
             return part
 
         element = scalar.transform(element, relative)
-        loops = (x.axis.extent for x in scalar.walk(element) if isinstance(x, scalar.Reduce))
+        loops = (x.axis.extent for x in scalar.walk(element) if isinstance(x, scalar.Reduction))
         mentioned = element.variables.union(*map(dims.variables, loops))
         return mentioned.isdisjoint([self.count, self.sample])
 

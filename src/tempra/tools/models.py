@@ -16,11 +16,11 @@ from tempra.api import Binding, Engine
 from tempra.api.loading import read_file
 from tempra.builder.profiles import complete_profiles
 from tempra.errors import InputError, choose_from
-from tempra.graph.dtypes import Array
 from tempra.importer.model import declared_inputs, opsets_of
-from tempra.importer.source import Source, flat_model, read_source, source_from
-from tempra.plan.program import Profile
-from tempra.tools.nodes import is_readable, label
+from tempra.importer.source import ModelSource, flat_model, read_source, source_from
+from tempra.program.records import Profile
+from tempra.symbolic.dtypes import Array
+from tempra.tools.facades.nodes import is_readable, label
 
 _NOT_DATA = {"Shape", "Size", "SequenceLength"}
 _NOT_TENSORS = {"SplitToSequence", "Optional"} | {
@@ -34,7 +34,7 @@ def stored_model(engine: Engine) -> onnx.ModelProto:
 
 
 class Model:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self._source, self.weights, self.onnx = source, source.weights, flat_model(source)
         self.outputs = [value.name or "" for value in self.onnx.graph.outputs]
 
@@ -53,7 +53,7 @@ class Model:
     def inside(engine: Engine | str | os.PathLike[str]) -> Model:
         """Its weights are as the engine stores them, and so may have been narrowed."""
         durable = (engine._file if isinstance(engine, Engine) else read_file(engine)).durable
-        return Model(Source(durable.model, dict(durable.weights)))
+        return Model(ModelSource(durable.model, dict(durable.weights)))
 
     @cached_property
     def opsets(self) -> dict[str, int]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from tempra.api import Engine
 from tempra.errors import InputError
-from tempra.graph.dtypes import Array
-from tempra.plan.program import Stage, View
+from tempra.program.records import Stage, TensorLocation
 from tempra.runtime.claims import share_of
-from tempra.runtime.probe import Finished, Probe
+from tempra.runtime.execution.probe import Finished, Probe
+from tempra.symbolic.dtypes import Array
 
 Run = Callable[[Mapping[str, Array]], dict[str, Array]]
 
@@ -39,10 +39,10 @@ def kernel_number(stages: Sequence[Stage], step: Finished) -> int:
     return sum(len(stage.steps) for stage in stages[: step.stage]) + step.number
 
 
-def views_by_step(stage: Stage) -> dict[int, list[View]]:
+def views_by_step(stage: Stage) -> dict[int, list[TensorLocation]]:
     """A tensor is whole once the last step that writes its buffer has run."""
     writers = {step.work.result: n for n, step in enumerate(stage.steps) if step.work}
-    views: dict[int, list[View]] = {}
+    views: dict[int, list[TensorLocation]] = {}
     for view in stage.views:
         if view.buffer in writers:
             views.setdefault(writers[view.buffer], []).append(view)

@@ -20,7 +20,7 @@ from numpy.lib.format import MAGIC_PREFIX, read_array, write_array
 
 from tempra.api import Binding
 from tempra.errors import InputError, ShapeError, located
-from tempra.graph.dtypes import Array, is_added
+from tempra.symbolic.dtypes import Array, is_added
 
 _HOLD_SEVERAL = (".npz", ".json")
 _HOLD_ONE = (".npy", ".pb")

@@ -6,18 +6,18 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tempra.backends.cpu.llvm.objects import compile_object
+from tempra.backends.cpu.llvm.routine import ENTRY, Routine, Task
 from tempra.backends.cpu.machines import Machine, machine_of
-from tempra.backends.cpu.objects import compile_object
 from tempra.backends.cpu.renaming import anonymous
-from tempra.backends.cpu.routine import ENTRY, Routine, Task
 from tempra.backends.cpu.tactics import choose_tasks
-from tempra.backends.cpu.team import team_module
-from tempra.backends.request import Dump, Request
-from tempra.graph.buffer import Buffer
-from tempra.graph.scalar import Fault
+from tempra.backends.cpu.thread_pool import team_module
+from tempra.backends.interface import Dump, Request
 from tempra.lowering.accounts import work_of
 from tempra.lowering.schedule import Schedule
-from tempra.plan.program import Code, Function, Launch, Step
+from tempra.program.records import Code, EntryPoint, Launch, Step
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.scalar import Fault
 
 
 def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
@@ -46,7 +46,7 @@ class _Compiler:
         self.binaries = [compile_object(team_module(machine), machine)]
         self.faults: list[Fault] = []
         self._launches: dict[Task, Launch] = {}
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, EntryPoint] = {}
 
     def step(self, task: Task) -> Step:
         form, buffers = anonymous(task)
@@ -64,10 +64,10 @@ class _Compiler:
         function = self._function(f.module(flushes=task.is_product))
         return Launch(function, tuple(f.parameters), f.blocks, workspace=4 * f.scratch_size)
 
-    def _function(self, source: str) -> Function:
+    def _function(self, source: str) -> EntryPoint:
         name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         if name not in self._functions:
             self._dump(f"kernel{len(self.binaries)}.ll", source)
-            self._functions[name] = Function(len(self.binaries), name)
+            self._functions[name] = EntryPoint(len(self.binaries), name)
             self.binaries.append(compile_object(source.replace(ENTRY, f"@{name}"), self.machine))
         return self._functions[name]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import llvmlite.binding as llvm
 
 from tempra.errors import DeviceError, InputError, choose_from
-from tempra.plan.program import Target
+from tempra.program.records import Target
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tempra.backends.cpu.emitter import Write
-from tempra.backends.cpu.multipliers import FLOATS, QUADS, Multiplier
-from tempra.backends.cpu.tiles import Depth, Left
-from tempra.graph import dims, scalar
-from tempra.graph.buffer import Buffer
-from tempra.graph.dims import Dim, Symbol
-from tempra.graph.dtypes import I32, U8
-from tempra.graph.scalar import Scalar
-from tempra.lowering.kernels import Product, Store
+from tempra.backends.cpu.kernels.tiles import Depth, Left
+from tempra.backends.cpu.llvm.emitter import Write
+from tempra.backends.cpu.llvm.multipliers import FLOATS, QUADS, Multiplier
+from tempra.lowering.kernels import ProductKernel, Store
 from tempra.lowering.lazy import Lazy, Position, pointwise, position_in
 from tempra.lowering.schedule import Schedule
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Dim, Symbol
+from tempra.symbolic.dtypes import I32, U8
+from tempra.symbolic.scalar import Scalar
 
 
 def as_view(schedule: Schedule, lazy: Lazy) -> Lazy:
@@ -45,7 +45,7 @@ def as_left(x: Lazy, multiplier: Multiplier) -> Lazy:
 
 
 def with_sign_restored(
-    schedule: Schedule, kernel: Product, result: Store, right: Lazy, multiplier: Multiplier
+    schedule: Schedule, kernel: ProductKernel, result: Store, right: Lazy, multiplier: Multiplier
 ) -> Store:
     """Take back from result[b, m, n] what `as_left` added to its sum with right[b, k, n]."""
     if multiplier != QUADS or kernel.precision == U8:

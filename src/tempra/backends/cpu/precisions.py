@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tempra.backends.cpu.machines import machine_of
-from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.plan.program import Target
+from tempra.program.records import Target
+from tempra.symbolic import dims
 
 _LEAST_DEPTH = 48  # without VNNI, a shorter sum saves less than its conversions cost
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from tempra.graph import scalar
-from tempra.graph.buffer import Buffer, Role
-from tempra.graph.scalar import Load, Scalar
 from tempra.lowering.kernels import Kernel, Store
 from tempra.lowering.lazy import Lazy
+from tempra.symbolic import scalar
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.scalar import Load, Scalar
 
 K = TypeVar("K", bound=Kernel)
 

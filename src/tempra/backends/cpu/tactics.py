@@ -4,21 +4,28 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tempra.backends.cpu.attention import add_attention
-from tempra.backends.cpu.chains import chained
-from tempra.backends.cpu.convolution import add_convolution
-from tempra.backends.cpu.depthwise import add_depthwise
-from tempra.backends.cpu.loops import Loops
+from tempra.backends.cpu.kernels.attention import add_attention
+from tempra.backends.cpu.kernels.chains import chained
+from tempra.backends.cpu.kernels.convolution import add_convolution
+from tempra.backends.cpu.kernels.depthwise import add_depthwise
+from tempra.backends.cpu.kernels.loops import Loops
+from tempra.backends.cpu.kernels.matmul import add_matmul
+from tempra.backends.cpu.kernels.serial import SERIAL_TASKS
+from tempra.backends.cpu.kernels.winograd import add_winograd, quickest_filter
+from tempra.backends.cpu.llvm.routine import Task
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.matmul import add_matmul
-from tempra.backends.cpu.routine import Task
-from tempra.backends.cpu.serial import SERIAL_TASKS
-from tempra.backends.cpu.winograd import add_winograd, quickest_filter
-from tempra.graph import dims
-from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul, Store
+from tempra.lowering.kernels import (
+    AttentionKernel,
+    ConvKernel,
+    Kernel,
+    LoopKernel,
+    MatmulKernel,
+    Store,
+)
 from tempra.lowering.lazy import stored_in, strides_of
 from tempra.lowering.products import as_matmul, is_pointwise
 from tempra.lowering.schedule import Schedule
+from tempra.symbolic import dims
 
 _FEW_COLUMNS = 8  # as many lines as a set of the first-level cache holds
 
@@ -26,17 +33,17 @@ _FEW_COLUMNS = 8  # as many lines as a set of the first-level cache holds
 def choose_tasks(schedule: Schedule, machine: Machine) -> list[Task]:
     for kernel in (part for whole in schedule.restart() for part in _parts(schedule, whole)):
         match kernel:
-            case Matmul():
+            case MatmulKernel():
                 add_matmul(schedule, machine, kernel)
-            case Convolution() if is_pointwise(kernel):
+            case ConvKernel() if is_pointwise(kernel):
                 add_matmul(schedule, machine, as_matmul(kernel))
-            case Convolution(is_depthwise=True):
+            case ConvKernel(is_depthwise=True):
                 add_depthwise(schedule, machine, kernel)
-            case Convolution() if method := quickest_filter(machine, kernel):
+            case ConvKernel() if method := quickest_filter(machine, kernel):
                 add_winograd(schedule, machine, kernel, method)
-            case Convolution():
+            case ConvKernel():
                 add_convolution(schedule, machine, kernel)
-            case Attention():
+            case AttentionKernel():
                 add_attention(schedule, kernel)
             case _ if task := SERIAL_TASKS.get(type(kernel)):
                 schedule.add(task(**vars(kernel)))
@@ -57,4 +64,4 @@ def _parts(schedule: Schedule, kernel: Kernel) -> list[Kernel]:
     buffer = schedule.buffer(result.buffer.dtype, size, constant=kernel.runs_at_load)
     dense = Store.strided(buffer, strides_of(result.shape), result.values)
     copied = replace(stored_in(buffer, result.shape), nodes=result.values.nodes)
-    return [replace(kernel, result=dense), Loop(replace(result, values=copied))]
+    return [replace(kernel, result=dense), LoopKernel(replace(result, values=copied))]

@@ -8,21 +8,21 @@ import operator
 from collections import Counter
 from dataclasses import replace
 
-from tempra.backends.cuda.depthwise import MOST_TAPS
-from tempra.backends.cuda.loops import loop_form
-from tempra.backends.cuda.matmul import BAND, Packed, interleaved_column
-from tempra.backends.cuda.sorting import add_sorting, in_order_of_targets
-from tempra.backends.cuda.tactic import power_of_two_below
+from tempra.backends.cuda.kernels.depthwise import MOST_TAPS
+from tempra.backends.cuda.kernels.loops import loop_form
+from tempra.backends.cuda.kernels.matmul import BAND, Packed, interleaved_column
+from tempra.backends.cuda.kernels.sorting import add_sorting, in_order_of_targets
+from tempra.backends.cuda.kernels.tactic import power_of_two_below
 from tempra.backends.cuda.targets import packs_tightly
-from tempra.graph import dims, scalar
-from tempra.graph.buffer import Role
-from tempra.graph.dtypes import F32, DType
 from tempra.lowering.encodings import rounded_to_tf32
-from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
+from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, LoopKernel, MatmulKernel
 from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in
 from tempra.lowering.products import as_matmul, is_dequantized
 from tempra.lowering.schedule import Schedule
-from tempra.lowering.serial import Scattering, Sorting
+from tempra.lowering.serial import ScatterKernel, SortKernel
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Role
+from tempra.symbolic.dtypes import F32, DType
 
 VECTOR_BYTES = 16
 MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
@@ -35,25 +35,26 @@ MOST_CHUNKS = 16  # of a long reduction; a second kernel adds up their results
 def gpu_forms(schedule: Schedule) -> list[Kernel]:
     for kernel in _with_few_readers_of_inputs(schedule.restart(), schedule):
         match kernel:
-            case Matmul():
+            case MatmulKernel():
                 kernel = _matmul(kernel, schedule)
-            case Convolution():
+            case ConvKernel():
                 kernel = _convolution(kernel, schedule)
-            case Attention():
+            case AttentionKernel():
                 q, k, v = (_in_memory(x, kernel.precision, schedule) for x in kernel.operands[:3])
                 kernel = replace(kernel, q=q, k=k, v=v)
-            case Sorting():
+            case SortKernel():
                 add_sorting(kernel, schedule)
                 continue
-            case Scattering(function=str()):
+            case ScatterKernel(function=str()):
                 kernel = in_order_of_targets(kernel, schedule)
-            case Loop():
-                kernel = Loop(
+            case LoopKernel():
+                kernel = LoopKernel(
                     replace(kernel.result, values=_in_chunks(kernel.result.values, schedule))
                 )
         schedule.add(kernel)
     return [
-        loop_form(kernel) if isinstance(kernel, Loop) else kernel for kernel in schedule.kernels
+        loop_form(kernel) if isinstance(kernel, LoopKernel) else kernel
+        for kernel in schedule.kernels
     ]
 
 
@@ -63,7 +64,7 @@ def _with_few_readers_of_inputs(kernels: list[Kernel], schedule: Schedule) -> li
     Each kernel that reads an input must be patched when the caller's address changes, and that
     costs the host more than one copy costs the GPU.
     """
-    scores = [kernel.scores for kernel in kernels if isinstance(kernel, Attention)]
+    scores = [kernel.scores for kernel in kernels if isinstance(kernel, AttentionKernel)]
     readers = Counter(
         x for lazy in scores for x in dict.fromkeys(load.buffer for load in lazy.loads)
     )
@@ -84,13 +85,13 @@ def _with_few_readers_of_inputs(kernels: list[Kernel], schedule: Schedule) -> li
 
     return [
         replace(k, scores=replace(k.scores, value=scalar.transform(k.scores.value, from_copy)))
-        if isinstance(k, Attention)
+        if isinstance(k, AttentionKernel)
         else k
         for k in kernels
     ]
 
 
-def _matmul(kernel: Matmul, schedule: Schedule) -> Matmul:
+def _matmul(kernel: MatmulKernel, schedule: Schedule) -> MatmulKernel:
     _, rows, columns = map(dims.typical, kernel.result.shape)
     a = _in_chunks(kernel.a, schedule)
     is_simple = not a.reductions and not any(load.position.operands for load in a.loads)
@@ -106,7 +107,7 @@ def _in_memory(x: Lazy, precision: DType, schedule: Schedule) -> Lazy:
     return x if is_ready else schedule.store(x, range(3), precision)
 
 
-def _packed(kernel: Matmul, schedule: Schedule, image: Convolution | None = None) -> Packed:
+def _packed(kernel: MatmulKernel, schedule: Schedule, image: ConvKernel | None = None) -> Packed:
     """Weights are packed with each column's products together, starting on a 16-byte boundary."""
     b, dtype, result = kernel.b, kernel.right_type, kernel.result
     batch, depth, columns = b.shape
@@ -131,7 +132,7 @@ def _packed(kernel: Matmul, schedule: Schedule, image: Convolution | None = None
     )
 
 
-def _convolution(conv: Convolution, schedule: Schedule) -> Kernel:
+def _convolution(conv: ConvKernel, schedule: Schedule) -> Kernel:
     x, rank = conv.x, len(conv.x.shape)
     is_ready = x.access and x.access.dtype == conv.precision and x.stride(rank - 1) == 1
     is_aligned = dims.multiple(x.shape[-1]) * conv.precision.itemsize % VECTOR_BYTES == 0
@@ -156,7 +157,7 @@ def _convolution(conv: Convolution, schedule: Schedule) -> Kernel:
     return _packed(as_matmul(conv), schedule, conv)
 
 
-def _in_pairs_of_rows(conv: Convolution) -> Convolution:
+def _in_pairs_of_rows(conv: ConvKernel) -> ConvKernel:
     """A stride of two rows as a stride of one, over pixels that hold the channels of both."""
     down, across = conv.windows
     taps = -(-down.size // 2)
@@ -176,7 +177,7 @@ def _in_pairs_of_rows(conv: Convolution) -> Convolution:
     )
 
 
-def _with_aligned_pixels(conv: Convolution, schedule: Schedule) -> Convolution:
+def _with_aligned_pixels(conv: ConvKernel, schedule: Schedule) -> ConvKernel:
     """Copy an input of few channels, such as an image, with its padding and whole vectors.
 
     A row of the window is then one aligned run, and needs no mask. With four channels a vector is

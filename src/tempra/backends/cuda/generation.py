@@ -8,22 +8,26 @@ from functools import cached_property
 
 from xxhash import xxh3_128_hexdigest
 
-from tempra.backends.cuda.attention import attention_tactics
-from tempra.backends.cuda.depthwise import depthwise_tactics
-from tempra.backends.cuda.loops import Rows, flat_tactics, row_tactics
-from tempra.backends.cuda.matmul import Packed
-from tempra.backends.cuda.matmul_tactics import matmul_tactics
-from tempra.backends.cuda.serial import running_tactics, scatter_tactics, suppression_tactics
-from tempra.backends.cuda.sorting import Merging, merging_tactics
-from tempra.backends.cuda.tactic import Tactic
+from tempra.backends.cuda.kernels.attention import attention_tactics
+from tempra.backends.cuda.kernels.depthwise import depthwise_tactics
+from tempra.backends.cuda.kernels.loops import RowLoop, flat_tactics, row_tactics
+from tempra.backends.cuda.kernels.matmul import Packed
+from tempra.backends.cuda.kernels.serial import (
+    running_tactics,
+    scatter_tactics,
+    suppression_tactics,
+)
+from tempra.backends.cuda.kernels.sorting import Merging, merging_tactics
+from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
-from tempra.backends.cuda.writer import NARROW_LIMIT, Parameter, Writer
-from tempra.graph import dims
-from tempra.graph.buffer import Buffer
-from tempra.graph.dims import Axis, Dim, Symbol
-from tempra.graph.scalar import Fault
-from tempra.lowering.kernels import Attention, Convolution, Kernel, Loop, Matmul
-from tempra.lowering.serial import Running, Scattering, Suppression
+from tempra.backends.cuda.triton.writer import NARROW_LIMIT, Parameter, Writer
+from tempra.backends.cuda.tuning.matmul_costs import matmul_tactics
+from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, LoopKernel, MatmulKernel
+from tempra.lowering.serial import NmsKernel, ScanKernel, ScatterKernel
+from tempra.symbolic import dims
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Axis, Dim, Symbol
+from tempra.symbolic.scalar import Fault
 
 Point = Mapping[Symbol, int]  # a size for each free dimension
 
@@ -33,20 +37,20 @@ LEAST_PREFETCH_BYTES = 2**14
 _AHEAD, _LINES, _BACKWARDS = (Axis(name, 0).dim for name in ("ahead", "lines", "backwards"))
 
 _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
-    Loop: ("pointwise", flat_tactics),
-    Rows: ("reduction", row_tactics),
+    LoopKernel: ("pointwise", flat_tactics),
+    RowLoop: ("reduction", row_tactics),
     Packed: ("matmul", matmul_tactics),
-    Convolution: ("depthwise", depthwise_tactics),
-    Attention: ("attention", attention_tactics),
-    Running: ("scan", running_tactics),
+    ConvKernel: ("depthwise", depthwise_tactics),
+    AttentionKernel: ("attention", attention_tactics),
+    ScanKernel: ("scan", running_tactics),
     Merging: ("sort", merging_tactics),
-    Scattering: ("scatter", scatter_tactics),
-    Suppression: ("suppression", suppression_tactics),
+    ScatterKernel: ("scatter", scatter_tactics),
+    NmsKernel: ("suppression", suppression_tactics),
 }
 
 
 @dataclass(frozen=True)
-class Place:
+class CacheHints:
     """What a kernel's neighbours mean for it.
 
     It starts fetching the next kernel's weights, which are `ahead`. Every other kernel goes through
@@ -57,11 +61,11 @@ class Place:
     backwards: bool = False
 
 
-ALONE = Place()
+NO_HINTS = CacheHints()
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """Everything that a binary depends on."""
 
     text: str
@@ -76,17 +80,17 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Draft:
+class PendingLaunch:
     """A launch whose source has yet to be compiled."""
 
-    source: Source
+    source: KernelSource
     arguments: tuple[Parameter, ...]
     blocks: Dim
     when: Dim
     magnitudes: tuple[Dim, ...]  # what must stay below NARROW_LIMIT
     tactic: str
 
-    def only(self, condition: Dim) -> Draft:
+    def only(self, condition: Dim) -> PendingLaunch:
         return replace(self, when=self.when * condition)
 
 
@@ -99,7 +103,9 @@ class Generator:
         """The ways to write a kernel, most promising first."""
         return _FAMILIES[type(kernel)][1](kernel, lambda dim: size_at(dim, point), self.gpu)
 
-    def draft(self, kernel: Kernel, tactic: Tactic, fixed: Point, place: Place = ALONE) -> Draft:
+    def draft(
+        self, kernel: Kernel, tactic: Tactic, fixed: Point, place: CacheHints = NO_HINTS
+    ) -> PendingLaunch:
         """The kernel, specialized for the `fixed` sizes."""
         for wide in (False, True):
             out = Writer(self.gpu, fixed, self.faults, wide)
@@ -108,13 +114,13 @@ class Generator:
             if not any(map(_may_be_huge, out.magnitudes)):
                 break
         types = tuple(kind for _, kind in out.parameters.values())
-        source = Source(out.source(), types, tactic.warps, tactic.stages, self.gpu.number)
+        source = KernelSource(out.source(), types, tactic.warps, tactic.stages, self.gpu.number)
         arguments = (*first, *list(out.parameters)[len(first) :])
         when = dims.product(out.conditions)
         magnitudes = () if wide else tuple(out.magnitudes)
-        return Draft(source, arguments, blocks, when, magnitudes, repr(tactic))
+        return PendingLaunch(source, arguments, blocks, when, magnitudes, repr(tactic))
 
-    def _placed(self, out: Writer, kernel: Kernel, place: Place) -> tuple[Parameter, ...]:
+    def _placed(self, out: Writer, kernel: Kernel, place: CacheHints) -> tuple[Parameter, ...]:
         """Every kernel takes these arguments, so that its neighbours cannot change its source."""
         if not self.gpu.is_hopper_or_later or kernel.runs_at_load:
             return ()
@@ -135,7 +141,7 @@ def kind_of(kernel: Kernel) -> str:
 
 def weights_of(kernel: Kernel) -> Buffer | None:
     """The packed weights that a kernel would otherwise wait for memory to deliver."""
-    access = kernel.b.access if isinstance(kernel, Matmul) else None
+    access = kernel.b.access if isinstance(kernel, MatmulKernel) else None
     if (
         access
         and access.buffer.is_constant

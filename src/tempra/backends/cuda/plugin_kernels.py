@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tempra.backends.cuda import triton_adapter
 from tempra.backends.cuda.targets import ARCHITECTURES, Architecture
-from tempra.graph import dims
-from tempra.graph.buffer import Buffer
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import DType, short_name
-from tempra.graph.types import Guard
-from tempra.plan.program import Function, Launch, Port, Step, Target
+from tempra.backends.cuda.triton import adapter
 from tempra.plugins.failures import PluginError, blaming
 from tempra.plugins.specs import KernelLaunch, Spec
 from tempra.plugins.tensors import DimensionExpr, dim_of
+from tempra.program.records import EntryPoint, Launch, Port, Step, Target
+from tempra.symbolic import dims
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import DType, short_name
+from tempra.symbolic.types import Guard
 
 MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _TYPES = {"bool": "u1", "f16": "fp16", "f32": "fp32", "f64": "fp64", "bfloat16": "bf16"}
@@ -56,7 +56,7 @@ def compile_launches(
             binary, details = _compiled(bound, multiples, ARCHITECTURES[target.name])
             if binary not in binaries:
                 binaries.append(binary)
-            function = Function(binaries.index(binary), **details)
+            function = EntryPoint(binaries.index(binary), **details)
             variants.append(
                 Launch(function, arguments, blocks, when, tactic=function.name, layers=(y, z))
             )
@@ -110,10 +110,10 @@ def _compiled(
     if type(bound.kernel).__name__ == "InterpretedFunction":
         raise PluginError("its kernel cannot be compiled while TRITON_INTERPRET is set")
     with blaming("compiling the plugin's kernel"):
-        built = triton_adapter.compile_function(
+        built = adapter.compile_function(
             bound.kernel, bound.types, bound.constants, bound.options, gpu.number, multiples
         )
-        binary, meta = triton_adapter.binary_of(built), built.metadata
+        binary, meta = adapter.binary_of(built), built.metadata
     if unknown := [name for name in bound.options if not hasattr(meta, name)]:
         raise PluginError(f"{unknown[0]} is neither a parameter of its kernel nor Triton's option")
     if meta.global_scratch_size or meta.num_ctas != 1 or meta.launch_cooperative_grid:
@@ -124,7 +124,7 @@ def _compiled(
         raise PluginError(
             f"its kernel needs {meta.shared:,} bytes of shared memory, which is too much"
         )
-    return binary, triton_adapter.launch_details(built)
+    return binary, adapter.launch_details(built)
 
 
 def _type_name(dtype: DType) -> str:

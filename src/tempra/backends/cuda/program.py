@@ -5,22 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tempra.backends.cuda.compiler import Compiler
 from tempra.backends.cuda.forms import gpu_forms
-from tempra.backends.cuda.generation import ALONE, Draft, Generator, Place, Point, kind_of, size_at
-from tempra.backends.cuda.tactic import Tactic
+from tempra.backends.cuda.generation import (
+    NO_HINTS,
+    CacheHints,
+    Generator,
+    PendingLaunch,
+    Point,
+    kind_of,
+    size_at,
+)
+from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import ARCHITECTURES
-from tempra.backends.cuda.tuning import Tuner, places_of
-from tempra.backends.cuda.variants import Variant, variants_of
-from tempra.backends.cuda.writer import NARROW_LIMIT
-from tempra.backends.request import Dump, Request
+from tempra.backends.cuda.triton.compiler import Compiler
+from tempra.backends.cuda.triton.writer import NARROW_LIMIT
+from tempra.backends.cuda.tuning.tuner import Tuner, cache_hints_for
+from tempra.backends.cuda.tuning.variants import Variant, variants_of
+from tempra.backends.interface import Dump, Request
 from tempra.errors import DeviceError
-from tempra.graph import dims
-from tempra.graph.types import Guard
 from tempra.lowering.accounts import work_of
 from tempra.lowering.kernels import Kernel
 from tempra.lowering.schedule import Schedule
-from tempra.plan.program import Code, Launch, Step
+from tempra.program.records import Code, Launch, Step
+from tempra.symbolic import dims
+from tempra.symbolic.types import Guard
 
 MOST_TRIES = 6  # tactics that may fail to compile before a kernel does
 _TOO_LARGE = "at these sizes it needs 64-bit indices; give the profile a maximum that covers them"
@@ -35,7 +43,7 @@ def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
         for schedule in schedules:
             kernels = gpu_forms(schedule)
             at_load += [
-                _Plan(kernel, ALONE, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
+                _Plan(kernel, NO_HINTS, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
                 for kernel in kernels
                 if kernel.runs_at_load
             ]
@@ -73,7 +81,7 @@ def _tuned(
         return Tuner(kernels, point, generator, compiler, asked).rank()
 
     rankings = map(ranking, request.optima)
-    for kernel, place, *ranked in zip(kernels, places_of(kernels), *rankings, strict=True):
+    for kernel, place, *ranked in zip(kernels, cache_hints_for(kernels), *rankings, strict=True):
         tuned = list(zip(request.optima, ranked, strict=True))
         variants = variants_of(kernel, tuned, generator, request.optimization_level > 0)
         yield _Plan(kernel, place, variants, generator)
@@ -85,11 +93,11 @@ class _Plan:
     def __init__(
         self,
         kernel: Kernel,
-        place: Place,
+        place: CacheHints,
         variants: Sequence[Variant],
         generator: Generator,
     ) -> None:
-        def drafts(variant: Variant) -> Iterator[Draft]:
+        def drafts(variant: Variant) -> Iterator[PendingLaunch]:
             for tactic in variant.tactics[:MOST_TRIES]:
                 yield generator.draft(kernel, tactic, variant.fixed, place).only(variant.when)
 
@@ -109,7 +117,7 @@ class _Plan:
     def step(self, compiler: Compiler, numbers: dict[int, int], dump: Dump) -> Step:
         """`numbers` renumbers the binaries, to leave out those that only tuning used."""
 
-        def renumbered(draft: Draft) -> Launch:
+        def renumbered(draft: PendingLaunch) -> Launch:
             launch = compiler.launch(draft)
             binary = numbers.setdefault(launch.function.binary, len(numbers))
             dump(f"kernel{binary}.py", draft.source.text)

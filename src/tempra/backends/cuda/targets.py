@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tempra.errors import InputError, choose_from
-from tempra.graph import dims
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.plan.program import Target
+from tempra.program.records import Target
+from tempra.symbolic import dims
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class Architecture:
     processors: int  # on the best-known card; it steers choices, and is never relied on
     shared_bytes: int  # the most that one block can have
 
-    def shared_bytes_each(self, residents: int) -> int:
+    def shared_bytes_each(self, blocks_per_sm: int) -> int:
         """For the tiles of blocks that share a processor. The driver keeps 1 KiB for each."""
-        return (self.shared_bytes + 1024) // residents - 1024 - 256
+        return (self.shared_bytes + 1024) // blocks_per_sm - 1024 - 256
 
     @property
     def is_hopper_or_later(self) -> bool:

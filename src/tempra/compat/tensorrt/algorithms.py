@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import tempra
-from tempra.compat.tensorrt.kernels import Kernel, Operand, kernels_of
+from tempra.compat.tensorrt.kernels import EngineLayer, Operand, kernels_of
 from tempra.errors import InputError
 
 
 class IAlgorithmContext:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: EngineLayer) -> None:
         self.name = kernel.name
         self.num_inputs, self.num_outputs = len(kernel.inputs), len(kernel.outputs)
 
 
 class IAlgorithm:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: EngineLayer) -> None:
         self.algorithm_variant = kernel
 
     def get_algorithm_io_info(self, index: int) -> Operand:

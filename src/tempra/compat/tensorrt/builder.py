@@ -31,7 +31,7 @@ from tempra.compat.tensorrt.runtime import EngineMaker
 from tempra.compat.tensorrt.tensors import LINEAR_ONLY
 from tempra.compat.tensorrt.values import IHostMemory
 from tempra.errors import InputError
-from tempra.tools.nodes import label
+from tempra.tools.facades.nodes import label
 
 _PRECISIONS = {DataType.FLOAT: "fp32", DataType.HALF: "fp16", DataType.BF16: "bf16"}
 _REDUCED = (BuilderFlag.FP16, BuilderFlag.BF16, BuilderFlag.INT8, BuilderFlag.FP8)

@@ -13,7 +13,7 @@ from tempra.compat.tensorrt.config import IBuilderConfig
 from tempra.compat.tensorrt.enums import CalibrationAlgoType
 from tempra.compat.tensorrt.network import INetworkDefinition
 from tempra.errors import InputError
-from tempra.tools.caches import as_file, cache_of_peaks
+from tempra.tools.facades.caches import as_file, cache_of_peaks
 
 # For each algorithm, how its cache's first line ends, and Tempra's method.
 _ALGORITHMS = (

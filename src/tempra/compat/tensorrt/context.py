@@ -16,7 +16,7 @@ from tempra.compat.tensorrt.reporting import IgnoredSetting, Reporter, failing_w
 from tempra.compat.tensorrt.sizes import InputSizes
 from tempra.compat.tensorrt.values import Dims, data_type
 from tempra.errors import InputError
-from tempra.tools.machine import ALIGNMENT
+from tempra.tools.facades.machine import ALIGNMENT
 
 if TYPE_CHECKING:
     from tempra.compat.tensorrt.engine import ICudaEngine

@@ -11,7 +11,7 @@ from tempra import plugins
 from tempra.compat.devices import current_device
 from tempra.plugins.classes import Creator
 from tempra.plugins.registry import Identity
-from tempra.tools.nodes import standard_plugins
+from tempra.tools.facades.nodes import standard_plugins
 
 log = logging.getLogger("tempra")
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from tempra.compat.tensorrt.enums import DataType, WeightsRole
 from tempra.compat.tensorrt.values import F32, I64, Weights, has_data_type
 from tempra.errors import Error, InputError, ModelError, located
-from tempra.tools.survey import Survey, TensorType, is_float
+from tempra.tools.facades.survey import Survey, TensorType, is_float
 
 if TYPE_CHECKING:
     from tempra.compat.tensorrt.layers.base import ILayer

@@ -23,9 +23,9 @@ from tempra.compat.tensorrt.notes import Notes
 from tempra.compat.tensorrt.reporting import Reporter, Scoped, failing_with
 from tempra.compat.tensorrt.values import Dims, IHostMemory, data_type, has_data_type
 from tempra.errors import InputError
+from tempra.tools.facades.sizes import element_name
+from tempra.tools.facades.wiring import kernel_count
 from tempra.tools.models import stored_model
-from tempra.tools.sizes import element_name
-from tempra.tools.wiring import kernel_count
 
 
 class ISerializationConfig(Scoped, Flagged):

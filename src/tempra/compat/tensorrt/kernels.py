@@ -10,8 +10,8 @@ from xxhash import xxh32_intdigest
 
 import tempra
 from tempra.compat.tensorrt.values import Dims, data_type
-from tempra.tools.sizes import Dim
-from tempra.tools.wiring import End, wirings
+from tempra.tools.facades.sizes import Dim
+from tempra.tools.facades.wiring import End, wirings
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class EngineLayer:
     name: str
     kind: str
     nodes: tuple[str, ...]
@@ -42,13 +42,13 @@ class Kernel:
         return xxh32_intdigest(self.tactic_name.encode())
 
 
-def kernels_of(engine: tempra.Engine) -> list[Kernel]:
+def kernels_of(engine: tempra.Engine) -> list[EngineLayer]:
     kernels, seen = [], Counter[str]()
     for x in wirings(engine):
         seen[name := " + ".join(x.nodes) or x.kind] += 1
         name += f" ({seen[name]})" * (seen[name] > 1)
         inputs, outputs = [*map(_operand, x.reads)], [*map(_operand, x.writes)]
-        kernels.append(Kernel(name, x.kind, x.nodes, " | ".join(x.tactics), inputs, outputs))
+        kernels.append(EngineLayer(name, x.kind, x.nodes, " | ".join(x.tactics), inputs, outputs))
     return kernels
 
 

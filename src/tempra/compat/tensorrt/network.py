@@ -15,7 +15,7 @@ from tempra.compat.tensorrt.reporting import Reporter, failing_with
 from tempra.compat.tensorrt.tensors import ITensor
 from tempra.compat.tensorrt.values import Weights
 from tempra.errors import Error, InputError
-from tempra.tools.survey import TensorType
+from tempra.tools.facades.survey import TensorType
 
 _IN_ANY_OPSET = (LayerType.CONSTANT, LayerType.PLUGIN_V2, LayerType.PLUGIN_V3)
 

@@ -16,8 +16,8 @@ from tempra.compat.tensorrt.reporting import ILogger, Reporter
 from tempra.compat.tensorrt.tensors import ITensor
 from tempra.compat.tensorrt.values import data_type
 from tempra.errors import Error, InputError, ModelError
+from tempra.tools.facades.nodes import captured, complaint_about, has_operator
 from tempra.tools.models import Model
-from tempra.tools.nodes import captured, complaint_about, has_operator
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tempra.compat.tensorrt.parser import ErrorList, model_of
 from tempra.compat.tensorrt.reporting import ILogger, Reporter, failing_with
 from tempra.compat.tensorrt.values import Dims, Weights, data_type
 from tempra.errors import Error, InputError, choose_from
-from tempra.tools.machine import wait_for_stream
+from tempra.tools.facades.machine import wait_for_stream
 from tempra.tools.models import Model
 
 

@@ -9,7 +9,7 @@ import tempra
 from tempra.api.bindings import Binding, Bindings
 from tempra.compat.tensorrt.values import Dims
 from tempra.errors import InputError, ShapeError
-from tempra.tools.sizes import (
+from tempra.tools.facades.sizes import (
     Dim,
     context_bytes_at,
     element_name,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tempra.compat.tensorrt.reporting import Scoped
 from tempra.compat.tensorrt.values import IHostMemory
-from tempra.tools.caches import as_file, cache_of_timings, timings_in
+from tempra.tools.facades.caches import as_file, cache_of_timings, timings_in
 
 
 class ITimingCache(Scoped):

@@ -17,7 +17,7 @@ import tempra
 from tempra.compat.topsinference.devices import claimed_device
 from tempra.compat.topsinference.engine import PyEngine
 from tempra.errors import InputError, choose_from, located
-from tempra.tools.machine import recorded
+from tempra.tools.facades.machine import recorded
 from tempra.tools.models import Model
 
 log = logging.getLogger("tempra")

@@ -14,7 +14,7 @@ import tempra
 from tempra.compat.topsinference.batches import run_in_batches
 from tempra.compat.topsinference.devices import claimed_device
 from tempra.errors import EngineFileError, InputError
-from tempra.tools.machine import recorded
+from tempra.tools.facades.machine import recorded
 
 
 class BufferType(Enum):

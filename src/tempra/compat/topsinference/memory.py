@@ -9,7 +9,7 @@ import numpy as np
 import tempra
 from tempra.compat.topsinference.devices import claimed_device
 from tempra.errors import InputError
-from tempra.tools.machine import bytes_of
+from tempra.tools.facades.machine import bytes_of
 
 
 def mem_alloc(size: int) -> tempra.Tensor:

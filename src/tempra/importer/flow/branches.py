@@ -7,13 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tempra.errors import ModelError, ShapeError
-from tempra.graph import control, dims
 from tempra.graph import primitives as p
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import BOOL, I64
 from tempra.graph.folding import constant_of
 from tempra.graph.graph import Graph
-from tempra.graph.types import Guard
 from tempra.graph.value import Value
 from tempra.importer.flow.handover import (
     Handover,
@@ -25,6 +21,11 @@ from tempra.importer.flow.handover import (
 )
 from tempra.importer.items import Body, Either, Item, Kept, Listed, Nothing, Pattern
 from tempra.importer.registry import importer
+from tempra.program import control
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import BOOL, I64
+from tempra.symbolic.types import Guard
 
 Way = Callable[[], Sequence[Item]]
 

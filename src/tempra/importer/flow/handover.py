@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import cast
 
 from tempra.errors import ModelError
-from tempra.graph.control import Builtin, Measure, symbols_in
-from tempra.graph.dims import Dim, Symbol
-from tempra.graph.dtypes import DType
 from tempra.graph.graph import Graph
-from tempra.graph.types import TensorType
 from tempra.graph.value import Value
 from tempra.importer.items import Kept, Listed, Pattern, Tensors
+from tempra.program.control import Builtin, Measure, symbols_in
+from tempra.symbolic.dims import Dim, Symbol
+from tempra.symbolic.dtypes import DType
+from tempra.symbolic.types import TensorType
 
 
 class Handover:

@@ -6,17 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from tempra.errors import ModelError
-from tempra.graph import control, dims
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import I64
 from tempra.graph.graph import Graph
-from tempra.graph.types import TensorType, unify
 from tempra.graph.value import Value
 from tempra.importer.flow.branches import truth
 from tempra.importer.flow.handover import Handover, common, kept, seen_outside
 from tempra.importer.flow.sequences import insert, join
 from tempra.importer.items import Body, Item, Kept, Listed, Pattern
 from tempra.importer.registry import Ints, importer
+from tempra.program import control
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import I64
+from tempra.symbolic.types import TensorType, unify
 
 ENDLESS = 2**63
 

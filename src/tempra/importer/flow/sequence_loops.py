@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tempra.errors import ModelError
-from tempra.graph import dims
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import I64
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer.flow.loops import host_loop
 from tempra.importer.flow.sequences import at, length
 from tempra.importer.items import Body, Item, Listed, Tensors
 from tempra.importer.registry import importer
-from tempra.importer.standard.ordering import running
+from tempra.importer.standard.math.ordering import running
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import I64
 
 MOST_LISTED = 256
 

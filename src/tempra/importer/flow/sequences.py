@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tempra.errors import ShapeError
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32
 from tempra.graph.graph import Graph
-from tempra.graph.types import normalized_axis
 from tempra.graph.value import Value
 from tempra.importer.flow.handover import builtin, common, kept, nothing_like
 from tempra.importer.items import Item, Kept, Listed, Nothing, Tensors, require_element
 from tempra.importer.registry import element_type, importer
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import F32
+from tempra.symbolic.types import normalized_axis
 
 
 @importer("SequenceEmpty", since=11)

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from tempra.errors import ModelError
-from tempra.graph import dims
-from tempra.graph.dtypes import BOOL, F32, I64
 from tempra.graph.value import Value
 from tempra.importer.registry import Ints, Sizes, importer, one_of
-from tempra.importer.standard.attention import after, attend, band, heads_joined, in_heads, rotated
-from tempra.importer.standard.indexing import overwritten
-from tempra.importer.standard.layers import matmul
-from tempra.importer.standard.movement import split
+from tempra.importer.standard.nn.attention import (
+    after,
+    attend,
+    band,
+    heads_joined,
+    in_heads,
+    rotated,
+)
+from tempra.importer.standard.nn.layers import matmul
+from tempra.importer.standard.tensor.indexing import overwritten
+from tempra.importer.standard.tensor.movement import split
+from tempra.symbolic import dims
+from tempra.symbolic.dtypes import BOOL, F32, I64
 
 
 @importer("com.microsoft.Attention")

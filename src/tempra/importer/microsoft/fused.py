@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tempra.errors import ModelError
-from tempra.graph.dtypes import F32, I32, computed_as
 from tempra.graph.value import Value
 from tempra.importer.registry import Floats, Ints, find_importer, importer, one_of
-from tempra.importer.standard import pointwise
-from tempra.importer.standard.layers import conv, gemm, matmul
-from tempra.importer.standard.normalizations import layer_norm, rms_norm
+from tempra.importer.standard.math import pointwise
+from tempra.importer.standard.nn.layers import conv, gemm, matmul
+from tempra.importer.standard.nn.normalizations import layer_norm, rms_norm
+from tempra.symbolic.dtypes import F32, I32, computed_as
 
 # What may follow a product, and the attributes that its parameters stand for.
 _ACTIVATIONS = {

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from tempra.errors import ModelError, ShapeError
-from tempra.graph import dims
 from tempra.graph import primitives as p
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32, U8
 from tempra.graph.quantized import dequantize
 from tempra.graph.value import Value
 from tempra.importer.registry import Ints, importer, one_of
-from tempra.importer.standard.layers import gemm, matmul
-from tempra.importer.standard.pointwise import leaky_relu
-from tempra.importer.standard.pooling import average_pool
-from tempra.importer.standard.quantization import dequantize_linear, dynamic_quantize_linear, spread
-from tempra.importer.standard.quantized_layers import (
+from tempra.importer.standard.math.pointwise import leaky_relu
+from tempra.importer.standard.nn.layers import gemm, matmul
+from tempra.importer.standard.nn.pooling import average_pool
+from tempra.importer.standard.quantized.conversions import (
+    dequantize_linear,
+    dynamic_quantize_linear,
+    spread,
+)
+from tempra.importer.standard.quantized.layers import (
     as_real,
     as_steps,
     for_columns,
     for_rows,
     matmul_integer,
 )
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import F32, U8
 
 # Products of integers, with real results
 

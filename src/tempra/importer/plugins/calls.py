@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tempra.graph import dims
-from tempra.graph.control import Read
 from tempra.graph.graph import Graph
-from tempra.graph.plugin_call import Count, PluginCall, Result
 from tempra.graph.value import Value
 from tempra.importer.flow.handover import Handover
+from tempra.program.control import Read
+from tempra.program.plugin_call import Count, PluginCall, Result
+from tempra.symbolic import dims
 
 
 def add_call(

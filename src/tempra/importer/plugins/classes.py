@@ -13,11 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tempra.errors import ModelError
-from tempra.graph import dims
-from tempra.graph.dims import Dim, Shape
-from tempra.graph.dtypes import I32, I64, limits
 from tempra.graph.graph import Graph
-from tempra.graph.plugin_call import Count, Recipe
 from tempra.graph.value import Value
 from tempra.importer.plugins.calls import add_call
 from tempra.importer.plugins.lookup import identity_of
@@ -34,6 +30,10 @@ from tempra.plugins.tensors import (
     PluginTensorDesc,
     dim_of,
 )
+from tempra.program.plugin_call import Count, Recipe
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dtypes import I32, I64, limits
 
 log = logging.getLogger("tempra")
 

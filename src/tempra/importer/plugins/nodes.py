@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from tempra.errors import ModelError
 from tempra.graph.graph import Graph
-from tempra.graph.plugin_call import Recipe, Result
 from tempra.graph.value import Value
 from tempra.importer.items import Item
 from tempra.importer.plugins import classes, fused
@@ -18,9 +17,10 @@ from tempra.importer.plugins.calls import add_call
 from tempra.importer.plugins.fused import Inline
 from tempra.importer.plugins.lookup import IDENTIFYING, STANDARD_PLUGINS, creator_of, identity_of
 from tempra.plugins.failures import PluginError
-from tempra.plugins.functions import ArrayFunction, FunctionCreator, Fused, Kernel
+from tempra.plugins.functions import ArrayFunction, FunctionCreator, Fused, TritonKernel
 from tempra.plugins.registry import creator_for
 from tempra.plugins.specs import LAUNCHES, KernelLaunch, Spec, size_of
+from tempra.program.plugin_call import Recipe, Result
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _called(
 ) -> list[Value]:
     keywords = creator.keywords(len(inputs), attributes)
     specs = [Spec(map(size_of, x.shape), x.dtype) for x in inputs]
-    if isinstance(creator, Kernel):
+    if isinstance(creator, TritonKernel):
         return _launched(graph, creator, inputs, specs, keywords)
     assert isinstance(creator, ArrayFunction)
     recipe = Recipe(*identity_of(node), True, node.name or "", tuple(attributes.items()), "")
@@ -87,7 +87,7 @@ def _called(
 
 def _launched(
     graph: Graph,
-    creator: Kernel,
+    creator: TritonKernel,
     inputs: Sequence[Value],
     specs: list[Spec],
     keywords: Mapping[str, Any],

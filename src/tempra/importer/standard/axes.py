@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tempra.graph import dims
-from tempra.graph.dims import Dim, Shape
 from tempra.graph.graph import Graph
-from tempra.graph.types import normalized_axis
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.types import normalized_axis
 
 
 def places(graph: Graph, axes: Shape, rank: int) -> list[Shape]:

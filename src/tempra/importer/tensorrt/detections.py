@@ -14,15 +14,16 @@ from typing import Any
 import numpy as np
 
 from tempra.errors import ModelError, ShapeError
-from tempra.graph import dims, serial
-from tempra.graph.dims import Dim
-from tempra.graph.dtypes import F32, I32, I64
+from tempra.graph import serial
 from tempra.graph.value import Value
 from tempra.importer.plugins.lookup import standard_plugin
 from tempra.importer.registry import one_of
-from tempra.importer.standard.indexing import gather_elements, positions
-from tempra.importer.standard.ordering import along_rows
-from tempra.importer.standard.selection import corners
+from tempra.importer.standard.math.ordering import along_rows
+from tempra.importer.standard.tensor.indexing import gather_elements, positions
+from tempra.importer.standard.tensor.selection import corners
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import F32, I32, I64
 
 MOST_CANDIDATES = 5000  # of each image, that EfficientNMS_TRT considers on a desktop or server GPU
 

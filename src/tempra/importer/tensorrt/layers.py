@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from tempra.errors import ModelError
-from tempra.graph import dims
-from tempra.graph.dtypes import I64, computed_as
 from tempra.graph.value import Value
 from tempra.importer.plugins.lookup import standard_plugin
 from tempra.importer.registry import Ints, one_of
-from tempra.importer.standard.normalizations import group_norm, instance_norm
-from tempra.importer.standard.pointwise import leaky_relu
-from tempra.importer.standard.sampling import deformable_conv, roi_align
+from tempra.importer.standard.image.sampling import deformable_conv, roi_align
+from tempra.importer.standard.math.pointwise import leaky_relu
+from tempra.importer.standard.nn.normalizations import group_norm, instance_norm
+from tempra.symbolic import dims
+from tempra.symbolic.dtypes import I64, computed_as
 
 
 @standard_plugin("InstanceNormalization_TRT", versions="123")

@@ -19,7 +19,7 @@ from tempra.compat.tensorrt.enums import (
 )
 from tempra.compat.tensorrt.layers.base import ILayer, Setting
 from tempra.compat.tensorrt.values import Dims, Weights
-from tempra.tools.survey import is_float
+from tempra.tools.facades.survey import is_float
 
 
 def _operators(members: Any, **irregular: str) -> dict[Any, str]:

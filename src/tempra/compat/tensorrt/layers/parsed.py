@@ -19,7 +19,7 @@ from tempra.compat.tensorrt.layers.reductions import REDUCTIONS
 from tempra.compat.tensorrt.layers.windows import POOLINGS
 from tempra.compat.tensorrt.tensors import ITensor
 from tempra.errors import ModelError
-from tempra.tools.nodes import STANDARD, captured
+from tempra.tools.facades.nodes import STANDARD, captured
 
 if TYPE_CHECKING:
     from tempra.compat.tensorrt.network import INetworkDefinition

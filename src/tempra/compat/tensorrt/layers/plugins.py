@@ -12,7 +12,7 @@ from tempra.compat.tensorrt.drafts import Draft
 from tempra.compat.tensorrt.enums import LayerType
 from tempra.compat.tensorrt.layers.base import ILayer, Setting
 from tempra.compat.tensorrt.layers.carriers import carried, outputs_of
-from tempra.tools.nodes import plugin_node
+from tempra.tools.facades.nodes import plugin_node
 
 
 class _PluginLayer(ILayer):

@@ -1,0 +1,1 @@
+"""The CPU's kernel templates, one family to a file."""

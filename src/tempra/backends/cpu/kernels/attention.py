@@ -1,0 +1,169 @@
+"""Fused attention."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from tempra.backends.cpu.kernels.tiles import (
+    Finish,
+    Left,
+    Right,
+    RowBlocks,
+    Rows,
+    Tile,
+    best_tile,
+    multiply,
+)
+from tempra.backends.cpu.llvm.approximations import normal_exp
+from tempra.backends.cpu.llvm.emitter import Write, computed
+from tempra.backends.cpu.llvm.routine import Routine, Task
+from tempra.backends.cpu.operands import as_view, depth_loops, finished, rows_in_place
+from tempra.lowering.kernels import TOTAL, AttentionKernel
+from tempra.lowering.lazy import Lazy
+from tempra.lowering.schedule import Schedule
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import F32
+from tempra.symbolic.scalar import Scalar, apply, select
+
+_QUERIES = 24  # in a block: whole tiles of any height, whose scores stay in the nearest caches
+_FEW_QUERIES = 2  # up to this many, packing a head would cost more than the products
+_SKEW = 16  # floats between rows of scores, so that they fall into different cache sets
+
+
+@dataclass(frozen=True)
+class FusedAttention(AttentionKernel, Task):
+    """result[b, i, e] = epilogue(sum(softmax(scores[b, i, :])[j] * v[b, j, e] for j)).
+
+    A thread packs one head's keys and values into its scratch memory, and takes the queries a block
+    at a time: scores, their exponentials, and the weighted sum, which is divided at the very end.
+    Lanes run along the keys, as masks do in memory. No scores leave the thread's cache.
+    """
+
+    kind = "attention"
+
+    def emit(self, f: Routine) -> None:
+        (heads, queries, depth), (_, length, width) = self.q.shape, self.v.shape
+        keys, values = _Panels(f, self.k.transposed(0, 2, 1)), _Panels(f, self.v)
+        weights = _Weights(f, length)
+        count = dims.ceildiv(queries, _QUERIES)
+        cycles = _QUERIES * length * (depth + width + 32) // (2 * f.machine.lanes)
+
+        for (head,), start, stop in f.share((heads,), count, cycles):
+            for _ in f.if_less(queries, _FEW_QUERIES + 1):
+                for query in f.loop(queries):
+                    self._emit_query(f, weights, head, query)
+            for _ in f.if_less(_FEW_QUERIES, queries):
+                with f.unless_done(head):
+                    keys.pack(head)
+                    values.pack(head)
+                for number in f.loop(stop, start):
+                    first = f.let(number * _QUERIES)
+                    height = f.let(dims.minimum(queries - first, _QUERIES))
+                    score, output = (
+                        partial(x, weights, head, first) for x in (self._score, self._output)
+                    )
+                    keys.multiply(rows_in_place(self.q, head, first), first, height, queries, score)
+                    weights.exponentiate(height)
+                    values.multiply(weights.as_left, first, height, queries, output)
+
+    def _emit_query(self, f: Routine, weights: _Weights, head: Dim, query: Dim) -> None:
+        """One query, as in decoding, with keys and values read in place."""
+        _, length, width = self.v.shape
+
+        def dot(j: Dim) -> Scalar:
+            return scalar.reduce(
+                "add", self.q.shape[2], lambda d: self.q[head, query, d] * self.k[head, j, d]
+            )
+
+        def weighted(e: Dim) -> Scalar:
+            return scalar.reduce("add", length, lambda j: weights.at(0, j) * self.v[head, j, e])
+
+        for j in f.loop(length):
+            f.store(weights.buffer, j, dot(j))
+        for j in f.vectors(length):
+            f.store(*self._score(weights, head, query, 0, j, weights.at(0, j)))
+        weights.exponentiate(1)
+        for e in f.vectors(width, width=4 * f.machine.lanes):
+            f.store(*self._output(weights, head, query, 0, e, computed(f.value(weighted(e)), e)))
+
+    def _score(
+        self, weights: _Weights, head: Dim, first: Dim, row: Dim, j: Dim, total: Scalar
+    ) -> Write:
+        value = scalar.replace(self.scores[head, first + row, j], {TOTAL: total})
+        return weights.buffer, row * weights.stride + j, value
+
+    def _output(
+        self, weights: _Weights, head: Dim, first: Dim, row: Dim, e: Dim, total: Scalar
+    ) -> Write:
+        scale = scalar.load(weights.scales, row)
+        total *= scale
+        if self.zero_if_undefined:
+            total = select(apply("eq", scale, scale), total, 0)
+        return finished(self.result, (head, first + row, e), total)
+
+
+class _Panels:
+    """One head of right[head, k, n], packed in scratch memory."""
+
+    def __init__(self, f: Routine, right: Lazy) -> None:
+        self.f, self.right = f, right
+        _, self.depth, self.columns = right.shape
+        self.tile: Tile = best_tile(f.machine, self.columns)
+        self.size = self.depth * self.tile.columns
+        self.buffer = f.scratch(self.tile.panels(self.columns) * self.size)
+
+    def pack(self, head: Dim) -> None:
+        f, columns = self.f, self.tile.columns
+        for panel, width in f.pieces(self.columns, columns):
+            for k in f.loop(self.depth):
+                for start in range(0, columns, self.tile.lanes):
+                    n = start + f.lanes()
+                    value = self.right[head, k, panel * columns + n]
+                    value = scalar.guarded(scalar.less(n, width), value, 0)
+                    f.store(self.buffer, panel * self.size + k * columns + n, value)
+
+    def multiply(self, left: Left, first: Dim, height: Dim, queries: Dim, finish: Finish) -> None:
+        f, rows = self.f, Rows(first, height, RowBlocks(queries, _QUERIES, self.tile))
+        for panel, width in f.pieces(self.columns, self.tile.columns):
+            start = f.address(self.buffer, panel * self.size)
+            right = Right(start, panel * self.tile.columns, width, is_far=False)
+            multiply(f, left, rows, right, finish)
+
+
+class _Weights:
+    """A block's scores, and then their exponentials with the reciprocal of each row's sum."""
+
+    def __init__(self, f: Routine, length: Dim) -> None:
+        self.f, self.length = f, length
+        self.stride = (dims.ceildiv(length, _SKEW) + 1) * _SKEW
+        self.buffer = f.scratch(_QUERIES * self.stride)
+        self.peaks, self.scales = f.scratch(_QUERIES), f.scratch(_QUERIES)
+        self.as_left = Left(self.buffer, lambda row: row * self.stride, ((length, 1),))
+
+    def exponentiate(self, height: Dim) -> None:
+        """In two loops over the rows, so that no exponential waits for its row's maximum."""
+        f = self.f
+        for row in f.loop(height):
+            peak = f.fold("max", F32, self.length, partial(self.at, row))
+            f.store(self.peaks, row, computed(peak))
+        for row in f.loop(height):
+            total = computed(f.fold("add", F32, self.length, partial(self._exponential, row)))
+            f.store(self.scales, row, select(apply("eq", total, 0), 0, apply("div", 1, total)))
+
+    def at(self, row: Dim, j: Dim) -> Scalar:
+        return scalar.load(self.buffer, row * self.stride + j)
+
+    def _exponential(self, row: Dim, j: Dim) -> Scalar:
+        shifted = self.at(row, j) - scalar.load(self.peaks, row)
+        weight = computed(normal_exp(self.f, self.f.value(shifted)), j)
+        self.f.store(self.buffer, row * self.stride + j, weight)
+        return weight
+
+
+def add_attention(schedule: Schedule, attention: AttentionKernel) -> None:
+    q = attention.q if depth_loops(attention.q) else schedule.store(attention.q, range(3), F32)
+    k, v = as_view(schedule, attention.k), as_view(schedule, attention.v)
+    scores, zeroes = attention.scores, attention.zero_if_undefined
+    schedule.add(FusedAttention(attention.result, q, k, v, scores, zeroes))

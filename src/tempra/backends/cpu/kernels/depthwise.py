@@ -1,0 +1,130 @@
+"""Depthwise convolution."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tempra.backends.cpu.llvm.emitter import computed
+from tempra.backends.cpu.llvm.ir import constant
+from tempra.backends.cpu.llvm.routine import Routine, Task
+from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.operands import finished, packed
+from tempra.graph.primitives import Window
+from tempra.lowering.bodies import under_window
+from tempra.lowering.kernels import ConvKernel
+from tempra.lowering.lazy import Lazy, Position, flatten
+from tempra.lowering.products import is_dequantized
+from tempra.lowering.schedule import Schedule
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import F32
+
+_STRIP_LENGTHS = (8, 7, 6, 5, 4)  # eight sums hide an FMA's latency, and leave room for 7 weights
+_TOGETHER = 4  # outputs whose epilogues fit the registers side by side
+
+
+@dataclass(frozen=True)
+class _Strip:
+    """Neighbouring outputs along the last spatial axis."""
+
+    first: Dim
+    length: int
+    unsure: tuple[int, int] | None  # how many inputs at each end may be padding; None for all
+
+
+@dataclass(frozen=True)
+class Depthwise(Task):
+    """result[n, *pixel, c] = epilogue(sum(x[n, *source, c] * weights[c // lanes, tap, c % lanes])).
+
+    Lanes are channels. A strip of outputs is summed in registers, so each input is loaded once for
+    each row of the window. Rows of padding are skipped, and only a strip's ends are masked.
+    """
+
+    kind = "depthwise"
+
+    x: Lazy
+    weights: Lazy
+    windows: tuple[Window, ...]
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.x, self.weights
+
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product(self.result.shape) * self.weights.shape[1]
+
+    def emit(self, f: Routine) -> None:
+        *rows, width, channels = self.result.shape
+        cycles = width * (self.weights.shape[1] + self.result.values.cost) // 2
+        vectors = dims.ceildiv(channels, f.machine.lanes)
+        for row, start, stop in f.share(tuple(rows), vectors, cycles):
+            self.emit_row(f, row, start, stop)
+
+    def emit_row(self, f: Routine, row: Position, start: Dim, stop: Dim | None) -> None:
+        """The vectors of channels from `start` to `stop`, or to the end, along one row."""
+        for strip in self._strips(f):
+            for channel in f.vectors(self.result.shape[-1], start, stop):
+                self._emit_strip(f, row, strip, channel)
+
+    def _strips(self, f: Routine) -> Iterator[_Strip]:
+        """The last strip overlaps the one before. Where none fits, pixels go one at a time."""
+        window, size = self.windows[-1], self.x.shape[-2]
+        width, typical = window.outputs, dims.typical(window.outputs)
+        length = min(_STRIP_LENGTHS, key=lambda n: -(-typical // n) * (n + 2))
+        length = min(length, width) if isinstance(width, int) else length
+        half = -(-window.dilation * (window.size - 1) // 2)
+        pads = window.before, window.reach - size
+        before, after = (max(pad, 0) if isinstance(pad, int) else half for pad in pads)
+        fits = dims.is_at_most(length, width)
+        fits *= dims.is_at_most(pads[0], before) * dims.is_at_most(pads[1], after)
+        for _ in f.if_less(0, fits):
+            for first in f.loop(width, step=length):
+                yield _Strip(f.let(dims.minimum(first, width - length)), length, (before, after))
+        for _ in f.if_less(fits, 1):
+            yield from (_Strip(first, 1, None) for first in f.loop(width))
+
+    def _emit_strip(self, f: Routine, row: Position, strip: _Strip, channel: Dim) -> None:
+        (image, *pixel), (*outer, window), lanes = row, self.windows, f.machine.lanes
+        sizes = tuple(w.size for w in self.windows)
+        users: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for output in range(strip.length):
+            for tap in range(window.size):
+                users[output * window.stride + tap * window.dilation].append((output, tap))
+        before, after = strip.unsure or (max(users) + 1, 0)
+
+        sums = [f.variable(f.splat(constant(0, "float"), lanes)) for _ in range(strip.length)]
+        for taps in f.nest(sizes[:-1]):
+            source, is_inside = under_window(outer, pixel, taps), scalar.TRUE
+            for index, size in zip(source, self.x.shape[1:], strict=False):
+                is_inside &= scalar.inside(index, size)
+            with f.when(f.value(is_inside)):
+                places = (flatten((*taps, tap), sizes) for tap in range(window.size))
+                weights = [self.weights[channel // lanes, at, f.lanes()] for at in places]
+                for offset in sorted(users):
+                    column = window.source(strip.first, 0) + offset
+                    element = self.x[image, *source, column, channel]
+                    if not before <= offset <= max(users) - after:
+                        element = scalar.guarded(
+                            scalar.inside(column, self.x.shape[-2]), element, 0
+                        )
+                    for output, tap in users[offset]:
+                        factors = f.value(element), f.value(weights[tap])
+                        sums[output].set(f.intrinsic("fmuladd", *factors, sums[output].get()))
+        totals = [computed(total.get(), channel) for total in sums]
+        writes = [
+            finished(self.result, (*row, strip.first + output, channel), total)
+            for output, total in enumerate(totals)
+        ]
+        for start in range(0, len(writes), _TOGETHER):
+            f.store_together(writes[start : start + _TOGETHER])
+
+
+def add_depthwise(schedule: Schedule, machine: Machine, conv: ConvKernel) -> None:
+    x, (channels, *taps, _) = conv.x, conv.weights.shape
+    if x.stride(len(x.shape) - 1) != 1 and not is_dequantized(x):
+        x = schedule.store(x, range(len(x.shape)), F32)
+    weights = conv.weights.reshaped(channels, dims.product(taps)).transposed(1, 0)
+    schedule.add(Depthwise(conv.result, x, packed(schedule, weights, machine.lanes), conv.windows))

@@ -1,0 +1,161 @@
+"""Matrix products, and everything that can be seen as one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+from tempra.backends.cpu.kernels.loops import Loops
+from tempra.backends.cpu.kernels.prefetch import prefetch_epilogue, prefetch_left
+from tempra.backends.cpu.kernels.tiles import (
+    Left,
+    Right,
+    RowBlocks,
+    Rows,
+    Tile,
+    best_tile,
+    multiply,
+)
+from tempra.backends.cpu.llvm.emitter import Write
+from tempra.backends.cpu.llvm.multipliers import multiplier_for
+from tempra.backends.cpu.llvm.routine import Routine, Task
+from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.operands import (
+    as_left,
+    depth_loops,
+    finished,
+    packed,
+    rows_in_place,
+    start_of,
+    with_sign_restored,
+)
+from tempra.lowering.kernels import MatmulKernel
+from tempra.lowering.lazy import Lazy, position_in
+from tempra.lowering.schedule import Schedule
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.scalar import Scalar
+
+_CHEAP = 8  # the cost up to which each thread computes the rows that it needs of an operand
+_SHALLOW = 16  # the depth up to which a strided operand still stays in the first-level cache
+_SMALL_BLOCK_BYTES = 2**14  # half of a first-level cache
+
+
+@dataclass(frozen=True)
+class TiledProduct(Task):
+    """result[b, m, n] = epilogue(sum(left[b, m, *k] * right[b, n // columns, k, n % columns])).
+
+    An item of work is a block of rows by one panel. The block stays in the cache while the panels
+    stream past it. A `staged` left operand is a formula, computed a block at a time into scratch.
+    """
+
+    kind = "matmul"
+    interleaves_batch: ClassVar[bool] = False  # whether its members lie side by side in each row
+
+    left: Lazy
+    right: Lazy
+    tile: Tile
+    staged: bool = False
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.left, self.right
+
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product([*self.result.shape, *self.left.shape[2:]])
+
+    @property
+    def arithmetic(self) -> str:
+        return self.tile.multiplier.name
+
+    @property
+    def tactic(self) -> str:
+        return f"{self.tile.rows}x{self.tile.columns} tiles{', staged' * self.staged}"
+
+    def emit(self, f: Routine) -> None:
+        (count, total, columns), tile = self.result.shape, self.tile
+        blocks = RowBlocks(total, self.most_rows(f.machine), tile)
+        cycles = blocks.height * (tile.cycles(self.right.shape[2]) + self.result.values.cost + 2)
+        outer = (blocks.count, count) if self.interleaves_batch else (count, blocks.count)
+        for position, start, stop in f.share(outer, tile.panels(columns), cycles):
+            b, number = reversed(position) if self.interleaves_batch else position
+            self.emit_block(f, b, blocks.block(f, number), start, stop)
+
+    def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
+        """The panels from `start` to `stop`, or to the end, for one block of rows."""
+        left = (
+            self._stage(f, b, rows)
+            if self.staged
+            else rows_in_place(self.left, b, rows.first, self.tile.multiplier)
+        )
+        is_far, columns = not self.fits_cache(f.machine), self.tile.columns
+
+        def finish(panel: Dim, row: Dim, column: Dim, total: Scalar) -> Write:
+            wraps = dims.is_at_most(self.result.shape[2], (panel + 1) * columns)
+            upcoming = b, rows.first + row + wraps * rows.count, (1 - wraps) * (panel + 1) * columns
+            prefetch_epilogue(f, self.result, upcoming, columns)
+            below, panels = rows.first + rows.count + row, self.tile.panels(self.result.shape[2])
+            prefetch_left(f, self.left, b, below, panel, panels)
+            return finished(self.result, (b, rows.first + row, column), total)
+
+        for panel, width in f.pieces(self.result.shape[2], columns, start, stop):
+            weights = f.address(*start_of(self.right, (b, panel)))
+            right = Right(weights, panel * columns, width, is_far)
+            multiply(f, left, rows, right, partial(finish, panel))
+
+    def _stage(self, f: Routine, b: Dim, rows: Rows) -> Left:
+        (_, total, depth), multiplier = self.left.shape, self.tile.multiplier
+        dtype, group = multiplier.left, multiplier.group
+        lanes = f.machine.lanes * group
+        stride = dims.ceildiv(depth, lanes) * lanes
+        block = f.scratch(rows.among.most * stride, dtype)
+        with f.unless_done(b * total + rows.first):
+            for row in f.loop(rows.count):
+                for k in f.vectors(depth, width=lanes):
+                    f.store(block, row * stride + k, self.left[b, rows.first + row, k].to(dtype))
+        return Left(block, lambda row: row * stride, ((depth // group, group),))
+
+    def fits_cache(self, machine: Machine) -> bool:
+        """Whether the weights stay in the private cache from one block to the next."""
+        size = dims.typical(dims.product(self.right.shape[1:])) * self.right.dtype.itemsize
+        return size <= machine.cache // 4
+
+    def most_rows(self, machine: Machine) -> int:
+        row_bytes = 4 * max(dims.typical(self.right.shape[2]), 1)
+        if self.fits_cache(machine):  # then the block can stay in the first-level cache
+            rows = min(max(_SMALL_BLOCK_BYTES // row_bytes, 24), 48)
+        else:  # at least enough rows to pay for fetching the weights again
+            rows = min(max(machine.cache // row_bytes, 128), 256)
+        return -(-rows // self.tile.rows) * self.tile.rows
+
+
+def add_matmul(schedule: Schedule, machine: Machine, matmul: MatmulKernel) -> None:
+    a, b, multiplier = matmul.a, matmul.b, multiplier_for(machine, matmul)
+    _, rows, columns = matmul.result.shape
+    is_scattered = any(dims.stride(load.offset, a.axes[2]) not in (0, 1) for load in a.loads)
+    if a.reductions or a.cost > _CHEAP or (is_scattered and not dims.at_most(a.shape[2], _SHALLOW)):
+        a = schedule.store(a, range(3), a.value.dtype)
+    # Packing pays only if each weight is used again, and tiles only if there are columns to fill.
+    if columns == 1 or (rows == 1 and not b.is_constant):
+        schedule.add(_as_reduction(matmul, a, schedule.store(b) if b.reductions else b))
+        return
+    tile, group = best_tile(machine, columns, multiplier), multiplier.group
+    right = packed(schedule, b, tile.columns, multiplier)
+    result = with_sign_restored(schedule, matmul, matmul.result, b, multiplier)
+    a = a.padded((0, 0, 0), (*a.shape[:2], dims.ceildiv(a.shape[2], group) * group))
+    a = as_left(a, multiplier)
+    schedule.add(TiledProduct(result, a, right, tile, staged=depth_loops(a, multiplier) is None))
+
+
+def _as_reduction(matmul: MatmulKernel, a: Lazy, b: Lazy) -> Loops:
+    result, dtype = matmul.result, matmul.total.dtype
+    batch, row, column = position_in(result.shape)
+
+    def term(k: Dim) -> Scalar:
+        return a[batch, row, k].to(dtype) * b[batch, k, column].to(dtype)
+
+    total = scalar.reduce("add", a.shape[2], term)
+    value = scalar.replace(result.values.value, {matmul.total: total})
+    return Loops(replace(result, values=replace(result.values, value=value)))

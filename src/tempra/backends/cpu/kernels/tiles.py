@@ -1,0 +1,298 @@
+"""The register-tiled product at the heart of matmul, convolution and attention.
+
+The left operand is read where it lies, one broadcast element at a time. The right operand is packed
+in panels of [depth][tile.columns], so the loop over the depth reads it in order and needs no mask.
+Operands of 8 or 16 bits come in groups of 32 bits along the depth, which then counts groups.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tempra.backends.cpu.llvm.casts import element_of
+from tempra.backends.cpu.llvm.emitter import Emitter, Write, computed
+from tempra.backends.cpu.llvm.ir import IrValue, Variable, constant
+from tempra.backends.cpu.llvm.multipliers import FLOATS, PAIRS, Multiplier
+from tempra.backends.cpu.machines import Machine
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.scalar import Scalar
+
+_UNROLL = 4  # steps of the depth in one trip of its loop
+_MOST_UNROLLED = 8  # a window's row, up to 7 taps, needs no loop at all
+_CHAINS = 8  # sums in flight that keep two FMA units with a latency of four cycles busy
+LINE_BYTES = 64
+
+Finish = Callable[[Dim, Dim, Scalar], Write]
+Depth = tuple[tuple[Dim, Dim], ...]  # loops from the outermost in: the extent, and the stride
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    multiplier: Multiplier = FLOATS
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def panels(self, columns: Dim) -> Dim:
+        return dims.ceildiv(columns, self.columns)
+
+    def cycles(self, depth: Dim) -> Dim:
+        """For one row of one panel."""
+        return depth * self.vectors // 2
+
+
+def best_tile(machine: Machine, columns: Dim, multiplier: Multiplier = FLOATS) -> Tile:
+    """The tile that issues the fewest FMAs and loads for each row."""
+    vectors = max(-(-dims.typical(columns) // machine.lanes), 1)
+
+    def instructions(shape: tuple[int, int]) -> float:
+        height, width = shape
+        panels = -(-vectors // width)
+        # A last panel of a known width skips the vectors that it lacks.
+        used = vectors if isinstance(columns, int) else panels * width
+        return used + (panels + used / height) / 2
+
+    # Products that are added by a second instruction need a register in between.
+    shapes = [shape for shape in machine.tiles if multiplier != PAIRS or shape != (4, 3)]
+    return Tile(*min(shapes, key=instructions), machine.lanes, multiplier)
+
+
+@dataclass(frozen=True)
+class Left:
+    """Element k of a row is at `start(row)` plus the offset of k in the loops of `depth`."""
+
+    buffer: Buffer
+    start: Callable[[Dim], Dim]
+    depth: Depth
+
+
+@dataclass(frozen=True)
+class RowBlocks:
+    """`total` rows in blocks of at most `most`. All but the last are of equal, whole tiles."""
+
+    total: Dim
+    most: int
+    tile: Tile
+
+    @property
+    def height(self) -> Dim:
+        count = dims.maximum(dims.ceildiv(self.total, self.most), 1)
+        tiles = dims.ceildiv(self.total, count * self.tile.rows)
+        return dims.maximum(tiles, 1) * self.tile.rows
+
+    @property
+    def count(self) -> Dim:
+        return dims.ceildiv(self.total, self.height)
+
+    def block(self, f: Emitter, number: Dim) -> Rows:
+        first = f.let(number * self.height)
+        return Rows(first, f.let(dims.minimum(self.total - first, self.height)), self)
+
+
+@dataclass(frozen=True)
+class Rows:
+    first: Dim
+    count: Dim
+    among: RowBlocks
+
+
+@dataclass(frozen=True)
+class Right:
+    """The first `width` columns of a panel. If it `is_far`, whatever follows it is prefetched."""
+
+    start: IrValue
+    first: Dim  # the number of its first column
+    width: Dim
+    is_far: bool
+
+
+def multiply(f: Emitter, left: Left, rows: Rows, right: Right, finish: Finish) -> None:
+    """Store what `finish` makes of a row in the block, its columns, and their sums as one vector.
+
+    Sums pass through the first-level cache on their way to the epilogue. Otherwise the epilogue
+    competes for registers, and LLVM spills sums inside the loop over the depth.
+    """
+    tile = rows.among.tile
+    is_sliced = _slices(f.machine, left, tile) != 1
+    dtype = tile.multiplier.total
+    sums = f.scratch((rows.among.most if is_sliced else tile.rows) * tile.columns, dtype)
+
+    def place(top: Dim, row: Dim) -> Dim:
+        return (top * is_sliced + row) * tile.columns
+
+    filled = right.width if isinstance(right.width, int) else tile.columns
+    width = max(1 << (filled - 1).bit_length(), 2)  # LLVM loads other widths a float at a time
+    column = f.lanes(right.width, width)
+
+    def write(top: Dim, row: Dim) -> Write:
+        total = f.value(scalar.load(sums, place(top, row) + f.lanes(filled, width)))
+        return finish(top + row, right.first + column, computed(total, column, dtype))
+
+    for top, height in sum_tiles(f, left, rows, right, sums, place):
+        together = 2 if height % 2 == 0 else 1
+        for row in f.loop(height, step=together):
+            f.store_together([write(top, row + n) for n in range(together)])
+
+
+def sum_tiles(
+    f: Emitter,
+    left: Left,
+    rows: Rows,
+    right: Right,
+    sums: Buffer,
+    place: Callable[[Dim, Dim], Dim],
+) -> Iterator[tuple[Dim, int]]:
+    """Write the sums for each row of each tile, in whole vectors, at `place(top, row)`.
+
+    Gives the top row and the height of each tile as it is finished. A deep panel is taken in slices
+    that fit the cache, and each slice adds to the sums of those before.
+    """
+    tile, ((extent, stride), *inner) = rows.among.tile, left.depth
+    floats = dims.product(size for size, _ in inner) * tile.columns  # in a step of the outer loop
+    slices, unit = _slices(f.machine, left, tile), 1 if inner else _UNROLL
+    length = extent if slices == 1 else dims.ceildiv(extent, slices * unit) * unit
+
+    for number in f.loop(slices):
+        done, is_even = number * length, slices * length == extent
+        steps = f.let(length if is_even else dims.minimum(dims.maximum(extent - done, 0), length))
+        start = f.advanced(right.start, f.index(done * floats))
+        end = f.advanced(start, f.index(steps * floats))
+        ahead = _Prefetch(f, rows, end) if right.is_far else None
+        for top, height in _tiles(f, rows):
+            offsets = (left.start(top + row) + done * stride for row in range(height))
+            starts = [f.address(left.buffer, offset) for offset in offsets]
+            registers = _Sums(f, tile, starts, start, _vectors(tile, right), ahead)
+            registers.add(((steps, stride), *inner))
+            for row, vector, total in registers.totals():
+                offset = place(top, row) + vector * tile.lanes + f.lanes()
+                if slices != 1:
+                    total += scalar.load(sums, offset, scalar.less(0, number))
+                f.store(sums, offset, total)
+            with f.when(f.is_less(slices - 2, number)):
+                yield top, height
+
+
+def _slices(machine: Machine, left: Left, tile: Tile) -> Dim:
+    """A slice, the one being prefetched and the left operand's rows all share the cache."""
+    (extent, _), *inner = left.depth
+    step_bytes = 4 * tile.columns * dims.typical(dims.product(size for size, _ in inner))
+    return dims.maximum(dims.ceildiv(extent, max(machine.cache // 6 // step_bytes, 1)), 1)
+
+
+def _vectors(tile: Tile, right: Right) -> int:
+    return -(-right.width // tile.lanes) if isinstance(right.width, int) else tile.vectors
+
+
+def _tiles(f: Emitter, rows: Rows) -> Iterator[tuple[Dim, int]]:
+    """Whole tiles, then shorter ones for what is left: the top row and the height of each."""
+    covered: Dim = 0
+    for height in _heights(rows.among):
+        count = f.let((rows.count - covered) // height)
+        for number in f.loop(count):
+            yield covered + number * height, height
+        covered = f.let(covered + count * height)
+
+
+def _heights(blocks: RowBlocks) -> Iterator[int]:
+    """Only those that some number of rows can need, since each is code of its own."""
+    whole, total = blocks.tile.rows, blocks.total
+    step = math.gcd(dims.multiple(total), whole)
+    rests = {total % whole} if isinstance(total, int) else set(range(0, whole, step))
+    if not dims.at_most(total, whole - 1):
+        yield whole
+    for height in (2,) if step % 2 == 0 else (3, 2, 1):
+        if max(rests) >= height:
+            yield height
+            rests = {rest % height for rest in rests}
+
+
+class _Prefetch:
+    """A pointer that crosses the next slice of weights while a block's tiles cross this one."""
+
+    def __init__(self, f: Emitter, rows: Rows, start: IrValue) -> None:
+        self.f, self.tile, self.pointer = f, rows.among.tile, f.variable(start)
+        tiles = dims.maximum(rows.count // self.tile.rows, 1)
+        self.pace = f.let(dims.ceildiv(4 * self.tile.columns, tiles))  # in bytes for each step
+        self.typical_tiles = max(dims.typical(rows.among.height) // self.tile.rows, 1)
+
+    def advance(self, steps: int, height: int) -> None:
+        """A short tile has time to spare, and may be one of very few: it fetches half the slice."""
+        f, pointer, size = self.f, self.pointer.get(), 4 * steps * self.tile.columns
+        is_whole = height == self.tile.rows
+        offsets = range(0, -(-size // (self.typical_tiles if is_whole else 2)), LINE_BYTES)
+        for offset in offsets:
+            f.prefetch(f.advanced(pointer, offset, "i8"))
+        fetched = len(offsets) * LINE_BYTES
+        distance = dims.minimum(steps * self.pace, fetched) if is_whole else size // 2
+        self.pointer.set(f.advanced(pointer, f.index(distance), "i8"))
+
+
+class _Sums:
+    """A tile's accumulators. A small tile has several sets, which take turns along the depth."""
+
+    def __init__(
+        self,
+        f: Emitter,
+        tile: Tile,
+        starts: Sequence[IrValue],
+        right: IrValue,
+        vectors: int,
+        ahead: _Prefetch | None,
+    ) -> None:
+        self.f, self.tile, self.starts, self.vectors, self.ahead = f, tile, starts, vectors, ahead
+        self.right = f.variable(right)
+        zero = f.splat(constant(0, element_of(tile.multiplier.total)), tile.lanes)
+        count = min(-(-_CHAINS // (len(starts) * vectors)), _UNROLL)
+        self.sets: list[list[list[Variable]]] = [
+            [[f.variable(zero) for _ in range(vectors)] for _ in starts] for _ in range(count)
+        ]
+
+    def add(self, depth: Depth, offset: Dim = 0) -> None:
+        f, ((extent, stride), *inner) = self.f, depth
+        if inner:
+            for index in f.loop(extent):
+                self.add(tuple(inner), offset + index * stride)
+        elif isinstance(extent, int) and extent <= _MOST_UNROLLED:
+            self._steps(offset, stride, extent)
+        else:
+            whole = extent // _UNROLL
+            for trip in f.loop(whole):
+                self._steps(offset + trip * _UNROLL * stride, stride, _UNROLL)
+            if isinstance(rest := extent % _UNROLL, int):
+                self._steps(offset + whole * _UNROLL * stride, stride, rest)
+            else:
+                for index in f.loop(extent, whole * _UNROLL):
+                    self._steps(offset + index * stride, stride, 1)
+
+    def totals(self) -> Iterator[tuple[int, int, Scalar]]:
+        for row, vector in itertools.product(range(len(self.starts)), range(self.vectors)):
+            lanes, dtype = self.f.lanes(), self.tile.multiplier.total
+            first, *others = (computed(s[row][vector].get(), lanes, dtype) for s in self.sets)
+            yield row, vector, sum(others, first)
+
+    def _steps(self, offset: Dim, stride: Dim, count: int) -> None:
+        f, tile, right = self.f, self.tile, self.right.get()
+        word, item = tile.multiplier.word, element_of(tile.multiplier.left)
+        rows = [f.advanced(start, f.index(offset), item) for start in self.starts]
+        if self.ahead:
+            self.ahead.advance(count, len(rows))
+        for step in range(count):
+            places = (step * tile.columns + n * tile.lanes for n in range(self.vectors))
+            weights = [f.read(f.advanced(right, place), word, tile.lanes) for place in places]
+            for row, sums in zip(rows, self.sets[step % len(self.sets)], strict=True):
+                element = f.splat(
+                    f.read(f.advanced(row, f.index(step * stride), item), word), tile.lanes
+                )
+                for weight, total in zip(weights, sums, strict=True):
+                    total.set(tile.multiplier.accumulate(f, element, weight, total.get()))
+                f.settle([total.get() for total in sums])
+        self.right.set(f.advanced(right, count * tile.columns))

@@ -1,0 +1,291 @@
+"""3 by 3 convolution by Winograd's minimal filtering, F(4x4, 3x3) or F(2x2, 3x3).
+
+A patch of n by n outputs is At [(G w Gt) * (Bt x B)] A, summed over channels: (n + 2)**2 products
+where direct convolution takes 9 n**2. One kernel transforms the input. Another does a matrix
+product for each point of the patch, and transforms the sums while they are still in the cache.
+
+Without VNNI, bytes take the same way as 16-bit integers, and their sums are exact.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tempra.backends.cpu.kernels.minimal_filters import (
+    FOR_FLOATS,
+    FOR_INTEGERS,
+    Line,
+    MinimalFilter,
+)
+from tempra.backends.cpu.kernels.prefetch import prefetch_epilogue
+from tempra.backends.cpu.kernels.tiles import (
+    Left,
+    Right,
+    RowBlocks,
+    Rows,
+    Tile,
+    best_tile,
+    sum_tiles,
+)
+from tempra.backends.cpu.llvm.multipliers import FLOATS, PAIRS, QUADS, Multiplier, multiplier_for
+from tempra.backends.cpu.llvm.routine import Routine, Task
+from tempra.backends.cpu.machines import Machine
+from tempra.backends.cpu.operands import finished, packed, start_of
+from tempra.lowering.kernels import ConvKernel, Store
+from tempra.lowering.lazy import Lazy, position_in, stored_in, unflatten
+from tempra.lowering.schedule import Schedule
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dtypes import I32
+from tempra.symbolic.scalar import Scalar
+
+_LEAST_CHANNELS = 16
+_MOST_PATCHES = 32  # in a block, whose sums for every point must stay in the private cache
+_FUSED_PATCHES = 128  # from here on there are enough blocks for each thread to have its own
+_SHORT_TILE = 4
+_SKEW = 16  # words between patches, so that a tile's rows fall into different cache sets
+_MOST_EXACT_CHANNELS = 2**29 // (9 * 255 * 128)  # the gain takes two of a sum's 32 bits
+
+# For choosing a size, in the time of one vector FMA:
+_TRANSFORM_COST = 8  # one point of one vector, on the way in or out
+_FETCH_COST = 10  # one vector of weights from memory, which overlaps with the products
+
+
+def _both_ways(
+    f: Routine, transform: Callable[[Line], Line], side: int, element: Callable[[int, int], Scalar]
+) -> list[Line]:
+    """Transform the columns of a square, and then its rows."""
+    columns = []
+    for x in range(side):
+        columns.append(transform([element(y, x) for y in range(side)]))
+        for value in columns[-1]:  # now, while its operands are in registers
+            f.value(value)
+    return [transform(row) for row in zip(*columns, strict=True)]
+
+
+@dataclass(frozen=True)
+class WinogradInput(Task):
+    """result[patch, point, c] = (Bt x B)[point], where x already has its padding as a formula."""
+
+    kind = "winograd input"
+
+    x: Lazy
+    filter: MinimalFilter
+    grid: Shape  # of patches: images, rows and columns
+    multiplier: Multiplier
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return (self.x,)
+
+    def emit(self, f: Routine) -> None:
+        patches, points, channels = self.result.shape
+        vectors = dims.ceildiv(channels, f.machine.lanes * self.multiplier.group)
+        for (patch,), start, stop in f.share((patches,), vectors, 4 * points):
+            self.emit_patch(f, patch, self.result.buffer, patch, start, stop)
+
+    @property
+    def stride(self) -> Dim:
+        return dims.product(self.result.shape[1:]) + _SKEW * self.multiplier.group
+
+    def emit_patch(
+        self, f: Routine, patch: Dim, buffer: Buffer, slot: Dim, start: Dim, stop: Dim | None
+    ) -> None:
+        """The vectors of channels from `start` to `stop`, or to the end, into one slot."""
+        (image, top, left), channels = self.corner(f, patch), self.x.shape[3]
+
+        def element(channel: Dim, y: int, x: int) -> Scalar:
+            return self.x[image, top + y, left + x, channel].to(buffer.dtype)
+
+        for channel in f.vectors(channels, start, stop, f.machine.lanes * self.multiplier.group):
+            rows = _both_ways(
+                f, self.filter.inputs, self.filter.size + 2, partial(element, channel)
+            )
+            for point, value in enumerate(itertools.chain(*rows)):
+                f.store(buffer, slot * self.stride + point * channels + channel, value)
+
+    def corner(self, f: Routine, patch: Dim) -> Shape:
+        """A patch's image, and its first row and column of outputs."""
+        image, row, column = map(f.let, unflatten(patch, self.grid))
+        return image, row * self.filter.size, column * self.filter.size
+
+
+@dataclass(frozen=True)
+class WinogradProduct(Task):
+    """The convolution's result, from transformed patches and right[panel, point, c, column].
+
+    With many patches the source is `fused`: a block is transformed into scratch memory when it is
+    needed. With few, threads share each block, and the source runs first as a step of its own.
+    """
+
+    kind = "winograd"
+
+    source: WinogradInput
+    fused: bool
+    right: Lazy
+    tile: Tile
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        transformed = stored_in(self.source.result.buffer, (self.source.result.buffer.size,))
+        return self.source.x if self.fused else transformed, self.right
+
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product(self.source.result.shape) * self.result.shape[3]
+
+    @property
+    def arithmetic(self) -> str:
+        return self.tile.multiplier.name
+
+    @property
+    def tactic(self) -> str:
+        return f"patches of {self.source.filter.size}, {self.tile.rows}x{self.tile.columns} tiles"
+
+    def emit(self, f: Routine) -> None:
+        (patches, points, channels), tile = self.source.result.shape, self.tile
+        filters = self.result.shape[3]
+        blocks = RowBlocks(patches, _MOST_PATCHES // tile.rows * tile.rows, tile)
+        stride = points * tile.columns + _SKEW
+        sums = f.scratch(blocks.most * stride, tile.multiplier.total)
+        cycles = blocks.height * points * tile.cycles(channels // tile.multiplier.group)
+
+        def place(point: Dim, top: Dim, row: Dim) -> Dim:
+            return (top + row) * stride + point * tile.columns
+
+        for (number,), start, stop in f.share((blocks.count,), tile.panels(filters), cycles):
+            rows = blocks.block(f, number)
+            left_for = self._transformed(f, rows)
+            for panel, width in f.pieces(filters, tile.columns, start, stop):
+                first = panel * tile.columns
+                for point in f.loop(points):
+                    weights = f.address(*start_of(self.right, (panel, point)))
+                    left, right = left_for(point), Right(weights, first, width, is_far=True)
+                    for top, height in sum_tiles(f, left, rows, right, sums, partial(place, point)):
+                        for row in f.loop(height):
+                            self._prefetch(f, rows.first + top + row, point, first)
+                for row in f.loop(rows.count):
+                    corner = self.source.corner(f, rows.first + row)
+                    for column in f.vectors(width):
+                        self._emit_patch(f, sums, row * stride + column, corner, first + column)
+
+    def _transformed(self, f: Routine, rows: Rows) -> Callable[[Dim], Left]:
+        """The left operand for each point."""
+        source, channels = self.source, self.source.x.shape[3]
+        buffer, first, group = source.result.buffer, rows.first, self.tile.multiplier.group
+        if self.fused:
+            buffer, first = f.scratch(rows.among.most * source.stride, buffer.dtype), 0
+            with f.unless_done(rows.first):
+                for row in f.loop(rows.count):
+                    source.emit_patch(f, rows.first + row, buffer, row, 0, None)
+        depth = ((channels // group, group),)
+        return lambda point: Left(
+            buffer, lambda row: (first + row) * source.stride + point * channels, depth
+        )
+
+    def _prefetch(self, f: Routine, patch: Dim, pixel: Dim, column: Dim) -> None:
+        """One pixel of a patch's outputs for each of the first points, to spread the traffic."""
+        size = self.source.filter.size
+        for _ in f.if_less(pixel, size * size):
+            image, top, left = self.source.corner(f, patch)
+            position = image, top + pixel // size, left + pixel % size, column
+            prefetch_epilogue(f, self.result, position, self.tile.columns)
+
+    def _emit_patch(self, f: Routine, sums: Buffer, offset: Dim, corner: Shape, k: Dim) -> None:
+        (image, top, left), (_, height, width, _) = corner, self.result.shape
+        size, gain = self.source.filter.size, self.source.filter.gain**2
+
+        def element(y: int, x: int) -> Scalar:
+            return scalar.load(sums, offset + (y * (size + 2) + x) * self.tile.columns)
+
+        def inside(start: Dim, step: int, extent: Dim) -> Scalar:
+            is_sure = step == 0 or extent % size == 0
+            return scalar.TRUE if is_sure else scalar.less(start + step, extent)
+
+        for y, totals in enumerate(_both_ways(f, self.source.filter.outputs, size + 2, element)):
+            with f.when(f.value(inside(top, y, height))):
+                for x, total in enumerate(totals):
+                    with f.when(f.value(inside(left, x, width))):
+                        position = image, top + y, left + x, k
+                        f.store(*finished(self.result, position, _divided(total, gain)))
+
+
+def _divided(total: Scalar, gain: int) -> Scalar:
+    """Of a multiple of the gain that may have wrapped around. An odd factor has an inverse."""
+    if gain == 1:
+        return total
+    twos = (gain & -gain).bit_length() - 1
+    inverse = np.uint32(pow(gain >> twos, -1, 2**32)).view(I32)
+    return scalar.apply("shr", total * int(inverse), twos)
+
+
+def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
+    """The one that should be quickest, unless direct convolution is."""
+    filters, *_, channels = map(dims.typical, conv.weights.shape)
+    is_plain = [(w.size, w.stride, w.dilation) for w in conv.windows] == [(3, 1, 1)] * 2
+    if not is_plain or conv.groups > 1 or min(filters, channels) < _LEAST_CHANNELS:
+        return None
+    if not conv.weights.is_constant or conv.runs_at_load:
+        return None
+    is_unfit = channels % 2 or channels > _MOST_EXACT_CHANNELS
+    if conv.is_integer and (is_unfit or multiplier_for(machine, conv) == QUADS):
+        return None
+
+    def cost(method: MinimalFilter | None) -> float:
+        patches = dims.typical(dims.product(_grid(conv, method.size if method else 1)))
+        points = (method.size + 2) ** 2 if method else 9
+        transforms = _TRANSFORM_COST * patches * (channels + filters) if method else 0
+        return points * (max(patches, _FETCH_COST) * channels * filters + transforms)
+
+    return min((None, *(FOR_INTEGERS if conv.is_integer else FOR_FLOATS)), key=cost)
+
+
+def add_winograd(
+    schedule: Schedule, machine: Machine, conv: ConvKernel, method: MinimalFilter
+) -> None:
+    x, (filters, _, _, channels), size = conv.x, conv.weights.shape, method.size
+    multiplier = PAIRS if conv.is_integer else FLOATS
+    if x.stride(3) != 1:
+        x = schedule.store(x, range(4), multiplier.left)
+    grid, points = _grid(conv, size), (size + 2) ** 2
+    before = (0, *(window.before for window in conv.windows), 0)
+    x = x.padded(before, (grid[0], grid[1] * size + 2, grid[2] * size + 2, channels))
+
+    shape, dtype = (dims.product(grid), points, channels), multiplier.left
+    strides = (points * channels + _SKEW * multiplier.group, channels, 1)
+    buffer = schedule.buffer(dtype, shape[0] * strides[0])
+    nothing = Lazy(shape, scalar.const(0, dtype), dtype)
+    source = WinogradInput(Store.strided(buffer, strides, nothing), x, method, grid, multiplier)
+    fused = dims.typical(shape[0]) >= _FUSED_PATCHES
+    if not fused:
+        schedule.add(source)
+    tile = best_tile(machine, filters, multiplier)
+    if conv.is_integer:  # with no latency to hide, short tiles cost nothing, and fit few patches
+        tile = replace(tile, rows=min(tile.rows, _SHORT_TILE))
+    right = _transformed_weights(schedule, conv.weights, method, tile)
+    schedule.add(WinogradProduct(conv.result, source, fused, right, tile))
+
+
+def _grid(conv: ConvKernel, size: int) -> Shape:
+    return conv.result.shape[0], *(dims.ceildiv(w.outputs, size) for w in conv.windows)
+
+
+def _transformed_weights(
+    schedule: Schedule, weights: Lazy, method: MinimalFilter, tile: Tile
+) -> Lazy:
+    """G w Gt as [panel, point, c, column]. Packing comes first, so that this reads in order."""
+    (filters, _, _, channels), dtype = weights.shape, tile.multiplier.right
+    matrix = weights.reshaped(filters, 9 * channels).transposed(1, 0)
+    w = packed(schedule, matrix, tile.columns, tile.multiplier)
+    depth = channels // tile.multiplier.group
+    factors = schedule.literal(np.kron(method.weights, method.weights).astype(dtype))
+    shape = (w.shape[0], factors.shape[0], depth, w.shape[2])
+    panel, point, c, column = position_in(shape)
+    terms = [factors[point, tap] * w[panel, tap * depth + c, column] for tap in range(9)]
+    return schedule.store(replace(w, shape=shape, value=sum(terms[1:], terms[0])), range(4), dtype)

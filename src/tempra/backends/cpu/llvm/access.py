@@ -1,0 +1,61 @@
+"""Loads and stores that touch only the elements that their masks select."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tempra.backends.cpu.llvm.ir import BYTES, IrBuilder, IrValue, constant, type_of
+
+# A load that is masked off reads these instead, which needs no branch. The widest is 64 doubles.
+_ZEROS = IrValue("@zeros", "ptr")
+_ZEROS_DEFINITION = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
+
+
+@dataclass(frozen=True)
+class LaneAddresses:
+    """`lanes` elements: in a row from `start`, or else at `offsets` from it."""
+
+    start: IrValue
+    element: str
+    lanes: int
+    offsets: IrValue | None = None
+
+
+def load(b: IrBuilder, place: LaneAddresses, mask: IrValue | None) -> IrValue:
+    """Lanes that are masked off read as zero. A scalar mask stands for all lanes."""
+    start, element, lanes = place.start, place.element, place.lanes
+    if place.offsets is not None:
+        if mask is None:
+            return b.lanewise(
+                lambda at: b.read(b.advanced(start, at, element), element), place.offsets
+            )
+        pointers = b.select(mask, b.advanced(start, place.offsets, element), _zeros(b))
+        return b.lanewise(lambda pointer: b.read(pointer, element), pointers)
+    if mask is None:
+        return b.read(start, element, lanes)
+    if mask.lanes == 1:
+        return b.read(b.select(mask, start, _zeros(b)), element, lanes)
+    arguments = f"{_aligned(start, element)}, {mask}, {b.splat(constant(0, element), lanes)}"
+    instruction = f"call {type_of(element, lanes)} @llvm.masked.load({arguments})"
+    return b.compute(instruction, element, lanes)
+
+
+def store(b: IrBuilder, place: LaneAddresses, value: IrValue, mask: IrValue | None) -> None:
+    value, element = b.splat(value, place.lanes), place.element
+    if place.offsets is not None:
+        pointers = _aligned(b.advanced(place.start, place.offsets, element), element)
+        mask = mask or b.splat(constant(True, "i1"), place.lanes)
+        b.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
+    elif mask is not None:
+        b.do(f"call void @llvm.masked.store({value}, {_aligned(place.start, element)}, {mask})")
+    else:
+        b.write(place.start, value)
+
+
+def _aligned(pointer: IrValue, element: str) -> str:
+    return f"{pointer.type} align {BYTES[element]} {pointer.name}"
+
+
+def _zeros(b: IrBuilder) -> IrValue:
+    b.declarations[_ZEROS_DEFINITION] = None
+    return _ZEROS

@@ -1,0 +1,92 @@
+"""The instructions that multiply and add. In each, a lane of 32 bits holds a group of operands.
+
+Where a target's features lack the instruction, portable code of the same meaning stands in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, type_of
+from tempra.backends.cpu.machines import Machine
+from tempra.lowering.kernels import ProductKernel
+from tempra.precision.formats import BF16
+from tempra.symbolic.dtypes import F32, I8, I16, I32, U8, DType
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    left: DType
+    right: DType
+    total: DType
+
+    @property
+    def group(self) -> int:
+        return 4 // self.left.itemsize
+
+    @property
+    def name(self) -> str:
+        """Of the precision, for people."""
+        return "int8" if self.total == I32 else self.left.name
+
+    @property
+    def word(self) -> str:
+        return "float" if self.group == 1 else "i32"
+
+    def accumulate(self, b: IrBuilder, x: IrValue, weights: IrValue, total: IrValue) -> IrValue:
+        features, bits = b.machine.features, 32 * total.lanes
+        if self == FLOATS:
+            return b.intrinsic("fmuladd", x, weights, total)
+        if self == QUADS and ("avx512vnni" in features or ("avxvnni" in features and bits == 256)):
+            return _call(b, f"avx512.vpdpbusd.{bits}", total, [total], "i8", x, weights)
+        if self == BFLOATS and "avx512bf16" in features:
+            return _call(b, f"avx512bf16.dpbf16ps.{bits}", total, [total], "bfloat", x, weights)
+        if self == PAIRS and _PAIR_PRODUCTS[bits][0] in features:
+            return b.binary(
+                "add", total, _call(b, _PAIR_PRODUCTS[bits][1], total, [], "i16", x, weights)
+            )
+        for pair in zip(_members(b, x, self.left), _members(b, weights, self.right), strict=True):
+            if self == BFLOATS:
+                total = b.intrinsic("fmuladd", *pair, total)
+            else:
+                total = b.binary("add", total, b.binary("mul", *pair))
+        return total
+
+
+FLOATS = Multiplier(F32, F32, F32)
+BFLOATS = Multiplier(BF16, BF16, F32)
+QUADS = Multiplier(U8, I8, I32)
+# Before VNNI, the only instruction on bytes saturates at 16 bits. Widened ones are exact.
+PAIRS = Multiplier(I16, I16, I32)
+
+_PAIR_PRODUCTS = {
+    128: ("sse4.2", "sse2.pmadd.wd"),
+    256: ("avx2", "avx2.pmadd.wd"),
+    512: ("avx512bw", "avx512.pmaddw.d.512"),
+}
+
+
+def multiplier_for(machine: Machine, kernel: ProductKernel) -> Multiplier:
+    if kernel.is_integer:
+        return QUADS if machine.has_vnni else PAIRS
+    return BFLOATS if kernel.precision == BF16 and machine.has_bfloat16 else FLOATS
+
+
+def _call(
+    b: IrBuilder, name: str, like: IrValue, first: list[IrValue], element: str, *words: IrValue
+) -> IrValue:
+    lanes = like.lanes * (4 if element == "i8" else 2)
+    groups = [b.compute(f"bitcast {x} to {type_of(element, lanes)}", element, lanes) for x in words]
+    arguments = ", ".join(map(str, [*first, *groups]))
+    return b.compute(f"call {like.type} @llvm.x86.{name}({arguments})", like.element, like.lanes)
+
+
+def _members(b: IrBuilder, words: IrValue, dtype: DType) -> Iterator[IrValue]:
+    bits = 8 * dtype.itemsize
+    for above in range(0, 32, bits):
+        top = b.binary("shl", words, above)
+        if dtype == BF16:
+            yield b.convert("bitcast", b.binary("and", top, -(2**16)), "float")
+        else:
+            yield b.binary("lshr" if dtype == U8 else "ashr", top, 32 - bits)

@@ -1,0 +1,1 @@
+"""The GPU's kernel templates, one family to a file."""

@@ -1,0 +1,31 @@
+"""A tactic is one way to write a kernel: a template with its tile sizes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tempra.backends.cuda.triton.writer import Writer
+from tempra.symbolic.dims import Dim
+
+Size = Callable[[Dim], int]  # the sizes at which tactics are ranked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tactic(ABC):
+    warps: int
+    stages: int = 1  # how many rounds of a loop's loads are in flight
+
+    @abstractmethod
+    def write(self, kernel: Any, out: Writer) -> Dim:
+        """Write the kernel's body, and give its number of blocks."""
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def power_of_two_below(number: int) -> int:
+    return 1 << max(number, 1).bit_length() - 1

@@ -1,0 +1,124 @@
+"""Convolutions whose patches the tensor copy engine gathers, padding and all."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tempra.backends.cuda.kernels.matmul import Packed
+from tempra.backends.cuda.kernels.tma_matmul import (
+    TmaMatmul,
+    descriptor,
+    matrix_map,
+    streamed_addends,
+    tensor_map,
+    written_by,
+)
+from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.kernels import ConvKernel
+from tempra.lowering.lazy import Lazy, unflatten
+from tempra.program.records import TensorMap
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.scalar import Apply, Index, Scalar
+
+
+@dataclass(frozen=True, kw_only=True)
+class TmaConvolution(TmaMatmul):
+    """A tile's rows are a `box` of images, rows and columns. Each tap reads that box, shifted."""
+
+    box: tuple[int, ...]
+
+    def row_tiles(self, kernel: Packed) -> Dim:
+        return dims.product(self._grid(kernel))
+
+    def corner(self, out: Writer, kernel: Packed, number: str) -> list[str]:
+        (_, down, across), number = map(out.dim, self._grid(kernel)), out.let(number)
+        places = (
+            f"{number} // {across} // {down}",
+            f"{number} // {across} % {down}",
+            f"{number} % {across}",
+        )
+        return [out.let(f"{at} * {side}") for at, side in zip(places, self.box, strict=True)]
+
+    def rows_map(self, kernel: Packed, matrices: Lazy, width: int) -> TensorMap | None:
+        return tensor_map(matrices.reshaped(*_image(kernel).result.shape), (*self.box, width))
+
+    def row_axis(self, out: Writer, kernel: Packed, corner: list[str]) -> Dim:
+        """Only descriptors depend on the row, so it is never computed."""
+        return out.bind("m", kernel.result.shape[1])
+
+    def left(self, out: Writer, kernel: Packed, corner: list[str], step: Dim) -> str:
+        conv, (images, height, width) = _image(kernel), self.box
+        (down, across), channels = conv.windows, conv.x.shape[3]
+        *tap, part = unflatten(step, (down.size, across.size, channels // self.depth))
+        y, x = down.source(0, tap[0]), across.source(0, tap[1])
+        phase = [out.dim(y % down.stride)] if down.stride > 1 else []
+        place = [
+            corner[0],
+            f"{corner[1]} + {out.dim(y // down.stride)}",
+            *phase,
+            f"{corner[2]} + {out.dim(x // across.stride)}",
+            out.dim(x % across.stride * channels + part * self.depth),
+        ]
+        box = (images, height, *[1] * len(phase), width, self.depth)
+        a = descriptor(out, tensor_map(_by_phases(conv), box))
+        return f"{a}.load([{', '.join(place)}]).reshape({self.rows}, {self.depth})"
+
+    def _grid(self, kernel: Packed) -> Shape:
+        return tuple(map(dims.ceildiv, _image(kernel).result.shape, self.box))
+
+
+def can_window(kernel: Packed) -> bool:
+    conv = kernel.image
+    if not conv or conv.groups > 1 or len(conv.windows) != 2 or conv.x.shape[3] % 32 != 0:
+        return False
+    if any(size % w.stride != 0 for size, w in zip(conv.x.shape[1:], conv.windows, strict=False)):
+        return False
+    addends, (_, rows, _) = streamed_addends(kernel), kernel.result.values.axes
+    by_rows = [load for load in kernel.result.values.loads if rows in load.variables]
+    images = (x.reshaped(*conv.result.shape) for x in (written_by(kernel), *addends))
+    return (
+        len(by_rows) == len(addends)
+        and kernel.result.shape[1] != 1
+        and not any(rows in x.variables for x in _beside_loads(kernel))
+        and all(map(tensor_map, (_by_phases(conv), *images)))
+        and matrix_map(kernel.b.transposed(0, 2, 1)) is not None
+    )
+
+
+def best_box(pixels: list[int], rows: int) -> tuple[tuple[int, ...], int]:
+    """The box of that many pixels that covers [images, height, width] in the fewest tiles."""
+
+    def tiles(box: tuple[int, ...]) -> int:
+        return math.prod(-(-size // side) for size, side in zip(pixels, box, strict=True))
+
+    sides = [2**n for n in range(rows.bit_length())]
+    boxes = (box for box in itertools.product(sides, repeat=3) if math.prod(box) == rows)
+    box = min(boxes, key=lambda box: (tiles(box), -box[2], -box[1]))
+    return box, tiles(box)
+
+
+def _beside_loads(kernel: Packed) -> list[Scalar]:
+    """The indices that the epilogue uses as numbers."""
+    parts = kernel.result.values.parts
+    return [
+        x
+        for part in parts
+        if isinstance(part, Apply)
+        for x in part.arguments
+        if isinstance(x, Index)
+    ]
+
+
+def _image(kernel: Packed) -> ConvKernel:
+    assert kernel.image is not None
+    return kernel.image
+
+
+def _by_phases(conv: ConvKernel) -> Lazy:
+    """The input with each stride as an axis of its own, so that a box takes every other pixel."""
+    (images, height, width, channels), (down, across) = conv.x.shape, conv.windows
+    rows = (height // down.stride, down.stride) if down.stride > 1 else (height,)
+    return conv.x.reshaped(images, *rows, width // across.stride, across.stride * channels)

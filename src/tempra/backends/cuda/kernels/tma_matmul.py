@@ -1,0 +1,204 @@
+"""Large products of 16 or 8 bits, fed by the tensor copy engine of Hopper and later GPUs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tempra.backends.cuda.kernels.matmul import (
+    Packed,
+    column_pieces,
+    dot,
+    finished,
+    start_sums,
+    sums_in_pieces,
+)
+from tempra.backends.cuda.kernels.tactic import Tactic
+from tempra.backends.cuda.triton import elements
+from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.kernels import MatmulKernel
+from tempra.lowering.lazy import Lazy, pointwise
+from tempra.program.records import TensorMap
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Role
+from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import BOOL, computed_as
+
+
+def tensor_map(view: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
+    """A descriptor of a view, if the copy engine can move it.
+
+    Its last axis must be contiguous, and the others evenly spaced on 16-byte boundaries. The
+    caller's own tensors are left out, since a descriptor would have to be encoded again for each
+    new address.
+    """
+    access, last = view.access, len(view.shape) - 1
+    if access is None or view.stride(last) != 1 or access.buffer.role in (Role.INPUT, Role.OUTPUT):
+        return None
+    strides: list[Dim] = [1]
+    for axis in reversed(range(last)):
+        span = strides[0] * view.shape[axis + 1]
+        stride = span if view.shape[axis] == 1 else view.stride(axis)
+        if stride is None or not dims.at_most(view.shape[last], stride):
+            return None
+        strides.insert(0, stride)
+    start, item = dims.substitute(access.offset, dict.fromkeys(view.axes, 0)), access.dtype.itemsize
+    if (
+        item > 2
+        or access.dtype == BOOL
+        or any(dims.multiple(x) * item % 16 for x in (start, *strides[:-1]))
+    ):
+        return None
+    return TensorMap(access.buffer, start, view.shape, tuple(strides), box, swizzle=0)
+
+
+def matrix_map(matrices: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
+    return (
+        tensor_map(matrices.reshaped(*matrices.shape[1:]), box) if matrices.shape[0] == 1 else None
+    )
+
+
+def can_stream(kernel: MatmulKernel) -> bool:
+    a, b = matrix_map(kernel.a), matrix_map(kernel.b.transposed(0, 2, 1))
+    return bool(a and b and a.buffer.dtype == kernel.precision)
+
+
+def streamed_addends(kernel: MatmulKernel) -> list[Lazy]:
+    """The matrices that the epilogue reads, such as a residual, which can be streamed too."""
+    values = kernel.result.values
+    views = (Lazy(values.shape, x.to(computed_as(x.dtype)), x.dtype) for x in values.loads)
+    return [view for view in views if matrix_map(view)]
+
+
+def written_by(kernel: MatmulKernel) -> Lazy:
+    result = kernel.result
+    return pointwise(result.shape, lambda at: scalar.load(result.buffer, result.at(at)[0]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TmaMatmul(Tactic):
+    """`blocks_per_sm` blocks stay on each processor, and take tile after tile.
+
+    The loops over tiles and over depth are one pipeline, so the next tile's operands arrive during
+    this tile's epilogue. That runs on `pieces` slices of columns in turn, which leaves more shared
+    memory for stages. Descriptors clip ragged edges, and read zeros beyond them.
+
+    A shallow product is `unrolled`: then a stage is a whole tile, with all that its epilogue reads.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    blocks_per_sm: int
+    pieces: int
+    unrolled: bool = False
+
+    def write(self, kernel: Packed, out: Writer) -> Dim:
+        across = dims.ceildiv(kernel.result.shape[2], self.columns)
+        tiles = self.row_tiles(kernel) * across
+        steps = out.size(dims.ceildiv(kernel.a.shape[2], self.depth))
+        weights = matrix_map(kernel.b.transposed(0, 2, 1), (self.columns, self.depth))
+        b, count, width = descriptor(out, weights), out.dim(tiles), out.dim(across)
+        out.wait_for_previous_kernel()
+        # The epilogue has its own counter, or else the pipeline would wait for it.
+        out.line("done = tl.program_id(0) - tl.num_programs(0)")
+        loop = f"tl.program_id(0), {count}, tl.num_programs(0), flatten={not self.unrolled}"
+
+        def multiply(step: Dim) -> None:
+            left = out.let(self.left(out, kernel, corner, step))
+            right = out.let(f"{b}.load([first_column, {out.dim(step * self.depth)}])")
+            out.line(f"total = {dot(left, f'{right}.T', 'total', kernel)}")
+
+        with out.block(f"for turn in tl.range({loop})"):
+            out.line(f"tile = {out.in_turn('turn', count)}")
+            corner = self.corner(out, kernel, f"tile // {width}")
+            out.line(f"first_column = tile % {width} * {self.columns}")
+            if self.unrolled:
+                assert isinstance(steps, int)
+                positions = self._positions(out, kernel, corner, "first_column")
+                for piece, position in enumerate(positions):
+                    self._fetch(out, kernel, corner, "first_column", piece, position)
+                start_sums(out, kernel, self.rows, self.columns)
+                for step in range(steps):
+                    multiply(step)
+                self._finish(out, kernel, corner, "first_column", positions)
+            else:
+                start_sums(out, kernel, self.rows, self.columns)
+                with out.block(f"for step in range({out.dim(steps)})"):
+                    multiply(out.bind("step", steps))
+                out.line(f"""
+                    done += tl.num_programs(0)
+                    again = {out.in_turn("done", count)}
+                    start = again % {width} * {self.columns}
+                """)
+                corner = self.corner(out, kernel, f"again // {width}")
+                positions = self._positions(out, kernel, corner, "start")
+                self._finish(out, kernel, corner, "start", positions)
+        out.launch_dependents()
+        return dims.minimum(tiles, out.gpu.processors * self.blocks_per_sm)
+
+    # How rows are cut into tiles
+
+    def row_tiles(self, kernel: Packed) -> Dim:
+        return dims.ceildiv(kernel.result.shape[1], self.rows)
+
+    def corner(self, out: Writer, kernel: Packed, number: str) -> list[str]:
+        """Where a tile of rows starts, in the coordinates of `rows_map`."""
+        return [out.let(f"{number} * {self.rows}")]
+
+    def rows_map(self, kernel: Packed, matrices: Lazy, width: int) -> TensorMap | None:
+        return matrix_map(matrices, (self.rows, width))
+
+    def row_axis(self, out: Writer, kernel: Packed, corner: list[str]) -> Dim:
+        return out.tile("m", kernel.result.shape[1], corner[0], self.rows, "rows")
+
+    def left(self, out: Writer, kernel: Packed, corner: list[str], step: Dim) -> str:
+        a = descriptor(out, self.rows_map(kernel, kernel.a, self.depth))
+        return f"{a}.load([{corner[0]}, {out.dim(step * self.depth)}])"
+
+    # The epilogue
+
+    def _positions(
+        self, out: Writer, kernel: Packed, corner: list[str], start: str
+    ) -> list[list[Dim]]:
+        m = self.row_axis(out, kernel, corner)
+        return [[0, m, n] for n in column_pieces(out, kernel, start, self.columns, self.pieces)]
+
+    def _place(self, corner: list[str], start: str, piece: int) -> str:
+        return f"[{', '.join(corner)}, {start} + {piece * self.columns // self.pieces}]"
+
+    def _fetch(
+        self, out: Writer, kernel: Packed, corner: list[str], start: str, piece: int, at: list[Dim]
+    ) -> None:
+        width = self.columns // self.pieces
+        for addend in streamed_addends(kernel):
+            box = descriptor(out, self.rows_map(kernel, addend, width))
+            tile = f"{box}.load({self._place(corner, start, piece)}).reshape({self.rows}, {width})"
+            out.define(addend[at].to(addend.dtype), out.let(tile))
+
+    def _finish(
+        self, out: Writer, kernel: Packed, corner: list[str], start: str, positions: list[list[Dim]]
+    ) -> None:
+        sums = sums_in_pieces(out, kernel, self.rows, self.columns, self.pieces)
+        written = self.rows_map(kernel, written_by(kernel), self.columns // self.pieces)
+        for piece, position in enumerate(positions):
+            if not self.unrolled:
+                self._fetch(out, kernel, corner, start, piece, position)
+            code = finished(out, kernel, position, sums[piece], piece)
+            if written:
+                box = descriptor(out, written)
+                place = self._place(corner, start, piece)
+                out.line(f"{box}.store({place}, {code}.reshape({box}.block_shape))")
+            else:
+                out.store(kernel.result, position, code)
+
+
+def descriptor(out: Writer, described: TensorMap | None) -> str:
+    """Triton is told that a box is a matrix, which it is in shared memory.
+
+    If it knew of more axes, it would take the tile through registers to reshape it.
+    """
+    assert described is not None
+    *outer, width = described.box
+    box = [*[1] * (len(outer) - 1), dims.product(outer), width]
+    element = elements.names(described.buffer.dtype, out.gpu)[1]
+    return out.parameter(described, f"tensordesc<{element}[{','.join(map(str, box))}]>")

@@ -1,0 +1,1 @@
+"""Writing Triton source, and compiling it ahead of time."""

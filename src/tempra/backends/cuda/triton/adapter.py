@@ -1,0 +1,123 @@
+"""The one place that knows Triton's private compiler interface, for releases 3.6 to 3.8.
+
+`serve` is a worker process: each line of its input is a source, and each of its output a binary.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import linecache
+import os
+import re
+import sys
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any
+
+_PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
+_SIGNED_PRODUCT = re.compile(r"(mma\S*)\.s32\.s8\.s8")
+_IN_HALVES = (
+    r"{ .reg .b16 a<2>, b<2>; mov.b32 {a0, a1}, \4; mov.b32 {b0, b1}, \5; "
+    r"\1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
+)
+
+
+def define(text: str, intrinsics: ModuleType) -> Any:
+    """The Triton function for a kernel's source."""
+    import triton
+
+    name = f"<kernel {abs(hash(text))}>"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    scope: dict[str, Any] = {"__name__": "kernel", "tl": triton.language, "intrinsics": intrinsics}
+    exec(compile(text, name, "exec"), scope)
+    return triton.jit(scope["kernel"])
+
+
+def compile_kernel(text: str, types: list[str], warps: int, stages: int, architecture: int) -> Any:
+    from tempra.backends.cuda.triton import intrinsics
+
+    kernel = define(text, intrinsics)
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    options = {"num_warps": warps, "num_stages": stages}
+    return compile_function(kernel, signature, {}, options, architecture)
+
+
+def compile_function(
+    kernel: Any,
+    signature: dict[str, str],
+    constants: dict[str, Any],
+    options: dict[str, Any],
+    architecture: int,
+    multiples: Collection[str] = (),
+) -> Any:
+    """`multiples` are the integer parameters that 16 divides, as it does all addresses."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    places = (
+        n for n, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name in multiples
+    )
+    # Without the promise of alignment, Triton emits scalar loads and no pipelining.
+    aligned = {(n,): [["tt.divisibility", 16]] for n in places}
+    source = ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+
+
+def binary_of(built: Any, is_unsigned: bool = False) -> bytes:
+    """The cubin, assembled again if need be without instructions on pairs of 16-bit integers.
+
+    LLVM packs small indices into pairs, and ptxas 12.8 then loses the low half of a constant
+    operand: `x + (-3, 0)` becomes `x + 0`, and a convolution reads the wrong pixels.
+
+    With `is_unsigned`, the left operands of its integer products become uint8.
+    """
+    from triton.compiler.compiler import make_backend
+
+    ptx, count = _PACKED.subn(_IN_HALVES, built.asm["ptx"])
+    assert not re.search(r"\.[su]16x2", ptx), "a packed instruction of an unknown form is left"
+    if is_unsigned:
+        ptx, count = _SIGNED_PRODUCT.subn(r"\1.s32.u8.s8", ptx)
+        assert count, "the integer products are in instructions of an unknown form"
+    if not count:
+        return bytes(built.asm["cubin"])
+    target = built.metadata.target
+    backend = make_backend(target)
+    return bytes(backend.make_cubin(ptx, {}, backend.parse_options({}), target.arch))
+
+
+def launch_details(built: Any) -> dict[str, Any]:
+    """The fields of a `Function`."""
+    meta = built.metadata
+    return {
+        "name": meta.name,
+        "threads": meta.num_warps * 32,
+        "shared_bytes": meta.shared,
+        "scratch_pointers": 2,
+    }
+
+
+def _reply(request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        built = compile_kernel(**request)
+        binary = binary_of(built, "dot_unsigned" in request["text"])
+    except Exception as error:  # noqa: BLE001 - Triton's failures have no common class
+        return {"error": f"{error}\n{error.__cause__ or ''}".strip()}
+    meta = built.metadata
+    assert not meta.global_scratch_size, "the launcher passes null scratch pointers"
+    return {
+        "cubin": base64.b64encode(binary).decode(),
+        **launch_details(built),
+        # Triton may move a tile as several narrower boxes.
+        "boxes": [(x["block_size"], x["swizzle"]) for x in meta.tensordesc_meta or ()],
+    }
+
+
+def serve() -> None:
+    os.nice(10)  # the process that hands out the work must never wait for a core
+    # Whatever Triton prints must not get into the replies.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        replies.write(json.dumps(_reply(json.loads(line))) + "\n")

@@ -1,0 +1,91 @@
+"""Compile sources in worker processes, one for each core, and turn drafts into launches."""
+
+from __future__ import annotations
+
+import base64
+import importlib.metadata
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+
+from tempra.backends.cuda.generation import KernelSource, PendingLaunch
+from tempra.backends.cuda.targets import Architecture
+from tempra.backends.cuda.triton.workers import Worker
+from tempra.backends.interface import Progress
+from tempra.errors import DeviceError, install
+from tempra.program.records import EntryPoint, Launch, TensorMap
+
+MOST_WORKERS = 32
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    function: EntryPoint
+    boxes: list[tuple[list[int], int]]  # for each tensor map, the box and its swizzle
+
+
+class Compiler(ExitStack):
+    def __init__(self, gpu: Architecture, progress: Progress) -> None:
+        super().__init__()
+        try:
+            self.version = importlib.metadata.version("triton")
+        except importlib.metadata.PackageNotFoundError:
+            raise DeviceError(
+                "compiling for a GPU needs the package triton, which is not installed",
+                hint=install("cuda") + ', or use device="cpu"',
+            ) from None
+        self.gpu, self.progress = gpu, progress
+        self.binaries: list[bytes] = []
+        self.failures: dict[KernelSource, str] = {}
+        self._compiled: dict[KernelSource, _Compiled] = {}
+        self._busy: set[Worker] = set()
+        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_WORKERS))
+        self.callback(self._stop)
+
+    def compile(self, drafts: Iterable[PendingLaunch]) -> None:
+        sources = dict.fromkeys(draft.source for draft in drafts)
+        new = [s for s in sources if s not in self._compiled and s not in self.failures]
+        jobs = {source: self._threads.submit(self._ask, source) for source in new}
+        for done, _ in enumerate(as_completed(jobs.values()), 1):
+            self.progress("compiling", done, len(jobs))
+        for source, job in jobs.items():
+            self._keep(source, job.result())
+
+    def launch(self, draft: PendingLaunch) -> Launch:
+        compiled = self._compiled[draft.source]
+        arguments = list(draft.arguments)
+        maps = [(n, x) for n, x in enumerate(arguments) if isinstance(x, TensorMap)]
+        for (n, tensor), (box, swizzle) in zip(maps, compiled.boxes, strict=True):
+            arguments[n] = replace(tensor, box=(*tensor.box[:-1], box[-1]), swizzle=swizzle)
+        return Launch(
+            compiled.function, tuple(arguments), draft.blocks, draft.when, tactic=draft.tactic
+        )
+
+    def _keep(self, source: KernelSource, reply: dict) -> None:
+        if "error" in reply:
+            self.failures[source] = reply["error"]
+        elif reply["shared_bytes"] > self.gpu.shared_bytes:
+            self.failures[source] = f"it needs {reply['shared_bytes']} bytes of shared memory"
+        else:
+            self.binaries.append(base64.b64decode(reply.pop("cubin")))
+            boxes = reply.pop("boxes")
+            function = EntryPoint(
+                len(self.binaries) - 1, is_dependent_launch=self.gpu.is_hopper_or_later, **reply
+            )
+            self._compiled[source] = _Compiled(function, boxes)
+
+    def _ask(self, source: KernelSource) -> dict:
+        self._busy.add(worker := Worker.acquire())
+        reply = worker.ask(asdict(source))
+        self._busy.remove(worker)
+        worker.rest()
+        return reply
+
+    def _stop(self) -> None:
+        """After an error or an interrupt, nothing goes on compiling."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(self._busy):
+            worker.kill()
+        self._threads.shutdown()

@@ -1,0 +1,136 @@
+"""The Triton functions that generated kernels call.
+
+Triton's interpreter cannot run assembly or libdevice, so the tests have a portable twin of each.
+"""
+
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def wait_for_previous_kernel():
+    """Wait until the kernel before this one has finished. Until then, only weights may be read."""
+    tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def launch_dependents():
+    """Let the next kernel start its blocks, once all of this one's have come this far."""
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(memory, lines):
+    """Start fetching this block's share of some 128-byte lines into the L2 cache."""
+    share = tl.cdiv(lines, tl.num_programs(0))
+    first = tl.program_id(0) * share
+    size = tl.minimum(share, lines - first) * 128
+    tl.inline_asm_elementwise(
+        """{ .reg .pred go; .reg .u32 thread;
+        mov.u32 thread, %tid.x; mov.u32 $0, 0;
+        setp.eq.u32 go, thread, 0; setp.gt.and.s32 go, $2, 0, go;
+        @go cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=r,l,r",
+        [memory + first * 128, size],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
+def tanh(x):
+    return libdevice.tanh(x)
+
+
+@triton.jit
+def library(NAME: tl.constexpr, x):
+    return getattr(libdevice, NAME)(x)
+
+
+@triton.jit
+def power(x, y):
+    return libdevice.pow(x, y)
+
+
+@triton.jit
+def remainder(x, y):
+    return libdevice.fmod(x, y)
+
+
+@triton.jit
+def nearest(x):
+    return libdevice.rint(x)
+
+
+@triton.jit
+def rough_tanh(x):
+    """One instruction, with a relative error of 2^-11: that of rounding to float16."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+# ptxas makes one instruction of each pair of roundings and their packing.
+_FOUR_BYTES = """{ .reg .s32 a, b, c, d, high;
+    cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+    cvt.pack.sat.TYPE.s32.b32 high, d, c, 0; cvt.pack.sat.TYPE.s32.b32 $0, b, a, high; }"""
+_TO_INT8, _TO_UINT8 = (tl.constexpr(_FOUR_BYTES.replace("TYPE", kind)) for kind in ("s8", "u8"))
+
+
+@triton.jit
+def to_int8(x):
+    return tl.inline_asm_elementwise(_TO_INT8, "=r,f,f,f,f", [x], tl.int8, True, 4)
+
+
+@triton.jit
+def to_uint8(x):
+    return tl.inline_asm_elementwise(_TO_UINT8, "=r,f,f,f,f", [x], tl.uint8, True, 4)
+
+
+@tl.core.builtin
+def _relabelled(x, _semantic=None):
+    """As int8, with no operation. Even a bitcast would send a tile through the registers."""
+    return tl.tensor(x.handle, tl.block_type(tl.int8, x.type.shape))
+
+
+@triton.jit
+def dot_unsigned(a, b, total):
+    """uint8 by int8. Triton has only signed products, so the adapter changes the instruction."""
+    return tl.dot(_relabelled(a), b, total, out_dtype=tl.int32)
+
+
+@triton.jit
+def _multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _smaller(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def row_add(x):
+    return tl.sum(x, 1, keep_dims=True).to(x.dtype)
+
+
+@triton.jit
+def row_mul(x):
+    return tl.reduce(x, 1, _multiply, keep_dims=True)
+
+
+@triton.jit
+def row_max(x):
+    return tl.reduce(x, 1, _larger, keep_dims=True)
+
+
+@triton.jit
+def row_min(x):
+    return tl.reduce(x, 1, _smaller, keep_dims=True)

@@ -1,0 +1,356 @@
+"""Write a kernel's Triton source. Templates bind axes to blocks of indices; formulas follow.
+
+Every name in the source is made here, so nothing that a user wrote ever reaches it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from tempra.backends.cuda.targets import Architecture
+from tempra.backends.cuda.triton import elements, spelling
+from tempra.lowering.encodings import bits_type, spelled_out
+from tempra.lowering.kernels import Store
+from tempra.lowering.lazy import unflatten
+from tempra.program.records import STATUS, TensorMap
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Atom, Axis, Call, Dim, Shape, Symbol
+from tempra.symbolic.dtypes import BOOL, F32, is_added, is_float
+from tempra.symbolic.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Scalar
+
+Parameter: TypeAlias = "Buffer | TensorMap | Dim"
+NARROW_LIMIT = 2**31 - 2**16  # of 32-bit indices, with room for a ragged tile
+_SAFE_AFTER_ROUGH = {"add", "sub", "mul", "min", "max", "neg", "select"}
+_SAFE_AFTER_ROUGH |= {*spelling.ROUGH, *scalar.CONVERSIONS}
+_IN_64_BITS = Call("max", 1, 1).dim  # a factor of 1 that sets a parameter apart from its twin
+
+
+class Writer:
+    def __init__(
+        self, gpu: Architecture, fixed: Mapping[Symbol, int], faults: list[Fault], wide: bool
+    ) -> None:
+        """`fixed` are the sizes that the kernel is specialized for; `wide` indexes in 64 bits."""
+        self.gpu, self.faults, self.wide = gpu, faults, wide
+        self.fixed: dict[Atom, Dim] = dict(fixed.items())
+        self.parameters: dict[Parameter, tuple[str, str]] = {}  # each with its name and type
+        self.magnitudes: dict[Dim, None] = {}  # what must stay below NARROW_LIMIT
+        self.conditions: list[Dim] = []  # under which this kernel may be used
+        self.backwards = ""  # the parameter that says whether work is taken from the end
+        self._lines: list[str] = []
+        self._depth = 1
+        self._names = itertools.count()
+        self._known: ChainMap[Any, str] = ChainMap()
+        self._live: dict[Axis, str | None] = {}  # in the order that they were bound
+        self._specialized: dict[Scalar, Scalar] = {}
+        self._rough = False
+
+    def source(self) -> str:
+        names = [name for name, _ in self.parameters.values()]
+        return "\n".join([f"def kernel({', '.join(names)}):", *self._lines, ""])
+
+    # Statements
+
+    def line(self, text: str) -> None:
+        self._lines += ["    " * self._depth + line.strip() for line in text.strip().splitlines()]
+
+    def let(self, code: str) -> str:
+        name = f"v{next(self._names)}"
+        self.line(f"{name} = {code}")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header + ":")
+        self._depth, self._known = self._depth + 1, self._known.new_child()
+        yield
+        self._depth, self._known = self._depth - 1, self._known.parents
+
+    def wait_for_previous_kernel(self) -> None:
+        if self.gpu.is_hopper_or_later:
+            self.line("intrinsics.wait_for_previous_kernel()")
+
+    def launch_dependents(self) -> None:
+        if self.gpu.is_hopper_or_later:
+            self.line("intrinsics.launch_dependents()")
+
+    def parameter(self, parameter: Parameter, kind: str) -> str:
+        return self.parameters.setdefault(parameter, (f"p{len(self.parameters)}", kind))[0]
+
+    def pointer(self, buffer: Buffer) -> str:
+        self.magnitudes[self.size(buffer.size)] = None
+        return self.parameter(buffer, "*" + elements.names(buffer.dtype, self.gpu)[1])
+
+    # Axes
+
+    @property
+    def program(self) -> str:
+        number = "tl.program_id(0).to(tl.int64)" if self.wide else "tl.program_id(0)"
+        return self.in_turn(number, "tl.num_programs(0)")
+
+    def in_turn(self, number: str, count: str) -> str:
+        """Which of `count` pieces of work comes at that turn."""
+        if not self.backwards:
+            return number
+        return f"({number} + {self.backwards} * ({count} - 1 - {number} - {number}))"
+
+    def size(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, self.fixed)
+
+    def bind(self, name: str, extent: Dim, code: str | None = None) -> Dim:
+        """An axis whose indices are all in range. With no code, the variable exists already."""
+        if code is not None:
+            self.line(f"{name} = {code}")
+        axis = Axis(name, extent)
+        self._live.pop(axis, None)
+        self._live[axis] = None
+        self._known[axis] = f"{name}.to(tl.int64)" if self.wide else name
+        self.magnitudes[self.size(extent)] = None
+        return axis.dim
+
+    def tile(
+        self,
+        name: str,
+        extent: Dim,
+        start: str,
+        length: int,
+        side: str = "",
+        *,
+        ragged: bool = False,
+    ) -> Dim:
+        """An axis over `length` indices from `start`, which is a multiple of `length`.
+
+        `side` is "rows" or "columns" in a two-dimensional block. Indices past the end are masked,
+        where the last tile may be short or `ragged` says that whole tiles may lie beyond it.
+        """
+        spread = {"": "", "rows": "[:, None]", "columns": "[None, :]"}[side]
+        axis = self.bind(name, extent, f"{start} + tl.arange(0, {length}){spread}")
+        if ragged or extent == 0 or dims.multiple(self.size(extent)) % length:
+            self._live[Axis(name, extent)] = self.let(f"{name} < {self.dim(extent)}")
+        return axis
+
+    def split(self, flat: Dim, shape: Shape) -> list[Dim]:
+        """One axis for each digit of a flat one, masked as that is."""
+        digits, masks = [], self.live(flat)
+        for number, (extent, digit) in enumerate(zip(shape, unflatten(flat, shape), strict=True)):
+            digits.append(0 if digit == 0 else self.bind(f"d{number}", extent, self.dim(digit)))
+            self._live[Axis(f"d{number}", extent)] = masks[0] if masks else None
+        return digits
+
+    def live(self, *indices: Dim) -> list[str]:
+        """The masks of the ragged axes that some indices depend on."""
+        used = frozenset().union(*map(dims.variables, indices))
+        return list({mask: None for axis, mask in self._live.items() if mask and axis in used})
+
+    # Formulas
+
+    def define(self, value: Scalar, code: str) -> None:
+        """Say where a value is that the template has computed itself."""
+        self._known[self.specialized(value)] = code
+
+    def specialized(self, value: Scalar) -> Scalar:
+        return scalar.substitute(value, self.fixed, self._specialized)
+
+    def value(self, value: Scalar) -> str:
+        return self._scalar(self.specialized(value))
+
+    def result(self, value: Scalar) -> str:
+        """An epilogue, with rough activations if it ends in a narrow type and is not sensitive."""
+        parts = (
+            part for part in scalar.walk(value) if isinstance(part, Apply) and is_float(part.dtype)
+        )
+        is_rounded = value.dtype.itemsize <= 2 and is_float(value.dtype)
+        is_quantized = isinstance(value, Apply) and value.function == "saturate"
+        self._rough = (is_rounded or (is_quantized and value.dtype.itemsize == 1)) and all(
+            part.function in _SAFE_AFTER_ROUGH for part in parts
+        )
+        code, self._rough = self.value(value), False
+        return code
+
+    def preload(self, value: Scalar, *, weights_only: bool) -> None:
+        """Issue a formula's loads now, to hide their latency behind what comes next."""
+        for part in scalar.walk(self.specialized(value)):
+            is_ready = isinstance(part, Load) and scalar.free_axes(part) <= self._live.keys()
+            if is_ready and all(
+                isinstance(x, (Index, Const, Apply))
+                or (isinstance(x, Load) and (x.buffer.is_constant or not weights_only))
+                for x in scalar.walk(part)
+            ):
+                self._scalar(part)
+
+    def store(
+        self, result: Store, position: Sequence[Dim], code: str, where: Scalar = scalar.TRUE
+    ) -> None:
+        """Store a value that has been computed for a position of the result."""
+        offset, _ = result.at(position)
+        masks = self.live(*position)
+        if (where := self.specialized(where)) is not scalar.TRUE:
+            masks.append(self._scalar(where))
+        address = f"{self.pointer(result.buffer)} + {self.dim(offset)}"
+        # Where the offset ignores an axis of size 1, it must still have the block's shape.
+        for index in position:
+            if not dims.variables(index) <= dims.variables(offset):
+                address += f" + {self.dim(index)} * 0"
+        self.line(f"tl.store({address}, {code}{self._mask(masks)})")
+
+    def dim(self, dim: Dim, *, wide: bool = False) -> str:
+        """Terms are added in the order that their axes were bound, so that loops can hoist them."""
+        dim = self.size(dim)
+        if isinstance(dim, int):
+            return str(dim)
+        if (dim, wide) not in self._known:
+            places = {axis: place for place, axis in enumerate(self._live)}
+
+            def lateness(term: tuple[dims.Monomial, int]) -> int:
+                return max((places.get(v, -1) for a in term[0] for v in a.variables), default=-1)  # type: ignore[call-overload]
+
+            products = [
+                " * ".join(
+                    [self._atom(atom, wide) for atom in monomial]
+                    + [str(factor)] * (factor != 1 or not monomial)
+                )
+                for monomial, factor in sorted(dim.terms, key=lateness)
+            ]
+            code = " + ".join(products)
+            self._known[dim, wide] = code if code.isidentifier() else self.let(code)
+        return self._known[dim, wide]
+
+    def _atom(self, atom: Atom, wide: bool) -> str:
+        if _is_from_raw_data(atom):  # the host works it out, as it may lie anywhere in int64
+            if wide and not self.wide:
+                return self.parameter(atom.dim * _IN_64_BITS, "i64")
+            self.magnitudes[dims.maximum(atom.dim, -atom.dim)] = None
+            return self.parameter(atom.dim, "i64" if self.wide else "i32")
+        if isinstance(atom, Call):
+            if (atom, wide) not in self._known:
+                self._known[atom, wide] = self.let(self._call(atom, wide))
+            return self._known[atom, wide]
+        if isinstance(atom, Symbol):
+            self.magnitudes[atom.dim] = None
+            code = self.parameter(atom.dim, "i64" if self.wide else "i32")
+        elif isinstance(atom, Indirect):
+            code = self._scalar(atom.scalar) + ("" if self.wide else ".to(tl.int32)")
+        else:
+            code = self._known[atom]
+        return f"tl.cast({code}, tl.int64)" if wide and not self.wide else code
+
+    def _call(self, call: Call, wide: bool) -> str:
+        a, b = self.dim(call.left, wide=wide), self.dim(call.right, wide=wide)
+        if call.function in ("min", "max"):
+            return f"tl.{call.function}imum({a}, {b})"
+        if dims.at_most(0, call.left):
+            return f"{a} {call.function} {b}"
+        rest = f"({a} % {b} + {b}) % {b}"  # Triton rounds towards zero, and dimensions round down
+        return rest if call.function == "%" else f"({a} - {rest}) // {b}"
+
+    def _scalar(self, value: Scalar) -> str:
+        if value not in self._known:
+            self._known[value] = self.let(self._code(value))
+        return self._known[value]
+
+    def _code(self, value: Scalar) -> str:
+        match value:
+            case Const(dtype=dtype) if is_added(dtype):
+                bits = self._scalar(scalar.bitcast(value, bits_type(dtype)))
+                return f"{bits}.to({elements.names(dtype, self.gpu)[0]}, bitcast=True)"
+            case Const() if _is_particular(value):
+                bits = self.parameter(int.from_bytes(value.bits, "little", signed=True), "i32")
+                return f"{bits}.to(tl.float32, bitcast=True)"
+            case Const():
+                return spelling.constant(value)
+            case Index(dim=int(number)):
+                return f"tl.full((), {number}, tl.int64)"
+            case Index():
+                return self.dim(value.dim, wide=True)
+            case Load():
+                return self._load(value)
+            case Check():
+                return self._check(value)
+            case Apply(function=function, arguments=(x,)) if text := elements.instruction(
+                function, x.dtype, value.dtype, self.gpu
+            ):
+                return text.format(self._scalar(x))
+            case Apply() if plainer := spelled_out(value):
+                return self._scalar(plainer)
+            case Apply(function="cast", arguments=(x,)):
+                if value.dtype == BOOL:
+                    return f"{self._scalar(x)} != 0"
+                return f"{self._scalar(x)}.to({spelling.type_name(value.dtype)})"
+            case Apply(function="lt" | "le" | "eq", arguments=(Index() as a, Index() as b)) if (
+                self._fit(a.dim, b.dim)
+            ):
+                return spelling.function(value.function, a.dtype).format(
+                    self.dim(a.dim), self.dim(b.dim)
+                )
+            case Apply():
+                exact = spelling.function(value.function, value.arguments[-1].dtype)
+                text = spelling.ROUGH.get(value.function, exact) if self._rough else exact
+                return text.format(*map(self._scalar, value.arguments))
+        raise AssertionError(f"the template should have defined {value}")
+
+    def _fit(self, *indices: Dim) -> bool:
+        """Whether indices can be compared in 32 bits, if need be under a guard."""
+        terms = [term for index in indices for term in dims.terms(index)]
+        if any(
+            abs(factor) > 2**16 or any(a.bounds[0] < 0 for a in monomial)
+            for monomial, factor in terms
+        ):
+            return False
+        reach = dims.total(
+            dims.product([abs(c), *(a.ceiling for a in monomial)]) for monomial, c in terms
+        )
+        if (
+            all(isinstance(v, Symbol) for v in dims.variables(reach))
+            and dims.typical(self.size(reach)) < 2**24
+        ):
+            self.magnitudes[self.size(reach)] = None
+            return True
+        return False
+
+    def _load(self, load: Load) -> str:
+        address = f"{self.pointer(load.buffer)} + {self.dim(load.offset)}"
+        masks = self.live(load.offset)
+        if load.mask is not scalar.TRUE:
+            masks.append(mask := self._scalar(load.mask))
+            if (
+                isinstance(self.size(load.offset), int)
+                or not load.mask.variables <= load.position.variables
+            ):
+                address += f" + {mask}.to(tl.int32) * 0"  # Triton does not broadcast a lone pointer
+        zero = ", 0.0" if is_float(load.dtype) else ", 0"
+        code = f"tl.load({address}{self._mask(masks)}{zero if masks else ''})"
+        return f"{code} != 0" if load.dtype == BOOL else code
+
+    def _check(self, check: Check) -> str:
+        if check.fault not in self.faults:
+            self.faults.append(check.fault)
+        number, status = self.faults.index(check.fault) + 1, self.pointer(STATUS)
+        value = self._scalar(check.value)
+        masks = [mask for axis, mask in self._live.items() if mask and axis in check.variables]
+        failed = self.let(" & ".join([self._scalar(check.failed), *masks]))
+        here = self.let(f"{status} + {failed}.to(tl.int32) * 0")
+        self.line(
+            f"tl.store({here} + {number}, {value}, {failed})\ntl.store({here}, {number}, {failed})"
+        )
+        return value
+
+    @staticmethod
+    def _mask(masks: Sequence[str]) -> str:
+        return ", " + " & ".join(masks) if masks else ""
+
+
+def _is_particular(number: Const) -> bool:
+    """Whether it may be a layer's own, as a scale is. As an argument, it lets layers share code."""
+    return number.dtype == F32 and math.isfinite(number.value) and number.bits[:2] != bytes(2)
+
+
+def _is_from_raw_data(atom: Atom) -> bool:
+    """Whether it is a formula of symbols alone, of which some were read with no bounds."""
+    return all(isinstance(v, Symbol) for v in atom.variables) and any(
+        v.bounds[0] < 0 for v in atom.variables
+    )

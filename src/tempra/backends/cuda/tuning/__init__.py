@@ -1,0 +1,1 @@
+"""Choosing each kernel's tactic: first by a cost model, then by timing."""

@@ -1,0 +1,211 @@
+"""Choose each kernel's tactic at one profile's optimum, by timing.
+
+Equal kernels are tuned once. Candidates first run alone, and must agree with most others before
+they may win. The closest rivals then run inside the whole network, where caches are as they really
+are and neighbours overlap. Every timing goes through the cache, so a full cache repeats itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from tempra.backends.cuda.generation import (
+    CacheHints,
+    Generator,
+    KernelSource,
+    PendingLaunch,
+    Point,
+    weights_of,
+)
+from tempra.backends.cuda.kernels.tactic import Tactic
+from tempra.backends.cuda.triton.compiler import Compiler
+from tempra.backends.interface import Request
+from tempra.lowering.kernels import Kernel, MatmulKernel
+from tempra.program.records import Step
+from tempra.scheduling.memory import place_activations
+from tempra.symbolic import dims
+from tempra.symbolic.dtypes import Array
+
+log = logging.getLogger("tempra")
+
+CANDIDATES = (1, 3, 6, 10, 24, 48)  # by optimization level
+LARGE = 2**14  # results of a product that gets them all; any other kernel gets half
+RIVALS, CLOSE = 4, 1.25  # how many, and how near the best, are tried in the network
+GAIN = 0.999  # a rival must beat the network's time by more than noise
+TOLERANCE = 1e-2  # relative L2 error, far above any difference in rounding
+
+
+@dataclass
+class _Group:
+    """Kernels that have the same source."""
+
+    members: list[int] = field(default_factory=list)
+    drafts: dict[Tactic, PendingLaunch] = field(
+        default_factory=dict
+    )  # of the first member, best first
+
+
+class Tuner:
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        point: Point,
+        generator: Generator,
+        compiler: Compiler,
+        request: Request,
+    ) -> None:
+        self.kernels, self.point, self.generator = kernels, point, generator
+        self.compiler, self.request = compiler, request
+        self.sizes = {symbol.name: size for symbol, size in point.items()}
+        self.places = cache_hints_for(kernels)
+        self._placed: dict[tuple[int, Tactic], PendingLaunch] = {}
+
+    def rank(self) -> list[Sequence[Tactic]]:
+        """For each kernel, its tactics from the best down."""
+        ranked = [self.generator.tactics(kernel, self.point) for kernel in self.kernels]
+        if self.request.bench is None or self.request.optimization_level == 0:
+            return ranked
+        groups = self._groups(ranked)
+        drafts = [draft for group in groups for draft in group.drafts.values()]
+        self.compiler.compile(
+            d for d in drafts if self._key(d.source.key) not in self.request.timings
+        )
+        for done, group in enumerate(groups, 1):
+            self._time_alone(group)
+            self.request.progress("timing", done, len(groups))
+        if self.request.optimization_level >= 3 and all(group.drafts for group in groups):
+            self._time_together(groups)
+        for group in groups:
+            for member in group.members:
+                ranked[member] = [*group.drafts, *ranked[member]]
+        return ranked
+
+    def _groups(self, ranked: list[Sequence[Tactic]]) -> list[_Group]:
+        groups: dict[KernelSource, _Group] = {}
+        for number, (kernel, tactics) in enumerate(zip(self.kernels, ranked, strict=True)):
+            group = groups.setdefault(self._in_place(number, tactics[0]).source, _Group())
+            group.members.append(number)
+            if not group.drafts:
+                count = CANDIDATES[self.request.optimization_level]
+                is_large = dims.typical(kernel.result.buffer.size) >= LARGE
+                chosen = tactics[
+                    : count if isinstance(kernel, MatmulKernel) and is_large else count // 2 + 1
+                ]
+                group.drafts = {t: self.generator.draft(kernel, t, self.point) for t in chosen}
+        return list(groups.values())
+
+    def _time_alone(self, group: _Group) -> None:
+        """Leave the group with the candidates that are close to the best, in order."""
+        kernel = self.kernels[group.members[0]]
+        right = functools.cache(lambda: self._majority(kernel, list(group.drafts.values())))
+
+        def measure(draft: PendingLaunch) -> float:
+            return self._seconds([draft]) if draft in right() else math.inf
+
+        seconds = {
+            tactic: self._cached(draft.source.key, functools.partial(measure, draft))
+            for tactic, draft in group.drafts.items()
+        }
+        log.debug("%s: %s", kernel.nodes[:1], {t: round(s * 1e6, 2) for t, s in seconds.items()})
+        best = sorted((t for t in seconds if seconds[t] < math.inf), key=seconds.__getitem__)
+        group.drafts = {
+            t: group.drafts[t] for t in best[:RIVALS] if seconds[t] <= CLOSE * seconds[best[0]]
+        }
+
+    def _majority(self, kernel: Kernel, drafts: list[PendingLaunch]) -> list[PendingLaunch]:
+        """The candidates that run, and whose results agree with most of the others'."""
+        assert self.request.bench is not None
+        self.compiler.compile(drafts)
+        samples = {
+            draft: self.request.bench.sample(
+                self.compiler.launch(draft),
+                self.compiler.binaries,
+                self.sizes,
+                kernel.result.buffer,
+            )
+            for draft in drafts
+            if draft.source not in self.compiler.failures and 0 not in (draft.when, draft.blocks)
+        }
+        for reference in samples.values():
+            agreeing = [draft for draft, sample in samples.items() if _agree(reference, sample)]
+            if 2 * len(agreeing) > len(samples):
+                break
+        else:
+            agreeing = []
+        if outvoted := len(samples) - len(agreeing):
+            log.warning(
+                "%s: %d tactic(s) gave other results, and are left out",
+                ", ".join(kernel.nodes),
+                outvoted,
+            )
+        return agreeing
+
+    def _time_together(self, groups: list[_Group]) -> None:
+        chosen = {member: next(iter(group.drafts)) for group in groups for member in group.members}
+
+        def seconds(trial: dict[int, Tactic], round_: int) -> float:
+            drafts = [self._in_place(number, trial[number]) for number in range(len(self.kernels))]
+            key = " ".join([str(round_), *(draft.source.key for draft in drafts)])
+            return self._cached(key, lambda: self._seconds(drafts))
+
+        for done, group in enumerate(groups, 1):
+            if len(group.drafts) > 1:
+                # The holder is timed again each round, since clocks drift as the card warms up.
+                trials = {t: chosen | dict.fromkeys(group.members, t) for t in group.drafts}
+                times = {
+                    tactic: seconds(trial, done) * (GAIN if trial == chosen else 1)
+                    for tactic, trial in trials.items()
+                }
+                group.drafts = {t: group.drafts[t] for t in sorted(times, key=times.__getitem__)}
+                chosen = trials[next(iter(group.drafts))]
+            self.request.progress("timing the network", done, len(groups))
+
+    def _in_place(self, number: int, tactic: Tactic) -> PendingLaunch:
+        if (number, tactic) not in self._placed:
+            draft = self.generator.draft(
+                self.kernels[number], tactic, self.point, self.places[number]
+            )
+            self._placed[number, tactic] = draft
+        return self._placed[number, tactic]
+
+    def _seconds(self, drafts: Sequence[PendingLaunch]) -> float:
+        assert self.request.bench is not None
+        self.compiler.compile(drafts)
+        steps = [Step("", (), (self.compiler.launch(draft),)) for draft in drafts]
+        return self.request.bench.seconds(
+            steps, place_activations(steps), self.compiler.binaries, self.sizes
+        )
+
+    def _cached(self, what: str, measure: Callable[[], float]) -> float:
+        if (key := self._key(what)) not in self.request.timings:
+            self.request.timings[key] = measure()
+        return self.request.timings[key]
+
+    def _key(self, what: str) -> str:
+        assert self.request.bench is not None
+        return xxh3_128_hexdigest(
+            f"{self.request.bench.name} {self.compiler.version} {what}".encode()
+        )
+
+
+def cache_hints_for(kernels: Sequence[Kernel]) -> list[CacheHints]:
+    weights = [*map(weights_of, kernels[1:]), None][: len(kernels)]
+    return [CacheHints(ahead, backwards=number % 2 == 1) for number, ahead in enumerate(weights)]
+
+
+def _agree(expected: Array, actual: Array) -> bool:
+    expected, actual = expected.astype(np.float64), actual.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.array_equal(finite, np.isfinite(actual)):
+        return False
+    return bool(
+        np.linalg.norm(actual[finite] - expected[finite])
+        <= TOLERANCE * np.linalg.norm(expected[finite])
+    )

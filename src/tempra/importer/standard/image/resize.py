@@ -1,0 +1,223 @@
+"""Resize and Upsample, as gathers along one axis after another."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tempra.errors import ModelError
+from tempra.graph.graph import Graph
+from tempra.graph.value import Value
+from tempra.importer.registry import Floats, Ints, Sizes, importer, one_of
+from tempra.importer.standard.axes import chosen_size
+from tempra.importer.standard.image.interpolation import LINEAR, InterpolationFilter, cubic
+from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dtypes import F32, F64, I64, computed_as, extremes, is_float
+
+_MOST_SCALE = 2**31
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """One axis in float32: each output's index, the two lengths, and the scale between them."""
+
+    index: Value
+    old: Value
+    new: Value
+    scale: Value
+    region: list[Value]  # where the part to resize starts and ends, as fractions of the axis
+
+
+def _half_pixel(s: _Stretch) -> Value:
+    return (s.index + 0.5) / s.scale - 0.5
+
+
+def _cropped(s: _Stretch) -> Value:
+    start, end = s.region
+    stepped = start * (s.old - 1) + s.index * (end - start) * (s.old - 1) / (s.new - 1)
+    return (s.new > 1).select(stepped, (start + end) * 0.5 * (s.old - 1))
+
+
+_COORDINATES: dict[str, Callable[[_Stretch], Value]] = {
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda s: _half_pixel(s) + (s.old - s.new / s.scale) * 0.5,
+    "pytorch_half_pixel": lambda s: (s.new > 1).select(_half_pixel(s), s.index * 0),
+    "align_corners": lambda s: s.index * (s.old - 1) / (s.new - 1).map("max", 1),
+    "asymmetric": lambda s: s.index / s.scale,
+    "tf_half_pixel_for_nn": lambda s: (s.index + 0.5) / s.scale,
+    "tf_crop_and_resize": _cropped,
+}
+_ROUNDINGS: dict[str, Callable[[Value, Value], Value]] = {  # of a coordinate, given the scale
+    "round_prefer_floor": lambda x, _: (x - 0.5).map("ceil"),
+    "round_prefer_ceil": lambda x, _: (x + 0.5).map("floor"),
+    "floor": lambda x, _: x.map("floor"),
+    "ceil": lambda x, _: x.map("ceil"),
+    "simple": lambda x, scale: (scale < 1).select(x.map("ceil"), x.map("floor")),  # before opset 11
+}
+
+
+@importer("Upsample")
+def upsample_7(x: Value, *, scales: Floats, mode: str = "nearest") -> Value:
+    return upsample(x, x.graph.constant(scales, F32), mode=mode)
+
+
+@importer("Upsample", since=9)
+@importer("Resize", since=10)
+def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
+    return resize(
+        x,
+        None,
+        scales,
+        mode="linear" if mode == "bilinear" else mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="simple",
+    )
+
+
+@importer("Resize", since=11)
+def resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Sizes = (),
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    coordinate = one_of(
+        "coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES
+    )
+    rounding = one_of("nearest_mode", nearest_mode, _ROUNDINGS)
+    kernel = one_of(
+        "mode", mode, {"nearest": None, "linear": LINEAR, "cubic": cubic(cubic_coeff_a)}
+    )
+    graph, dtype, one = x.graph, x.dtype, x.graph.constant(1, F32)
+    chosen = [x.axis(axis) for axis in axes] or list(range(x.rank))
+    olds = tuple(x.shape[axis] for axis in chosen)
+    if len(sizes) != (len(x.axes(chosen)) if scales is None or scales.size == 0 else 0):
+        raise ModelError(f"it needs either sizes or scales, for each of {len(chosen)} axes")
+    if sizes or scales is None:
+        news, factors = _by_sizes(graph, olds, sizes, keep_aspect_ratio_policy)
+    else:
+        news, factors = _by_scales(olds, scales.reshape(len(chosen)))
+    regions: list[list[Value]] = [[] for _ in chosen]
+    if coordinate is _cropped:
+        if roi is None:
+            raise ModelError("tf_crop_and_resize needs the input 'roi'")
+        pairs = roi.cast(F32).reshape(2, len(chosen)).unstacked(1, len(chosen))
+        regions = [pair.unstacked(0, 2) for pair in pairs]
+    outside = []
+    for axis, old, new, scale, region in zip(chosen, olds, news, factors, regions, strict=True):
+        if new == old and scale.number == 1 and [end.number for end in region] in ([], [0, 1]):
+            continue
+        index = graph.iota(new).cast(F32)
+        source = coordinate(_Stretch(index, one.like(old), one.like(new), scale, region))
+        if region:
+            outside.append(((source < 0) | (source > old - 1)).along(axis, x.rank))
+        if kernel is None:
+            x = _pick(x, axis, rounding(source, scale))
+        elif antialias and (scale.number is None or scale.number < 1):
+            x = _filtered(_as_floats(x), axis, source, kernel, scale, bool(exclude_outside))
+        else:
+            x = _blend(_as_floats(x), axis, source, kernel, bool(exclude_outside))
+    for is_outside in outside:
+        x = is_outside.select(graph.constant(extrapolation_value, x.dtype), x)
+    if is_float(x.dtype) and not is_float(dtype):
+        x = x.map("round").clip(*extremes(dtype))
+    return x.cast(dtype)
+
+
+def _as_floats(x: Value) -> Value:
+    if is_float(x.dtype):
+        return x.cast(computed_as(x.dtype))
+    return x.cast(F32 if x.dtype.itemsize < 4 else F64)
+
+
+def _by_sizes(graph: Graph, olds: Shape, sizes: Shape, policy: str) -> tuple[Shape, list[Value]]:
+    sign = one_of(
+        "keep_aspect_ratio_policy", policy, {"stretch": 0, "not_larger": 1, "not_smaller": -1}
+    )
+
+    def ratio(new: Dim, old: Dim) -> Value:
+        one = graph.constant(1, F32)
+        return one if new == old else one.like(new) / old
+
+    if not sign:
+        return sizes, [ratio(new, old) for new, old in zip(sizes, olds, strict=True)]
+    above, below = sizes[0], olds[0]
+    for new, old in zip(sizes[1:], olds[1:], strict=True):
+        decides = [dims.is_at_most(sign * new * below, sign * above * old)]
+        above, below = chosen_size(decides, [new], above), chosen_size(decides, [old], below)
+    news = tuple((2 * above * old + below) // (2 * below) for old in olds)
+    return news, [ratio(above, below)] * len(olds)
+
+
+def _by_scales(olds: Shape, scales: Value) -> tuple[Shape, list[Value]]:
+    graph, message = scales.graph, "the scales must be positive, and below 2^31"
+    if not scales.is_constant:
+        news = (graph.dimensions(olds).cast(F32) * scales).cast(I64)
+        news = news.checked((scales > 0) & (scales < _MOST_SCALE), message)
+        return graph.sizes(news, low=0), scales.unstacked(0, len(olds))
+    numbers = graph.contents(scales).tolist()
+    graph.require(int(all(0 < scale < _MOST_SCALE for scale in numbers)), message)
+    return tuple(map(_scaled, olds, numbers)), [graph.constant(scale, F32) for scale in numbers]
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    """floor(size * scale), for the plain fraction that was rounded to this float32, if any was."""
+    plain = Fraction(scale).limit_denominator(4096)
+    ratio = plain if np.float32(float(plain)) == np.float32(scale) else Fraction(scale)
+    return size * ratio.numerator // ratio.denominator
+
+
+def _pick(x: Value, axis: int, source: Value) -> Value:
+    return x.gather(axis, source.cast(I64).clip(0, x.shape[axis] - 1))
+
+
+def _blend(
+    x: Value, axis: int, source: Value, kernel: InterpolationFilter, excludes: bool
+) -> Value:
+    """A few neighbours, each a gather of its own, so that all axes can share one kernel."""
+    taps = [source.map("floor") + step for step in kernel.steps]
+    weights = [kernel.weight((tap - source).map("abs")) for tap in taps]
+    if excludes:
+        pairs = zip(taps, weights, strict=True)
+        weights = [((tap >= 0) & (tap < x.shape[axis])).select(w, 0) for tap, w in pairs]
+        total = functools.reduce(operator.add, weights)
+        weights = [weight / total for weight in weights]
+    terms = (
+        _pick(x, axis, tap) * weight.cast(x.dtype).along(axis, x.rank)
+        for tap, weight in zip(taps, weights, strict=True)
+    )
+    return functools.reduce(operator.add, terms)
+
+
+def _filtered(
+    x: Value, axis: int, source: Value, kernel: InterpolationFilter, scale: Value, excludes: bool
+) -> Value:
+    """Shrinking widens the kernel, so that every input counts."""
+    old, new = x.shape[axis], source.size
+    # The scale is at least (new - 1/2) / old, however the new size was rounded.
+    radius = dims.ceildiv(2 * kernel.radius * old, dims.maximum(2 * new - 1, 1))
+    radius = dims.maximum(radius, kernel.radius)
+    steps = (x.graph.iota(2 * radius) + (1 - radius)).cast(F32)
+    taps = source.map("floor") + steps.along(0, 2)
+    weights = kernel.weight((taps - source).map("abs") * scale.map("min", 1))
+    if excludes:
+        weights = ((taps >= 0) & (taps < old)).select(weights, 0)
+    weights = (weights / weights.reduce("add", [0])).cast(x.dtype)
+    terms = _pick(x, axis, taps) * weights.reshape(*weights.shape, *[1] * (x.rank - axis - 1))
+    return terms.reduce("add", [axis]).without([axis])

@@ -1,0 +1,1 @@
+"""Operators that move, index and select elements."""

@@ -1,0 +1,1 @@
+"""Reduced precision: formats, calibration, the choice for each layer, and quantized weights."""

@@ -1,0 +1,202 @@
+"""Rules that make products of dequantized tensors multiply 8-bit ones, and keep tensors narrow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tempra.graph import primitives as p
+from tempra.graph.quantized import as_type, dequantize, integer_product, quantize, uniform
+from tempra.graph.value import Value
+from tempra.passes.rewrite import Declined, Outcome, Rule, rule
+from tempra.precision.formats import FP8
+from tempra.symbolic.dtypes import F32, I8, U8, computed_as, is_float
+
+RefusalReason = Callable[[Value, str], str]  # why a product should not be in a precision, if so
+
+
+class _Parts(NamedTuple):
+    """(q - zero) * scale. All three have one rank."""
+
+    q: Value
+    scale: Value
+    zero: Value
+
+
+@rule(p.Quantize)
+def recentre(value: Value) -> Outcome:
+    """int8 around -128 is uint8 around 0, and uint8 around 128 is int8 around 0."""
+    x, scale, zero = value.inputs
+    if (value.dtype, zero.number) not in ((I8, -128), (U8, 128)) or value.is_output:
+        return None
+    if not all(
+        isinstance(y.op, p.Dequantize) and y.inputs[::2] == (value, zero) for y in value.users
+    ):
+        return None
+    origin = as_type(zero, U8 if value.dtype == I8 else I8)
+    moved = quantize(x, scale, origin)
+    return {user: dequantize(moved, user.inputs[1], origin) for user in value.users}
+
+
+@rule(p.Quantize)
+def skip_round_trip(value: Value) -> Outcome:
+    """Quantizing what was just dequantized, with the same parameters, changes nothing."""
+    x, scale, zero = value.inputs
+    if not _is_positive(scale) or scale.size != 1 or not (parts := _parts(x)):
+        return None
+    is_same = (parts.scale.number, parts.zero.number) == (scale.number, zero.number)
+    is_exact = zero.number is not None and value.dtype in (I8, U8)
+    return parts.q if is_same and is_exact and parts.q.type == value.type else None
+
+
+@rule(p.Quantize)
+def quantize_before_pooling(value: Value) -> Outcome:
+    """Rounding keeps the order of numbers, so it may come before a choice of the largest."""
+    x, scale, zero = value.inputs
+    is_max = isinstance(x.op, p.Pool) and x.op.function == "max" and x.only_user is value
+    if is_max and _is_positive(scale) and scale.rank == zero.rank == 0 and value.dtype in (I8, U8):
+        return quantize(x.inputs[0], scale, zero).apply(x.op)
+    return None
+
+
+def multiply_bytes(refusal_reason: RefusalReason) -> Rule:
+    @rule(p.Op)
+    def multiply_bytes(value: Value) -> Outcome:
+        """The scales of both operands come out of a sum along which they do not change."""
+        if not isinstance(value.op, (p.MatMul, p.Conv)) or not (precision := quantized_in(value)):
+            return None
+        if reason := refusal_reason(value, precision):
+            return Declined(reason)
+        a, b = map(_parts, value.inputs)
+        assert a is not None
+        assert b is not None
+        if precision == "fp8":
+            total = a.q.apply(value.op, b.q)
+        else:
+            narrow = (x.cast(computed_as(x.dtype)) for x in (a.q, a.zero, b.q, b.zero))
+            total = integer_product(value.op, *narrow)
+        scale = b.scale.along(1, value.rank) if isinstance(value.op, p.Conv) else b.scale
+        return dequantize(total, a.scale * scale).cast(value.dtype)
+
+    return multiply_bytes
+
+
+def quantized_in(product: Value) -> str | None:
+    """ "int8" or "fp8", if it multiplies a dequantized tensor by weights that allow that."""
+    if isinstance(product.op, p.Attention) or computed_as(product.dtype) != F32:
+        return None
+    a, b = map(_parts, product.inputs)
+    if not a or not b or a.q.is_constant or not b.q.is_constant or b.q.size == 0:
+        return None
+    if isinstance(product.op, p.Conv):
+        summed = [*a.scale.shape, *a.zero.shape, *b.scale.shape[1:], *b.zero.shape[1:]]
+    else:
+        summed = [a.scale.shape[-1], a.zero.shape[-1], b.scale.shape[-2], b.zero.shape[-2]]
+    if any(size != 1 for size in summed):
+        return None
+    if a.q.dtype == b.q.dtype == FP8:
+        return "fp8" if uniform(a.zero) == uniform(b.zero) == 0 else None
+    return "int8" if {computed_as(a.q.dtype), computed_as(b.q.dtype)} <= {I8, U8} else None
+
+
+def _parts(x: Value) -> _Parts | None:
+    def ranked(q: Value, *others: Value) -> _Parts:
+        return _Parts(q, *(y.reshape(*[1] * (q.rank - y.rank), *y.shape) for y in others))
+
+    if isinstance(x.op, p.Dequantize):
+        return ranked(*x.inputs) if x.inputs[0].shape == x.shape else None
+    is_float_cast = isinstance(x.op, p.Cast) and is_float(x.dtype) and x.dtype.itemsize > 1
+    if not (is_float_cast or isinstance(x.op, (*p.VIEWS, p.Concat))):
+        return None
+    pieces = [parts for y in x.inputs if (parts := _parts(y))]
+    if len(pieces) < len(x.inputs) or len({parts.q.dtype for parts in pieces}) > 1:
+        return None
+    q, scale, zero = pieces[0]
+    match x.op:
+        case p.Cast():
+            return pieces[0]
+        case p.Transpose():
+            return _Parts(*(y.apply(x.op) for y in pieces[0]))
+        case p.Concat(axis):
+            return _joined(pieces, axis) if x.is_constant else None
+    is_single = scale.size == zero.size == 1
+    return ranked(q.apply(x.op), scale.reshape(), zero.reshape()) if is_single else None
+
+
+def _joined(pieces: list[_Parts], axis: int) -> _Parts | None:
+    if any(y.size != y.shape[axis] for parts in pieces for y in parts[1:]):
+        return None
+    spread = (
+        (q, *(y.broadcast_to(*p.replaced(y.shape, axis, q.shape[axis])) for y in others))
+        for q, *others in pieces
+    )
+    return _Parts(*(first.concat(axis, *rest) for first, *rest in zip(*spread, strict=True)))
+
+
+@rule(p.Quantize)
+def fold_scale(value: Value) -> Outcome:
+    """x / s == x * (1 / s), to within rounding, and that factor can join one that x already has.
+
+    A tensor on its way to a product multiplies in any case. Any other is divided exactly.
+    """
+    x, scale, zero = value.inputs
+    if not _is_positive(scale) or scale.size != 1 or scale.number == 1 or value.is_output:
+        return None
+    factor = 1 / scale.reshape()
+    steps = _times(x, factor, is_positive=True)
+    if steps is None and not _reaches_product(value):
+        return None
+    steps = steps or x * factor
+    if zero.number and zero.number % 2 == 0:  # ties go the same way before and after
+        steps, zero = _plus(steps, zero.cast(F32)), zero.like(0).broadcast_to(*zero.shape)
+    return quantize(steps, scale.like(1).broadcast_to(*scale.shape), zero)
+
+
+def _reaches_product(q: Value) -> bool:
+    return any(
+        isinstance(user.op, p.PRODUCTS)
+        or (isinstance(user.op, (*p.VIEWS, p.Pad, p.Pool)) and _reaches_product(user))
+        for user in q.users
+    )
+
+
+def _times(x: Value, factor: Value, *, is_positive: bool) -> Value | None:
+    """x * factor, if that is no more work than x alone."""
+    if x.dtype != F32:
+        return None
+    if x.is_constant:
+        return x * factor
+    if isinstance(x.op, p.Dequantize) and x.inputs[1].is_constant and not x.is_output:
+        return dequantize(x.inputs[0], x.inputs[1] * factor, x.inputs[2])
+    if len(x.users) > 1 or x.is_output:
+        return None
+    match x.op, sorted(x.inputs, key=lambda y: y.is_constant):
+        case p.Map("mul"), [a, b] if b.is_constant:
+            both = b * factor
+            return _times(a, both, is_positive=is_positive and _is_positive(b)) or a * both
+        case p.Map("mul"), [a, b]:
+            for one, other in ((a, b), (b, a)):
+                if scaled := _times(one, factor, is_positive=is_positive):
+                    return scaled * other
+        case p.Map("add"), [a, b]:  # a multiplication beside a sum costs nothing
+            first, second = (_times(y, factor, is_positive=is_positive) for y in (a, b))
+            if first or second:
+                return (first or a * factor) + (second or b * factor)
+        case p.Map("max" | "min"), [a, b] if is_positive and b.is_constant:
+            scaled = _times(a, factor, is_positive=True)
+            return scaled and scaled.apply(x.op, b * factor)
+        case ((p.Reshape() | p.Transpose()), [a]) if factor.rank == 0:
+            scaled = _times(a, factor, is_positive=is_positive)
+            return scaled and scaled.apply(x.op)
+    return None
+
+
+def _plus(x: Value, constant: Value) -> Value:
+    if x.is_map("add") and x.inputs[1].is_constant:
+        return x.inputs[0] + (x.inputs[1] + constant)
+    return x + constant
+
+
+def _is_positive(x: Value) -> bool:
+    is_known = isinstance(x.op, p.Constant) and isinstance(x.op.elements, bytes)
+    return is_known and bool((x.graph.contents(x) > 0).all())

@@ -1,0 +1,41 @@
+"""What calibration found out about a tensor, and how a weight is quantized because of it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tempra.symbolic.dtypes import F32, Array
+
+SCALES = " (scales)"  # after the name of a weight that is stored in 8 bits
+
+
+class Range(NamedTuple):
+    """Magnitudes above `peak` may be clipped.
+
+    A matrix product first divides the `outliers` among its channels, and multiplies its weights to
+    match. The values then lie from `low` to `high`.
+    """
+
+    peak: float
+    low: float
+    high: float
+    outliers: tuple[tuple[int, float], ...] = ()  # each channel with its divisor
+
+    def divisors(self, channels: int) -> Array:
+        divisors = np.ones(channels, F32)
+        for channel, divisor in self.outliers:
+            divisors[channel : channel + 1] = divisor
+        return divisors
+
+
+class Scaling(NamedTuple):
+    """A weight has one scale for each output channel, and is smoothed if it meets a `tensor`."""
+
+    axis: int  # of the output channels
+    tensor: str = ""
+
+    def factors(self, shape: tuple[int, ...], range_: Range) -> Array:
+        """What smoothing multiplies a matrix of weights by."""
+        return np.expand_dims(range_.divisors(shape[1 - self.axis]), self.axis)

@@ -1,0 +1,63 @@
+"""The build settings, which an engine keeps so that it can be rebuilt."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tempra.program.ranges import Range, Scaling
+from tempra.program.records import Profile
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node's precision, and why, where that is not simply the one that was asked for.
+
+    A build with `max_error` also finds the `error` of the outputs when this layer alone is in the
+    reduced precision, and its `gain`: its share of the model's multiplications.
+    """
+
+    precision: str
+    reason: str = ""
+    error: float | None = None
+    gain: float | None = None
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    precision: str
+    profiles: tuple[Profile, ...]  # each gives every free dimension of the model its range
+    optimization_level: int
+    skipped_rewrites: tuple[str, ...] = ()
+    layers: Mapping[str, Layer] = field(default_factory=dict)  # by node
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # by tensor
+    scalings: Mapping[str, Scaling] = field(default_factory=dict)  # by weight
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(given: Mapping[str, Any]) -> BuildSettings:
+        ranges = {name: _range(*numbers) for name, numbers in given.get("ranges", {}).items()}
+        scalings = {
+            name: Scaling(operator.index(axis), tensor)
+            for name, (axis, tensor) in given.get("scalings", {}).items()
+        }
+        if not {scaling.tensor for scaling in scalings.values()} <= {"", *ranges}:
+            raise ValueError("a weight is smoothed for a tensor that has no range")
+        return BuildSettings(
+            given["precision"],
+            tuple({name: tuple(span) for name, span in p.items()} for p in given["profiles"]),
+            given["optimization_level"],
+            tuple(given.get("skipped_rewrites", ())),
+            {node: Layer(**layer) for node, layer in given.get("layers", {}).items()},
+            ranges,
+            scalings,
+        )
+
+
+def _range(peak: Any, low: Any, high: Any, outliers: Any) -> Range:
+    divisors = tuple((operator.index(channel), float(x)) for channel, x in outliers)
+    return Range(float(peak), float(low), float(high), divisors)

@@ -1,0 +1,1 @@
+"""One driver for each kind of device, behind the types of `interface`."""

@@ -1,0 +1,93 @@
+"""The process's thread team, whose code `backends.cpu.thread_pool` generates, and its jobs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from tempra.runtime.drivers.cpu.linking import LinkedCode
+from tempra.runtime.drivers.cpu.memory import address_of, allocate, allocate_roomy
+from tempra.runtime.execution.shapes import aligned
+from tempra.symbolic.dtypes import Array
+
+_LINE_BYTES = 128
+_LEAST_BLOCKS = 8  # a smaller job is over before a worker could join it
+
+
+class ThreadPool:
+    """Workers run this code until the process ends, so it is never dropped.
+
+    Each set of claimed cores has a copy, with workers of its own. They inherit their cores from
+    the thread that starts them.
+    """
+
+    _linked: ClassVar[dict[frozenset[int] | None, ThreadPool]] = {}
+
+    def __init__(self, binary: bytes, cores: frozenset[int] | None) -> None:
+        self._library = LinkedCode([binary], ["tempra_run", "tempra_forget"])
+        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["tempra_run"])
+        self.run = run if cores is None else functools.partial(_run_on, cores, run)
+        forget = ctypes.CFUNCTYPE(None)(self._library["tempra_forget"])
+        os.register_at_fork(after_in_child=lambda kept=self: forget())  # even if it lost a race
+
+    @classmethod
+    def shared(cls, binary: bytes, cores: frozenset[int] | None = None) -> ThreadPool:
+        return cls._linked.get(cores) or cls._linked.setdefault(cores, cls(binary, cores))
+
+
+def _run_on(cores: frozenset[int], run: Callable[[int], None], job: int) -> None:
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        run(job)
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+class PoolShare:
+    """How many threads a caller may use, and the memory through which they work for it."""
+
+    def __init__(self, team: ThreadPool, threads: int, budget: int) -> None:
+        self.team, self.threads, self.budget = team, threads, budget
+        self.counters = allocate((2 + threads) * _LINE_BYTES, "the threads")
+        self.workspace = allocate(0, "scratch space")
+
+    def workspace_for(self, size: int) -> Array:
+        if self.workspace.size < size * self.threads:
+            self.workspace = allocate_roomy(size * self.threads, "scratch space")
+        return self.workspace
+
+
+class Job:
+    """Steps that are ready to run: rows of a function, the address of its picks, and its blocks."""
+
+    def __init__(
+        self,
+        pool_share: PoolShare,
+        table: Array,
+        cells: Array,
+        workspace: int,
+        picks: object = None,
+    ) -> None:
+        blocks, each = table[:, 2], aligned(workspace)
+        is_shared = blocks[blocks > 1].sum() >= _LEAST_BLOCKS
+        threads = min(pool_share.threads, blocks.max()) if is_shared else 1
+        scratch = pool_share.workspace_for(each)
+        words = np.array(
+            [
+                *(threads, pool_share.budget, address_of(table), len(table), address_of(cells)),
+                *(address_of(scratch), each, address_of(pool_share.counters)),
+            ],
+            np.int64,
+        )
+        self._memory = words, table, cells, picks, scratch, pool_share.counters
+        self._enter, self._address = pool_share.team.run, address_of(words)
+
+    def run(self) -> None:
+        """One native call, with the GIL released."""
+        self._enter(self._address)

@@ -1,0 +1,1 @@
+"""The parts of running a program that are the same on every device."""

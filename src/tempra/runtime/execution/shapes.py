@@ -1,0 +1,156 @@
+"""From the inputs' shapes to everything that depends on them, checked before any kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+
+from tempra.errors import InputError, ShapeError
+from tempra.program.records import ALIGNMENT, Launch, Placement, Port, Profile, Program, Stage, Step
+from tempra.symbolic import dims
+from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.types import Guard
+
+MOST_BYTES = 2**46  # of one tensor
+
+
+class Sizes:
+    """The values of a program's dimensions in one run."""
+
+    def __init__(self, symbols: dict[str, int]) -> None:
+        self.symbols = symbols
+        self._size_of: Callable[[dims.Symbol], int] = lambda symbol: symbols[symbol.name]
+        self._known: dict[dims.Atom | dims.Expr, int] = {}
+        self._shapes: dict[Shape, tuple[int, ...]] = {}
+
+    def __call__(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        return self._known.get(dim) or dims.evaluate(dim, self._size_of, self._known)
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        if (known := self._shapes.get(shape)) is None:
+            known = self._shapes[shape] = tuple(map(self, shape))
+        return known
+
+    def bytes(self, buffer: Buffer) -> int:
+        return self(buffer.size) * buffer.dtype.itemsize
+
+    def launches(self, steps: Sequence[Step]) -> list[Launch]:
+        """For each step that has work at these sizes, the launch that does it."""
+        return [launch for step in steps if (launch := self.launch(step))]
+
+    def launch(self, step: Step) -> Launch | None:
+        for launch in step.launches:
+            if self(launch.when):
+                return launch if self(launch.blocks) > 0 else None
+        raise AssertionError("a step's last launch takes every shape")
+
+
+def bind_inputs(
+    program: Program, profiles: Sequence[int], shapes: Sequence[tuple[int, ...]]
+) -> Sizes:
+    """Check the inputs' shapes against each other, and against one of some profiles."""
+    sizes, sources = _bind(program.inputs, shapes)
+    check_profiles(program, profiles, sizes, sources)
+    return sizes
+
+
+def check_profiles(
+    program: Program, profiles: Sequence[int], sizes: Sizes, sources: dict[str, str] | None = None
+) -> None:
+    misfits = [_misfit(program.profiles[number], sizes) for number in profiles]
+    if None not in misfits:
+        outside = dict(zip(profiles, misfits, strict=True))
+        raise _outside_profiles(program, outside, sizes, sources or {})
+
+
+def check_guards(program: Program, guards: Sequence[Guard], sizes: Sizes) -> None:
+    for guard in guards:
+        if not sizes(guard.holds):
+            message = guard.message.format(*(list(sizes.shape(shape)) for shape in guard.shapes))
+            given = _listed(sizes, program.profiles[0])
+            raise ShapeError(f"{guard.node}: {message}", hint=given and f"the inputs have {given}")
+
+
+def check_stage(program: Program, stage: Stage, sizes: Sizes) -> None:
+    check_guards(program, stage.guards, sizes)
+    for port in stage.outputs:
+        if sizes.bytes(port.buffer) > MOST_BYTES:
+            raise ShapeError(f"output {port.buffer.name!r} is too large with {_listed(sizes)}")
+
+
+def arrange(placements: Sequence[Placement], sizes: Sizes) -> tuple[dict[Buffer, int], int]:
+    """The offset of each activation in the arena, and the arena's size."""
+    offsets: dict[Buffer, int] = {}
+    ends: list[int] = []
+    for placement in placements:
+        offsets[placement.buffer] = start = max(map(ends.__getitem__, placement.above), default=0)
+        ends.append(start + aligned(sizes.bytes(placement.buffer)))
+    if (size := max(ends, default=0)) > MOST_BYTES:
+        raise ShapeError(f"the activations are too large with {_listed(sizes)}")
+    return offsets, size
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def fault_error(program: Program, sizes: Sizes, code: int, value: int) -> InputError:
+    """The error for what a failed check wrote to the status buffer."""
+    fault = program.code.faults[code - 1]
+    return InputError(
+        f"{fault.node}: {fault.message.format(value=value, limit=sizes(fault.limit))}"
+    )
+
+
+def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> tuple[Sizes, dict[str, str]]:
+    symbols: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        name = port.buffer.name
+        misfit = f"input {name!r} has shape {list(shape)}, but the model takes {list(port.shape)}"
+        if len(shape) != len(port.shape):
+            raise ShapeError(misfit, hint=f"give it rank {len(port.shape)}")
+        for axis, (size, dim) in enumerate(zip(shape, port.shape, strict=True)):
+            if isinstance(dim, int):
+                if size != dim:
+                    raise ShapeError(misfit, hint=f"axis {axis} must have size {dim}")
+                continue
+            source = f"input {name!r} has {dim} = {size} (axis {axis})"
+            if symbols.setdefault(str(dim), size) != size:
+                raise ShapeError(f"{source}, but {sources[str(dim)]}", hint="they must agree")
+            sources.setdefault(str(dim), source)
+    return Sizes(symbols), sources
+
+
+def _misfit(profile: Profile, sizes: Sizes) -> str | None:
+    """The name of a dimension that lies outside a profile, if one does."""
+    for name, (low, _, high) in profile.items():
+        size = sizes.symbols.get(name, low)  # an input's elements are read after its shape
+        if size < low or (high is not None and size > high):
+            return name
+    return None
+
+
+def _outside_profiles(
+    program: Program, misfits: dict[int, str | None], sizes: Sizes, sources: dict[str, str]
+) -> ShapeError:
+    lines = []
+    for number, name in misfits.items():
+        assert name is not None
+        low, _, high = program.profiles[number][name]
+        span = f"{low} or more" if high is None else f"{low} to {high}"
+        source = sources.get(name, f"the inputs have {name} = {sizes.symbols[name]}")
+        lines.append(f"{source}, but profile {number} was built for {span}")
+    fitting = [n for n, profile in enumerate(program.profiles) if _misfit(profile, sizes) is None]
+    if fitting:
+        return ShapeError("\n".join(lines), hint=f"use engine.context(profile={fitting[0]})")
+    return ShapeError(
+        "\n".join(lines), hint=f"rebuild with a profile that includes {_listed(sizes)}"
+    )
+
+
+def _listed(sizes: Sizes, names: Container[str] | None = None) -> str:
+    pairs = sizes.symbols.items()
+    return ", ".join(f"{name} = {size}" for name, size in pairs if names is None or name in names)

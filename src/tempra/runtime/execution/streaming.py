@@ -1,0 +1,159 @@
+"""Which weights stay on the device under a budget, and how the others pass through it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tempra.program.records import STATUS, Program, Step, buffers_of
+from tempra.runtime.execution.shapes import Sizes, aligned
+from tempra.symbolic.buffer import Buffer, Role
+
+SMALL_BYTES = 2**16  # below this, starting a transfer costs more than its bytes do
+MOST_AHEAD_BYTES = 2**24  # of room for weights that arrive before they are needed
+SEGMENT_BYTES = 2**23  # that a CPU reads before it lets go of them
+MOST_IDLE_STEPS = 4  # for which a weight keeps its room between two uses
+_LOOPS = ("loop", "pointwise", "reduction")  # the kinds of step that read an element at a time
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A weight's stay in the scratch memory, from one step of a stage to another."""
+
+    buffer: Buffer
+    first: int
+    last: int
+    start: int = 0
+    after: int = -1  # the last step that reads what was in its place before
+
+    @property
+    def end(self) -> int:
+        return self.start + size_of(self.buffer)
+
+    def overlaps(self, other: Transfer) -> bool:
+        return self.start < other.end and other.start < self.end
+
+
+@dataclass(frozen=True)
+class Residency:
+    """Where the constants that runs read are kept."""
+
+    program: Program
+    budget: int
+    resident: tuple[Buffer, ...]
+    streamed: tuple[Buffer, ...]  # in order of first use
+    transfers: tuple[tuple[Transfer, ...], ...]  # for each stage; tables are read where they lie
+
+    @staticmethod
+    def of(program: Program, budget: int | None) -> Residency:
+        steps = program.code.steps
+        constants = [buffer for buffer in buffers_of(steps) if buffer.is_constant]
+        everything = streamable_bytes(program)
+        if budget is None or budget >= everything:
+            return Residency(program, everything, tuple(constants), (), ((),) * len(program.stages))
+        tables = _tables(steps)
+        streamed = _over_budget(_streamable(program), tables, budget)
+        return Residency(
+            program,
+            budget,
+            tuple(buffer for buffer in constants if buffer not in streamed),
+            tuple(buffer for buffer in constants if buffer in streamed),
+            tuple(_placed(_stays(stage.steps, streamed - tables)) for stage in program.stages),
+        )
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What the streamed weights take while they pass through."""
+        if self.program.target.device == "cuda":
+            return max((x.end for stage in self.transfers for x in stage), default=0)
+        segments = itertools.chain(*map(self.segments, range(len(self.transfers))))
+        return max((sum(map(size_of, weights)) for _, weights in segments), default=0)
+
+    def segments(self, stage: int) -> list[tuple[slice, list[Buffer]]]:
+        """A stage's steps in runs that read a few megabytes of streamed weights, and those."""
+        moved, steps = {x.buffer for x in self.transfers[stage]}, self.program.stages[stage].steps
+        segments, first, weights = [], 0, list[Buffer]()
+        for time, step in enumerate(steps):
+            new = [b for b in step.buffers if b in moved and b not in weights]
+            if new and weights and sum(map(size_of, weights + new)) > SEGMENT_BYTES:
+                segments.append((slice(first, time), weights))
+                first, weights, new = time, [], [b for b in step.buffers if b in moved]
+            weights += new
+        return [*segments, (slice(first, None), weights)]
+
+
+def size_of(constant: Buffer) -> int:
+    return aligned(Sizes({}).bytes(constant))
+
+
+def side_by_side(constants: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Where each starts in one block of memory, and the size of that."""
+    *starts, size = itertools.accumulate(map(size_of, constants), initial=0)
+    return dict(zip(constants, starts, strict=True)), size
+
+
+def streamable_bytes(program: Program) -> int:
+    return sum(map(size_of, _streamable(program)))
+
+
+def _streamable(program: Program) -> list[Buffer]:
+    return [b for b in buffers_of(program.code.steps) if b.role in (Role.WEIGHT, Role.PREPARED)]
+
+
+def _tables(steps: Sequence[Step]) -> set[Buffer]:
+    """Large weights that are only looked up by index, so that a run reads little of them."""
+    lookups = [step for step in steps if step.kind in _LOOPS and STATUS in step.buffers]
+    others = set(buffers_of(step for step in steps if step not in lookups))
+    own = ([b for b in step.buffers if b.is_constant and b not in others] for step in lookups)
+    largest = (max(constants, key=size_of) for constants in own if constants)
+    return {table for table in largest if size_of(table) >= SMALL_BYTES}
+
+
+def _over_budget(weights: Sequence[Buffer], tables: Collection[Buffer], budget: int) -> set[Buffer]:
+    """Small weights stay first, and tables last. The rest stay at even intervals through the
+    program, so that there is always some computing for a transfer to hide behind."""
+    large = [b for b in weights if size_of(b) >= SMALL_BYTES and b not in tables]
+    small = [b for b in weights if size_of(b) < SMALL_BYTES]
+    share = (budget - sum(map(size_of, small))) / max(sum(map(size_of, large)), 1)
+    spread, credit = [], 0.0
+    for buffer in large:
+        credit += share * size_of(buffer)
+        if credit >= size_of(buffer) / 2:
+            spread.append(buffer)
+            credit -= size_of(buffer)
+    streamed = set()
+    for buffer in dict.fromkeys([*small, *spread, *large, *weights]):
+        if size_of(buffer) <= budget:
+            budget -= size_of(buffer)
+        else:
+            streamed.add(buffer)
+    return streamed
+
+
+def _stays(steps: Sequence[Step], streamed: Collection[Buffer]) -> list[Transfer]:
+    stays: list[Transfer] = []
+    latest: dict[Buffer, int] = {}
+    for time, step in enumerate(steps):
+        for buffer in (b for b in step.buffers if b in streamed):
+            if buffer in latest and time - stays[latest[buffer]].last <= MOST_IDLE_STEPS:
+                stays[latest[buffer]] = replace(stays[latest[buffer]], last=time)
+            else:
+                latest[buffer] = len(stays)
+                stays.append(Transfer(buffer, time, time))
+    return stays
+
+
+def _placed(stays: Sequence[Transfer]) -> tuple[Transfer, ...]:
+    """Each goes after the one before, round a ring, and steps over those that are still in use."""
+    in_use = (sum(x.end for x in stays if x.first <= at.first <= x.last) for at in stays)
+    needed = max(in_use, default=0)
+    ring, placed, cursor = needed + min(needed, MOST_AHEAD_BYTES), list[Transfer](), 0
+    for stay in stays:
+        stay = replace(stay, start=cursor if cursor + stay.end <= ring else 0)
+        while clashes := [x.end for x in placed if x.last >= stay.first and x.overlaps(stay)]:
+            stay = replace(stay, start=max(clashes))
+        after = max((x.last for x in placed if x.overlaps(stay)), default=-1)
+        placed.append(replace(stay, after=after))
+        cursor = stay.end
+    return tuple(placed)

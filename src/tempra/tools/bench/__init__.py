@@ -1,0 +1,1 @@
+"""`tempra bench`: the time of a run, and of each kernel."""

@@ -1,0 +1,1 @@
+"""`tempra compare`: an engine's outputs beside ONNX Runtime's."""

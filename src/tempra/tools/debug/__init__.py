@@ -1,0 +1,1 @@
+"""`tempra debug`: where an engine goes wrong, and why."""

@@ -1,0 +1,88 @@
+"""Compiling an engine's model again: without some rewrites, or to see what the compiler makes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from tempra.api import Engine
+from tempra.backends.interface import Dump, no_dump
+from tempra.builder import pipeline
+from tempra.graph import primitives as p
+from tempra.graph.graph import Graph
+from tempra.program.engine_file import EngineFile, StoredProgram
+from tempra.tools.inspect.kernels import kernels_of
+
+_LONGEST_OPERATION = 200
+
+
+def rewrites() -> list[str]:
+    return list(dict.fromkeys(rule.name for rules in pipeline.PASSES.values() for rule in rules))
+
+
+def rebuilt(engine: Engine, skipped: Sequence[str] = (), dump: Dump = no_dump) -> Engine:
+    durable, device, target = engine._file.durable, engine._device, engine._program.target
+    settings = replace(
+        durable.settings, skipped_rewrites=(*durable.settings.skipped_rewrites, *skipped)
+    )
+    timer = device.ordinal if device.runs(target) else None
+    durable, program = pipeline.compile_program(
+        replace(durable, settings=settings), target, timer, {}, None, narrows=False, dump=dump
+    )
+    file = EngineFile(durable, (StoredProgram.of(program),))
+    return Engine(file, program, device, engine._threads)
+
+
+def guilty_rewrites(engine: Engine, is_right: Callable[[Engine], bool]) -> list[str]:
+    """The fewest rewrites, found by bisection, without which a wrong engine is right.
+
+    There are none if it is wrong even without any.
+    """
+    guilty, suspects = list[str](), rewrites()
+    if not is_right(rebuilt(engine, suspects)):
+        return []
+    while suspects and not (guilty and is_right(rebuilt(engine, guilty))):
+        low, high = 0, len(suspects) - 1  # skipping all up to `high` is known to help
+        while low < high:
+            middle = (low + high) // 2
+            if is_right(rebuilt(engine, [*guilty, *suspects[: middle + 1]])):
+                high = middle
+            else:
+                low = middle + 1
+        guilty, suspects = [suspects[high], *guilty], suspects[:high]
+    return guilty
+
+
+def dump_build(engine: Engine, folder: Path) -> list[str]:
+    """Write the graph after each pass, each kernel's code, and a list of the kernels."""
+    files: dict[str, str] = {}
+
+    def dump(name: str, contents: Graph | str) -> None:
+        if isinstance(contents, Graph):
+            name, contents = f"{len(files):02}-{name}.txt", graph_text(contents)
+        files[name] = contents
+
+    kernels = kernels_of(rebuilt(engine, dump=dump)._program, {})
+    files["kernels.json"] = json.dumps([*map(asdict, kernels)], indent=1)
+    folder.mkdir(exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return list(files)
+
+
+def graph_text(graph: Graph) -> str:
+    numbers = {value: f"%{number}" for number, value in enumerate(graph)}
+    lines = []
+    for value, number in numbers.items():
+        is_named = isinstance(value.op, (p.Input, p.Weight))
+        operation = type(value.op).__name__ if is_named else repr(value.op).removesuffix("()")
+        if isinstance(value.op, p.Constant):
+            operation = f"Constant {graph.contents(value).tolist()}"
+        operands = "".join(f" {numbers[x]}" for x in value.inputs)
+        notes = [repr(value.name)] * bool(value.name) + [*value.nodes] * bool(value.inputs)
+        remark = f"  # {', '.join(notes)}" if notes else ""
+        lines.append(f"{number}: {value.type} = {operation[:_LONGEST_OPERATION]}{operands}{remark}")
+    lines += [f"output {name!r} = {numbers[value]}" for name, value in graph.outputs.items()]
+    return "\n".join(lines) + "\n"

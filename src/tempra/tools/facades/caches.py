@@ -1,0 +1,37 @@
+"""Timing and calibration caches as bytes, for callers that keep no files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tempra.builder.timing_cache import timing_cache
+from tempra.precision.calibration_cache import as_text
+from tempra.program.ranges import Range
+
+
+@contextmanager
+def as_file(contents: bytes = b"") -> Iterator[Path]:
+    with TemporaryDirectory(prefix="tempra-") as folder:
+        (path := Path(folder, "cache")).write_bytes(contents)
+        yield path
+
+
+def timings_in(cache: bytes) -> dict[str, float]:
+    with as_file(cache) as path, timing_cache(path) as timings:
+        return timings
+
+
+def cache_of_timings(timings: Mapping[str, float]) -> bytes:
+    with as_file() as path:
+        with timing_cache(path) as stored:
+            stored.update(timings)
+        return path.read_bytes()
+
+
+def cache_of_peaks(peaks: Mapping[str, float]) -> bytes:
+    """A calibration cache in which each tensor lies between its peak and the negative of that."""
+    ranges = {name: Range(peak, -peak, peak, ()) for name, peak in peaks.items()}
+    return as_text(ranges, "entropy").encode()

@@ -1,0 +1,43 @@
+"""What the facades and the server need of the runtime, beyond the API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tempra.api import Engine
+from tempra.program.cache import cache_folder
+from tempra.program.records import ALIGNMENT
+from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.recorder import recorded
+from tempra.runtime.tensors.tensor import Tensor, view_of
+
+__all__ = [
+    "ALIGNMENT",
+    "bytes_of",
+    "cache_folder",
+    "check_gpu",
+    "check_runnable",
+    "recorded",
+    "wait_for_stream",
+]
+
+
+def check_gpu() -> None:
+    """Raises the reason, if Tempra cannot use the first GPU."""
+    FIRST_GPU.gpu()
+
+
+def check_runnable(engine: Engine) -> None:
+    """Raises the reason, if it lacks weights or is for another machine."""
+    engine._linked()
+
+
+def wait_for_stream(device: str, stream: Any) -> None:
+    """For all that is queued on a CUDA stream. The CPU has none."""
+    if (place := Device.named(device)) != CPU:
+        place.gpu().mark(int(stream or 0))()
+
+
+def bytes_of(name: str, memory: Any, size: int) -> Tensor:
+    """The start of any contiguous tensor, in place."""
+    return Tensor._over(view_of(name, memory)).view(size, "uint8")

@@ -1,0 +1,1 @@
+"""`tempra inspect`: what a model or an engine holds."""

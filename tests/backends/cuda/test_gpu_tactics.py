@@ -1,0 +1,170 @@
+"""Every family of GPU kernels, in a spread of its tactics, on ragged shapes."""
+
+from dataclasses import astuple
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from support.cases import Case, boolean, build, f32, onnx_runtime
+from tempra.backends.cuda.generation import Generator
+from tempra.backends.cuda.kernels.attention import Flash
+from tempra.backends.cuda.kernels.depthwise import Patches
+from tempra.backends.cuda.kernels.loops import ByRows, Flat
+from tempra.backends.cuda.kernels.matmul import Tiled
+from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, can_window
+from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_stream
+
+ROWS = [{"S": 70}, {"S": 1}]
+IMAGES = [{"N": 2, "H": 5, "W": 7}, {"N": 1, "H": 3, "W": 2}]
+LAYERS = Case(
+    "n = LayerNormalization(x, g); h = MatMul(n, w); b = Add(h, c); a = Gelu(b); "
+    "o = MatMul(a, v); r = Add(o, n); y = MatMul(r, w)",
+    x=f32["S", 72],
+    g=f32[72].between(0.5, 1).weight,
+    w=f32[72, 104].weight,
+    c=f32[104].weight,
+    v=f32[104, 72].weight,
+    sizes=ROWS,
+)
+CONV = Case(
+    "a = Conv<pads=[1,1,1,1], strides=[2,1]>(x, w); r = Sigmoid(a); y = Conv<pads=[1,1,1,1]>(r, v)",
+    x=f32["N", 32, "H", "W"],
+    sizes=IMAGES,
+    w=f32[24, 32, 3, 3].weight,
+    v=f32[40, 24, 3, 3].weight,
+)
+DEPTHWISE = Case(
+    "a = Conv<group=8, pads=[1,1,1,1]>(x, w, b); s = Add(a, x); "
+    "y = Conv<group=8, pads=[2,0,1,2], strides=[2,2], dilations=[1,2]>(s, v)",
+    x=f32["N", 8, "H", "W"],
+    sizes=IMAGES,
+    w=f32[8, 1, 3, 3].weight,
+    b=f32[8].weight,
+    v=f32[8, 1, 5, 2].weight,
+)
+ATTENTION = Case(
+    "kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); t = Mul(s, scale); "
+    "m = Where(keep, t, low); p = Softmax(m); y = MatMul(p, v)",
+    q=f32[2, "S", 40],
+    k=f32[2, "S", 40],
+    v=f32[2, "S", 24],
+    keep=boolean[2, 1, "S"],
+    low=-3e38,
+    scale=0.15,
+    sizes=ROWS,
+)
+
+TACTICS = [
+    (LAYERS, Tiled(rows=16, columns=32, depth=32, warps=2, stages=3)),
+    (LAYERS, Tiled(rows=64, columns=32, depth=64, split=2, warps=4, stages=3)),
+    (LAYERS, Tiled(rows=128, columns=64, depth=16, warps=8, stages=2)),
+    (
+        LAYERS,
+        TmaMatmul(rows=64, columns=64, depth=64, blocks_per_sm=2, pieces=1, warps=4, stages=3),
+    ),
+    (
+        LAYERS,
+        TmaMatmul(rows=128, columns=256, depth=64, blocks_per_sm=1, pieces=2, warps=8, stages=3),
+    ),
+    (LAYERS, ByRows(rows=16, columns=128, warps=4)),
+    (LAYERS, ByRows(rows=32, columns=32, warps=1)),
+    (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
+    (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4)),
+    (CONV, Flat(length=2048, warps=4)),
+    (DEPTHWISE, Patches(patch=(1, 1), vector=8, warps=4)),
+    (DEPTHWISE, Patches(patch=(4, 2), vector=2, warps=4)),
+    (ATTENTION, Flash(queries=16, keys=32, warps=2, stages=2)),
+    (ATTENTION, Flash(queries=64, keys=64, warps=4, stages=2)),
+    (ATTENTION, Flash(queries=32, keys=256, warps=4)),
+]
+
+
+def forcing(tactic, used):
+    """Put a tactic first wherever its family is on offer."""
+    ranked = Generator.tactics
+
+    def tactics(self, kernel, point):
+        offered = ranked(self, kernel, point)
+        if isinstance(tactic, TmaConvolution):
+            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_window(kernel)
+        elif isinstance(tactic, TmaMatmul):
+            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_stream(kernel)
+        else:
+            fits = any(type(other) is type(tactic) for other in offered)
+        if fits and not kernel.runs_at_load:
+            used.append(kernel)
+            return [tactic, *offered]
+        return offered
+
+    return mock.patch.object(Generator, "tactics", tactics)
+
+
+@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("case", "tactic"), TACTICS, ids=[f"{type(t).__name__}{astuple(t)}" for _, t in TACTICS]
+)
+def test_tactic_is_right(case, tactic, precision, backend):
+    if isinstance(tactic, TmaMatmul) and precision == "fp32":
+        pytest.skip("the copy engine is not used for float32")
+    used = []
+    with forcing(tactic, used):
+        # Splitting needs the variant that is specialized for the optimum.
+        case.check(backend, precision=precision, symbolic=getattr(tactic, "split", 1) == 1)
+    assert used
+
+
+BOTTLENECK = Case(
+    """a = Conv<pads=[2,2,2,2], strides=[2,2]>(x, w0); r = Relu(a)
+    b = Conv<pads=[1,1,1,1]>(r, w1, bias); s = Add(b, r)
+    t = Relu(s); c = Conv<pads=[1,1,1,1], strides=[2,2]>(t, w2); d = Conv<strides=[2,2]>(t, w3)
+    u = Add(c, d); e = Conv(u, w4); v = Add(e, u); y = Conv(v, w5)""",
+    x=f32["N", 3, 11, 20],
+    w0=f32[128, 3, 5, 5].weight,
+    w1=f32[128, 128, 3, 3].between(-0.04, 0.04).weight,
+    bias=f32[128].weight,
+    w2=f32[192, 128, 3, 3].between(-0.04, 0.04).weight,
+    w3=f32[192, 128, 1, 1].weight,
+    w4=f32[192, 192, 1, 1].between(-0.1, 0.1).weight,
+    w5=f32[8, 192, 1, 1].weight,
+    sizes=[{"N": 3}],
+)
+COPIED = {"depth": 64, "blocks_per_sm": 2, "warps": 4, "stages": 2}
+NARROW_TACTICS = [
+    ("int8", Tiled(rows=64, columns=128, depth=64, warps=4, stages=3)),
+    ("int8", Tiled(rows=64, columns=64, depth=64, split=2, warps=4, stages=3)),
+    ("int8", TmaMatmul(rows=64, columns=128, pieces=2, unrolled=True, **COPIED)),
+    ("fp8", TmaMatmul(rows=128, columns=64, pieces=1, **COPIED)),
+    ("int8", TmaConvolution(rows=64, columns=128, pieces=2, box=(2, 4, 8), **COPIED)),
+    ("fp16", TmaConvolution(rows=64, columns=128, pieces=1, box=(4, 4, 4), **COPIED)),
+]
+
+
+@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("precision", "tactic"),
+    NARROW_TACTICS,
+    ids=[f"{precision} {type(t).__name__}{astuple(t)}" for precision, t in NARROW_TACTICS],
+)
+def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
+    monkeypatch.setattr("tempra.backends.cuda.forms.LEAST_INTERLEAVED", 0)
+    model, feeds, used = BOTTLENECK.model(symbolic=False), BOTTLENECK.feeds(), []
+    options = (
+        {} if precision == "fp16" else {"calibration": [feeds], "calibration_method": "minmax"}
+    )
+    ranked = Generator.tactics
+
+    def tactics(self, kernel, point):
+        """FP32 kernels that calibrate keep their own tactics."""
+        is_narrow = getattr(kernel, "precision", np.dtype("f4")).itemsize < 4
+        return (forced if is_narrow else ranked)(self, kernel, point)
+
+    forced = forcing(tactic, used).new
+    monkeypatch.setattr(Generator, "tactics", tactics)
+    got = build(model, backend, precision=precision, **options).run(feeds)["y"]
+    want = onnx_runtime(model, feeds)["y"]
+    tolerance = {"fp16": 2e-3, "int8": 4e-2, "fp8": 0.12}[precision]
+    assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
+    assert any(kernel.interleaved for kernel in used) == (precision != "fp16")
+    assert len(used) >= 2
