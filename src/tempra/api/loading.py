@@ -9,9 +9,9 @@ from tempra.api import programs
 from tempra.api.engine import Engine
 from tempra.api.options import Budget, check_switches, checked_budget, checked_threads
 from tempra.errors import EngineFileError, InputError, located
-from tempra.program.container import has_magic
+from tempra.program.container import check_magic, has_magic
 from tempra.program.engine_file import EngineFile
-from tempra.program.files import map_file
+from tempra.program.files import read_snapshot, read_start
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
 
@@ -31,7 +31,7 @@ def load(
     If it has no program for this machine and release, one is built from the model inside it, and
     kept in the user's cache folder (or in `TEMPRA_CACHE_DIR`) for the next time.
 
-    A file stays mapped while its engine lives. It may be renamed over, but not written into.
+    The engine does not depend on its file, which may be changed or deleted afterwards.
 
     Args:
         engine: A path, or the bytes of the file.
@@ -67,10 +67,7 @@ def load(
 
 
 def is_engine(path: str | os.PathLike[str]) -> bool:
-    try:
-        return has_magic(map_file(path))
-    except EngineFileError:
-        return False
+    return has_magic(read_start(path))
 
 
 def read_file(engine: str | os.PathLike[str] | bytes) -> EngineFile:
@@ -79,7 +76,9 @@ def read_file(engine: str | os.PathLike[str] | bytes) -> EngineFile:
     if not isinstance(engine, (str, os.PathLike)):
         raise InputError(f"an engine is loaded from a path or bytes, not a {type(engine).__name__}")
     with located(str(engine)):
-        return EngineFile.read(map_file(engine))
+        if start := read_start(engine):  # so that a large file of another kind is not copied
+            check_magic(start)
+        return EngineFile.read(read_snapshot(engine))
 
 
 def _default_device(file: EngineFile) -> Device:

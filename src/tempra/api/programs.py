@@ -12,7 +12,7 @@ from tempra._version import __version__
 from tempra.errors import EngineFileError, located
 from tempra.program.cache import cache_folder
 from tempra.program.engine_file import EngineFile, StoredProgram
-from tempra.program.files import map_file, write_atomically
+from tempra.program.files import read_snapshot, write_atomically
 from tempra.program.records import ABI, Target
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 
@@ -56,7 +56,7 @@ def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
     for path in _cached_in(folder):
         try:
             with located(str(path)):
-                if cached := fitting(EngineFile.read(map_file(path)), device):
+                if cached := fitting(EngineFile.read(read_snapshot(path)), device):
                     return cached
         except EngineFileError as error:
             log.warning("ignoring a cached program: %s", error.message)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
 from xxhash import xxh3_64_hexdigest
 
 from tempra._version import __version__
@@ -34,27 +34,17 @@ def timing_cache(path: str | os.PathLike[str] | None) -> Iterator[dict[str, floa
 
 def _merge(path: Path, timings: dict[str, float]) -> None:
     """A cache that gains nothing is left alone, so it may be read-only."""
-    with _only_writer(path):
-        stored = _read(path)
-        if not stored or timings.keys() - stored.keys():
-            merged = timings | stored
+    if (stored := _read(path)) and timings.keys() <= stored.keys():
+        return
+    real = path.resolve()
+    try:  # The lock is a file of its own, since the cache itself is replaced.
+        with FileLock(real.with_name(f".{real.name}.lock")):
+            merged = timings | _read(path)
             content = {"format": FORMAT, "release": __version__, "seconds": merged}
             text = json.dumps(content | {"checksum": _checksum(merged)}, indent=0, sort_keys=True)
             write_atomically(path, [text.encode()])
-
-
-@contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
-    """The lock is on the folder, since the file itself is replaced."""
-    try:
-        folder = os.open(path.resolve().parent, os.O_RDONLY)
     except OSError as error:
         raise EngineFileError(f"{path}: cannot write the file: {error.strerror}") from error
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)
 
 
 def _checksum(timings: dict[str, float]) -> str:

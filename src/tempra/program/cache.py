@@ -20,13 +20,13 @@ def cache_folder() -> Path:
 
 @contextmanager
 def scratch_file() -> Iterator[IO[bytes]]:
-    """A file with no name, which lasts while it is mapped. /tmp will not do: it may be memory."""
+    """An unnamed file, which lasts while it is open or mapped. /tmp is often not on a disk."""
     try:
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=cache_folder()) as file:
             yield file
     except OSError as error:
         raise EngineFileError(
-            f"{cache_folder()}: cannot keep the streamed weights there: {error.strerror}",
+            f"{cache_folder()}: cannot keep an engine's weights there: {error.strerror}",
             hint="set TEMPRA_CACHE_DIR to a folder on a disk with room for them",
         ) from error

@@ -45,13 +45,12 @@ def pack(header: dict[str, Any], sections: Sequence[Bytes]) -> Iterator[Bytes]:
         yield bytes(-len(piece) % ALIGNMENT)
 
 
-def has_magic(data: memoryview) -> bool:
-    """It has even after a copy as text has changed its line ends, which counts as damage."""
+def has_magic(data: Bytes) -> bool:
+    """This holds even if a copy as text has changed the line ends, which counts as damage."""
     return data[: len(MAGIC)] == MAGIC
 
 
-def unpack(data: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
-    """The header and the sections, all checked. The sections are views of `data`."""
+def check_magic(data: Bytes) -> None:
     if not data:
         raise EngineFileError("the engine is empty (0 bytes)", hint=_AGAIN)
     if not has_magic(data):
@@ -59,6 +58,11 @@ def unpack(data: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
         raise EngineFileError(
             "this is not a Tempra engine", hint="for an ONNX model, use tempra.build"
         )
+
+
+def unpack(data: memoryview) -> tuple[dict[str, Any], list[memoryview]]:
+    """The header and the sections, all checked. The sections are views of `data`."""
+    check_magic(data)
     line = _SECOND_LINE.match(bytes(data[len(MAGIC) : len(MAGIC) + 64]))
     if not line:
         raise EngineFileError("the engine's header is damaged", hint=_AGAIN)
