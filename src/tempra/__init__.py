@@ -1,9 +1,16 @@
 """Tempra compiles an ONNX model into an engine of fused, tuned native kernels, and runs it."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tempra._version import __version__
 from tempra.errors import Error
+
+if sys.platform != "linux":
+    raise ImportError(
+        f"Tempra runs only on Linux, and this system is {sys.platform!r}. "
+        "On Windows, use WSL 2. On macOS, use a Linux container."
+    )
 
 if TYPE_CHECKING:
     from tempra.api import (

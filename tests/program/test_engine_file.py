@@ -15,7 +15,8 @@ import pytest
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime
 from tempra import plugins
-from tempra.program import container
+from tempra.api.view import EngineView
+from tempra.program import container, files
 from tempra.program.engine_file import EngineFile
 
 # The engines in `fixtures/` were built from this model, and must open in every later release.
@@ -243,6 +244,44 @@ def test_an_engine_can_be_saved_over_its_own_file(saved, tmp_path):
     engine.save(path)
     check(engine)
     assert path.read_bytes() == saved.read_bytes()
+
+
+@pytest.mark.parametrize("has_cache", [True, False], ids=["mapped", "no cache folder"])
+def test_a_loaded_engine_does_not_depend_on_its_file(has_cache, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SMALL_FILE_BYTES", 0)
+    if not has_cache:
+        monkeypatch.setenv("TEMPRA_CACHE_DIR", str(saved))
+    (path := tmp_path / "live.engine").write_bytes(data := saved.read_bytes())
+    engine = tempra.load(path)
+    assert bool(files.mapping_of(EngineView(engine).durable.weights["table"])) == has_cache
+    path.write_bytes(bytes(len(data)))
+    check(engine)
+    with path.open("wb") as file:  # which empties it first
+        file.write(engine.to_bytes())
+    assert path.read_bytes() == data
+
+
+def test_a_save_removes_the_drafts_of_killed_saves_and_no_others(saved, tmp_path):
+    killed = f"""if True:
+        import os
+        from tempra.program.files import open_atomically
+        with open_atomically({str(tmp_path / "killed")!r}):
+            os.kill(os.getpid(), 9)
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with files.open_atomically(tmp_path / "slow") as slow:
+        assert subprocess.run([sys.executable, "-c", killed], env=environment).returncode == -9
+        assert len(list(tmp_path.iterdir())) == 2
+        tempra.load(saved).save(tmp_path / "quick")
+        slow.write(b"whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["quick", "slow"]
+    assert (tmp_path / "slow").read_bytes() == b"whole"
+
+
+def test_the_models_metadata_is_kept():
+    model, metadata = Case("Neg(x)", x=f32[2]).model(), {"character": "a\nß\n字", "stride": "32"}
+    onnx.helper.set_model_props(model, metadata)
+    assert tempra.load(tempra.build(model, device="cpu").to_bytes()).metadata == metadata
 
 
 def test_one_file_holds_programs_for_several_machines():

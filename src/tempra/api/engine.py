@@ -93,6 +93,14 @@ class Engine:
         return dict(self._file.durable.settings.layers)
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """The model's own `metadata_props`, such as an alphabet or the names of classes."""
+        import onnx
+
+        entries = onnx.load_from_string(self._file.durable.model).metadata_props
+        return {x.key: x.value for x in entries if not x.key.startswith("tempra.")}
+
+    @property
     def profiles(self) -> tuple[Profile, ...]:
         """For each profile, (min, opt, max) of every free dimension. A max of None is no limit."""
         return tuple(map(dict, self._program.profiles))
