@@ -4,31 +4,34 @@
 
 from tempra import plugins as _plugins
 from tempra.compat.tensorrt import plugin
-from tempra.compat.tensorrt.algorithms import IAlgorithm, IAlgorithmContext, IAlgorithmSelector
-from tempra.compat.tensorrt.builder import Builder
-from tempra.compat.tensorrt.calibration import (
+from tempra.compat.tensorrt.building.algorithms import (
+    IAlgorithm,
+    IAlgorithmContext,
+    IAlgorithmSelector,
+)
+from tempra.compat.tensorrt.building.builder import Builder
+from tempra.compat.tensorrt.building.calibration import (
     IInt8Calibrator,
     IInt8EntropyCalibrator,
     IInt8EntropyCalibrator2,
     IInt8LegacyCalibrator,
     IInt8MinMaxCalibrator,
 )
-from tempra.compat.tensorrt.config import IBuilderConfig
-from tempra.compat.tensorrt.context import (
+from tempra.compat.tensorrt.building.config import IBuilderConfig
+from tempra.compat.tensorrt.building.profiles import IOptimizationProfile
+from tempra.compat.tensorrt.building.progress import IProgressMonitor
+from tempra.compat.tensorrt.building.timing_cache import ITimingCache
+from tempra.compat.tensorrt.execution.context import (
     IDebugListener,
     IExecutionContext,
     IOutputAllocator,
     IProfiler,
 )
-from tempra.compat.tensorrt.creators import (
-    IPluginCreator,
-    IPluginCreatorV3One,
-    IPluginRegistry,
-    get_plugin_registry,
-    init_libnvinfer_plugins,
-)
-from tempra.compat.tensorrt.engine import ICudaEngine, ISerializationConfig
-from tempra.compat.tensorrt.enums import (
+from tempra.compat.tensorrt.execution.engine import ICudaEngine, ISerializationConfig
+from tempra.compat.tensorrt.execution.inspector import EngineInspector
+from tempra.compat.tensorrt.execution.refitter import OnnxParserRefitter, Refitter
+from tempra.compat.tensorrt.execution.runtime import IStreamReader, IStreamReaderV2, Runtime
+from tempra.compat.tensorrt.foundation.enums import (
     ActivationType,
     BuilderFlag,
     CalibrationAlgoType,
@@ -70,8 +73,17 @@ from tempra.compat.tensorrt.enums import (
     UnaryOperation,
     WeightsRole,
 )
-from tempra.compat.tensorrt.inspector import EngineInspector
-from tempra.compat.tensorrt.layers.arithmetic import (
+from tempra.compat.tensorrt.foundation.reporting import IErrorRecorder, ILogger, Logger
+from tempra.compat.tensorrt.foundation.values import (
+    Dims,
+    DimsHW,
+    IHostMemory,
+    Weights,
+    nptype,
+    volume,
+)
+from tempra.compat.tensorrt.network.definition import INetworkDefinition
+from tempra.compat.tensorrt.network.layers.arithmetic import (
     IActivationLayer,
     ICastLayer,
     IDequantizeLayer,
@@ -82,8 +94,8 @@ from tempra.compat.tensorrt.layers.arithmetic import (
     ISelectLayer,
     IUnaryLayer,
 )
-from tempra.compat.tensorrt.layers.base import ILayer
-from tempra.compat.tensorrt.layers.movement import (
+from tempra.compat.tensorrt.network.layers.base import ILayer
+from tempra.compat.tensorrt.network.layers.movement import (
     IConcatenationLayer,
     IConstantLayer,
     IGatherLayer,
@@ -92,29 +104,28 @@ from tempra.compat.tensorrt.layers.movement import (
     IShuffleLayer,
     ISliceLayer,
 )
-from tempra.compat.tensorrt.layers.plugins import IPluginV2Layer, IPluginV3Layer
-from tempra.compat.tensorrt.layers.reductions import (
+from tempra.compat.tensorrt.network.layers.plugins import IPluginV2Layer, IPluginV3Layer
+from tempra.compat.tensorrt.network.layers.reductions import (
     IMatrixMultiplyLayer,
     INormalizationLayer,
     IReduceLayer,
     ISoftMaxLayer,
     ITopKLayer,
 )
-from tempra.compat.tensorrt.layers.windows import (
+from tempra.compat.tensorrt.network.layers.windows import (
     IConvolutionLayer,
     IDeconvolutionLayer,
     IPoolingLayer,
 )
-from tempra.compat.tensorrt.network import INetworkDefinition
-from tempra.compat.tensorrt.parser import OnnxParser, ParserError
-from tempra.compat.tensorrt.profiles import IOptimizationProfile
-from tempra.compat.tensorrt.progress import IProgressMonitor
-from tempra.compat.tensorrt.refitter import OnnxParserRefitter, Refitter
-from tempra.compat.tensorrt.reporting import IErrorRecorder, ILogger, Logger
-from tempra.compat.tensorrt.runtime import IStreamReader, IStreamReaderV2, Runtime
-from tempra.compat.tensorrt.tensors import ITensor
-from tempra.compat.tensorrt.timing_cache import ITimingCache
-from tempra.compat.tensorrt.values import Dims, DimsHW, IHostMemory, Weights, nptype, volume
+from tempra.compat.tensorrt.network.parser import OnnxParser, ParserError
+from tempra.compat.tensorrt.network.tensors import ITensor
+from tempra.compat.tensorrt.plugin.registry import (
+    IPluginCreator,
+    IPluginCreatorV3One,
+    IPluginRegistry,
+    get_plugin_registry,
+    init_libnvinfer_plugins,
+)
 from tempra.plugins import (
     DimensionOperation,
     DimsExprs,

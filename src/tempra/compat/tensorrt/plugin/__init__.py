@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tempra import plugins
-from tempra.compat.tensorrt.creators import NodePlugin
-from tempra.compat.tensorrt.plugin.functions import Definition, Function
+from tempra.compat.tensorrt.plugin.functions import Function, FunctionPluginCreator
+from tempra.compat.tensorrt.plugin.registry import NodePlugin
 from tempra.compat.tensorrt.plugin.tensors import (
     ShapeExprs,
     SizeTensorDesc,
@@ -42,7 +42,7 @@ def register(plugin_id: str, lazy_register: bool = False) -> Decorator:
     namespace, name = _parts(plugin_id)
 
     def decorate(function: Function) -> Function:
-        definition = Definition(name, function)
+        definition = FunctionPluginCreator(name, function)
         if not plugins.get_plugin_registry().register_creator(definition, namespace):
             raise ValueError(f"plugin {plugin_id!r} is registered already")
         operators = vars(op).setdefault(namespace, SimpleNamespace())
@@ -74,7 +74,7 @@ def _parts(plugin_id: str) -> list[str]:
 def _attaching(plugin_id: str, role: str) -> Decorator:
     namespace, name = _parts(plugin_id)
     definition = plugins.get_plugin_registry().get_creator(name, "1", namespace)
-    if not isinstance(definition, Definition):
+    if not isinstance(definition, FunctionPluginCreator):
         raise ValueError(f"plugin {plugin_id!r} must be given to @register first")
 
     def decorate(function: Function) -> Function:
@@ -84,7 +84,9 @@ def _attaching(plugin_id: str, role: str) -> Decorator:
     return decorate
 
 
-def _use(definition: Definition, /, *given: Any, **named: Any) -> tuple[Any, Any, NodePlugin]:
+def _use(
+    definition: FunctionPluginCreator, /, *given: Any, **named: Any
+) -> tuple[Any, Any, NodePlugin]:
     bound = inspect.signature(definition.describe).bind(*given, **named)
     bound.apply_defaults()
     inputs = [bound.arguments[name] for name in definition.inputs]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tempra import plugins
-from tempra.compat.tensorrt.creators import IPluginCreatorV3One
+from tempra.compat.tensorrt.plugin.registry import IPluginCreatorV3One
 from tempra.compat.tensorrt.plugin.tensors import DECLARE, Tensor, TensorDesc
 from tempra.plugins import PluginError, PluginField
 
@@ -21,7 +21,7 @@ def upper_bound(opt: Any, most: Any) -> Any:
     return most
 
 
-class Definition(IPluginCreatorV3One):
+class FunctionPluginCreator(IPluginCreatorV3One):
     def __init__(self, name: str, describe: Function) -> None:
         self.name, self.describe = name, describe
         self.compute: Function | None = None
@@ -72,7 +72,7 @@ def _call(function: Function, tensors: Sequence[Any], **offered: Any) -> Any:
 
 
 class _Plugin(plugins.PluginV3, plugins.PluginV3Build, plugins.PluginV3Runtime):
-    def __init__(self, definition: Definition, fields: Sequence[PluginField]) -> None:
+    def __init__(self, definition: FunctionPluginCreator, fields: Sequence[PluginField]) -> None:
         self._definition, self._fields, self._tactic = definition, list(fields), 0
         self._attributes = {x.name: _read(definition.kinds[x.name], x) for x in fields}
         self._tactics: list[int] = []

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tempra.compat.tensorrt.enums import DataType, TensorFormat
-from tempra.compat.tensorrt.values import Dims
+from tempra.compat.tensorrt.foundation.enums import DataType, TensorFormat
+from tempra.compat.tensorrt.foundation.values import Dims
 from tempra.plugins import DimensionExpr, DimensionOperation, PluginTensorDesc
 from tempra.plugins.ambient import Ambient
 from tempra.plugins.tensors import ExprBuilder, dim_of

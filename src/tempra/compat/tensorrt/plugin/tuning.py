@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tempra.compat.tensorrt.enums import DataType
+from tempra.compat.tensorrt.foundation.enums import DataType
 
 _SPELLINGS = {"FP32": "FLOAT", "FP16": "HALF"}
 

@@ -1,0 +1,1 @@
+"""Building: a network and its configuration become the arguments of `tempra.build`."""

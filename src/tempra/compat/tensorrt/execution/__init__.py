@@ -1,0 +1,1 @@
+"""Execution: loading, inspecting, refitting and running an engine."""

@@ -1,0 +1,56 @@
+"""An engine's kernels, which are what TensorRT calls its layers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from xxhash import xxh32_intdigest
+
+import tempra
+from tempra.compat.tensorrt.foundation.values import Dims, data_type
+from tempra.tools.facades.sizes import Dim
+from tempra.tools.facades.wiring import End, wirings
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    dtype: Any
+    shape: tuple[Dim, ...]
+    strides: Dims
+    vectorized_dim = -1
+    components_per_element = 1
+
+
+@dataclass(frozen=True)
+class EngineLayer:
+    name: str
+    kind: str
+    nodes: tuple[str, ...]
+    tactic_name: str
+    inputs: list[Operand]
+    outputs: list[Operand]
+
+    @property
+    def implementation(self) -> int:
+        return xxh32_intdigest(self.kind.encode())
+
+    @property
+    def tactic(self) -> int:
+        return xxh32_intdigest(self.tactic_name.encode())
+
+
+def kernels_of(engine: tempra.Engine) -> list[EngineLayer]:
+    kernels, seen = [], Counter[str]()
+    for x in wirings(engine):
+        seen[name := " + ".join(x.nodes) or x.kind] += 1
+        name += f" ({seen[name]})" * (seen[name] > 1)
+        inputs, outputs = [*map(_operand, x.reads)], [*map(_operand, x.writes)]
+        kernels.append(EngineLayer(name, x.kind, x.nodes, " | ".join(x.tactics), inputs, outputs))
+    return kernels
+
+
+def _operand(end: End) -> Operand:
+    return Operand(end.name, data_type(end.dtype), end.shape, Dims.of(end.strides))

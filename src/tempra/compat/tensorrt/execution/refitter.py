@@ -1,0 +1,141 @@
+"""Refitting: weights are gathered one by one, and then given to the engine together."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import onnx_ir as ir
+
+from tempra.compat.tensorrt.execution.engine import ICudaEngine
+from tempra.compat.tensorrt.foundation.enums import ErrorCode, TensorLocation, WeightsRole
+from tempra.compat.tensorrt.foundation.reporting import ILogger, Reporter, failing_with
+from tempra.compat.tensorrt.foundation.values import Dims, Weights, data_type
+from tempra.compat.tensorrt.network.parser import ErrorList, model_of
+from tempra.errors import Error, InputError, choose_from
+from tempra.tools.facades.machine import wait_for_stream
+from tempra.tools.models import Model
+
+
+class Refitter(Reporter):
+    def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._engine, self.error_recorder = engine._engine, engine.error_recorder
+        self._shapes = {x.name: Dims.of(x.shape) for x in self._engine.weights}
+        self._types = {  # the model's own, though the engine may have narrowed them
+            x.name: data_type(ir.DataType(x.data_type).numpy())
+            for x in engine._model.graph.initializer
+        }
+        self._roles = {
+            (layer, WeightsRole[role]): name
+            for layer, role, name in engine._metadata.roles
+            if name in self._shapes
+        }
+        self._given: dict[str, tuple[Weights, Any]] = {}
+
+    # By name
+
+    def get_all_weights(self) -> list[str]:
+        return list(self._shapes)
+
+    def get_missing_weights(self) -> list[str]:
+        """Only a stripped engine lacks any: no weight needs another to be given with it."""
+        return [name for name in self._engine.missing_weights if name not in self._given]
+
+    @failing_with(Weights)
+    def get_weights_prototype(self, weights_name: str) -> Weights:
+        return self._prototype(weights_name)
+
+    @failing_with(False)
+    def set_named_weights(
+        self, name: str, weights: Any, location: int = TensorLocation.HOST
+    ) -> bool:
+        new, old = Weights.of(weights), self._prototype(name)
+        if (new.dtype, new.size) != (old.dtype, old.size):
+            raise InputError(
+                f"weight {name!r} is {old.size} of {old.dtype}, not {new.size} of {new.dtype}"
+            )
+        self._given[name] = new, TensorLocation(location)
+        return True
+
+    def get_named_weights(self, weights_name: str) -> Weights:
+        return self._given.get(weights_name, (Weights(), None))[0]
+
+    def get_weights_location(self, weights_name: str) -> Any:
+        return self._given.get(weights_name, (None, TensorLocation.HOST))[1]
+
+    def unset_named_weights(self, weights_name: str) -> bool:
+        return self._given.pop(weights_name, None) is not None
+
+    def _prototype(self, name: str) -> Weights:
+        if name not in self._shapes:
+            raise InputError(
+                f"the engine has no weight {name!r} to refit", hint=choose_from(name, self._shapes)
+            )
+        return Weights(self._types[name], 0, math.prod(self._shapes[name]))
+
+    # By layer and role
+
+    def get_all(self) -> tuple[list[str], list[Any]]:
+        return [layer for layer, _ in self._roles], [role for _, role in self._roles]
+
+    def get_missing(self) -> tuple[list[str], list[Any]]:
+        missing = self.get_missing_weights()
+        pairs = [pair for pair, name in self._roles.items() if name in missing]
+        return [layer for layer, _ in pairs], [role for _, role in pairs]
+
+    @failing_with(False)
+    def set_weights(self, layer_name: str, role: int, weights: Any) -> bool:
+        if (name := self._roles.get((layer_name, role))) is None:
+            raise InputError(
+                f"there is no layer {layer_name!r} with a {WeightsRole(role)} to refit"
+            )
+        return bool(self.set_named_weights(name, weights))
+
+    # The refit
+
+    @failing_with(False)
+    def refit_cuda_engine(self) -> bool:
+        if missing := self.get_missing_weights():
+            raise InputError(f"{len(missing)} weight(s) are still missing, such as {missing[0]!r}")
+        places = {TensorLocation.HOST: "cpu", TensorLocation.DEVICE: self._engine.device}
+        arrays = {
+            name: weights.numpy(places[location]).reshape(self._shapes[name])
+            for name, (weights, location) in self._given.items()
+        }
+        with self._relaying():
+            self._engine.refit(arrays)
+        return True
+
+    def refit_cuda_engine_async(self, stream_handle: Any) -> bool:
+        """It waits for the stream, whose work may be making the weights, and then for the refit."""
+        wait_for_stream(self._engine.device, stream_handle)
+        return bool(self.refit_cuda_engine())
+
+
+class OnnxParserRefitter(ErrorList):
+    def __init__(self, refitter: Refitter, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._refitter = refitter
+
+    def refit_from_file(self, model: str | os.PathLike[str]) -> bool:
+        return self.refit_from_bytes(model)
+
+    def refit_from_bytes(self, model: Any, path: str | os.PathLike[str] | None = None) -> bool:
+        """It gives the refitter the model's weights. The refit is still to be called."""
+        refitter, stored = self._refitter, Model.inside(self._refitter._engine).weights
+        try:
+            weights = model_of(model, path).weights
+            for name in (name for name in refitter._types if name in stored):
+                _check(name, weights.get(name), stored[name], name in refitter._shapes)
+        except Error as error:
+            return self._fail(ErrorCode.REFIT_FAILED, error)
+        return all(refitter.set_named_weights(name, weights[name]) for name in refitter._shapes)
+
+
+def _check(name: str, new: Any, old: Any, can_change: bool) -> None:
+    if new is None or new.shape != old.shape:
+        raise InputError(f"the model has no weight {name!r} of the shape {old.shape}")
+    if not can_change and new.astype(old.dtype).tobytes() != old.tobytes():
+        raise InputError(f"weight {name!r} is compiled in, and differs", hint="build a new engine")

@@ -1,0 +1,1 @@
+"""What every part uses: enumerations, value types, error reporting and an engine's metadata."""

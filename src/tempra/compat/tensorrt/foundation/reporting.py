@@ -1,0 +1,142 @@
+"""TensorRT's way with failures: tell the logger or the error recorder, and return None or False."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from tempra.compat.tensorrt.foundation.enums import ErrorCodeTRT, Severity
+from tempra.errors import Error
+
+_CODES = {
+    "model": ErrorCodeTRT.INVALID_CONFIG,
+    "shape": ErrorCodeTRT.INVALID_ARGUMENT,
+    "input": ErrorCodeTRT.INVALID_ARGUMENT,
+    "file": ErrorCodeTRT.FAILED_INITIALIZATION,
+    "device": ErrorCodeTRT.FAILED_EXECUTION,
+    "plugin": ErrorCodeTRT.FAILED_COMPUTATION,
+}
+
+
+class Scoped:
+    """Any object can head a `with` block, which frees nothing: its last reference does."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class ILogger(Scoped):
+    Severity = Severity
+    INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity
+
+    def __init__(self, min_severity: Any = WARNING) -> None:
+        self.min_severity = min_severity
+
+    def log(self, severity: Any, msg: str) -> None:
+        raise NotImplementedError("a logger must define `log`")
+
+
+class Logger(ILogger):
+    def log(self, severity: Any, msg: str) -> None:
+        if severity <= self.min_severity:
+            sys.stderr.write(f"[Tempra] [{'FEWIV'[severity]}] {msg}\n")
+
+
+class IErrorRecorder:
+    """The client's subclass keeps the errors, and has its own ways to read them."""
+
+    def report_error(self, val: Any, desc: str) -> bool:
+        raise NotImplementedError("an error recorder must define `report_error`")
+
+
+class Reporter(Scoped):
+    """An object that can fail. It starts with the logger and the recorder of its maker."""
+
+    logger: Any = None
+    error_recorder: Any = None
+
+    def __init__(self, maker: Reporter | ILogger) -> None:
+        self.logger = maker.logger if isinstance(maker, Reporter) else maker
+        self.error_recorder = maker.error_recorder if isinstance(maker, Reporter) else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Every setting that is read has a default on the class."""
+        if name[0] != "_" and not hasattr(type(self), name):
+            self._ignore(f"{type(self).__name__}.{name}", "Tempra has no such setting")
+        super().__setattr__(name, value)
+
+    def _report(self, error: Error) -> None:
+        if self.error_recorder is None:
+            self.logger.log(Severity.ERROR, str(error))
+        else:
+            code = _CODES.get(error.code, ErrorCodeTRT.UNSPECIFIED_ERROR)
+            self.error_recorder.report_error(code, str(error))
+
+    def _ignore(self, what: str, why: str) -> None:
+        self.logger.log(Severity.WARNING, f"{what} is ignored: {why}")
+
+    @contextmanager
+    def _relaying(self) -> Iterator[None]:
+        """Give the client's logger what Tempra logs in this thread."""
+        relay, source = _Relay(self.logger), logging.getLogger("tempra")
+        source.addHandler(relay)
+        try:
+            yield
+        finally:
+            source.removeHandler(relay)
+
+
+class IgnoredSetting:
+    """One that a client can read, and is warned about changing."""
+
+    def __init__(self, default: Any, why: str) -> None:
+        self._default, self._why = default, why
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, reporter: Reporter | None, owner: type) -> Any:
+        return self if reporter is None else vars(reporter).get(self._name, self._default)
+
+    def __set__(self, reporter: Reporter, value: Any) -> None:
+        if value != self._default:
+            reporter._ignore(self._name, self._why)
+        vars(reporter)[self._name] = value
+
+
+def failing_with(failure: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Marks a method of a `Reporter`, which reports an error of Tempra's and returns `failure`."""
+
+    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(self: Reporter, *arguments: Any, **keywords: Any) -> Any:
+            try:
+                return method(self, *arguments, **keywords)
+            except Error as error:
+                self._report(error)
+                return failure() if callable(failure) else failure
+
+        return call
+
+    return decorate
+
+
+class _Relay(logging.Handler):
+    def __init__(self, logger: ILogger) -> None:
+        super().__init__()
+        self._logger, self._thread = logger, threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self._thread:
+            severity = Severity(min(max((logging.CRITICAL - record.levelno) // 10, 0), 4))
+            self._logger.log(severity, record.getMessage())

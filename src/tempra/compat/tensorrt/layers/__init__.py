@@ -1,1 +1,0 @@
-"""The kinds of layer, each of which writes itself into a draft as ONNX nodes."""

@@ -1,0 +1,159 @@
+"""Layers that compute each element from the same element of their inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tempra.compat.tensorrt.foundation.enums import (
+    ActivationType,
+    DataType,
+    ElementWiseOperation,
+    LayerType,
+    ScaleMode,
+    UnaryOperation,
+    WeightsRole,
+)
+from tempra.compat.tensorrt.foundation.values import Dims, Weights
+from tempra.compat.tensorrt.network.layers.base import ILayer, Setting
+from tempra.compat.tensorrt.network.onnx_writer import OnnxWriter
+from tempra.tools.facades.inference import is_float
+
+
+def _operators(members: Any, **irregular: str) -> dict[Any, str]:
+    """The ONNX operator of each member, which is mostly its name in another case."""
+    return {x: irregular.get(x.name, x.name.title().replace("_", "")) for x in members}
+
+
+ACTIVATIONS = _operators(ActivationType, GELU_ERF="Gelu", GELU_TANH="Gelu")
+BINARIES = _operators(ElementWiseOperation, SUM="Add", PROD="Mul")
+UNARIES = _operators(UnaryOperation, RECIP="Reciprocal", ISINF="IsInf", ISNAN="IsNaN")
+
+
+class IActivationLayer(ILayer):
+    KIND = LayerType.ACTIVATION
+    type = Setting(convert=ActivationType)
+    alpha = Setting(0.0, float)
+    beta = Setting(0.0, float)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        operator, alpha, beta = ACTIVATIONS[self.type], self.alpha, self.beta
+        if operator == "Clip":
+            return writer.op("Clip", x, writer.constant(alpha, x), writer.constant(beta, x))
+        if inner := {"Softplus": "Softplus", "ScaledTanh": "Tanh"}.get(operator):
+            result = writer.op(inner, writer.op("Mul", x, writer.constant(beta, x)))
+            return writer.op("Mul", result, writer.constant(alpha, x))
+        attributes: dict[str, dict[str, Any]] = {
+            **dict.fromkeys(("LEAKY_RELU", "ELU", "THRESHOLDED_RELU"), {"alpha": alpha}),  # noqa: RUF024
+            "SELU": {"alpha": alpha, "gamma": beta},
+            "HARD_SIGMOID": {"alpha": alpha, "beta": beta},
+            "GELU_TANH": {"approximate": "tanh"},
+        }
+        return writer.op(operator, x, **attributes.get(self.type.name, {}))
+
+
+class IElementWiseLayer(ILayer):
+    KIND = LayerType.ELEMENTWISE
+    op = Setting(convert=ElementWiseOperation)
+
+    def _emit(self, writer: OnnxWriter, *operands: ir.Value) -> Any:
+        a, b = writer.alike(*operands)
+        if self.op != ElementWiseOperation.FLOOR_DIV:
+            return writer.op(BINARIES[self.op], a, b)
+        if is_float(writer.type_of(a).dtype):
+            return writer.op("Floor", writer.op("Div", a, b))
+        return writer.op("Div", writer.op("Sub", a, writer.op("Mod", a, b)), b)
+
+
+class IUnaryLayer(ILayer):
+    KIND = LayerType.UNARY
+    op = Setting(convert=UnaryOperation)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        return writer.op(UNARIES[self.op], x)
+
+
+class IScaleLayer(ILayer):
+    """(x * scale + shift) ** power, without those that are empty."""
+
+    KIND = LayerType.SCALE
+    mode = Setting(convert=ScaleMode)
+    channel_axis = Setting()
+    scale = Setting(convert=Weights.of)
+    shift = Setting(convert=Weights.of)
+    power = Setting(convert=Weights.of)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        sizes = Dims.of(writer.type_of(x).shape)[self.channel_axis :]
+        shape = ((1,), (-1, *[1] * (len(sizes) - 1)), sizes)[self.mode]
+        steps = [("Mul", WeightsRole.SCALE, self.scale), ("Add", WeightsRole.SHIFT, self.shift)]
+        if (self.power.numpy() != 1).any():  # ones are the usual way to say that there is none
+            steps.append(("Pow", WeightsRole.ANY, self.power))
+        for operator, role, weights in steps:
+            if weights:
+                x = writer.op(operator, x, writer.like(writer.weight(role, weights, shape), x))
+        return x
+
+
+class ISelectLayer(ILayer):
+    KIND = LayerType.SELECT
+
+    def _emit(self, writer: OnnxWriter, condition: ir.Value, *choices: ir.Value) -> Any:
+        return writer.op("Where", condition, *writer.alike(*choices))
+
+
+class ICastLayer(ILayer):
+    KIND = LayerType.CAST
+    to_type = Setting(convert=DataType)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        return writer.op("Identity", writer.cast(x, self.to_type.dtype))
+
+
+class IIdentityLayer(ILayer):
+    """With `set_output_type`, it is how older code casts."""
+
+    KIND = LayerType.IDENTITY
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        wanted = self._output_types.get(0)
+        return writer.op("Identity", writer.cast(x, wanted.dtype) if wanted else x)
+
+
+class _Quantizing(ILayer):
+    """Its inputs are the data, the scale and, if set, the zero point."""
+
+    MOST_INPUTS = 3
+    axis = Setting(-1)
+
+    def _operands(self, writer: OnnxWriter, scale: ir.Value, zero: Any, narrow: Any) -> list[Any]:
+        shape = () if (size := writer.type_of(scale).size) == 1 else (size,)
+        if zero is None:
+            zero = writer.constant(np.zeros(Dims.of(shape), narrow))
+        fitted = (scale, writer.cast(zero, narrow))
+        return [
+            x if writer.type_of(x).shape == shape else writer.op("Reshape", x, Dims.of(shape))
+            for x in fitted
+        ]
+
+
+class IQuantizeLayer(_Quantizing):
+    KIND = LayerType.QUANTIZE
+    to_type = Setting(convert=DataType)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value, scale: ir.Value, zero: Any = None) -> Any:
+        narrow = self._output_types.get(0, self.to_type).dtype
+        operands = self._operands(writer, writer.like(scale, x), zero, narrow)
+        return writer.op("QuantizeLinear", x, *operands, axis=self.axis)
+
+
+class IDequantizeLayer(_Quantizing):
+    KIND = LayerType.DEQUANTIZE
+    to_type = Setting(convert=DataType)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value, scale: ir.Value, zero: Any = None) -> Any:
+        scale = writer.cast(scale, self._output_types.get(0, self.to_type).dtype)
+        operands = self._operands(writer, scale, zero, writer.type_of(x).dtype)
+        return writer.op("DequantizeLinear", x, *operands, axis=self.axis)

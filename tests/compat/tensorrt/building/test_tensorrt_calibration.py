@@ -1,0 +1,32 @@
+"""INT8 calibrators, their caches and dynamic ranges."""
+
+import numpy as np
+import pytest
+
+from compat.tensorrt.client import (
+    Calibrator,
+    W,
+    X,
+    infer,
+)
+from tempra.compat import tensorrt as trt
+
+
+def test_calibration_from_data_from_a_cache_and_from_ranges(client):
+    def ranges():
+        return client.engine()._engine._file.durable.settings.ranges
+
+    client.config.set_flag(trt.BuilderFlag.INT8)
+    assert "needs an int8_calibrator" in client.refusal()
+    stale = b"TRT-8600-EntropyCalibration2\nx: 3c008912\n"
+    client.config.int8_calibrator = first = Calibrator([X, 2 * X], stale)
+    y, expected = infer(client.engine(), x=X)["y"], (X @ W).clip(0)
+    assert np.linalg.norm(y - expected) < 0.05 * np.linalg.norm(expected)
+    header, line, *_ = first.cache.decode().splitlines()
+    assert (header, line[:3]) == ("TRT-101600-MinMaxCalibration", "x: ")
+    assert np.frombuffer(bytes.fromhex(line[3:]), ">f4") * 127 == pytest.approx(2 * abs(X).max())
+    client.config.int8_calibrator = second = Calibrator([X], first.cache)
+    assert (ranges()["x"].peak, len(second.batches)) == (pytest.approx(2 * abs(X).max()), 1)
+    client.config.int8_calibrator = None
+    client.network.get_input(0).set_dynamic_range(-3, 2)
+    assert ranges()["x"].peak == pytest.approx(3)
