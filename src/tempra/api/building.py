@@ -99,8 +99,7 @@ def build(
         precision_overrides, calibration, calibration_cache, calibration_method, max_error
     )
     with timings_file.timing_cache(timing_cache) as timings:
-        durable = asked.applied(durable, machine, runs_here, trial, report)
-        pipeline.warn_if_emulated(durable.settings, machine)
+        durable = asked.applied(durable, pipeline.Trials(machine, runs_here, trial, report))
         timer = place.ordinal if runs_here else None
         durable, program = pipeline.compile_program(durable, machine, timer, timings, report)
     return _engine(durable, program, place, threads)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tempra.errors import InputError, ShapeError, choose_from, listed
-from tempra.precision.narrowing import is_scales, narrowed
+from tempra.precision.weights import is_scales, narrowed
 from tempra.program.cache import scratch_file
 from tempra.program.engine_file import Durable, EngineFile
 from tempra.program.files import mapping_of

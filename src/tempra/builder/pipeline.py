@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -20,12 +20,12 @@ from tempra.lowering.fusion import lower
 from tempra.lowering.schedule import Schedule
 from tempra.passes.attention import fuse_attention
 from tempra.passes.merge import merge_projections
-from tempra.passes.rewrite import Rule, apply_rules
+from tempra.passes.rewrite import apply_rules
 from tempra.passes.simplify import SIMPLIFY
 from tempra.passes.staging import Staged, cut_into_stages
-from tempra.precision import layers
-from tempra.precision.choice import choose_precisions
-from tempra.precision.formats import TYPES
+from tempra.precision.interface import Hardware, Passes, Run
+from tempra.precision.plan import StagePrecisions, plan_precisions
+from tempra.precision.rewrites import QUANTIZING_PASSES
 from tempra.program.engine_file import Durable
 from tempra.program.records import Program, Target
 from tempra.program.settings import BuildSettings
@@ -36,6 +36,7 @@ PASSES = {
     "simplify": [*SIMPLIFY],
     "attention": [fuse_attention, *SIMPLIFY],
     "merge": [merge_projections],
+    **QUANTIZING_PASSES,  # `plan_precisions` runs these, once it has inserted Q/DQ.
 }
 
 
@@ -71,8 +72,6 @@ def compile_program(
     progress("importing", 0, 1)
     model = optimized_model(durable, dump)
     progress("importing", 1, 1)
-    if not narrows:
-        warn_if_emulated(durable.settings, target)
     durable, schedules = schedules_for(model, durable, target, narrows, dump)
     symbols = model.whole.symbols.items()
     optima = [
@@ -91,7 +90,8 @@ def optimized_model(durable: Durable, dump: Dump = no_dump) -> Staged:
     sizes = dimensions(durable.settings.profiles)
     graph = import_graph(flat_model(ModelSource(durable.model, {})), durable.weights, sizes)
     model = cut_into_stages(graph, [s for name, s in graph.symbols.items() if name in sizes])
-    _rewrite(model, {"import": [], **PASSES}, durable.settings, dump)
+    passes = {name: rules for name, rules in PASSES.items() if name not in QUANTIZING_PASSES}
+    _rewrite(model, {"import": [], **passes}, durable.settings, dump)
     return model
 
 
@@ -99,47 +99,41 @@ def schedules_for(
     model: Staged, durable: Durable, target: Target, narrows: bool, dump: Dump = no_dump
 ) -> tuple[Durable, list[Schedule]]:
     """The durable half with each layer's precision and weights, and a schedule for each stage."""
-    hardware = hardware_of(target)
-    if narrows:
-        durable = layers.with_byte_weights(model, durable, hardware)
-    requested = layers.requested_precisions(durable.settings)
-    for stage in model.stages:
-        stage.weights = durable.weights
-        layers.quantizer(durable.settings, hardware).apply(stage)
-    refusal_reason = functools.partial(hardware.refusal_reason, requested=requested)
-    _rewrite(model, layers.quantizing_passes(refusal_reason), durable.settings, dump)
-    choices = {stage: choose_precisions(stage, requested) for stage in model.stages}
-    if narrows:
-        durable = layers.with_half_weights(choices, durable, hardware)
-    native = [dtype for precision, dtype in TYPES.items() if hardware.has(precision)]
+    durable, stages = _planned(model, durable, target, narrows, dump)
     schedules: list[Schedule] = []
-    for stage, chosen in choices.items():
-        stage.weights = durable.weights
-        stored = {x: dtype for x, dtype in chosen.stored.items() if dtype in native}
-        products = {x: name for x, name in chosen.products.items() if hardware.has(name)}
-        schedules.append(lower(stage, stored, products, *schedules[-1:]))
+    for stage in stages:
+        schedules.append(lower(stage.graph, stage.stored, stage.products, *schedules[-1:]))
     return durable, schedules
 
 
-def warn_if_emulated(settings: BuildSettings, target: Target) -> None:
-    hardware, precision = hardware_of(target), settings.precision
-    if lack := hardware.lack(precision):
-        otherwise = layers.requested_precisions(settings).otherwise
-        log.warning(
-            "%s, so %sarithmetic is in %s",
-            lack,
-            "" if precision == "tf32" else f"{precision} narrows the stored weights, and all ",
-            otherwise if hardware.has(otherwise) else "fp32",
-        )
+def _planned(
+    model: Staged, durable: Durable, target: Target, narrows: bool, dump: Dump = no_dump
+) -> tuple[Durable, list[StagePrecisions]]:
+    rewrite = functools.partial(_rewrite, model, settings=durable.settings, dump=dump)
+    hardware = Hardware(backend(target.device), target)
+    return plan_precisions(model, durable, hardware, rewrite, narrows=narrows)
 
 
-def hardware_of(target: Target) -> layers.Hardware:
-    return layers.Hardware(backend(target.device), target)
+class Trials:
+    """The `TrialBuilder` that calibration and the accuracy budget build their variants with."""
+
+    def __init__(
+        self, target: Target, runs_here: bool, compiled: Callable[[Durable], Run], report: Progress
+    ) -> None:
+        self.hardware, self.runs_here = Hardware(backend(target.device), target), runs_here
+        self.optimized, self.compiled, self.report = optimized_model, compiled, report
+
+    def planned(self, durable: Durable) -> Durable:
+        return _planned(optimized_model(durable), durable, self.hardware.target, narrows=True)[0]
+
+
+def rewrite_names() -> list[str]:
+    """All that `skip_rewrites` can leave out, in the order in which they first run."""
+    return list(dict.fromkeys(rule.name for rules in PASSES.values() for rule in rules))
 
 
 def _rewrites_named(names: Sequence[str]) -> tuple[str, ...]:
-    quantizing = layers.quantizing_passes(lambda product, precision: "")
-    known = dict.fromkeys(rule.name for rules in (PASSES | quantizing).values() for rule in rules)
+    known = rewrite_names()
     is_one = isinstance(names, str) or not isinstance(names, Iterable)
     given = (str(names),) if is_one else tuple(map(str, names))
     for name in given:
@@ -148,9 +142,7 @@ def _rewrites_named(names: Sequence[str]) -> tuple[str, ...]:
     return given
 
 
-def _rewrite(
-    model: Staged, passes: Mapping[str, Sequence[Rule]], settings: BuildSettings, dump: Dump
-) -> None:
+def _rewrite(model: Staged, passes: Passes, settings: BuildSettings, dump: Dump) -> None:
     for number, stage in enumerate(model.stages):
         for name, rules in passes.items():
             if rules:

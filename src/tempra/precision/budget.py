@@ -16,17 +16,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tempra.backends.interface import Progress
-from tempra.builder import pipeline
 from tempra.errors import InputError, ModelError, located
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.precision import layers
 from tempra.precision.batches import Batch
-from tempra.precision.calibration import Compile, in_fp32, on_host
+from tempra.precision.calibration import in_fp32, on_host
 from tempra.precision.formats import BYTES
+from tempra.precision.interface import TrialBuilder
+from tempra.precision.quantizer import products_of
 from tempra.program.engine_file import Durable
-from tempra.program.records import Target
 from tempra.program.settings import Layer
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import Array, is_float
@@ -40,16 +39,14 @@ Nodes = tuple[str, ...]  # of one layer
 
 def within_budget(
     durable: Durable,
-    target: Target,
     samples: Sequence[Batch],
     max_error: float,
-    compile_: Compile,
-    progress: Progress,
+    trials: TrialBuilder,
 ) -> Durable:
     settings = durable.settings
     reduced, higher = settings.precision, "fp16" if settings.precision in BYTES else "fp32"
-    gains = _gains(durable, target)
-    expected = _outputs(in_fp32(durable), samples, compile_)
+    gains = _gains(durable, trials)
+    expected = _outputs(in_fp32(durable), samples, trials)
 
     @functools.cache
     def error_keeping(kept: frozenset[Nodes]) -> float:
@@ -57,7 +54,7 @@ def within_budget(
         trial = replace(
             durable, settings=replace(settings, layers={**settings.layers, **requested})
         )
-        return _error(_outputs(trial, samples, compile_), expected)
+        return _error(_outputs(trial, samples, trials), expected)
 
     def meets(kept: Collection[Nodes]) -> bool:
         return error_keeping(frozenset(kept)) <= max_error
@@ -65,7 +62,7 @@ def within_budget(
     errors = {}
     for done, nodes in enumerate(gains, 1):
         errors[nodes] = error_keeping(frozenset(gains.keys() - {nodes}))
-        progress("measuring layers", done, len(gains))
+        trials.report("measuring layers", done, len(gains))
     ranked = sorted(gains, key=lambda nodes: (-errors[nodes], gains[nodes]))
     kept: list[Nodes] = []
     if not meets(kept):
@@ -81,10 +78,10 @@ def within_budget(
         ]
         for done, nodes in enumerate(reversed(head := kept), 1):
             kept = fewer if meets(fewer := [other for other in kept if other != nodes]) else kept
-            progress("choosing layers", done, len(head))
+            trials.report("choosing layers", done, len(head))
     error = error_keeping(frozenset(kept))
     log.info("the error is %.3g, with %d of %d layers in %s", error, len(kept), len(gains), higher)
-    lack = pipeline.hardware_of(target).layer(reduced).reason
+    lack = layers.layer_in(reduced, trials.hardware).reason
     record = dict(settings.layers)
     for nodes, gain in gains.items():
         verdict = (
@@ -102,13 +99,13 @@ def held(batch: Batch) -> Batch:
     return label, {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in feeds.items()}
 
 
-def _gains(durable: Durable, target: Target) -> dict[Nodes, float]:
+def _gains(durable: Durable, trials: TrialBuilder) -> dict[Nodes, float]:
     """The layers that are free to choose, each with its share of all multiplications."""
-    model, settings = pipeline.optimized_model(durable), durable.settings
+    model, settings = trials.optimized(durable), durable.settings
     work: dict[Nodes, int] = {}
-    for product in (x for stage in model.stages for x in layers.products_of(stage)):
+    for product in (x for stage in model.stages for x in products_of(stage)):
         work[product.nodes] = work.get(product.nodes, 0) + _multiplications(product)
-    record = pipeline.schedules_for(model, durable, target, narrows=True)[0].settings.layers
+    record = trials.planned(durable).settings.layers
     return {
         nodes: count / max(sum(work.values()), 1)
         for nodes, count in work.items()
@@ -126,9 +123,9 @@ def _multiplications(product: Value) -> int:
     return dims.typical(product.size * depth)
 
 
-def _outputs(durable: Durable, samples: Sequence[Batch], compile_: Compile) -> dict[str, Array]:
+def _outputs(durable: Durable, samples: Sequence[Batch], trials: TrialBuilder) -> dict[str, Array]:
     """Each output, over all the samples."""
-    run, found = compile_(durable), dict[str, list[Array]]()
+    run, found = trials.compiled(durable), dict[str, list[Array]]()
     for label, feeds in samples:
         with located(label):
             for name, values in run(feeds).items():

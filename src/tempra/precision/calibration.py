@@ -5,32 +5,27 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from tempra.backends.interface import Progress
-from tempra.builder import pipeline
 from tempra.errors import InputError, listed, located
 from tempra.importer.source import ModelSource, flat_model, serialized
-from tempra.precision import calibration_cache, layers
-from tempra.precision.batches import Batch, Feeds
-from tempra.precision.formats import BYTES
-from tempra.precision.quantizer import Candidate, skip_connections
+from tempra.precision import calibration_cache
+from tempra.precision.batches import Batch
+from tempra.precision.interface import TrialBuilder
+from tempra.precision.overrides import RequestedPrecisions
+from tempra.precision.quantizer import Candidate, candidates_in, skip_connections
 from tempra.precision.statistics import Statistics
 from tempra.program.engine_file import Durable
 from tempra.program.ranges import Range
-from tempra.program.records import Target
 from tempra.program.settings import BuildSettings
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import Array
 
 log = logging.getLogger("tempra")
-
-Run = Callable[[Feeds], Mapping[str, Any]]
-Compile = Callable[[Durable], Run]  # for this machine, with no tuning
 
 
 @dataclass(frozen=True)
@@ -41,21 +36,17 @@ class _Wanted:
 
 def calibrated(
     durable: Durable,
-    target: Target,
     data: Iterable[Batch] | None,
     cache: str | os.PathLike[str] | None,
     method: str | None,
-    compile_: Compile,
-    progress: Progress,
+    trials: TrialBuilder,
 ) -> Durable:
     """Data goes before a cache, which is then written. So a stale one can never hide new data."""
-    wanted, cached = _wanted(durable, target), calibration_cache.read(cache) if cache else None
+    wanted, cached = _wanted(durable, trials), calibration_cache.read(cache) if cache else None
     if data is not None:
         # FP8 spends its digits evenly over a wide range, so clipping gains it nothing.
         method = method or ("minmax" if durable.settings.precision == "fp8" else "percentile")
-        text = calibration_cache.as_text(
-            _measured(durable, wanted, data, method, compile_, progress), method
-        )
+        text = calibration_cache.as_text(_measured(durable, wanted, data, method, trials), method)
         if cache:
             calibration_cache.write(cache, text)
         cached = calibration_cache.from_text(text)  # the same to the last bit as a later build's
@@ -86,24 +77,18 @@ def _came_quantized(durable: Durable) -> bool:
     return any("quantize" in node.op_type.lower() or "QLinear" in node.op_type for node in nodes)
 
 
-def _wanted(durable: Durable, target: Target) -> _Wanted:
+def _wanted(durable: Durable, trials: TrialBuilder) -> _Wanted:
     """Tensors inside loops and branches cannot be watched, so layers there stay as they are."""
-    graph, model = (
-        flat_model(ModelSource(durable.model, {})).graph,
-        pipeline.optimized_model(durable),
-    )
+    graph, model = flat_model(ModelSource(durable.model, {})).graph, trials.optimized(durable)
     visible = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
-    hardware, requested = (
-        pipeline.hardware_of(target),
-        layers.requested_precisions(durable.settings),
-    )
+    hardware, requested = trials.hardware, RequestedPrecisions.of_build(durable.settings)
     wanted = _Wanted([], {})
-    found = layers.byte_layers(model, requested)
+    found = candidates_in(model, requested)
     for product, layer in found.items():
         if isinstance(layer, Candidate) and (name := layer.source.name) in visible:
             channels = dims.typical(layer.source.shape[-1]) if layer.is_smoothable else 0
             wanted.channels[name] = wanted.channels.get(name) or channels
-            if not hardware.refusal_reason(product, requested.of(product), requested):
+            if not hardware.refusal_reason(product, requested.of(product), requested.otherwise):
                 wanted.needed.append(name)
     for stage in model.stages:
         for _, skip in skip_connections(stage, found):
@@ -117,20 +102,19 @@ def _measured(
     wanted: _Wanted,
     data: Iterable[Batch],
     method: str,
-    compile_: Compile,
-    progress: Progress,
+    trials: TrialBuilder,
 ) -> dict[str, Range]:
     if not wanted.channels:
         return {}
-    run = compile_(_watching(durable, list(wanted.channels)))
+    run = trials.compiled(_watching(durable, list(wanted.channels)))
     watched = [Statistics(name, by_channel=bool(n)) for name, n in wanted.channels.items()]
     done = 0
     for done, (label, feeds) in enumerate(data, 1):
         with located(label):
             for statistics, values in zip(watched, run(feeds).values(), strict=True):
                 statistics.add(on_host(values))
-        progress("calibrating", done, done + 1)
-    progress("calibrating", done, done)
+        trials.report("calibrating", done, done + 1)
+    trials.report("calibrating", done, done)
     return {statistics.name: statistics.range(method) for statistics in watched}
 
 
@@ -168,10 +152,3 @@ def _check(ranges: Mapping[str, Range], wanted: _Wanted) -> None:
             raise InputError(
                 f"the calibration cache has impossible numbers for {name!r}", hint=hint
             )
-
-
-def needs_calibration(settings: BuildSettings) -> bool:
-    return any(
-        x in BYTES
-        for x in (settings.precision, *layers.requested_precisions(settings).nodes.values())
-    )

@@ -7,17 +7,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tempra.backends.interface import Progress
 from tempra.errors import InputError, choose_from
 from tempra.importer.model import declared_inputs
 from tempra.importer.source import ModelSource, flat_model
 from tempra.precision import budget, calibration
 from tempra.precision.batches import Data, batches
-from tempra.precision.overrides import with_overrides
+from tempra.precision.interface import TrialBuilder
+from tempra.precision.overrides import RequestedPrecisions, with_overrides
+from tempra.precision.plan import warn_if_emulated
 from tempra.precision.statistics import METHODS
 from tempra.program.engine_file import Durable
 from tempra.program.files import check_destination
-from tempra.program.records import Target
 
 
 @dataclass(frozen=True)
@@ -28,35 +28,27 @@ class PrecisionOptions:
     method: str | None
     max_error: float | None
 
-    def applied(
-        self,
-        durable: Durable,
-        target: Target,
-        runs_here: bool,
-        compile_: calibration.Compile,
-        progress: Progress,
-    ) -> Durable:
+    def applied(self, durable: Durable, trials: TrialBuilder) -> Durable:
         if self.overrides is not None:
             durable = with_overrides(durable, self.overrides)
-        in_bytes = calibration.needs_calibration(durable.settings)
+        in_bytes = RequestedPrecisions.of_build(durable.settings).has_bytes
         method = self._checked_method(in_bytes)
         data = None
         if self.data is not None:
             inputs = declared_inputs(flat_model(ModelSource(durable.model, {})))
             data = batches(self.data, list(inputs))
-        samples = []
+        samples, precision = [], durable.settings.precision
         if self.max_error is not None:
-            budget.check_budget(self.max_error, durable.settings.precision, bool(data), runs_here)
+            budget.check_budget(self.max_error, precision, bool(data), trials.runs_here)
             assert data is not None
             samples = list(itertools.islice(map(budget.held, data), budget.MOST_BATCHES))
             data = itertools.chain(samples, data)
         if in_bytes:
-            durable = calibration.calibrated(
-                durable, target, data, self.cache, method, compile_, progress
-            )
-        if self.max_error is None:
-            return durable
-        return budget.within_budget(durable, target, samples, self.max_error, compile_, progress)
+            durable = calibration.calibrated(durable, data, self.cache, method, trials)
+        if self.max_error is not None:
+            durable = budget.within_budget(durable, samples, self.max_error, trials)
+        warn_if_emulated(durable.settings, trials.hardware)
+        return durable
 
     def _checked_method(self, in_bytes: bool) -> str | None:
         """An argument that would do nothing is refused."""

@@ -3,16 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from tempra.errors import InputError, choose_from
+from tempra.errors import EngineFileError, InputError, choose_from
+from tempra.graph.value import Value
 from tempra.importer.source import ModelSource, flat_model
 from tempra.importer.walk import label as label_of
-from tempra.precision.formats import TYPES
-from tempra.precision.layers import OVERRIDDEN
+from tempra.precision.formats import BYTES, TYPES
 from tempra.program.engine_file import Durable
-from tempra.program.settings import Layer
+from tempra.program.settings import BuildSettings, Layer
+
+OVERRIDDEN = "it matches the override"
+
+
+@dataclass(frozen=True)
+class RequestedPrecisions:
+    """The precision of the whole build, and those of single nodes."""
+
+    precision: str
+    nodes: Mapping[str, str]
+
+    @staticmethod
+    def of_build(settings: BuildSettings) -> RequestedPrecisions:
+        nodes = {node: layer.precision for node, layer in settings.layers.items()}
+        if unknown := [x for x in (settings.precision, *nodes.values()) if str(x) not in TYPES]:
+            raise EngineFileError(f"the engine has a precision that Tempra lacks: {unknown[0]!r}")
+        return RequestedPrecisions(settings.precision, nodes)
+
+    @property
+    def has_bytes(self) -> bool:
+        return any(x in BYTES for x in (self.precision, *self.nodes.values()))
+
+    @property
+    def otherwise(self) -> str:
+        """The precision of whatever is not in 8 bits."""
+        return "fp16" if self.precision in BYTES else self.precision
+
+    def of(self, value: Value) -> str:
+        """A value that several nodes were fused into takes the most exact of their precisions."""
+        asked = [self.nodes[node] for node in value.nodes if node in self.nodes]
+        return min(asked, key=list(TYPES).index, default=self.precision)
+
+    def float_of(self, value: Value) -> str:
+        return self.otherwise if (asked := self.of(value)) in BYTES else asked
 
 
 def checked_precision(precision: object) -> str:

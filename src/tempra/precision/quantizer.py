@@ -5,7 +5,8 @@ From there on it takes the same way as a model that came quantized.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +15,13 @@ from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
 from tempra.graph.quantized import dequantize, quantize
 from tempra.graph.value import Value
+from tempra.passes.staging import Staged
+from tempra.precision.formats import BYTES
+from tempra.precision.overrides import RequestedPrecisions
+from tempra.precision.rewrites import quantized_in
 from tempra.program.ranges import SCALES, Range, Scaling
 from tempra.symbolic import dims
-from tempra.symbolic.dtypes import F32, I8, U8, DType, computed_as, limits
+from tempra.symbolic.dtypes import F32, I8, U8, DType, computed_as, is_float, limits
 from tempra.symbolic.types import TensorType
 
 _SMALLEST_RANGE = 1e-20  # for a tensor that was all zeros
@@ -33,6 +38,30 @@ class Candidate:
     @property
     def is_smoothable(self) -> bool:
         return isinstance(self.product.op, p.MatMul) and self.source is self.product.inputs[0]
+
+
+def products_of(stage: Graph) -> Iterator[Value]:
+    """The products that run with every call, and not once at load."""
+    return (x for x in stage if isinstance(x.op, p.PRODUCTS) and not x.is_constant)
+
+
+def candidates_in(model: Staged, requested: RequestedPrecisions) -> dict[Value, Candidate | str]:
+    """Each float product that is requested in 8 bits, as a layer or with the reason against."""
+    uses = Counter(x.op.name for stage in model.stages for x in stage if isinstance(x.op, p.Weight))
+
+    def verdict(product: Value) -> Candidate | str:
+        found = candidate(product)
+        if isinstance(found, Candidate) and any(uses[x.name] > 1 for x in found.axes):
+            return "its weights are also used elsewhere"
+        return found
+
+    return {
+        product: verdict(product)
+        for stage in model.stages
+        for product in products_of(stage)
+        if requested.of(product) in BYTES and product.inputs[0].dtype.itemsize > 1
+        if is_float(product.dtype) and not quantized_in(product)
+    }
 
 
 def candidate(product: Value) -> Candidate | str:
@@ -101,7 +130,7 @@ class Quantizer:
 
     ranges: Mapping[str, Range]
     scalings: Mapping[str, Scaling]
-    multiplies_in: Callable[[DType], bool]
+    byte_types: Collection[DType]  # that the target multiplies in
 
     def apply(self, graph: Graph) -> None:
         products = (x for x in graph if isinstance(x.op, p.PRODUCTS))
@@ -132,7 +161,7 @@ class Quantizer:
         tensors = {self.scalings[name].tensor for name in names}
         dtype, *others = {layer.product.graph.weights[name].dtype for name in names}
         fits = tensors == {layer.source.name if layer.is_smoothable else ""} and not others
-        return dtype if fits and self.multiplies_in(dtype) else None
+        return dtype if fits and dtype in self.byte_types else None
 
     def _quantized(self, layer: Candidate, dtype: DType) -> Value:
         (x, weights), graph = layer.product.inputs, layer.product.graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,8 +12,6 @@ from tempra.graph.value import Value
 from tempra.passes.rewrite import Declined, Outcome, Rule, rule
 from tempra.precision.formats import FP8
 from tempra.symbolic.dtypes import F32, I8, U8, computed_as, is_float
-
-RefusalReason = Callable[[Value, str], str]  # why a product should not be in a precision, if so
 
 
 class _Parts(NamedTuple):
@@ -59,26 +58,21 @@ def quantize_before_pooling(value: Value) -> Outcome:
     return None
 
 
-def multiply_bytes(refusal_reason: RefusalReason) -> Rule:
-    @rule(p.Op)
-    def multiply_bytes(value: Value) -> Outcome:
-        """The scales of both operands come out of a sum along which they do not change."""
-        if not isinstance(value.op, (p.MatMul, p.Conv)) or not (precision := quantized_in(value)):
-            return None
-        if reason := refusal_reason(value, precision):
-            return Declined(reason)
-        a, b = map(_parts, value.inputs)
-        assert a is not None
-        assert b is not None
-        if precision == "fp8":
-            total = a.q.apply(value.op, b.q)
-        else:
-            narrow = (x.cast(computed_as(x.dtype)) for x in (a.q, a.zero, b.q, b.zero))
-            total = integer_product(value.op, *narrow)
-        scale = b.scale.along(1, value.rank) if isinstance(value.op, p.Conv) else b.scale
-        return dequantize(total, a.scale * scale).cast(value.dtype)
-
-    return multiply_bytes
+@rule(p.Op)
+def multiply_bytes(value: Value) -> Outcome:
+    """The scales of both operands come out of a sum along which they do not change."""
+    if not isinstance(value.op, (p.MatMul, p.Conv)) or not (precision := quantized_in(value)):
+        return None
+    a, b = map(_parts, value.inputs)
+    assert a is not None
+    assert b is not None
+    if precision == "fp8":
+        total = a.q.apply(value.op, b.q)
+    else:
+        narrow = (x.cast(computed_as(x.dtype)) for x in (a.q, a.zero, b.q, b.zero))
+        total = integer_product(value.op, *narrow)
+    scale = b.scale.along(1, value.rank) if isinstance(value.op, p.Conv) else b.scale
+    return dequantize(total, a.scale * scale).cast(value.dtype)
 
 
 def quantized_in(product: Value) -> str | None:
@@ -200,3 +194,26 @@ def _plus(x: Value, constant: Value) -> Value:
 def _is_positive(x: Value) -> bool:
     is_known = isinstance(x.op, p.Constant) and isinstance(x.op.elements, bytes)
     return is_known and bool((x.graph.contents(x) > 0).all())
+
+
+QUANTIZING_PASSES = {
+    "narrow": [recentre],
+    "quantize": [skip_round_trip, quantize_before_pooling, multiply_bytes],
+    "rescale": [fold_scale],
+}
+
+
+def quantizing_passes_for(refusal_reason: Callable[[Value, str], str]) -> dict[str, list[Rule]]:
+    """`QUANTIZING_PASSES`, which leave in floats each product that a target refuses in 8 bits."""
+
+    @functools.wraps(multiply_bytes.rewrite)
+    def unless_refused(value: Value) -> Outcome:
+        precision = isinstance(value.op, p.PRODUCTS) and quantized_in(value)
+        if precision and (reason := refusal_reason(value, precision)):
+            return Declined(reason)
+        return multiply_bytes.rewrite(value)
+
+    return {
+        name: [Rule(x.root, unless_refused) if x is multiply_bytes else x for x in rules]
+        for name, rules in QUANTIZING_PASSES.items()
+    }

@@ -18,10 +18,6 @@ from tempra.tools.inspect.kernels import kernels_of
 _LONGEST_OPERATION = 200
 
 
-def rewrites() -> list[str]:
-    return list(dict.fromkeys(rule.name for rules in pipeline.PASSES.values() for rule in rules))
-
-
 def rebuilt(engine: Engine, skipped: Sequence[str] = (), dump: Dump = no_dump) -> Engine:
     durable, device, target = engine._file.durable, engine._device, engine._program.target
     settings = replace(
@@ -40,7 +36,7 @@ def guilty_rewrites(engine: Engine, is_right: Callable[[Engine], bool]) -> list[
 
     There are none if it is wrong even without any.
     """
-    guilty, suspects = list[str](), rewrites()
+    guilty, suspects = list[str](), pipeline.rewrite_names()
     if not is_right(rebuilt(engine, suspects)):
         return []
     while suspects and not (guilty and is_right(rebuilt(engine, guilty))):

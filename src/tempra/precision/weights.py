@@ -25,10 +25,12 @@ def is_scales(name: str) -> bool:
 
 def narrowed(durable: Durable, new: Mapping[str, Array]) -> dict[str, Array]:
     """The entries of `durable.weights` that stand for new values of some of the model's weights."""
-    return narrowed_to({name: durable.weights[name].dtype for name in new}, new, durable.settings)
+    return converted_weights(
+        {name: durable.weights[name].dtype for name in new}, new, durable.settings
+    )
 
 
-def narrowed_to(
+def converted_weights(
     types: Mapping[str, DType], weights: Mapping[str, Array], settings: BuildSettings
 ) -> dict[str, Array]:
     def entries(name: str) -> dict[str, Array]:

@@ -9,14 +9,15 @@ takes it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from tempra.graph import primitives as p
 from tempra.graph.graph import Graph, ancestors
 from tempra.graph.value import Value
-from tempra.precision.formats import BYTES, HALVES, TYPES
+from tempra.precision.formats import HALVES, TYPES
+from tempra.precision.overrides import RequestedPrecisions
 from tempra.symbolic.dtypes import F16, F32, Array, DType, is_float, peak_of
 
 _LARGEST = float(np.finfo(F16).max)
@@ -25,35 +26,14 @@ _KEEPS_RANGE = {"add", "sub", "mul", "min", "max", "neg", "abs", "select", "tanh
 
 
 @dataclass(frozen=True)
-class RequestedPrecisions:
-    """The build's precision, and that of single nodes."""
-
-    precision: str
-    nodes: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def otherwise(self) -> str:
-        """For whatever is not in 8 bits."""
-        return "fp16" if self.precision in BYTES else self.precision
-
-    def of(self, value: Value) -> str:
-        """Where several nodes have become one value, the most exact wish among them."""
-        wished = [self.nodes[node] for node in value.nodes if node in self.nodes]
-        return min(wished, key=list(TYPES).index, default=self.precision)
-
-    def float_of(self, value: Value) -> str:
-        return self.otherwise if (wish := self.of(value)) in BYTES else wish
-
-
-@dataclass(frozen=True)
-class Precisions:
+class HalfPrecisionChoice:
     products: dict[Value, str]  # those of float32 operands
     stored: dict[Value, DType]
     weights: dict[str, DType]  # rounded once, before they are stored
     reasons: dict[Value, str]  # why something stays in float32
 
 
-def choose_precisions(graph: Graph, requested: RequestedPrecisions) -> Precisions:
+def choose_half_precision(graph: Graph, requested: RequestedPrecisions) -> HalfPrecisionChoice:
     values = list(graph)
     every = [x for x in values if isinstance(x.op, p.PRODUCTS) and not x.is_constant]
     products = {x: requested.float_of(x) for x in every if x.inputs[0].dtype == F32}
@@ -94,7 +74,7 @@ def choose_precisions(graph: Graph, requested: RequestedPrecisions) -> Precision
         if x.dtype == F32 and not x.is_constant and not isinstance(x.op, _MOVES)
     }
     weights = {name: dtype for name, dtype in weights.items() if name not in graph.pinned}
-    return Precisions(products, computed, weights, reasons)
+    return HalfPrecisionChoice(products, computed, weights, reasons)
 
 
 def _factors(product: Value) -> tuple[Value, ...]:
