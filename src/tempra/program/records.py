@@ -33,6 +33,7 @@ class Target:
     device: str  # "cpu" or "cuda"
     name: str  # such as "avx2" or "sm_90"
     features: tuple[str, ...] = ()  # what a processor must have
+    system: str = "linux"  # whose object format and C library the code assumes
 
 
 @dataclass(frozen=True)
