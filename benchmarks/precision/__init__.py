@@ -1,1 +1,7 @@
-"""Reduced precision: `accuracy` on real data, and speed on a `cpu` and a `gpu`."""
+"""Reduced precision."""
+
+COMMANDS = {
+    "precision-accuracy": ("accuracy", "INT8 on real data, beside ONNX Runtime's quantizer"),
+    "precision-cpu": ("cpu", "speed of quantized files and BF16 on the CPU"),
+    "precision-gpu": ("gpu", "speed of INT8 and FP8 on a GPU, beside FP16"),
+}

@@ -1,7 +1,5 @@
 """How close INT8 is to FP32 on real data, beside ONNX Runtime's quantizer on the same data.
 
-    python -m benchmarks.precision.accuracy [digits] [resnet50] [minilm]
-
 ONNX Runtime's Q/DQ files are run with its optimizations off, so that the figure is its quantizer's
 and is not spoilt by kernels that saturate.
 """
@@ -11,25 +9,22 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 import tempra
-from benchmarks.arguments import add_folder
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import add_device, add_folder
+from benchmarks.measuring.reference import Reference
+from benchmarks.models.model import Tensors
 from benchmarks.precision import subjects
 from benchmarks.precision.subjects import Subject
-from benchmarks.zoo import Tensors
 
 Run = Callable[[Tensors], np.ndarray]
 METHODS = ("percentile", "entropy", "minmax")
 
 
 def with_onnx_runtime(path: Path, *, optimized: bool) -> Run:
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda feeds: session.run(None, feeds)[0]
+    reference = Reference(path, machine.cores(), optimized=optimized)
+    return lambda feeds: next(iter(reference.run(feeds).values()))
 
 
 def with_tempra(path: Path, **options: object) -> Run:
@@ -80,25 +75,22 @@ def report(subject: Subject, labels: np.ndarray | None, args: argparse.Namespace
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="*", default=["digits", "resnet50", "minilm"])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    add_device(parser)
     parser.add_argument("--target")
     parser.add_argument("--precision", choices=["int8", "fp8"], default="int8")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     add_folder(parser)
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     makers = {
         "digits": subjects.digits,
         "resnet50": lambda: (subjects.resnet50(args.folder), None),
         "minilm": lambda: (subjects.minilm(), None),
     }
     if unknown := set(args.models) - makers.keys():
-        parser.error(f"{sorted(unknown)} are not among {list(makers)}")
+        raise SystemExit(f"{sorted(unknown)} are not among {list(makers)}")
     for name in args.models:
         report(*makers[name](), args)
-
-
-if __name__ == "__main__":
-    main()

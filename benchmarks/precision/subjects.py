@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.zoo import Tensors
+from benchmarks.models.model import Tensors
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 DIGITS = Path(__file__).parents[2] / "examples" / "digits"

@@ -1,7 +1,7 @@
 """What a GPU engine costs besides its replay at the optimum, for ResNet-50 and BERT-base in FP16.
 
 Build times, the host's time for an enqueue, the first run at a new shape, and the time away from
-the optimum beside an engine that was built for that shape alone. Prints Markdown.
+the optimum beside an engine that was built for that shape alone.
 """
 
 import argparse
@@ -16,18 +16,19 @@ import numpy as np
 import torch
 
 import tempra
-from benchmarks import machine
-from benchmarks.arguments import add_folder
-from benchmarks.console import markdown_table, note, sentence
-from benchmarks.export import export_missing, onnx_path, with_free_sides
-from benchmarks.gpu_runners import GpuRunner
-from benchmarks.reference import Reference, check_close
-from benchmarks.zoo import AWAY, MODELS, NEW_BATCHES, OBLONG, SQUARE, Sizes, Tensors, profile
+from benchmarks.gpu.runners import GpuRunner, on_gpu
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import add_folder
+from benchmarks.measuring.reference import Reference, check_close
+from benchmarks.models.files import exported, with_free_sides
+from benchmarks.models.model import Sizes, Tensors
+from benchmarks.models.zoo import AWAY, NEW_BATCHES, OBLONG, SQUARE, ZOO, profile
+from benchmarks.reporting.console import note, print_table
 
 ROUNDS, ADDRESS_SETS = 15, 8
 
 
-class Bound(GpuRunner):
+class RotatingRunner(GpuRunner):
     """A context with several sets of device tensors, which it takes in turn."""
 
     def __init__(
@@ -35,7 +36,7 @@ class Bound(GpuRunner):
     ) -> None:
         super().__init__()
         self.context, self.handle, self.turn = context, self.stream.cuda_stream, 0
-        self.sets = [(_on_gpu(feeds), _on_gpu(like)) for _ in range(sets)]
+        self.sets = [(on_gpu(feeds), on_gpu(like)) for _ in range(sets)]
         for _, outputs in self.sets:
             for tensor in outputs.values():
                 tensor.fill_(float("nan"))
@@ -65,7 +66,7 @@ def build(
 
 
 def enqueue_microseconds(engine: tempra.Engine, feeds: Tensors, expected: Tensors) -> float:
-    bound, times = Bound(engine.context(), feeds, expected, ADDRESS_SETS), []
+    bound, times = RotatingRunner(engine.context(), feeds, expected, ADDRESS_SETS), []
     for _ in range(50):
         began = time.perf_counter()
         for _ in range(ADDRESS_SETS):
@@ -78,10 +79,10 @@ def enqueue_microseconds(engine: tempra.Engine, feeds: Tensors, expected: Tensor
 
 def new_shape_milliseconds(engine: tempra.Engine, name: str) -> np.ndarray:
     """How much longer each shape's first two runs take than its third, on one context."""
-    model, context, extras = MODELS[name], engine.context(), []
+    model, context, extras = ZOO[name], engine.context(), []
     for batch in (1, *NEW_BATCHES):
         feeds, times = model.feeds(model.sizes(batch)), []
-        bound = Bound(context, feeds, engine.run(feeds))
+        bound = RotatingRunner(context, feeds, engine.run(feeds))
         for _ in range(3):
             began = time.perf_counter()
             bound.replay()
@@ -94,7 +95,7 @@ def new_shape_milliseconds(engine: tempra.Engine, name: str) -> np.ndarray:
 def away(engine: tempra.Engine, path: Path, sizes: Sizes, feeds: Tensors) -> str:
     exact, _ = build(path, {name: (size,) * 3 for name, size in sizes.items()})
     expected = Reference(path, machine.cores()).run(feeds)
-    rivals = [Bound(x.context(), feeds, expected) for x in (engine, exact)]
+    rivals = [RotatingRunner(x.context(), feeds, expected) for x in (engine, exact)]
     rounds = [[rival.time_round() for rival in rivals] for _ in range(ROUNDS)]
     for rival in rivals:
         rival.check(expected)
@@ -103,7 +104,7 @@ def away(engine: tempra.Engine, path: Path, sizes: Sizes, feeds: Tensors) -> str
 
 
 def measure(name: str, path: Path, scratch: Path) -> Iterator[tuple[str, str]]:
-    model = MODELS[name]
+    model = ZOO[name]
     optimum, timings = model.sizes(batch=1), scratch / f"{name}.timings"
     yield "Cold build", f"{build(path, profile(optimum), timings)[1]:.0f} s"
     engine, seconds = build(path, profile(optimum), timings)
@@ -127,27 +128,19 @@ def measure(name: str, path: Path, scratch: Path) -> Iterator[tuple[str, str]]:
         yield f"At {_listed(OBLONG)}", away(build(path, SQUARE)[0], path, OBLONG, {"image": image})
 
 
-def _on_gpu(arrays: Tensors) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
-
-
 def _listed(sizes: Sizes) -> str:
     return ", ".join(f"{name} {size}" for name, size in sizes.items())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu_costs", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder(parser)
-    folder, rows = parser.parse_args().folder, []
-    export_missing(folder, ["dynamo"], AWAY)
+
+
+def run(args: argparse.Namespace) -> None:
+    folder, rows = args.folder, []
     with tempfile.TemporaryDirectory() as scratch:
         for name in AWAY:
-            for row in measure(name, onnx_path(folder, "dynamo", name), Path(scratch)):
+            for row in measure(name, exported(folder, name), Path(scratch)):
                 rows.append([name, *row])
                 note(": ".join(rows[-1]))
-    print(markdown_table(["Model", "Measure", "Result"], rows))
-    print(f"\n{sentence(machine.describe('cuda'))}")
-
-
-if __name__ == "__main__":
-    main()
+    print_table(["Model", "Measure", "Result"], rows, machine.describe("cuda"))

@@ -1,7 +1,7 @@
 """A script in TensorRT's usual style, beside the same work through Tempra's own API. Needs a GPU.
 
-Each builds the model in FP16 and queues runs on a PyTorch stream, in turns. Prints Markdown, and
-stops with an error if an output differs from ONNX Runtime's.
+Each builds the model in FP16 and queues runs on a PyTorch stream, in turns. It stops
+with an error if an output differs from ONNX Runtime's.
 """
 
 import argparse
@@ -14,12 +14,12 @@ from pathlib import Path
 import torch
 
 import tempra
-from benchmarks import machine
-from benchmarks.arguments import add_folder
-from benchmarks.console import markdown_table, sentence
-from benchmarks.export import export_missing, onnx_path
-from benchmarks.reference import Reference, check_close
-from benchmarks.zoo import MODELS
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import add_folder
+from benchmarks.measuring.reference import Reference, check_close
+from benchmarks.models.files import exported
+from benchmarks.models.zoo import ZOO
+from benchmarks.reporting.console import print_table
 from tempra.compat import tensorrt as trt
 
 MODEL = "resnet50"
@@ -62,7 +62,7 @@ def as_tempra(path: Path, level: int, timings: Path) -> Enqueue:
 
 
 def rows(sides: list[Enqueue], reference: Reference, batch: int) -> list[list[str]]:
-    feeds, stream = MODELS[MODEL].feeds({"batch": batch}), torch.cuda.Stream()
+    feeds, stream = ZOO[MODEL].feeds({"batch": batch}), torch.cuda.Stream()
     image, logits = torch.from_numpy(feeds["image"]).cuda(), torch.empty(batch, 1000).cuda()
 
     def microseconds(enqueue: Enqueue, waits: bool) -> float:
@@ -87,21 +87,18 @@ def rows(sides: list[Enqueue], reference: Reference, batch: int) -> list[list[st
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.facade", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder(parser)
     parser.add_argument("--optimization-level", type=int, default=3, metavar="N")
-    args = parser.parse_args()
-    export_missing(args.folder, ["dynamo"], [MODEL])
-    path = onnx_path(args.folder, "dynamo", MODEL)
+
+
+def run(args: argparse.Namespace) -> None:
+    path = exported(args.folder, MODEL)
     with tempfile.TemporaryDirectory() as scratch:  # one cache, so that both choose alike
         timings = Path(scratch, "timings")
         sides = [make(path, args.optimization_level, timings) for make in (as_tempra, as_tensorrt)]
     reference = Reference(path, machine.cores())
     body = [row for batch in BATCHES for row in rows(sides, reference, batch)]
-    print(sentence(machine.describe("cuda")), end="\n\n")
-    print(markdown_table(["Batch", "Tempra's API, µs", "TensorRT's API, µs", "Ratio"], body))
-
-
-if __name__ == "__main__":
-    main()
+    print_table(
+        ["Batch", "Tempra's API, µs", "TensorRT's API, µs", "Ratio"], body, machine.describe("cuda")
+    )

@@ -1,6 +1,6 @@
 """Refit, file sizes, streaming, claims and the summary's figures, for ResNet-50 and BERT-base.
 
-Prints Markdown. Stops with an error if any result is wrong, or differs where it must be identical.
+Stops with an error if any result is wrong, or differs where it must be identical.
 """
 
 import argparse
@@ -13,18 +13,25 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
 import tempra
-from benchmarks import machine
-from benchmarks.arguments import build_options, common_parser
-from benchmarks.console import markdown_table, note, sentence
-from benchmarks.export import export_missing, onnx_path
-from benchmarks.reference import TOLERANCES, Reference, worst_error
-from benchmarks.zoo import MODELS, Tensors
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import (
+    add_build_options,
+    add_device,
+    add_models,
+    build_options,
+    chosen_models,
+)
+from benchmarks.measuring.reference import TOLERANCES, Reference, worst_error
+from benchmarks.measuring.rounds import seconds_of
+from benchmarks.models.files import exported
+from benchmarks.models.model import Tensors
+from benchmarks.models.zoo import ZOO
+from benchmarks.reporting.console import note, print_table
 
 PRECISIONS = ["fp32", "fp16", "int8"]
 LARGEST_BATCH = {"cpu": 16, "cuda": 64}
@@ -40,7 +47,7 @@ METHOD = (
 Rows = Iterator[tuple[str, str]]
 
 
-class Bound:
+class BoundContext:
     """A context, with tensors on its device."""
 
     def __init__(self, engine: tempra.Engine, feeds: Tensors) -> None:
@@ -62,8 +69,8 @@ class Bound:
 
 class Study:
     def __init__(self, name: str, precision: str, args: argparse.Namespace, scratch: Path) -> None:
-        self.model, self.device, self.scratch = MODELS[name], args.device, scratch
-        self.path, self.precision = onnx_path(args.folder, "dynamo", name), precision
+        self.model, self.device, self.scratch = ZOO[name], args.device, scratch
+        self.path, self.precision = exported(args.folder, name), precision
         largest = self.model.sizes(LARGEST_BATCH[self.device])
         profile = {dim: (1, self.model.sizes(1)[dim], size) for dim, size in largest.items()}
         options = {"timing_cache": scratch / "timings"} | build_options(args)
@@ -86,15 +93,18 @@ class Study:
         yield "Stripped file", _mb(len(engine.to_bytes(strip=True)))
 
     def refit(self) -> Rows:
-        engine, untouched = tempra.load(self.saved), Bound(tempra.load(self.saved), self.feeds())
-        bound, other = Bound(engine, self.feeds()), self.scratch / "other.onnx"
+        engine, untouched = (
+            tempra.load(self.saved),
+            BoundContext(tempra.load(self.saved), self.feeds()),
+        )
+        bound, other = BoundContext(engine, self.feeds()), self.scratch / "other.onnx"
         old = _save_with_other_weights(self.path, other, engine)
-        from_file = _seconds(engine.refit, other)
+        from_file = seconds_of(engine.refit, other)
         _require_same(bound.results(), self.build(other).run(self.feeds()), "a fresh build")
         error = worst_error(bound.results(), Reference(other, machine.cores()).run(self.feeds()))
         if error > (TOLERANCES | ROUGH)[self.precision]:
             raise SystemExit(f"the refitted engine is wrong: relative error {error:.1e}")
-        from_arrays = _seconds(engine.refit, old)
+        from_arrays = seconds_of(engine.refit, old)
         _require_same(bound.results(), untouched.results(), "the first weights")
         yield "Refit", f"{from_arrays:.2f} s from arrays, {from_file:.2f} s from ONNX"
         yield "Error after a refit", f"{error:.1e}"
@@ -102,7 +112,7 @@ class Study:
         yield "Time after a refit, over before", f"{after / before:.2f}"
 
     def memory(self) -> Rows:
-        Bound(tempra.load(self.saved), self.feeds()).results()  # loads what any engine needs
+        BoundContext(tempra.load(self.saved), self.feeds()).results()  # loads what any engine needs
         everything = tempra.load(self.saved).weight_budget
         yield from self._memory_under("All weights kept", everything)
         yield from self._memory_under("A quarter kept", everything // 4)
@@ -111,7 +121,7 @@ class Study:
         before = self._in_use()
         engine = tempra.load(self.saved, weight_budget=budget)
         loaded = self._in_use() - before
-        bound = Bound(engine, self.feeds(LARGEST_BATCH[self.device]))
+        bound = BoundContext(engine, self.feeds(LARGEST_BATCH[self.device]))
         before = self._in_use()
         with ThreadPoolExecutor(1) as pool:
             running, peak = pool.submit(bound), 0
@@ -132,7 +142,7 @@ class Study:
         whole = tempra.load(self.saved)
         streamed = tempra.load(self.saved, weight_budget=whole.weight_budget // 4)
         for batch in TIMED_BATCHES[self.device]:
-            rivals = [Bound(engine, self.feeds(batch)) for engine in (streamed, whole)]
+            rivals = [BoundContext(engine, self.feeds(batch)) for engine in (streamed, whole)]
             for _ in range(3):
                 _require_same(*(x.results() for x in rivals), "the engine with no budget")
             label = f"Time with a quarter kept, batch {batch}"
@@ -151,7 +161,7 @@ class Study:
 
     def claims(self) -> Rows:
         engine, feeds = tempra.load(self.saved), self.feeds(TIMED_BATCHES[self.device][-1])
-        confined, whole = Bound(engine, feeds), Bound(engine, feeds)
+        confined, whole = BoundContext(engine, feeds), BoundContext(engine, feeds)
         (sizes,) = (x.clusters for x in tempra.devices() if x.name == engine.device)
 
         def on_one_cluster() -> None:
@@ -164,7 +174,7 @@ class Study:
         yield f"Time on one of {len(sizes)} clusters", f"{slow / fast:.1f} of the time on all"
 
     def _medians(self, *rivals: Callable[[], None]) -> list[float]:
-        rounds = [[_seconds(rival) for rival in rivals] for _ in range(ROUNDS[self.device] + 2)]
+        rounds = [[seconds_of(rival) for rival in rivals] for _ in range(ROUNDS[self.device] + 2)]
         return [1e3 * statistics.median(times) for times in zip(*rounds[2:], strict=True)]
 
     def _in_use(self) -> int:
@@ -204,23 +214,20 @@ def _on(device: str, array: np.ndarray) -> tempra.Tensor:
     return tensor
 
 
-def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    began = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - began
-
-
 def _mb(size: int) -> str:
     return f"{size / 1e6:.{2 if size < 1e7 else 0}f} MB"
 
 
-def main() -> None:
-    parser = common_parser("python -m benchmarks.deployment", __doc__)
-    parser.set_defaults(models=["resnet50", "bert-base"])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_models(parser, ["resnet50", "bert-base"], sets=["zoo"])
+    add_device(parser)
+    add_build_options(parser)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
-    args, rows = parser.parse_args(), []
-    export_missing(args.folder, ["dynamo"], args.models)
-    for name in args.models:
+
+
+def run(args: argparse.Namespace) -> None:
+    rows = []
+    for name in chosen_models(args):
         for precision in args.precisions:
             with tempfile.TemporaryDirectory() as scratch:
                 study = Study(name, precision, args, Path(scratch))
@@ -228,9 +235,6 @@ def main() -> None:
                     for row in part():
                         rows.append([name, precision, *row])
                         note(": ".join(rows[-1]))
-    print(markdown_table(["Model", "Precision", "Measure", "Result"], rows))
-    print(f"\n{METHOD}\n\n{sentence(machine.describe(args.device))}")
-
-
-if __name__ == "__main__":
-    main()
+    print_table(
+        ["Model", "Precision", "Measure", "Result"], rows, machine.describe(args.device), METHOD
+    )

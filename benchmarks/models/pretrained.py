@@ -1,15 +1,14 @@
 """Pretrained models as their exporters write them, each with a task on real input."""
 
 import json
-import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.zoo import Tensors
+from benchmarks.models.files import silence_exporter
+from benchmarks.models.model import Tensors
 
 Run = Callable[[Tensors], Tensors]
 NEW_TOKENS = 32
@@ -71,7 +70,7 @@ def transcription(folder: Path) -> list[Task]:
     import torch
     from transformers import AutoProcessor, WhisperForConditionalGeneration
 
-    from benchmarks.reference import Reference
+    from benchmarks.measuring.reference import Reference
 
     voice, spoken = _voice()
     (audio,) = Reference(voice, 1).run(spoken).values()
@@ -115,8 +114,7 @@ def _voice() -> tuple[Path, Tensors]:
 
 def _exported(path: Path, export: Callable[[Path], None]) -> Path:
     if not path.exists():
-        warnings.simplefilter("ignore")
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        silence_exporter()
         path.parent.mkdir(parents=True, exist_ok=True)
         export(path)
     return path

@@ -1,7 +1,7 @@
 """What a CPU engine costs besides its run at the optimum, and how near it comes to the FMA peak.
 
 Builds, the call itself, new shapes, the way from a new process to a result, and memory. Each
-result is checked against ONNX Runtime. Prints Markdown.
+result is checked against ONNX Runtime.
 """
 
 import argparse
@@ -12,8 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -21,15 +20,25 @@ import numpy as np
 import onnx.parser
 
 import tempra
-from benchmarks import machine
-from benchmarks.arguments import add_folder
-from benchmarks.console import markdown_table, note, sentence
-from benchmarks.cpu import interleaved
-from benchmarks.export import export_missing, export_one, onnx_path, with_free_sides
-from benchmarks.floors import operations
-from benchmarks.reference import Reference, check_close
-from benchmarks.workers import in_own_process
-from benchmarks.zoo import AWAY, MODELS, NEW_BATCHES, OBLONG, SQUARE, Sizes, Tensors, profile
+from benchmarks.gpu.floors import operations
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import add_folder
+from benchmarks.measuring.reference import Reference, check_close
+from benchmarks.measuring.rounds import interleaved, seconds_of
+from benchmarks.measuring.workers import in_own_process
+from benchmarks.models.files import exported, with_free_sides
+from benchmarks.models.model import Sizes, Tensors
+from benchmarks.models.zoo import (
+    AWAY,
+    NEW_BATCHES,
+    OBLONG,
+    POOLED,
+    SQUARE,
+    ZOO,
+    profile,
+    text_model,
+)
+from benchmarks.reporting.console import note, print_table
 from tempra.backends import cpu
 from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, constant
 from tempra.backends.cpu.llvm.objects import compile_object
@@ -70,7 +79,7 @@ def fma_peak() -> float:
         b.write(place, total.get())
     library = LinkedCode([compile_object(b.definition("void @peak", [memory]), target)], ["peak"])
     peak, floats = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["peak"]), np.ones(1024, "f4")
-    fastest = min(_seconds(lambda: peak(floats.ctypes.data)) for _ in range(20))
+    fastest = min(seconds_of(lambda: peak(floats.ctypes.data)) for _ in range(20))
     return 2 * target.lanes * _CHAINS * _TURNS / fastest
 
 
@@ -78,12 +87,12 @@ def one_node() -> Rows:
     text = '<ir_version: 10, opset_import: ["": 21]> g (float[N] x) => (y) { y = Neg(x) }'
     engine, x = tempra.build(onnx.parser.parse_model(text), device="cpu"), np.ones(16, "f4")
     check_close(engine.run({"x": x}), {"y": -x})
-    seconds = statistics.median(_seconds(lambda: engine.run({"x": x})) for _ in range(20000))
+    seconds = statistics.median(seconds_of(lambda: engine.run({"x": x})) for _ in range(20000))
     yield "one node", "Engine.run", f"{seconds * 1e6:.1f} µs"
 
 
 def every_model(name: str, path: Path, scratch: Path, peak: float) -> Rows:
-    model = MODELS[name]
+    model = ZOO[name]
     optimum = model.sizes(batch=1)
     feeds, options = model.feeds(optimum), {"device": "cpu", "profiles": [profile(optimum)]}
     saved = scratch / "model.engine"
@@ -124,12 +133,12 @@ def every_model(name: str, path: Path, scratch: Path, peak: float) -> Rows:
 
 
 def twice_as_deep(folder: Path, scratch: Path) -> Rows:
-    base = MODELS["bert-base"]
-    deep = onnx_path(folder, "dynamo", "bert-24-layers")
-    if not deep.exists():
-        in_own_process(export_one, replace(base, config={"num_hidden_layers": 24}), "dynamo", deep)
+    base = ZOO["bert-base"]
+    deep = exported(
+        folder, "bert-24-layers", model=text_model("bert", POOLED, num_hidden_layers=24)
+    )
     options = {"device": "cpu", "profiles": [profile(base.sizes(batch=1))]}
-    paths, saved = (deep, onnx_path(folder, "dynamo", "bert-base")), scratch / "model.engine"
+    paths, saved = (deep, exported(folder, "bert-base")), scratch / "model.engine"
     rounds = [[in_own_process(_build_seconds, x, options, saved) for x in paths] for _ in range(2)]
     long, short = np.min(rounds, axis=0)  # the first may have had to wait for the disk
     yield "bert-base", "Build of 24 layers, over 12", f"{long / short:.2f}"
@@ -145,14 +154,14 @@ def _build_seconds(path: Path, options: dict, saved: Path) -> float:
 
 def _new_shape_milliseconds(engine: tempra.Engine, name: str) -> list[float]:
     """Outside the kernels, whose own time varies by more than all of this."""
-    model, context, extras = MODELS[name], engine.context(), []
+    model, context, extras = ZOO[name], engine.context(), []
     inside, job_run = [], Job.run
 
     def outside(feeds: Tensors) -> float:
         inside.clear()
-        return _seconds(lambda: context.run(feeds)) - sum(inside)
+        return seconds_of(lambda: context.run(feeds)) - sum(inside)
 
-    with mock.patch.object(Job, "run", lambda job: inside.append(_seconds(lambda: job_run(job)))):
+    with mock.patch.object(Job, "run", lambda job: inside.append(seconds_of(lambda: job_run(job)))):
         for batch in (1, *sorted(NEW_BATCHES)[:4]):
             feeds = model.feeds(model.sizes(batch))
             extras.append((outside(feeds) - outside(feeds)) * 1e3)
@@ -177,28 +186,16 @@ def _away(engine: tempra.Engine, path: Path, sizes: Sizes, feeds: Tensors) -> st
     return f"{general / special:.2f} times an engine for that shape"
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.cpu_costs", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder(parser)
-    folder, rows, peak = parser.parse_args().folder, [], fma_peak()
-    export_missing(folder, ["dynamo"], MODELS)
+
+
+def run(args: argparse.Namespace) -> None:
+    folder, rows, peak = args.folder, [], fma_peak()
     with tempfile.TemporaryDirectory() as scratch:
-        models = (
-            every_model(x, onnx_path(folder, "dynamo", x), Path(scratch), peak) for x in MODELS
-        )
+        models = (every_model(x, exported(folder, x), Path(scratch), peak) for x in ZOO)
         for row in itertools.chain(one_node(), *models, twice_as_deep(folder, Path(scratch))):
             rows.append(row)
             note(": ".join(row))
-    print(markdown_table(["Model", "Measure", "Result"], rows))
     facts = machine.describe("cpu") | {"FMA peak of one core": f"{peak / 1e9:.0f} GFLOP/s"}
-    print(f"\n{sentence(facts)}")
-
-
-if __name__ == "__main__":
-    main()
+    print_table(["Model", "Measure", "Result"], rows, facts)

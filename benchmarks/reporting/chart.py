@@ -1,4 +1,4 @@
-"""Draw the speed-ups in files that `python -m benchmarks --json` wrote, one panel for each."""
+"""Draw the speed-ups in files that `cpu --json` and `gpu --json` wrote, one panel for each."""
 
 import argparse
 import json
@@ -20,11 +20,16 @@ def draw(axes: plt.Axes, report: dict) -> None:
         threads = f", {result['threads']} thread(s)" if result["threads"] else ""
         label = f"batch {result['batch']}{threads}"
         series.setdefault(label, {})[result["model"]] = result["speedup"]
-    models, height = list(next(iter(series.values()))), 0.8 / len(series)
+    models = list(dict.fromkeys(result["model"] for result in report["results"]))
+    height = 0.8 / len(series)
     for number, (label, speedups) in enumerate(series.items()):
         places = np.arange(len(models)) - 0.4 + (number + 0.5) * height
         bars = axes.barh(
-            places, [speedups[m] for m in models], height, label=label, color=COLOURS[number % 4]
+            places,
+            [speedups.get(m) or np.nan for m in models],
+            height,
+            label=label,
+            color=COLOURS[number % 4],
         )
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
     axes.axvline(1, color="black", linewidth=0.8)
@@ -36,11 +41,12 @@ def draw(axes: plt.Axes, report: dict) -> None:
     axes.legend(frameon=False, fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.07))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reports", type=Path, nargs="+", metavar="JSON")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="IMAGE")
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     size = (5.5 * len(args.reports), 4.6)
     figure, panels = plt.subplots(
         1, len(args.reports), figsize=size, squeeze=False, layout="constrained"
@@ -48,7 +54,3 @@ def main() -> None:
     for axes, path in zip(panels[0], args.reports, strict=True):
         draw(axes, json.loads(path.read_text()))
     figure.savefig(args.output, dpi=130)
-
-
-if __name__ == "__main__":
-    main()

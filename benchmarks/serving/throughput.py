@@ -21,12 +21,13 @@ import numpy as np
 import onnx.parser
 
 import tempra
-from benchmarks import machine
-from benchmarks.arguments import add_folder, positive
-from benchmarks.console import markdown_table, note, sentence
-from benchmarks.export import export_missing, onnx_path
-from benchmarks.reference import TOLERANCES, Reference, worst_error
-from benchmarks.zoo import Tensors, profile
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import add_folder, positive
+from benchmarks.measuring.reference import TOLERANCES, Reference, worst_error
+from benchmarks.models.files import exported
+from benchmarks.models.model import Tensors
+from benchmarks.models.zoo import profile
+from benchmarks.reporting.console import note, print_table
 
 OUTPUT, CLIENTS = "pooler_output", 32
 
@@ -138,25 +139,20 @@ def rows_for(path: Path, lengths: list[int], args: argparse.Namespace) -> Iterat
             yield row
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.serving", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder(parser)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tokens", type=positive, nargs="+", default=[8, 32, 128])
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="for each server, in a round")
-    args = parser.parse_args()
 
-    export_missing(args.folder, ["dynamo"], ["minilm"])
-    rows = [*rows_for(onnx_path(args.folder, "dynamo", "minilm"), args.tokens, args)]
+
+def run(args: argparse.Namespace) -> None:
+
+    rows = [*rows_for(exported(args.folder, "minilm"), args.tokens, args)]
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(TRIVIAL), trivial := Path(folder, "trivial.onnx"))
         rows += rows_for(trivial, args.tokens[:1], args)
     latency = ["engine.run, ms", "Over HTTP, ms", "Added, ms"]
     load = [f"Requests/s from {CLIENTS} clients: alone", "batched", "Gain"]
-    print(markdown_table(["Model", "Tokens", *latency, *load], rows))
-    print(f"\n{sentence(machine.describe(args.device))}")
-
-
-if __name__ == "__main__":
-    main()
+    print_table(["Model", "Tokens", *latency, *load], rows, machine.describe(args.device))

@@ -2,12 +2,40 @@
 
 import json
 import math
+import shlex
 import statistics
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.cases import TEMPRA, Result
-from benchmarks.console import markdown_table
+from benchmarks.measuring import machine
+from benchmarks.measuring.cases import Result
+from benchmarks.models import SETS
+from benchmarks.reporting.console import markdown_table, note, sentence
+
+LEGEND = (
+    "Tempra's engines for the zoo take any batch and length within a profile whose optimum is the "
+    "measured shape, and those for the exports have no profile; the peers' shapes are fixed. "
+    "Speed-up is the fastest peer's time over Tempra's. Error is the relative L2 distance from "
+    "ONNX Runtime."
+)
+
+
+def report(measured: Iterable[Result], device: str, method: str, json_path: Path | None) -> int:
+    """Note each result as it comes, then print them all. Returns the exit status."""
+    command, facts = f"python -m benchmarks {shlex.join(sys.argv[1:])}", machine.describe(device)
+    context = {"command": command, "device": device, "machine": facts}
+    results: list[Result] = []
+    if json_path:
+        write_json(json_path, results, context)  # A bad path should fail before the work.
+    for result in measured:
+        note(one_line(result))
+        results.append(result)
+        if json_path:
+            write_json(json_path, results, context)
+    print(markdown(results), f"{method} {LEGEND}", sentence(facts), sep="\n\n")
+    print(f"\nMeasured by `{command}`.")
+    return int(any(result.failures for result in results))
 
 
 def one_line(result: Result) -> str:
@@ -22,21 +50,25 @@ def one_line(result: Result) -> str:
     return f"{result.case}: {', '.join(parts)}"
 
 
-def markdown(results: Sequence[Result], peers: Sequence[str]) -> str:
-    """A table for each batch size and thread count."""
+def markdown(results: Sequence[Result]) -> str:
+    """A table for each set of models and thread count, and in the zoo for each batch size."""
+    runners = dict.fromkeys(x for result in results for x in (*result.rounds, *result.failures))
     groups: dict[str, list[Result]] = {}
     for result in results:
-        groups.setdefault(result.case.conditions, []).append(result)
+        case = result.case
+        family = next(name for name, models in SETS.items() if case.name in models).capitalize()
+        batch = f", batch {case.batch}" * (len(case.model.batches[case.device]) > 1)
+        threads = f", {case.threads} thread(s)" if case.threads else ""
+        groups.setdefault(family + batch + threads, []).append(result)
     return "\n\n".join(
-        f"### {conditions.capitalize()}\n\n{_section(group, [TEMPRA, *peers])}"
-        for conditions, group in groups.items()
+        f"### {title}\n\n{_section(group, list(runners))}" for title, group in groups.items()
     )
 
 
 def write_json(path: Path, results: Sequence[Result], context: dict[str, object]) -> None:
     records = [
         {
-            "model": result.case.model,
+            "model": result.case.name,
             "batch": result.case.batch,
             "threads": result.case.threads,
             "precision": result.case.precision,
@@ -46,6 +78,7 @@ def write_json(path: Path, results: Sequence[Result], context: dict[str, object]
             "build_seconds": result.build_seconds,
             "failures": result.failures,
             "rounds": result.rounds,
+            "kernels": result.kernels,
         }
         for result in results
     ]
@@ -53,10 +86,11 @@ def write_json(path: Path, results: Sequence[Result], context: dict[str, object]
 
 
 def _section(results: Sequence[Result], runners: Sequence[str]) -> str:
-    headings = ["Model", *runners, "Speed-up", "Error", "Build, s"]
+    headings = ["Model", "Batch", *runners, "Speed-up", "Error", "Build, s"]
     rows = [
         [
-            result.case.model,
+            result.case.name,
+            str(result.case.batch),
             *(_time(result, runner) for runner in runners),
             _optional(result.speedup, ".2f"),
             _optional(result.error, ".1e"),
@@ -67,9 +101,9 @@ def _section(results: Sequence[Result], runners: Sequence[str]) -> str:
     if speedups := [result.speedup for result in results if result.speedup is not None]:
         coverage = "" if len(speedups) == len(results) else f" of {len(speedups)}"
         mean = f"{statistics.geometric_mean(speedups):.2f}"
-        rows.append([f"Geometric mean{coverage}", *[""] * len(runners), mean, "", ""])
+        rows.append([f"Geometric mean{coverage}", "", *[""] * len(runners), mean, "", ""])
     failures = "".join(
-        f"\n- {result.case.model}, {runner}: {reason}"
+        f"\n- {result.case.name}, {runner}: {reason}"
         for result in results
         for runner, reason in result.failures.items()
     )

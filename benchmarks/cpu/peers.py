@@ -1,11 +1,7 @@
 """ONNX Runtime and OpenVINO at their best: shapes fixed, all optimizations on, free to spin."""
 
-from collections.abc import Callable
-
-from benchmarks.cases import Case
-from benchmarks.zoo import Tensors
-
-Runner = Callable[[Tensors], object]
+from benchmarks.measuring.cases import Case
+from benchmarks.measuring.rounds import Runner
 
 
 def onnx_runtime(case: Case) -> Runner:

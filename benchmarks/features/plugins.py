@@ -1,6 +1,6 @@
 """An activation after a product, as the built-in operator and as each kind of plugin.
 
-Prints Markdown. Stops with an error if a result is wrong, or a fused plugin is not fused.
+Stops with an error if a result is wrong, or a fused plugin is not fused.
 """
 
 import argparse
@@ -14,10 +14,11 @@ import onnx
 import onnx.parser
 
 import tempra
-from benchmarks import machine
-from benchmarks.console import markdown_table, sentence
-from benchmarks.deployment import Bound
-from benchmarks.reference import check_close
+from benchmarks.features.deployment import BoundContext
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import add_device
+from benchmarks.measuring.reference import check_close
+from benchmarks.reporting.console import print_table
 from tempra import plugins
 from tempra.plugins import ops
 
@@ -81,7 +82,7 @@ def model_with(operator: str, weight: np.ndarray) -> onnx.ModelProto:
     return model
 
 
-def seconds_per_run(bound: Bound, device: str) -> float:
+def seconds_per_run(bound: BoundContext, device: str) -> float:
     run = bound.context.enqueue if device == "cuda" else bound.context.run
     began = time.perf_counter()
     for _ in range(RUNS[device]):
@@ -102,7 +103,7 @@ def compare(activation: str, kinds: list[str], device: str, level: int) -> Itera
     for kind in ["", *kinds]:
         model, profile = model_with(kind + activation, weight), {"rows": (1, rows, rows)}
         engine = tempra.build(model, device=device, profiles=[profile], **options)
-        runners[kind], kernels[kind] = Bound(engine, {"x": x}), engine.summary().layer_count
+        runners[kind], kernels[kind] = BoundContext(engine, {"x": x}), engine.summary().layer_count
         check_close({"y": runners[kind].results()["y"][checked]}, {"y": expected}, precision)
     if kernels["Fused"] != kernels[""]:
         raise SystemExit(f"the fused {activation} takes {kernels['Fused']} kernels")
@@ -116,21 +117,23 @@ def compare(activation: str, kinds: list[str], device: str, level: int) -> Itera
         yield [activation, name, f"{median * 1e6:,.1f}", f"{median / medians['']:.3f}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.plugins", description=__doc__)
-    parser.add_argument("--device", choices=SIZES, default="cpu")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
     parser.add_argument("--optimization-level", type=int, default=3, metavar="N")
-    args, rows = parser.parse_args(), []
+
+
+def run(args: argparse.Namespace) -> None:
+    rows = []
     if args.device == "cuda":
         register_kernel()
     for activation in REFERENCES:
         unfused = ["Kernel" if args.device == "cuda" else "Function"] * (activation == "Softsign")
         rows += compare(activation, ["Fused", *unfused], args.device, args.optimization_level)
-    print(markdown_table(["Activation", "As", "Microseconds", "Against built in"], rows))
     product = "The product is {} x {} x {}".format(*SIZES[args.device])
-    print(f"\n{product}, in {PRECISIONS[args.device]}. {METHOD}\n")
-    print(sentence(machine.describe(args.device)))
-
-
-if __name__ == "__main__":
-    main()
+    method = f"{product}, in {PRECISIONS[args.device]}. {METHOD}"
+    print_table(
+        ["Activation", "As", "Microseconds", "Against built in"],
+        rows,
+        machine.describe(args.device),
+        method,
+    )

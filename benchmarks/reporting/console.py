@@ -21,5 +21,12 @@ def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> st
     )
 
 
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], facts: dict[str, str], method: str = ""
+) -> None:
+    """A command's results, how they were measured, and on what."""
+    print(*filter(None, [markdown_table(headings, rows), method, sentence(facts)]), sep="\n\n")
+
+
 def sentence(facts: dict[str, str]) -> str:
     return "; ".join(f"{name} {value}" for name, value in facts.items()) + "."

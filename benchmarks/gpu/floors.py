@@ -8,10 +8,10 @@ import argparse
 import itertools
 from pathlib import Path
 
-from benchmarks.arguments import add_folder
-from benchmarks.console import markdown_table
-from benchmarks.export import export_missing, onnx_path
-from benchmarks.zoo import MODELS, profile
+from benchmarks.measuring.arguments import add_folder
+from benchmarks.models.files import exported
+from benchmarks.models.zoo import ZOO, profile
+from benchmarks.reporting.console import markdown_table
 from tempra.backends.cuda.forms import gpu_forms
 from tempra.builder import pipeline
 from tempra.graph import primitives as p
@@ -65,7 +65,7 @@ def arena_over_live(kernels: list[Kernel], sizes: Sizes) -> float:
 
 
 def row(path: Path, name: str, batch: int) -> list[str]:
-    sizes = MODELS[name].sizes(batch)
+    sizes = ZOO[name].sizes(batch)
     durable = pipeline.durable_half(read_source(path), "fp16", [profile(sizes)], 0)
     model = pipeline.optimized_model(durable)
     (graph,) = model.stages
@@ -81,19 +81,16 @@ def row(path: Path, name: str, batch: int) -> list[str]:
     return [name, str(batch), f"{floors[bound] * 1e3:.4f}", bound, str(count), f"{ratio:.2f}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.floors", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder(parser)
-    folder = parser.parse_args().folder
-    export_missing(folder, ["dynamo"], MODELS)
-    cases = itertools.product((1, 64), MODELS)
-    rows = [row(onnx_path(folder, "dynamo", name), name, batch) for batch, name in cases]
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = args.folder
+    cases = itertools.product((1, 64), ZOO)
+    rows = [row(exported(folder, name), name, batch) for batch, name in cases]
     print(
         markdown_table(
             ["Model", "Batch", "Floor, ms", "Bound by", "Kernels", "Arena over live"], rows
         )
     )
-
-
-if __name__ == "__main__":
-    main()

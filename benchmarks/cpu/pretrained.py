@@ -1,19 +1,20 @@
 """Pretrained models on real input, through `Engine.run` and beside ONNX Runtime, on the CPU.
 
 DETR, Whisper and DistilGPT-2 are exported from Hugging Face's copies; Piper's voice comes as ONNX.
-Neither runtime is told the shapes. Prints Markdown.
+Neither runtime is told the shapes.
 """
 
 import argparse
 import time
 
 import tempra
-from benchmarks import machine
-from benchmarks.arguments import add_folder
-from benchmarks.console import markdown_table, note, sentence
-from benchmarks.cpu import ROUNDS, interleaved
-from benchmarks.pretrained_models import TASKS, Task
-from benchmarks.reference import Reference, worst_error
+from benchmarks.cpu.speed import ROUNDS
+from benchmarks.measuring import machine
+from benchmarks.measuring.arguments import add_folder
+from benchmarks.measuring.reference import Reference, worst_error
+from benchmarks.measuring.rounds import interleaved
+from benchmarks.models.pretrained import TASKS, Task
+from benchmarks.reporting.console import note, print_table
 
 
 def measure(task: Task, engine: tempra.Engine) -> list[str]:
@@ -27,11 +28,13 @@ def measure(task: Task, engine: tempra.Engine) -> list[str]:
     return [task.name, f"{error:.1e}", f"{ours / theirs:.2f}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.pretrained", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=f"default: {list(TASKS)}")
     add_folder(parser)
-    args, rows = parser.parse_args(), []
+
+
+def run(args: argparse.Namespace) -> None:
+    rows = []
     for name in args.tasks:
         tasks = TASKS[name](args.folder / "pretrained")
         began = time.perf_counter()
@@ -40,9 +43,6 @@ def main() -> None:
         for task in tasks:
             rows.append(measure(task, engine))
             note(": ".join(rows[-1]))
-    print(markdown_table(["Task", "Relative L2 error", "Time over ONNX Runtime's"], rows))
-    print(f"\n{sentence(machine.describe('cpu'))}")
-
-
-if __name__ == "__main__":
-    main()
+    print_table(
+        ["Task", "Relative L2 error", "Time over ONNX Runtime's"], rows, machine.describe("cpu")
+    )

@@ -1,0 +1,8 @@
+"""The CUDA back end, beside PyTorch."""
+
+COMMANDS = {
+    "gpu": ("speed", "speed on a GPU, beside torch.compile"),
+    "gpu-costs": ("costs", "a GPU engine's build, enqueue and time at new shapes"),
+    "gpu-floors": ("floors", "the time that no implementation can beat; needs no GPU"),
+    "tensorrt-api": ("facade", "the TensorRT-style API beside Tempra's own"),
+}

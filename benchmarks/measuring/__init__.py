@@ -1,0 +1,1 @@
+"""What the commands share: arguments, cases, processes, timing and the check of outputs."""

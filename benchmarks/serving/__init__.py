@@ -1,0 +1,3 @@
+"""`tempra serve` under load, from clients on the same machine."""
+
+COMMANDS = {"serving": ("throughput", "the server's latency and requests a second")}
