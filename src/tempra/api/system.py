@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+from tempra.host import total_bytes
 from tempra.runtime import claims, streams
 from tempra.runtime.devices import CPU, Device
 from tempra.runtime.recorder import recorded
@@ -23,7 +24,7 @@ def devices() -> tuple[DeviceInfo, ...]:
     """The CPU, then each GPU that this process can use."""
     from tempra.runtime.drivers.cpu import host
 
-    cpu = DeviceInfo("cpu", host.processor_name(), host.total_bytes(), CPU.cluster_sizes())
+    cpu = DeviceInfo("cpu", host.processor_name(), total_bytes(), CPU.cluster_sizes())
     gpus = (
         DeviceInfo(str(x), x.gpu().name, x.gpu().memory_bytes, x.cluster_sizes()) for x in _gpus()
     )

@@ -53,7 +53,7 @@ class Device(NamedTuple):
         return tuple(map(len, core_clusters(MOST_CLUSTERS)))
 
     def free_bytes(self) -> int:
-        from tempra.runtime.drivers.cpu.host import free_bytes
+        from tempra.host import free_bytes
 
         return self.gpu().free_bytes() if self.kind == "cuda" else free_bytes()
 

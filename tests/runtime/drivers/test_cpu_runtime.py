@@ -1,7 +1,6 @@
 """Threads, processes, memory and errors."""
 
 import gc
-import os
 import subprocess
 import sys
 import textwrap
@@ -13,7 +12,6 @@ import pytest
 
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime
-from tempra.runtime.drivers.cpu.host import usable_cores
 from tempra.runtime.execution.runner import MOST_SHAPES
 
 NETWORK = Case(
@@ -152,21 +150,3 @@ def test_running_out_of_memory_is_an_error(where, tmp_path, saved):
         assert engine.run({{"a": a[:3], "b": a[:3].T}})["y"].all()
     """
     run_script(saved, script)
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("0::/pod/app", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("3:cpu,cpuacct:/a", {"cpu/cpu.cfs_quota_us": "500", "cpu/cpu.cfs_period_us": "1000"}, 1),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, 16),
-    ],
-)
-def test_default_threads_follow_the_quota(groups, files, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(16)))
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == cores
