@@ -82,10 +82,12 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
         case p.Conv(windows, groups), [x, weights]:
             sums = _convolve(_factor(x), _factor(weights), windows, groups, size)
             return sums.astype(summed_as(x.dtype))
-        case p.Attention(score, zero_if_undefined), [q, k, v, *extras]:
+        case p.Attention(score, zero_if_undefined, zero_if_masked), [q, k, v, *extras]:
             scores = _pointwise(score, [_wide(q) @ _wide(k).swapaxes(-1, -2), *extras])
             weights = _softmax(scores, -1)
             weights = np.nan_to_num(weights) if zero_if_undefined else weights
+            if zero_if_masked:
+                weights = np.where((scores == -np.inf).all(-1, keepdims=True), 0, weights)
             return (weights @ _wide(v)).astype(q.dtype)
     raise AssertionError(f"{op} has no meaning of its own")
 

@@ -355,10 +355,12 @@ class Attention(Op):
 
     In `score`, argument 0 is a dot product, and argument i the element of the i-th extra that is
     broadcast to it. With `zero_if_undefined`, a row whose softmax is NaN has weights of zero.
+    With `zero_if_masked`, so has a row whose scores are all -inf, while a NaN stays NaN.
     """
 
     score: Scalar
     zero_if_undefined: bool
+    zero_if_masked: bool = False
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         q, k, v = inputs[:3]
