@@ -11,6 +11,7 @@ from onnx import helper
 from onnx_ir.passes.common import InlinePass
 
 from tempra.errors import ModelError
+from tempra.importer.registry import has_no_effect
 from tempra.symbolic.types import TensorType
 
 _DOMAIN = "tempra.body"
@@ -73,6 +74,8 @@ def _call(node: ir.Node, schema: Any) -> onnx.NodeProto:
     """The node with every attribute spelled out, and with names that no body uses."""
     call = ir.serde.serialize_node(node)
     for name, attribute in node.attributes.items():
+        if has_no_effect(name):
+            continue
         if name not in schema.attributes or schema.attributes[name].type.value != attribute.type:
             raise ModelError(f"attribute {name!r} = {attribute.value!r} is not supported")
     for name, attribute in schema.attributes.items():

@@ -56,9 +56,11 @@ class Importer:
         outputs: int,
     ) -> tuple[Any, ...]:
         parameters = self.signature.parameters
-        for name, given in attributes.items():
-            if name not in parameters or not _fits(parameters[name], given):
-                raise ModelError(f"attribute {name!r} = {given!r} is not supported")
+        attributes = {
+            name: _attribute(name, parameters.get(name), given)
+            for name, given in attributes.items()
+            if not has_no_effect(name)
+        }
         extras = {"graph": graph, "outputs": outputs}
         keywords = {**attributes, **{k: v for k, v in extras.items() if k in parameters}}
         try:
@@ -110,6 +112,20 @@ def one_of(name: str, given: Any, choices: Mapping[Any, Any]) -> Any:
 
 def _kind(parameter: inspect.Parameter) -> str:
     return str(parameter.annotation).removesuffix(" | None")
+
+
+def has_no_effect(attribute: str) -> bool:
+    """Whether an attribute is only a note from an exporter, or a hint for Caffe2's allocator."""
+    return attribute.startswith("__") or attribute == "consumed_inputs"
+
+
+def _attribute(name: str, parameter: inspect.Parameter | None, given: Any) -> Any:
+    """Exporters write a number as a list of one and the reverse, and plugins take either."""
+    other_form = given[0] if isinstance(given, tuple) and len(given) == 1 else (given,)
+    for form in (given, other_form):
+        if parameter is not None and _fits(parameter, form):
+            return form
+    raise ModelError(f"attribute {name!r} = {given!r} is not supported")
 
 
 def _fits(parameter: inspect.Parameter, attribute: Any) -> bool:

@@ -150,10 +150,10 @@ def _reader(function: Callable[..., Any], parameter: inspect.Parameter) -> Calla
     if outer is np.ndarray:
         return np.array
     if outer in _SINGLES:
-        return lambda given: _single(outer, given, f"of type {outer.__name__}")
+        return lambda given: _single(outer, _unwrapped(given), f"of type {outer.__name__}")
     if outer in (list, tuple, Sequence) and inner and inner in _SINGLES:
         wanted, gathered = f"a list of {inner.__name__}", list if outer is list else tuple
-        return lambda given: gathered(_single(inner, x, wanted) for x in _many(given, wanted))
+        return lambda given: gathered(_single(inner, x, wanted) for x in _wrapped(given))
     raise InputError(
         f"the attribute {parameter.name!r} of {function.__name__} cannot be {kind}",
         hint="annotate it int, float, bool or str, a list or tuple of one, or numpy.ndarray",
@@ -166,7 +166,12 @@ def _single(kind: type, given: Any, wanted: str) -> Any:
     return kind(given)
 
 
-def _many(given: Any, wanted: str) -> tuple[Any, ...]:
-    if not isinstance(given, tuple):
-        raise TypeError(wanted)
-    return given
+# TensorRT gives a plugin every attribute as an array, so exporters write 1 and [1] alike.
+
+
+def _unwrapped(given: Any) -> Any:
+    return given[0] if isinstance(given, tuple) and len(given) == 1 else given
+
+
+def _wrapped(given: Any) -> tuple[Any, ...]:
+    return given if isinstance(given, tuple) else (given,)

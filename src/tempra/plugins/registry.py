@@ -94,6 +94,11 @@ class PluginRegistry:
                     self.register_creator(creator)
         return list(self._libraries[name])
 
+    def library_of(self, identity: Identity) -> str | None:
+        """The shared library that a registered plugin came from, unless it is written in Python."""
+        creator = self._creators.get(identity)
+        return next((path for path, found in self._libraries.items() if creator in found), None)
+
     def _look_at_packages(self) -> None:
         """All are imported, whatever is sought, so that no file can choose what is imported."""
         from importlib.metadata import entry_points

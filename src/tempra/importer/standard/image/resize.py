@@ -21,6 +21,8 @@ from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import F32, F64, I64, computed_as, extremes, is_float
 
 _MOST_SCALE = 2**31
+_TIE = 1e-6  # A coordinate this close to halfway is a tie that float32 missed, as in ONNX Runtime.
+_CHECKED_SIZES = np.arange(2**16)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ def _cropped(s: _Stretch) -> Value:
     return (s.new > 1).select(stepped, (start + end) * 0.5 * (s.old - 1))
 
 
+def _rounded_up_from(x: Value, fraction: float) -> Value:
+    whole = x.map("floor")
+    return (x - whole >= fraction).select(whole + 1, whole)
+
+
 _COORDINATES: dict[str, Callable[[_Stretch], Value]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda s: _half_pixel(s) + (s.old - s.new / s.scale) * 0.5,
@@ -54,8 +61,8 @@ _COORDINATES: dict[str, Callable[[_Stretch], Value]] = {
     "tf_crop_and_resize": _cropped,
 }
 _ROUNDINGS: dict[str, Callable[[Value, Value], Value]] = {  # of a coordinate, given the scale
-    "round_prefer_floor": lambda x, _: (x - 0.5).map("ceil"),
-    "round_prefer_ceil": lambda x, _: (x + 0.5).map("floor"),
+    "round_prefer_floor": lambda x, _: _rounded_up_from(x, 0.5 + _TIE),
+    "round_prefer_ceil": lambda x, _: _rounded_up_from(x, 0.5 - _TIE),
     "floor": lambda x, _: x.map("floor"),
     "ceil": lambda x, _: x.map("ceil"),
     "simple": lambda x, scale: (scale < 1).select(x.map("ceil"), x.map("floor")),  # before opset 11
@@ -168,19 +175,29 @@ def _by_sizes(graph: Graph, olds: Shape, sizes: Shape, policy: str) -> tuple[Sha
 def _by_scales(olds: Shape, scales: Value) -> tuple[Shape, list[Value]]:
     graph, message = scales.graph, "the scales must be positive, and below 2^31"
     if not scales.is_constant:
-        news = (graph.dimensions(olds).cast(F32) * scales).cast(I64)
+        news = _float32_products(olds, scales)
         news = news.checked((scales > 0) & (scales < _MOST_SCALE), message)
         return graph.sizes(news, low=0), scales.unstacked(0, len(olds))
     numbers = graph.contents(scales).tolist()
     graph.require(int(all(0 < scale < _MOST_SCALE for scale in numbers)), message)
-    return tuple(map(_scaled, olds, numbers)), [graph.constant(scale, F32) for scale in numbers]
+    factors = [graph.constant(scale, F32) for scale in numbers]
+    return tuple(map(_scaled, olds, factors)), factors
 
 
-def _scaled(size: Dim, scale: float) -> Dim:
-    """floor(size * scale), for the plain fraction that was rounded to this float32, if any was."""
-    plain = Fraction(scale).limit_denominator(4096)
-    ratio = plain if np.float32(float(plain)) == np.float32(scale) else Fraction(scale)
-    return size * ratio.numerator // ratio.denominator
+def _float32_products(sizes: Dim | Shape, scales: Value) -> Value:
+    """New sizes as ONNX Runtime rounds them: 90 by a scale of 1.3 gives 116."""
+    return (scales.graph.dimensions(sizes).cast(F32) * scales).cast(I64)
+
+
+def _scaled(size: Dim, scale: Value) -> Dim:
+    """A formula if the scale stands for a simple fraction. If not, the run works the size out."""
+    above, below = Fraction(scale.number).limit_denominator(4096).as_integer_ratio()
+    products = _CHECKED_SIZES.astype(F32) * np.float32(scale.number)
+    is_same = _CHECKED_SIZES * above // below == products.astype(I64)
+    if not isinstance(size, int) and is_same[products < 2**22].all():
+        return size * above // below
+    typical = int(dims.typical(size) * scale.number)
+    return scale.graph.sizes(_float32_products(size, scale), low=0, typical=typical)[0]
 
 
 def _pick(x: Value, axis: int, source: Value) -> Value:

@@ -11,6 +11,7 @@ from tempra.errors import ModelError
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.importer.registry import element_type, importer, one_of
+from tempra.importer.standard.math.atan2 import exported_atan2
 from tempra.importer.standard.quantized.conversions import converted
 from tempra.symbolic.dtypes import BOOL, F64, U8, computed_as, is_float
 from tempra.symbolic.functions import FROM_LIBRARY
@@ -133,7 +134,8 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
 
 @importer("Where")
 def where(condition: Value, a: Value, b: Value) -> Value:
-    return condition.select(a, b)
+    result, angle = condition.select(a, b), exported_atan2(condition, a, b)
+    return result if angle is None else angle.stretched(*result.shape)
 
 
 @importer("Clip")

@@ -139,7 +139,7 @@ def attention(
         scale=scale,
         softcap=softcap,
         may_mask_all=bool(masks) or left_window_size >= 0,
-        in_double=element_type(softmax_precision) == F64,
+        in_double=element_type(softmax_precision or 1) == F64,
     )
     stages = dict(enumerate([found.scaled, found.capped, found.masked, found.weights]))
     shown = one_of("qk_matmul_output_mode", qk_matmul_output_mode, stages)

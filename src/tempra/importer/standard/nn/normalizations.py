@@ -21,7 +21,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
-    axes, stash = tuple(range(x.axis(axis), x.rank)), element_type(stash_type)
+    axes, stash = tuple(range(x.axis(axis), x.rank)), element_type(stash_type or 1)
     scaled = x.apply(p.Normalize(axes, epsilon)) * scale
     mean, variance = _moments(x, axes)
     factor = 1 / (variance + epsilon).map("sqrt")

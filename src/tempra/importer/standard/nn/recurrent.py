@@ -1,7 +1,12 @@
-"""RNN, GRU and LSTM. All steps' inputs are multiplied at once, and then one stage is repeated."""
+"""RNN, GRU and LSTM. All steps' inputs are multiplied at once, and then one stage is repeated.
+
+The two directions run side by side: a state is [directions, batch, hidden], and a step is one
+batched product.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,16 +16,16 @@ from tempra.importer.flow.loops import scan_rows
 from tempra.importer.items import Item
 from tempra.importer.registry import Floats, Strings, find_importer, importer, one_of
 from tempra.importer.standard.tensor.indexing import checked_lengths
-from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import I64
 
 Activation = Callable[[Value], Value]
-# From the direction's number, its activations, this step's input and the states: the new states.
-Cell = Callable[[int, Sequence[Activation], Value, Sequence[Value]], Sequence[Value]]
+Product = Callable[[Value, Value], Value]
+# Takes a step's projected input and the old states, and gives the new states.
+Cell = Callable[[Value, Sequence[Value]], Sequence[Value]]
 
 _IS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_PARAMETERS = {
+_PARAMETER_COUNTS = {
     "Affine": 2,
     "ScaledTanh": 2,
     "HardSigmoid": 2,
@@ -49,12 +54,12 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> Sequence[Value]:
-    def cell(n: int, f: Sequence[Activation], given: Value, old: Sequence[Value]) -> list[Value]:
-        return [f[0](_clipped(given + old[0] @ _of(r, n).swap_last(), clip))]
+    def cell(given: Value, old: Sequence[Value]) -> list[Value]:
+        return [f[0](_clipped(old[0] @ r.swap_last() + given, clip))]
 
-    layer = _Layer(w, r, b, 1, hidden_size, direction, layout)
-    functions = _activations(activations, ["Tanh"], activation_alpha, activation_beta, w)
-    return layer.run(x, _both_biases(b), lengths, [h], functions, cell)
+    layer = _RecurrentLayer(w, r, b, 1, hidden_size, direction, layout)
+    f = layer.activations(activations, ["Tanh"], activation_alpha, activation_beta)
+    return layer.run(x, _both_biases(b), lengths, [h], cell)
 
 
 @importer("GRU")
@@ -75,12 +80,12 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> Sequence[Value]:
-    def cell(n: int, f: Sequence[Activation], given: Value, old: Sequence[Value]) -> list[Value]:
-        (hidden,), weights, size = old, _of(r, n).swap_last(), r.shape[2]
-        biases = x.like(0).broadcast_to(3 * size) if b is None else _of(_gates(b, 2)[1], n)
+    def cell(given: Value, old: Sequence[Value]) -> list[Value]:
+        (hidden,), weights, size = old, r.swap_last(), r.shape[2]
+        biases = x.like(0).broadcast_to(3 * size) if b is None else _gates(b, 2)[1].stacked(1)
         count = 3 if linear_before_reset else 2
         own = _gates(
-            hidden @ weights.slice(1, 0, count * size) + biases.slice(0, 0, count * size), count
+            hidden @ weights.slice(2, 0, count * size) + biases.slice(-1, 0, count * size), count
         )
         outside = _gates(given, 3)
         keep, reset = (f[0](_clipped(outside[k] + own[k], clip)) for k in (0, 1))
@@ -90,9 +95,9 @@ def gru(
             recalled = (reset * hidden) @ _gates(weights, 3)[2] + _gates(biases, 3)[2]
         return [(1 - keep) * f[1](_clipped(outside[2] + recalled, clip)) + keep * hidden]
 
-    layer = _Layer(w, r, b, 3, hidden_size, direction, layout)
-    functions = _activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta, w)
-    return layer.run(x, None if b is None else _gates(b, 2)[0], lengths, [h], functions, cell)
+    layer = _RecurrentLayer(w, r, b, 3, hidden_size, direction, layout)
+    f = layer.activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta)
+    return layer.run(x, None if b is None else _gates(b, 2)[0], lengths, [h], cell)
 
 
 @importer("LSTM")
@@ -114,29 +119,34 @@ def lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
     layout: int = 0,
+    times_w: Product = operator.matmul,
+    times_r: Product = operator.matmul,
 ) -> Sequence[Value]:
-    def cell(n: int, f: Sequence[Activation], given: Value, old: Sequence[Value]) -> list[Value]:
+    """`times_w` and `times_r` are not attributes. A quantized LSTM gives its own products there."""
+
+    def cell(given: Value, old: Sequence[Value]) -> list[Value]:
         _require_shape("P", peepholes, r.shape[0], 3 * r.shape[2])
         hidden, memory = old
-        sums = _gates(hidden @ _of(r, n).swap_last() + given, 4)  # input, output, forget, cell
+        sums = _gates(times_r(hidden, r.swap_last()) + given, 4)  # input, output, forget, cell
 
         def gate(k: int, seen: Value) -> Value:
             if peepholes is None:
                 return f[0](_clipped(sums[k], clip))
-            return f[0](_clipped(sums[k] + _gates(_of(peepholes, n), 3)[k] * seen, clip))
+            return f[0](_clipped(sums[k] + _gates(peepholes.stacked(1), 3)[k] * seen, clip))
 
         take = gate(0, memory)
         keep = 1 - take if input_forget else gate(2, memory)
         memory = keep * memory + take * f[1](_clipped(sums[3], clip))
         return [gate(1, memory) * f[2](memory), memory]
 
-    layer, usual = _Layer(w, r, b, 4, hidden_size, direction, layout), ["Sigmoid", "Tanh", "Tanh"]
-    functions = _activations(activations, usual, activation_alpha, activation_beta, w)
-    return layer.run(x, _both_biases(b), lengths, [h, c], functions, cell)
+    layer = _RecurrentLayer(w, r, b, 4, hidden_size, direction, layout, times_w)
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    f = layer.activations(activations, usual, activation_alpha, activation_beta)
+    return layer.run(x, _both_biases(b), lengths, [h, c], cell)
 
 
 @dataclass
-class _Layer:
+class _RecurrentLayer:
     w: Value
     r: Value
     b: Value | None
@@ -144,6 +154,28 @@ class _Layer:
     hidden_size: int | None
     direction: str
     batch_first: int
+    times_w: Product = operator.matmul
+
+    def __post_init__(self) -> None:
+        self.is_backward = one_of("direction", self.direction, _IS_BACKWARD)
+        self.directions = count = len(self.is_backward)
+        if (self.w.rank, self.r.rank) != (3, 3):
+            raise ShapeError(f"expected weights of rank 3, not {self.w.type} and {self.r.type}")
+        size = self.hidden_size or self.r.shape[2]
+        _require_shape("W", self.w, count, self.gates * size, self.w.shape[2])
+        _require_shape("R", self.r, count, self.gates * size, size)
+        _require_shape("B", self.b, count, 2 * self.gates * size)
+
+    def activations(
+        self, names: Sequence[str], usual: Sequence[str], alphas: Floats, betas: Floats
+    ) -> list[Activation]:
+        """The cell's functions. Those that have parameters take them from the lists in turn."""
+        unused, count = {"alpha": iter(alphas), "beta": iter(betas)}, len(usual)
+        functions = [_named_activation(name, unused) for name in names or [*usual, *usual]]
+        if len(functions) < count * self.directions:
+            raise ModelError(f"each direction needs {count} activations, but it has {list(names)}")
+        backward = functions[count * (self.directions - 1) :]
+        return [*map(_by_direction, functions[:count], backward)]
 
     def run(
         self,
@@ -151,89 +183,78 @@ class _Layer:
         bias: Value | None,
         lengths: Value | None,
         starts: Sequence[Value | None],
-        functions: Sequence[Sequence[Activation]],
         cell: Cell,
     ) -> list[Value]:
-        """All hidden states, then the last of each kind of state."""
-        backward = one_of("direction", self.direction, _IS_BACKWARD)
-        self._check(x, len(backward))
-        x, ways, kinds = self._swapped(x), range(len(backward)), len(starts)
-        shape = (len(ways), x.shape[1], self.r.shape[2])
+        """The hidden state after every step, and then the last value of each state."""
+        x.require_rank(3)
+        x = self._batch_second(x)
+        (steps, batch, width), count = x.shape, self.directions
+        shape = (count, batch, self.r.shape[2])
         first = [
-            x.like(0).broadcast_to(*shape) if s is None else self._swapped(s).reshape(*shape)
+            x.like(0).broadcast_to(*shape) if s is None else self._batch_second(s).reshape(*shape)
             for s in starts
         ]
-
-        def in_order(n: int, steps: Value) -> Value:
-            return steps.flipped(0) if backward[n] else steps
-
-        given = [x @ _of(self.w, n).swap_last() for n in ways]
-        given = given if bias is None else [sums + _of(bias, n) for n, sums in enumerate(given)]
-        scanned = [*map(in_order, ways, given)]
+        inputs = self._in_step_order([x] * count, 0).reshape(count, steps * batch, width)
+        projected = self.times_w(inputs, self.w.swap_last())
+        projected = projected if bias is None else projected + bias.stacked(1)
+        scanned = [projected.unflattened(1, steps, batch).moved(0, 1)]
         if lengths is not None:
-            checked = checked_lengths(lengths.cast(I64), x.shape[0])
-            is_real = x.graph.iota(x.shape[0]).along(0, 3) < checked.reshape(x.shape[1], 1)
-            scanned += [in_order(n, is_real) for n in ways]
+            lengths = checked_lengths(lengths.cast(I64), steps).reshape(batch, 1)
+            is_real = x.graph.iota(steps).along(0, 3) < lengths
+            scanned.append(self._in_step_order([is_real] * count, 1))
 
         def step(*taken: Value) -> list[Item]:
-            rows, states, outputs = taken[len(ways) * kinds :], list[Item](), list[Item]()
-            for n in ways:
-                old = taken[n * kinds :][:kinds]
-                new = cell(n, functions[n], rows[n], old)
-                if lengths is not None:
-                    new = [*map(rows[len(ways) + n].select, new, old)]
-                states += new
-                outputs.append(new[0])
-            return states + outputs
+            old, rows = taken[: len(first)], taken[len(first) :]
+            new = cell(rows[0], old)
+            if lengths is not None:
+                new = [*map(rows[1].select, new, old)]
+            return [*new, new[0]]
 
-        results = scan_rows([_of(state, n) for n in ways for state in first], scanned, step)
-        y, *reverse = map(in_order, ways, results[len(ways) * kinds :])
-        y, ends = y.stacked(1, *reverse), results[: len(ways) * kinds]
-        last = [ends[kind].stacked(0, *ends[kinds + kind :: kinds]) for kind in range(kinds)]
+        *last, outputs = scan_rows(first, scanned, step)
+        y = self._in_step_order(outputs.unstacked(1, count), 1)
         if lengths is not None:
-            y = is_real.reshape(x.shape[0], 1, x.shape[1], 1).select(y, 0)
-            last = [(checked > 0).reshape(x.shape[1], 1).select(state, 0) for state in last]
-        return [y.transpose(2, 0, 1, 3) if self.batch_first else y, *map(self._swapped, last)]
+            y = is_real.stacked(1).select(y, 0)
+            last = [(lengths > 0).select(state, 0) for state in last]
+        return [y.transpose(2, 0, 1, 3) if self.batch_first else y, *map(self._batch_second, last)]
 
-    def _check(self, x: Value, ways: int) -> None:
-        if (x.rank, self.w.rank, self.r.rank) != (3, 3, 3):
-            raise ShapeError(f"expected ranks of 3, not {x.type}, {self.w.type} and {self.r.type}")
-        size = self.hidden_size or self.r.shape[2]
-        _require_shape("W", self.w, ways, self.gates * size, self.w.shape[2])
-        _require_shape("R", self.r, ways, self.gates * size, size)
-        _require_shape("B", self.b, ways, 2 * self.gates * size)
+    def _in_step_order(self, sequences: Sequence[Value], axis: int) -> Value:
+        """One sequence for each direction, stacked along an axis. A backward one is reversed."""
+        pairs = zip(sequences, self.is_backward, strict=True)
+        first, *second = (x.flipped(0) if is_backward else x for x, is_backward in pairs)
+        return first.stacked(axis, *second)
 
-    def _swapped(self, x: Value) -> Value:
+    def _batch_second(self, x: Value) -> Value:
         return x.transpose(1, 0, 2) if self.batch_first else x
+
+
+@dataclass(frozen=True)
+class _NamedActivation:
+    name: str
+    attributes: dict[str, float]
+
+    def __call__(self, x: Value) -> Value:
+        convert = find_importer(self.name, _OPSET)
+        assert convert is not None
+        result: Value = convert(x.graph, [x], self.attributes, 1)[0]
+        return result
+
+
+def _named_activation(written: str, unused: dict[str, Iterator[float]]) -> _NamedActivation:
+    known = {name.lower(): name for name in (*_PLAIN, *_PARAMETER_COUNTS)}
+    name = one_of("activation", written.lower(), known)
+    taken = {key: next(unused[key], None) for key in [*unused][: _PARAMETER_COUNTS.get(name, 0)]}
+    return _NamedActivation(name, {key: x for key, x in taken.items() if x is not None})
+
+
+def _by_direction(forward: Activation, backward: Activation) -> Activation:
+    if forward == backward:
+        return forward
+    return lambda x: x.graph.iota(2).along(0, 3).map("eq", 0).select(forward(x), backward(x))
 
 
 def _require_shape(name: str, x: Value | None, *wanted: Dim) -> None:
     if x is not None:
         x.graph.require_equal(x.shape, wanted, f"{name} is {{}}, not {{}}", x.shape, wanted)
-
-
-def _activations(
-    names: Sequence[str], usual: Sequence[str], alphas: Floats, betas: Floats, w: Value
-) -> list[Sequence[Activation]]:
-    """For each direction, its functions. Those that have parameters take them in turn."""
-    unused = {"alpha": iter(alphas), "beta": iter(betas)}
-    functions = [_activation(name, unused) for name in names or [*usual, *usual]]
-    if len(functions) < len(usual) * dims.typical(w.shape[w.axis(0)]):
-        raise ModelError(f"each direction needs {len(usual)} activations, but it has {list(names)}")
-    return [functions[: len(usual)], functions[len(usual) :]]
-
-
-def _activation(written: str, unused: dict[str, Iterator[float]]) -> Activation:
-    name = one_of("activation", written.lower(), {x.lower(): x for x in (*_PLAIN, *_PARAMETERS)})
-    taken = {key: next(unused[key], None) for key in [*unused][: _PARAMETERS.get(name, 0)]}
-    given = {key: value for key, value in taken.items() if value is not None}
-    if name == "Affine":
-        return lambda x: x * given.get("alpha", 1) + given.get("beta", 0)
-    if name == "ScaledTanh":
-        return lambda x: (x * given.get("beta", 1)).map("tanh") * given.get("alpha", 1)
-    convert = find_importer(name, _OPSET)
-    assert convert is not None
-    return lambda x: convert(x.graph, [x], given, 1)[0]
 
 
 def _clipped(x: Value, limit: float | None) -> Value:
@@ -248,7 +269,3 @@ def _gates(x: Value, count: int) -> list[Value]:
     size = x.shape[x.axis(-1)] // count
     x = x.reshape(*x.shape[:-1], size * count)
     return [x.slice(-1, k * size, size) for k in range(count)]
-
-
-def _of(x: Value, direction: int) -> Value:
-    return x.slice(0, direction, 1).without([0])

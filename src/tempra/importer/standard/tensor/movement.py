@@ -11,13 +11,16 @@ from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
 from tempra.graph.reading import is_raw
 from tempra.graph.value import Value
+from tempra.importer.items import Either, Item
 from tempra.importer.registry import Dims, Floats, Ints, Sizes, importer, one_of
 from tempra.importer.standard.axes import chosen, chosen_size, marks, places, squeezed
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32, F64, I64, Array, computed_as, is_float
 
-_ENDLESS = 2**62  # exporters write "to the end" as a number beyond this
+_ENDLESS = 2**62  # Exporters write "to the end" as a number beyond this.
+_INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
+_MOST_OPTIONAL_AXES = 2  # Each doubles the versions of the nodes that follow a Squeeze.
 
 
 # Sources
@@ -89,14 +92,35 @@ def reshape(x: Value, shape: Dims, *, allowzero: int = 0) -> Value:
         x.graph.require(dims.is_at_most(0, size + free[axis]), "{} has a negative size", shape)
         old = x.shape[axis] if axis < x.rank else 0
         sizes[axis] = chosen_size([free[axis], copies], [1, old], size)
+    if not allowzero:
+        _require_no_computed_zero(x, shape)
     others = dims.product(sizes)
     rest = 0 if others == 0 else x.size // others
     return x.reshape(*(chosen_size([f], [rest], size) for f, size in zip(free, sizes, strict=True)))
 
 
 def _is_code(graph: Graph, size: Dim, code: int) -> Dim:
-    """Whether a size is one of Reshape's codes. One that is computed from shapes never is."""
+    """Whether a size is Reshape's 0 or -1. One that is computed from shapes is taken as a size."""
     return dims.is_equal(size, code) if isinstance(size, int) or is_raw(size, graph) else 0
+
+
+def _require_no_computed_zero(x: Value, shape: Dims) -> None:
+    """Refuse a computed size of 0 where copying the input's size would give another valid shape.
+
+    Reading every computed size as a possible copy would keep later shapes from simplifying.
+    """
+    pairs = list(zip(shape, (*x.shape, *[0] * len(shape)), strict=False))
+    # If copying leaves no 0 and there is no -1, an empty input only fits the shape as it is.
+    sums = [dims.sealed(size + old) for size, old in pairs if not _is_positive(size + old)]
+    copy_misfits = 0 if -1 in shape else dims.product(sums)
+    message = "reshaping {} to {} is ambiguous, since a 0 may copy a size: set allowzero = 1"
+    for size, old in pairs:
+        if not (isinstance(size, int) or size == old or is_raw(size, x.graph)):
+            x.graph.require(size + dims.is_equal(old, 0) + copy_misfits, message, x.shape, shape)
+
+
+def _is_positive(size: Dim) -> bool:
+    return dims.bounds(size)[0] >= 1
 
 
 @importer("Flatten")
@@ -106,12 +130,31 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 
 @importer("Squeeze")
-def squeeze(x: Value, axes: Dims | None = None) -> Value:
-    if axes is None:
-        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
-        for size in (size for size in x.shape if size != 1):
-            message = "with no axes given, the rank of the result would differ for {}"
-            x.graph.require(1 - dims.is_equal(size, 1), message, x.shape)
+def squeeze(x: Value, axes: Dims = ()) -> Item:
+    return _without_axes(x, axes) if axes else _without_ones(x, 0, _MOST_OPTIONAL_AXES)
+
+
+def _without_ones(x: Value, first: int, choices: int) -> Item:
+    """Drop each axis of size 1 from `first` on. For a free axis, the rank is decided in the run."""
+    if first == x.rank:
+        return x
+    is_one = dims.is_equal(x.shape[first], 1)
+    if is_one == 1:
+        return _without_ones(x.without([first]), first, choices)
+    if is_one == 0 or not choices:
+        message = "too many free axes of {} could be dropped: name the axes to drop"
+        x.graph.require(1 - is_one, message, x.shape)
+        return _without_ones(x, first + 1, choices)
+    # This slice is the whole tensor when the size is 1, and stays inside it for any other size.
+    dropped = x.padded(first, 0, 1 - dims.minimum(x.shape[first], 1)).slice(first, 0, 1)
+    return Either(
+        is_one,
+        _without_ones(dropped.without([first]), first, choices - 1),
+        _without_ones(x, first + 1, choices - 1),
+    )
+
+
+def _without_axes(x: Value, axes: Dims) -> Value:
     dropped = marks(x.graph, axes, x.rank)
     for axis, (mark, size) in enumerate(zip(dropped, x.shape, strict=True)):
         is_one = 1 - mark + dims.is_equal(size, 1)
@@ -167,11 +210,21 @@ def strided_slice(
 
 def _sliced(x: Value, axis: int, start: Dim, end: Dim, step: Dim) -> Value:
     size, back = x.shape[axis], dims.is_at_most(step, -1)
+    is_open = 0 if back == 0 else back * _is_largest_integer(x.graph, end)
     start, end = _clamped(start, size, 0, size - back), _clamped(end, size, -back, size - back)
+    end = dims.choose(is_open, -1, end)
     count = _steps(start, end, step)
     if isinstance(step, int):
         return x.slice(axis, start, count, step)
     return x.gather(axis, x.graph.iota(count) * step + start)
+
+
+def _is_largest_integer(graph: Graph, end: Dim) -> Dim:
+    """ONNX Runtime reads such an end as "all the way", even for a backward step."""
+    if not isinstance(end, int) and not is_raw(end, graph):
+        return 0
+    end = dims.maximum(end, 0)  # The comparisons would overflow for the lowest integer.
+    return dims.sealed(dims.is_equal(end, _INT32_MAX) + end // _INT64_MAX)
 
 
 @importer("Split")

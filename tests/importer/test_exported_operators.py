@@ -1,0 +1,122 @@
+"""Operators as exporters write them, where that is not quite what the standard says."""
+
+import numpy as np
+import onnx
+import pytest
+
+import tempra
+from support.cases import Case, assert_close, build, f16, f32, i64, onnx_runtime
+
+X, IMAGE = f32["N", "S"], f32["N", 3, "H", "W"]
+INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+
+CASES = {
+    "ties in a nearest resize": Case(
+        'to = Shape(z); y0 = Resize(x, , , to); y1 = Resize<nearest_mode="round_prefer_ceil", '
+        'coordinate_transformation_mode="asymmetric">(x, , , to)',
+        x=f32["H", "W"],
+        z=f32["S", "T"],
+        sizes=[{"H": 14, "W": 20, "S": 19, "T": 26}, {"H": 22, "W": 28, "S": 13, "T": 24}],
+    ),
+    "sizes from scales are rounded as float32": Case(
+        'y0 = Resize<mode="linear">(x, , by); y1 = Resize(x, , odd)',
+        x=f32["H", "W"],
+        by=[0.7, 1.3],
+        odd=[1.05, 0.3183099],
+        sizes=[{"H": 10, "W": 90}, {"H": 20, "W": 10}, {"H": 60, "W": 710}],
+    ),
+    "a backward slice to the largest integer": Case(
+        "y0 = Slice(x, back, end, one, back); y1 = Slice(x, one, short, one, back)",
+        x=X,
+        back=[-1],
+        one=[1],
+        end=[INT64_MAX],
+        short=[INT32_MAX],
+    ),
+    "a backward slice to an end from data": Case(
+        "Slice(x, back, end, back, back)", x=X, back=[-1], end=i64[1].between(INT32_MAX, 2**31)
+    ),
+    "an empty list of axes to squeeze": Case("Squeeze(x, no)", x=f32[3, 1, 5, 1], no=np.int64([])),
+    "squeezing free axes": Case(
+        "rows = Squeeze(x); y = MatMul(rows, w)", x=f32["N", 1, "S", 4], w=f32[4, 3].weight
+    ),
+    "no stash type": Case("LayerNormalization<stash_type=0>(x, g)", x=f32["N", 8], g=f32[8].weight),
+    "a note from the exporter": Case('Relu<__origin="layer 3">(x)', x=X),
+    "retired operators": Case(
+        "y0 = ImageScaler<scale=0.5, bias=[-0.4,0.5,1.0]>(x); y1 = Affine<alpha=2.0, beta=1.0>(x)\n"
+        "y2 = Crop<border=[1,2,0,1]>(x); y3 = Crop<border=[2,1,0,0], scale=[4,3]>(x)\n"
+        "y4 = ScaledTanh<alpha=2.0, beta=0.5>(x); y5 = ParametricSoftplus<alpha=2.0, beta=0.5>(x)\n"
+        "y6 = Scale<scale=3.0>(x); y7 = DynamicSlice(x, one, back, back)",
+        x=IMAGE,
+        one=[1],
+        back=[-1],
+        opset=7,
+    ),
+    "directions with their own activations": Case(
+        'y0, y1 = RNN<hidden_size=4, direction="bidirectional", activations=["Relu","Tanh"]>'
+        "(x, w, r)",
+        x=f32["H", "N", 3],
+        w=f32[2, 4, 3].weight,
+        r=f32[2, 4, 4].weight,
+    ),
+}
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_matches_onnx_runtime(case, symbolic, backend):
+    case.check(backend, symbolic)
+
+
+def atan2_as_exported(tensor):
+    return Case(
+        "slope = Div(im, re); a = Atan(slope); above = Greater(im, zero); up = Add(a, pi)\n"
+        "down = Sub(a, pi); turned = Where(above, up, down); left = Less(re, zero)\n"
+        "y = Where(left, turned, a)",
+        im=tensor["N", 1],
+        re=tensor["S"],
+        zero=np.zeros((), tensor.dtype),
+        pi=np.full(1, np.pi, tensor.dtype),
+    )
+
+
+@pytest.mark.parametrize("tensor", [f32, f16], ids=["float32", "float16"])
+def test_an_exported_atan2_is_right_on_the_axes(tensor, backend):
+    values = np.array([0, -0.0, 1, -1, 0.3, -7, np.inf, -np.inf, np.nan], tensor.dtype)
+    engine = build(atan2_as_exported(tensor).model(), backend)
+    found = engine.run({"im": values[:, None], "re": values})
+    assert_close(found, {"y": np.arctan2(values[:, None], values)})
+
+
+def test_a_formula_that_only_resembles_atan2_is_left_alone():
+    case = atan2_as_exported(f32)
+    case.tensors["pi"] = 3.0
+    case.check_meaning()
+
+
+def test_a_computed_zero_in_a_shape_is_never_misread():
+    case = Case(
+        "n = Shape(z); rest = Shape<start=1>(x); to = Concat<axis=0>(n, rest); y = Reshape(x, to)",
+        x=f32["N", "S", 3],
+        z=f32["T"],
+        sizes=[{"N": 2, "S": 0, "T": 5}, {"N": 2, "S": 0, "T": 0}],
+    )
+    engine = build(case.model(), "cpu")
+    assert_close(engine.run(case.feeds(0)), onnx_runtime(case.model(), case.feeds(0)))
+    with pytest.raises(tempra.Error, match=r"'node3'.*\[2, 0, 3\] to \[0, 0, 3\] is ambiguous"):
+        engine.run(case.feeds(1))
+
+
+def test_a_plugin_takes_a_number_written_as_a_list_of_one():
+    def detections(coding):
+        case = Case(
+            "y0, y1, y2, y3 = EfficientNMS_TRT<score_threshold=0.1, iou_threshold=0.5, "
+            "max_output_boxes=4>(boxes, scores)",
+            boxes=f32[1, 6, 4].between(1, 9),
+            scores=f32[1, 6, 1].between(0, 1),
+        )
+        model = case.model()
+        model.graph.node[0].attribute.append(onnx.helper.make_attribute("box_coding", coding))
+        return build(model, "cpu").run(case.feeds())
+
+    assert_close(detections([1]), detections(1))
