@@ -5,6 +5,8 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Builds compile in processes of their own, so in this one Triton only ever interprets.
 os.environ["TRITON_INTERPRET"] = "1"
+# Tests must exercise the compiler. Those of the build cache turn it on for themselves.
+os.environ["TEMPRA_BUILD_CACHE_MB"] = "0"
 
 pytest.register_assert_rewrite("support")
 
