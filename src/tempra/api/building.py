@@ -6,20 +6,24 @@ import importlib.util
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tempra.api.build_cache import BuildCacheEntry, cache_limit, recorded_warnings
 from tempra.api.engine import Engine
 from tempra.api.options import check_switches, checked_level, checked_threads
 from tempra.api.programs import device_for, target_of
 from tempra.errors import CancelledBuildError, Error, InputError
 from tempra.program.engine_file import Durable, EngineFile, StoredProgram
-from tempra.program.records import Program
+from tempra.program.records import Program, Target
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
 
 if TYPE_CHECKING:
     import onnx
+
+    from tempra.importer.model_file import ModelFile
+    from tempra.importer.source import ModelSource
 
 log = logging.getLogger("tempra")
 
@@ -34,6 +38,7 @@ def build(
     precision: str = "fp32",
     threads: int | None = None,
     profiles: Sequence[Mapping[str, Any]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     precision_overrides: Mapping[str, str] | None = None,
     calibration: Iterable[Mapping[str, Any] | Path] | Path | None = None,
     calibration_cache: Path | None = None,
@@ -44,6 +49,7 @@ def build(
     target: str | None = None,
     skip_rewrites: Sequence[str] = (),
     plugin_override: bool = False,
+    cache: bool = True,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> Engine:
     """Compile an ONNX model into an engine.
@@ -56,6 +62,8 @@ def build(
         threads: The most CPU threads that one run uses. By default, all that the process may.
         profiles: Each maps a dimension's name to (min, opt, max), or an input's name to three
             shapes. A dimension that is left out may have any size.
+        input_shapes: Shapes in place of those that the model declares, with a name or None for a
+            free size. An input that has a default value must then be fed.
         precision_overrides: The precisions of some nodes, by patterns such as "/head/*" for their
             names, their outputs or their operators.
         calibration: Real inputs, for 8-bit layers and for `max_error`: an iterable of feeds, or
@@ -71,42 +79,108 @@ def build(
         target: Compile for another machine, such as "sm_90" or "avx512".
         skip_rewrites: The names of graph rewrites to leave out, for finding one at fault.
         plugin_override: Let registered plugins replace built-in operators and local functions.
+        cache: Whether to look for this build in the user's cache folder, and to keep it there.
         progress: Called with a phase's name, and how many of how many of its items are done.
             If it returns False, the build is cancelled.
     """
-    from tempra.builder import pipeline
-    from tempra.builder import timing_cache as timings_file
-    from tempra.importer.source import read_source
-    from tempra.precision.options import PrecisionOptions
-    from tempra.precision.overrides import checked_precision
+    from tempra.importer.model_file import read_model
 
-    check_switches(plugin_override=plugin_override)
+    check_switches(plugin_override=plugin_override, cache=cache)
     threads, level = checked_threads(threads), checked_level(optimization_level)
-    report, precision = _cancellable(progress), checked_precision(precision)
+    report = _cancellable(progress)
     place = Device.named(device) if device is not None else _default_device(target)
     machine = target_of(place, target)
-    runs_here = place.runs(machine)
-    durable = pipeline.durable_half(
-        read_source(model, plugin_override), precision, profiles, level, skip_rewrites
+    job = _Job(
+        place=place,
+        target=machine,
+        precision=precision,
+        profiles=profiles,
+        input_shapes=input_shapes,
+        overrides=precision_overrides,
+        level=level,
+        skip_rewrites=skip_rewrites,
+        calibration=(calibration, calibration_cache, calibration_method, max_error),
+        timing_cache=timing_cache,
     )
+    file = read_model(model)
+    entry = job.entry_for(file) if cache and not plugin_override else None
+    if entry and (found := entry.load()):
+        report("importing", 1, 1)
+        return Engine(found, found.programs[0].decoded(), place, threads)
 
-    def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
-        here, kind = (place, machine) if runs_here else (CPU, target_of(CPU))
-        untuned = replace(variant, settings=replace(variant.settings, optimization_level=0))
-        return _engine(*pipeline.compile_program(untuned, kind, None, {}, None), here, threads).run
+    from tempra.importer.model import plugins_in
+    from tempra.importer.source import flat_model, source_of
 
-    asked = PrecisionOptions(
-        precision_overrides, calibration, calibration_cache, calibration_method, max_error
-    )
-    with timings_file.timing_cache(timing_cache) as timings:
-        durable = asked.applied(durable, pipeline.Trials(machine, runs_here, trial, report))
-        timer = place.ordinal if runs_here else None
-        durable, program = pipeline.compile_program(durable, machine, timer, timings, report)
-    return _engine(durable, program, place, threads)
+    with recorded_warnings() as warnings:
+        source = source_of(file, plugin_override)
+        built, program = job.compiled(source, threads, report)
+    if entry:
+        used = {name: x for name, x in source.weights.items() if name in built.durable.weights}
+        entry.store(built, used, plugins_in(source.parsed or flat_model(source)), warnings)
+    return Engine(built, program, place, threads)
 
 
-def _engine(durable: Durable, program: Program, device: Device, threads: int | None) -> Engine:
-    return Engine(EngineFile(durable, (StoredProgram.of(program),)), program, device, threads)
+@dataclass(frozen=True)
+class _Job:
+    """All that decides a build's result, apart from the model. The cache's key has every field."""
+
+    place: Device
+    target: Target
+    precision: str
+    profiles: Sequence[Mapping[str, Any]] | None
+    input_shapes: Mapping[str, Sequence[int | str | None]] | None
+    overrides: Mapping[str, str] | None
+    level: int
+    skip_rewrites: Sequence[str]
+    calibration: tuple[Any, Path | None, str | None, float | None]
+    timing_cache: Path | None
+
+    def entry_for(self, model: ModelFile) -> BuildCacheEntry | None:
+        """None if the build reads or writes other files, or must go through calibration data."""
+        if any(x is not None for x in (*self.calibration, self.timing_cache)) or not cache_limit():
+            return None
+        is_tuned = self.place != CPU and self.place.runs(self.target)
+        place = self.place.gpu().name if is_tuned else None
+        try:
+            return BuildCacheEntry(
+                model, vars(self) | {"place": place, "target": repr(self.target)}
+            )
+        except (TypeError, ValueError):  # The build itself says what is wrong with such settings.
+            return None
+
+    def compiled(
+        self, source: ModelSource, threads: int | None, report: Callable[[str, int, int], None]
+    ) -> tuple[EngineFile, Program]:
+        from tempra.builder import pipeline
+        from tempra.builder.inputs import with_inputs_settled
+        from tempra.builder.timing_cache import timing_cache
+        from tempra.precision.options import PrecisionOptions
+        from tempra.precision.overrides import checked_precision
+
+        precision, runs_here = checked_precision(self.precision), self.place.runs(self.target)
+        source = with_inputs_settled(source, self.profiles, self.input_shapes)
+        durable = pipeline.durable_half(
+            source, precision, self.profiles, self.level, self.skip_rewrites
+        )
+
+        def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
+            here, kind = (self.place, self.target) if runs_here else (CPU, target_of(CPU))
+            untuned = replace(variant, settings=replace(variant.settings, optimization_level=0))
+            variant, program = pipeline.compile_program(untuned, kind, None, {}, None)
+            return Engine(_file_of(variant, program), program, here, threads).run
+
+        asked = PrecisionOptions(self.overrides, *self.calibration)
+        with timing_cache(self.timing_cache) as timings:
+            durable = asked.applied(durable, pipeline.Trials(self.target, runs_here, trial, report))
+            timer = self.place.ordinal if runs_here else None
+            durable, program = pipeline.compile_program(
+                durable, self.target, timer, timings, report
+            )
+        return _file_of(durable, program), program
+
+
+def _file_of(durable: Durable, program: Program) -> EngineFile:
+    return EngineFile(durable, (StoredProgram.of(program),))
 
 
 def _cancellable(

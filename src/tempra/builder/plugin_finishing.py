@@ -29,7 +29,7 @@ from tempra.symbolic.dims import Dim
 
 def with_expansions(source: ModelSource, sizes: Mapping[str, Dim]) -> bytes:
     """The model, with what each fused plugin does stored on its node."""
-    model = flat_model(source)
+    model = source.parsed or flat_model(source)
     nodes = (x for x in model.graph.all_nodes() if is_plugin(x, model.opset_imports))
     if not any(isinstance(creator_of(node), Fused) for node in nodes):
         return source.model

@@ -15,6 +15,7 @@ from tempra.graph.reading import element_name
 from tempra.importer.model import Declared
 from tempra.program.records import Profile, Range
 from tempra.symbolic.dims import Dim, Symbol
+from tempra.symbolic.types import declared_name
 
 log = logging.getLogger("tempra")
 
@@ -81,7 +82,9 @@ def _ranges(profile: Mapping[str, Any], inputs: Mapping[str, Declared]) -> dict[
             checked = _range(name, span, 0 if name in free else -math.inf)
             if ranges.setdefault(name, checked) != checked:
                 raise InputError(f"{name} is given both as {ranges[name]} and as {checked}")
-    return ranges
+    namesakes = {declared_name(name): span for name, span in reversed(ranges.items())}
+    shared = (name for name in free if declared_name(name) in namesakes)
+    return {name: namesakes[declared_name(name)] for name in shared} | ranges
 
 
 def _along_axes(name: str, shapes: Any, declared: Declared) -> list[tuple[str, Any]]:

@@ -18,9 +18,10 @@ from tempra.graph.graph import Graph
 from tempra.graph.reading import element_name, read_as
 from tempra.importer.flow.branches import settled
 from tempra.importer.plugins.lookup import identity_of
+from tempra.importer.refusals import CLASSICAL_ML, NUMBERS_ONLY
 from tempra.importer.registry import element_type
-from tempra.importer.walk import STANDARD, Walk, is_readable, label
-from tempra.plugins.registry import HOW_TO_REGISTER, absence
+from tempra.importer.walk import STANDARD, Walk, is_plugin, is_readable, label
+from tempra.plugins.registry import HOW_TO_REGISTER, Identity, absence
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import Array, DType
@@ -57,11 +58,16 @@ def opsets_of(model: ir.Model) -> dict[str, int]:
     return {**model.opset_imports, **dict.fromkeys(STANDARD, _opset(model))}
 
 
-def import_graph(model: ir.Model, weights: Mapping[str, Array], sizes: Mapping[str, Dim]) -> Graph:
+def import_graph(
+    model: ir.Model,
+    weights: Mapping[str, Array],
+    sizes: Mapping[str, Dim],
+    into: Graph | None = None,
+) -> Graph:
     """`sizes` are the free dimensions, and the elements of inputs that the profiles limit."""
     opsets = opsets_of(model)
     _refuse_unsupported(model, opsets)
-    graph = Graph(weights)
+    graph = Graph(weights) if into is None else into
     atoms = map(dims.as_atom, sizes.values())
     graph.symbols = {atom.name: atom for atom in atoms if isinstance(atom, dims.Symbol)}
     for name, declared in declared_inputs(model).items():
@@ -88,7 +94,10 @@ def _declared(name: str, value: ir.Value) -> Declared:
     if not isinstance(value.type, ir.TensorType):
         raise ModelError("only tensors can be inputs, not sequences, maps or optional values")
     if value.shape is None:
-        raise ModelError("the model does not declare its rank", hint="export it with a shape")
+        raise ModelError(
+            "the model does not declare its rank",
+            hint=f"give it to `build`, as in input_shapes={{{name!r}: [None, None]}} for rank 2",
+        )
 
     def dimension(axis: int, dim: int | ir.SymbolicDim) -> int | str:
         known = dim if isinstance(dim, int) else dim.value
@@ -101,6 +110,8 @@ def _declared(name: str, value: ir.Value) -> Declared:
 
 def _opset(model: ir.Model) -> int:
     opset = next((model.opset_imports[d] for d in STANDARD if d in model.opset_imports), None)
+    if opset is None and all(node.domain not in STANDARD for node in model.graph.all_nodes()):
+        return OPSETS[-1]
     if opset is not None and opset < OPSETS[0] and _means_the_same(model, opset, OPSETS[0]):
         return OPSETS[0]
     if opset is None or opset not in OPSETS:
@@ -120,15 +131,34 @@ def _means_the_same(model: ir.Model, old: int, new: int) -> bool:
     )
 
 
+def plugins_in(model: ir.Model) -> list[Identity]:
+    """Those that its nodes ask for."""
+    opsets = opsets_of(model)
+    return sorted({identity_of(x) for x in model.graph.all_nodes() if is_plugin(x, opsets)})
+
+
 def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
-    lines = [
-        f"{label(node)} (opset {opsets.get(node.domain, 1)}): {absence(identity_of(node))}"
-        for node in model.graph.all_nodes()
-        if not is_readable(node, opsets)
-    ]
-    if lines:
-        raise ModelError(
-            "\n  ".join(["these nodes are not supported:", *lines]),
-            hint="export the model with other operators in their place, "
-            f"or write a plugin for each and {HOW_TO_REGISTER}",
-        )
+    """Each missing operator is named once, with the first node that uses it."""
+    missing: dict[tuple[str, Identity], list[ir.Node]] = {}
+    for node in model.graph.all_nodes():
+        if not is_readable(node, opsets):
+            missing.setdefault((node.domain, identity_of(node)), []).append(node)
+    if not missing:
+        return
+    lines = []
+    for (domain, identity), (first, *others) in missing.items():
+        nodes = label(first) + (f" and {len(others)} more such node(s)" if others else "")
+        is_left_out = domain == CLASSICAL_ML or _takes_only_strings(first)
+        reason = "Tempra leaves it out" if is_left_out else absence(identity)
+        lines.append(f"{nodes} (opset {opsets.get(domain, 1)}): {reason}")
+    hint = (
+        NUMBERS_ONLY
+        if any(x.domain == CLASSICAL_ML or _takes_only_strings(x) for x, *_ in missing.values())
+        else "export the model with other operators in their place, "
+        f"or write a plugin for each and {HOW_TO_REGISTER}"
+    )
+    raise ModelError("\n  ".join(["these nodes are not supported:", *lines]), hint=hint)
+
+
+def _takes_only_strings(node: ir.Node) -> bool:
+    return node.domain in STANDARD and node.op_type.startswith(("String", "Regex"))

@@ -121,7 +121,7 @@ class Walk:
         if attribute.type == ir.AttributeType.TENSOR:
             element_type(attribute.value.dtype)
             with located(f"attribute {attribute.name!r}"):
-                return contents_of(attribute.value, None)
+                return contents_of(attribute.value)
         is_list = isinstance(attribute.value, (list, tuple))
         return tuple(attribute.value) if is_list else attribute.value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -80,20 +81,29 @@ def broadcast(shapes: Sequence[Shape], require: Require) -> Shape:
 def stretches(size: Dim, target: Dim) -> bool:
     """Whether a dimension is treated as one that may be 1 where `target` is not.
 
-    Formulas in the same symbols, such as `n` and `min(n, 512)`, are probed at small sizes. A wrong
-    "no" is safe, since the two are then required to be equal.
+    Formulas in dimensions of the same names, such as `n` and `min(n, 512)`, are probed at small
+    sizes. A wrong "no" is safe, since the two are then required to be equal.
     """
     if size == target or dims.is_equal(size, 1) == 0:
         return False
-    if dims.variables(size) != dims.variables(target):
+    if _names_in(size) != _names_in(target):
         return True
     return any(_at(size, probe) == 1 != _at(target, probe) for probe in _PROBE_SIZES)
+
+
+def declared_name(name: str) -> str:
+    """What the model calls a dimension. Its unrelated axes `n` are `n`, `n@2` and so on."""
+    return re.sub(r"@\d+$", "", name)
 
 
 def normalized_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for a tensor of rank {rank}")
     return axis % rank
+
+
+def _names_in(dim: Dim) -> set[str]:
+    return {declared_name(str(variable)) for variable in dims.variables(dim)}
 
 
 def _at(dim: Dim, size: int) -> int:
