@@ -5,12 +5,13 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import tempra
 from support.cases import Case, f32, renamed
-from tempra.precision import calibration_cache
-from tempra.precision.statistics import Statistics
+from tempra.precision.calibration import cache as calibration_cache
+from tempra.precision.calibration.statistics import Statistics
 
 CASE = Case(
     "a = Mul(x, gains); h = MatMul(a, u); r = Relu(h); y = MatMul(r, v)",
@@ -109,11 +110,10 @@ def test_with_a_cache_no_data_is_needed(written, tmp_path):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace("\n", " \n\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: "\n".join(x[:-8] + x[-8:].upper() for x in text.splitlines()).encode(),
         lambda text: "\n".join(sorted(text.splitlines())).encode(),
     ],
-    ids=["CRLF", "CR", "mark and blank lines", "UTF-16", "capitals, no last line end", "sorted"],
+    ids=["CRLF", "CR", "mark and blank lines", "capitals, no last line end", "sorted"],
 )
 def test_however_the_cache_was_saved(saved, written, tmp_path):
     (tmp_path / "cache").write_bytes(saved(written[0]))
@@ -179,9 +179,43 @@ def test_a_damaged_batch_is_named(tmp_path):
         build(calibration=path)
 
 
-def test_calibrating_on_zeros_is_warned_of(caplog):
-    build(calibration=[{"x": np.zeros((2, 64))}])
-    assert "only zeros in 'a', 'r'" in caplog.text
+def test_a_cache_in_utf16_is_refused_with_the_cause(written, tmp_path):
+    (tmp_path / "cache").write_text(written[0], "utf-16")
+    with pytest.raises(tempra.Error, match="saved as UTF-8"):
+        build(calibration_cache=tmp_path / "cache")
+
+
+def test_calibrating_on_zeros_is_refused_and_writes_no_cache(tmp_path):
+    zeros = [{"x": np.zeros((2, 64))}]
+    with pytest.raises(tempra.Error, match="only zeros in 'a', 'r'"):
+        build(calibration=zeros, calibration_cache=tmp_path / "cache")
+    assert not (tmp_path / "cache").exists()
+    biased = Case(
+        "a = Add(x, b); y = MatMul(a, u)", x=f32["S", 64], b=f32[64].weight, u=f32[64, 64].weight
+    )
+    with pytest.raises(tempra.Error, match="only zeros in 'x'"):
+        tempra.build(biased.model(), device="cpu", precision="int8", calibration=zeros)
+
+
+def test_a_cached_range_of_zero_leaves_its_layer_in_floats(tmp_path):
+    (tmp_path / "cache").write_text("TRT-8600-MinMaxCalibration\na: 0\nr: 3e800000\n")
+    engine, exact = build(calibration_cache=tmp_path / "cache"), result(build(precision="fp32"))
+    assert engine.layer_precisions["MatMul 'node1'"].precision == "fp16"
+    assert np.linalg.norm(result(engine) - exact) / np.linalg.norm(exact) < 0.1
+
+
+def test_a_cache_knows_its_weights(written, tmp_path):
+    model = CASE.model()
+    (weight,) = (x for x in model.graph.initializer if x.name == "u")
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * 1.01, "u"))
+    options = {"device": "cpu", "precision": "int8", "calibration_cache": tmp_path / "cache"}
+    (tmp_path / "cache").write_text(written[0])
+    with pytest.raises(tempra.Error, match=r"cache: .*other values of the weights 'u'\n"):
+        tempra.build(model, **options)
+    lines = written[0].splitlines(keepends=True)
+    (tmp_path / "cache").write_text("".join(x for x in lines if "(weight)" not in x))
+    change = result(tempra.build(model, **options)) / 1.01 - written[1]
+    assert np.linalg.norm(change) < 0.05 * np.linalg.norm(written[1])
 
 
 def test_a_tensors_name_may_hold_a_line_end(written, tmp_path):

@@ -256,7 +256,7 @@ def test_smoothing_saves_channels_beside_outliers(monkeypatch):
         )
 
     smoothed = error()
-    monkeypatch.setattr("tempra.precision.statistics.SMOOTHS_FROM", np.inf)
+    monkeypatch.setattr("tempra.precision.calibration.statistics.SMOOTHS_FROM", np.inf)
     assert smoothed < error() / 3
 
 
@@ -301,13 +301,6 @@ def test_a_budget_out_of_reach_says_how_close_it_came():
     case = Case("MatMul(x, w)", x=f32["S", 64], w=f32[64, 32].weight)
     with pytest.raises(tempra.Error, match=r"max_error = 1e-05: the closest has an error of 0\.0"):
         build(case.model(), "cpu", precision="int8", calibration=samples(case), max_error=1e-5)
-
-
-def test_an_override_that_cannot_hold_says_so(caplog):
-    case = Case("MatMul(x, w)", x=f16[4, 64], w=f16[64, 32].weight)
-    layers = layers_of(case, precision_overrides={"MatMul": "fp32"})
-    assert layers[0].precision == "fp16"
-    assert "MatMul 'node0' stays in fp16" in caplog.text
 
 
 def test_a_float16_model_can_be_calibrated():

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import mmap
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -13,21 +12,31 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tempra.api import programs
+from tempra.api.options import check_switches
 from tempra.errors import InputError, ShapeError, choose_from, listed
-from tempra.precision.weights import is_scales, narrowed
+from tempra.precision.weights import (
+    digests_of,
+    is_scales,
+    narrowed,
+    overflows_fp16,
+    underflows_fp16,
+)
 from tempra.program.cache import scratch_file
 from tempra.program.engine_file import Durable, EngineFile
 from tempra.program.files import mapping_of
-from tempra.runtime.devices import CPU
+from tempra.program.ranges import SCALES
+from tempra.program.records import Program
+from tempra.runtime.devices import CPU, Device
 from tempra.runtime.tensors.dlpack import device_of
 from tempra.runtime.tensors.feeds import converted
 from tempra.runtime.tensors.tensor import Tensor, view_of
-from tempra.symbolic.dtypes import F16, F32, Array, is_float, limits, named, peak_of
+from tempra.symbolic.dtypes import F16, F32, Array, is_float, named
 
 if TYPE_CHECKING:
     import onnx
 
-log = logging.getLogger("tempra")
+    from tempra.precision.interface import Run
 
 _REBUILD = "build a new engine from the new model"
 
@@ -38,7 +47,54 @@ def refittable(durable: Durable, pinned: Collection[str]) -> dict[str, Array]:
 
 
 def refitted(durable: Durable, pinned: Collection[str], source: Any) -> Durable:
-    """A pinned weight may be given too, if it is unchanged."""
+    return _with_weights(durable, _new_weights(durable, pinned, source), keep_ranges=True)
+
+
+def refit(
+    file: EngineFile,
+    program: Program,
+    device: Device,
+    source: Any,
+    *,
+    calibration: Any,
+    keep_ranges: bool,
+    run_of: Callable[[Durable, Program, Device], Run],
+) -> tuple[EngineFile, Program]:
+    """The file with new weights, and its program, which changes only if `calibration` is given.
+
+    `run_of` gives the `run` of another engine, which calibration measures with.
+    """
+    check_switches(keep_ranges=keep_ranges)
+    durable, new = file.durable, _new_weights(file.durable, program.pinned, source)
+    if calibration is None:
+        return replace(file, durable=_with_weights(durable, new, keep_ranges)), program
+    if keep_ranges:
+        raise InputError("`calibration` makes new ranges, so it cannot go with `keep_ranges`")
+    if not durable.settings.ranges:
+        raise InputError("`calibration` was given, but the engine has no calibrated layers")
+    if missing := sorted(refittable(durable, program.pinned).keys() & durable.missing - {*new}):
+        raise InputError(f"calibration needs every weight, and {listed(missing)} is still missing")
+
+    from tempra.builder import pipeline
+    from tempra.precision.calibration.refit import recalibrated
+
+    runs_here = device.runs(program.target)
+    here, kind = (device, program.target) if runs_here else (CPU, programs.target_of(CPU))
+
+    def trial(variant: Durable) -> Run:
+        return run_of(*pipeline.compile_program(variant, kind, None, {}, None), here)
+
+    trials = pipeline.Trials(program.target, runs_here, trial, lambda phase, done, total: None)
+    durable = replace(recalibrated(durable, new, calibration, trials), missing=frozenset())
+    # Ranges are compiled into kernels, so every program of the file is compiled again.
+    targets = dict.fromkeys([program.target, *(x.target for x in programs.current(file))])
+    file = replace(file, durable=durable)
+    stored = tuple(programs.compiled(file, target, device) for target in targets)
+    return replace(file, programs=stored), stored[0].decoded()
+
+
+def _new_weights(durable: Durable, pinned: Collection[str], source: Any) -> dict[str, Array]:
+    """Checked copies of the given weights. A pinned one may be given too, if it is unchanged."""
     new = {}
     for name, tensor in _read(source, durable).items():
         if name not in durable.weights or is_scales(name):
@@ -49,33 +105,61 @@ def refitted(durable: Durable, pinned: Collection[str], source: Any) -> Durable:
         stored = durable.weights[name]
         array = _checked(name, tensor, stored, name in durable.settings.scalings)
         if name not in pinned:
-            new[name] = array
+            _check_fp16_range(name, array, durable)
+            is_callers = isinstance(source, Mapping) and array.dtype == stored.dtype
+            new[name] = array.copy() if is_callers else array  # Any other is copied by conversion.
         elif array.astype(stored.dtype).tobytes() != stored.tobytes():
             raise InputError(
                 f"weight {name!r} cannot change, since the engine was compiled for its contents",
                 hint=_REBUILD,
             )
-    changed = narrowed(durable, new)
-    _warn_of_overflow(durable, changed)
-    if isinstance(source, Mapping):  # its arrays are the caller's, and may change
-        changed |= {
-            name: x.copy() for name, x in new.items() if np.may_share_memory(changed[name], x)
-        }
-    weights, missing = {**durable.weights, **changed}, durable.missing - changed.keys()
-    return replace(durable, weights=weights, missing=missing)
+    return new
 
 
-def _warn_of_overflow(durable: Durable, changed: Mapping[str, Array]) -> None:
-    """A build keeps what follows from a large bias in FP32, which a refit cannot."""
+def _with_weights(durable: Durable, new: Mapping[str, Array], keep_ranges: bool) -> Durable:
+    settings, stored = durable.settings, narrowed(durable, new)
+    if settings.ranges:
+        digests = digests_of(new)
+        changed = [name for name in digests if _differs(name, digests[name], stored, durable)]
+        if changed and not keep_ranges:
+            raise InputError(
+                f"the engine was calibrated with other values of the weights {listed(changed, 3)}",
+                hint="give real inputs as `calibration` (--calibration) to measure its ranges "
+                "again, or `keep_ranges=True` (--keep-ranges) if they still hold",
+            )
+        digests = {**settings.calibrated_weights, **{name: digests[name] for name in changed}}
+        settings = replace(settings, calibrated_weights=digests)
+    weights, missing = {**durable.weights, **stored}, durable.missing - stored.keys()
+    return replace(durable, weights=weights, settings=settings, missing=missing)
 
-    def is_large(x: Array) -> bool:
-        return x.dtype == F32 and peak_of(x) > limits(F16)[1]
 
-    if any(x.dtype == F16 for x in durable.weights.values()):
-        known = (name for name in changed if name not in durable.missing)
-        if grown := [x for x in known if is_large(changed[x]) and not is_large(durable.weights[x])]:
-            message = "%s now exceed(s) the range of fp16, so results may overflow: %s"
-            log.warning(message, listed(grown), _REBUILD)
+def _differs(name: str, digest: int, stored: Mapping[str, Array], durable: Durable) -> bool:
+    """Whether a weight is neither the one that calibration saw, nor stored as the same bits."""
+    known = durable.settings.calibrated_weights.get(name)
+    if digest == known or name in durable.missing:
+        return known not in (None, digest)  # An early engine that is stripped cannot tell.
+    keys = (key for key in (name, name + SCALES) if key in stored)
+    return any(stored[key].tobytes() != durable.weights[key].tobytes() for key in keys)
+
+
+def _check_fp16_range(name: str, weight: Array, durable: Durable) -> None:
+    """A build keeps wide whatever such a weight reaches, which a refit cannot do."""
+    settings, old = durable.settings, durable.weights[name]
+    problem = ""
+    if old.dtype == F16:
+        is_too_small = underflows_fp16(weight) and (weight != weight.astype(F16)).any()
+        problem = "too small for fp16" if is_too_small else ""
+    elif old.dtype == F32 and settings.has_fp16 and overflows_fp16(weight):
+        if settings.wide_weights is None:  # Early engines have no such record.
+            is_expected = name in durable.missing or overflows_fp16(old)
+        else:
+            is_expected = name in settings.wide_weights
+        problem = "" if is_expected else "beyond the range of fp16"
+    if problem:
+        raise InputError(
+            f"weight {name!r} has values {problem}, which the engine was not built for",
+            hint=_REBUILD,
+        )
 
 
 def on_disk(file: EngineFile) -> EngineFile:
@@ -150,7 +234,7 @@ def _read_safetensors(path: str | os.PathLike[str]) -> Mapping[str, Array]:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    named("bfloat16")  # which teaches NumPy that name
+    named("bfloat16")  # Importing ml_dtypes teaches NumPy the types that the file may hold.
     try:
         return load_file(path)
     except (SafetensorError, AttributeError, TypeError) as error:

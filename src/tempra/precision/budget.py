@@ -20,8 +20,8 @@ from tempra.errors import InputError, ModelError, located
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.precision import layers
-from tempra.precision.batches import Batch
-from tempra.precision.calibration import in_fp32, on_host
+from tempra.precision.calibration.batches import Batch
+from tempra.precision.calibration.ranges import in_fp32, on_host
 from tempra.precision.formats import BYTES
 from tempra.precision.interface import TrialBuilder
 from tempra.precision.quantizer import products_of

@@ -39,7 +39,7 @@ def recorded(
         for product in products_of(stage):
             layers |= _corrections(layers, product, chosen, requested, hardware)
         for value, reason in chosen.reasons.items():
-            fresh = (n for n in value.nodes if n not in layers or value in chosen.products)
+            fresh = (n for n in value.nodes if n not in layers)
             layers |= dict.fromkeys(fresh, Layer("fp32", reason))
     return layers
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from tempra.errors import InputError, choose_from
 from tempra.importer.model import declared_inputs
 from tempra.importer.source import ModelSource, flat_model
-from tempra.precision import budget, calibration
-from tempra.precision.batches import Data, batches
+from tempra.precision import budget
+from tempra.precision.calibration.batches import Data, batches
+from tempra.precision.calibration.ranges import calibrated
+from tempra.precision.calibration.statistics import METHODS
 from tempra.precision.interface import TrialBuilder
 from tempra.precision.overrides import RequestedPrecisions, with_overrides
 from tempra.precision.plan import warn_if_emulated
-from tempra.precision.statistics import METHODS
 from tempra.program.engine_file import Durable
 from tempra.program.files import check_destination
 
@@ -44,7 +45,7 @@ class PrecisionOptions:
             samples = list(itertools.islice(map(budget.held, data), budget.MOST_BATCHES))
             data = itertools.chain(samples, data)
         if in_bytes:
-            durable = calibration.calibrated(durable, data, self.cache, method, trials)
+            durable = calibrated(durable, data, self.cache, method, trials)
         if self.max_error is not None:
             durable = budget.within_budget(durable, samples, self.max_error, trials)
         warn_if_emulated(durable.settings, trials.hardware)

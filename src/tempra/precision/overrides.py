@@ -41,9 +41,12 @@ class RequestedPrecisions:
         return "fp16" if self.precision in BYTES else self.precision
 
     def of(self, value: Value) -> str:
+        return self.of_nodes(value) or self.precision
+
+    def of_nodes(self, value: Value) -> str | None:
         """A value that several nodes were fused into takes the most exact of their precisions."""
         asked = [self.nodes[node] for node in value.nodes if node in self.nodes]
-        return min(asked, key=list(TYPES).index, default=self.precision)
+        return min(asked, key=list(TYPES).index, default=None)
 
     def float_of(self, value: Value) -> str:
         return self.otherwise if (asked := self.of(value)) in BYTES else asked

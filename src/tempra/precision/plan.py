@@ -17,7 +17,8 @@ from tempra.graph.value import Value
 from tempra.passes.staging import Staged
 from tempra.precision import layers
 from tempra.precision.formats import BYTES, TYPES
-from tempra.precision.half_precision import HalfPrecisionChoice, choose_half_precision
+from tempra.precision.fp16_range import kept_within_range
+from tempra.precision.half_precision import HalfPrecisionChoice, choose_half_precision, widened
 from tempra.precision.interface import Hardware, Passes
 from tempra.precision.overrides import RequestedPrecisions
 from tempra.precision.quantizer import Candidate, Quantizer, candidates_in
@@ -54,6 +55,7 @@ def plan_precisions(
     """
     if narrows:
         durable = _with_byte_weights(model, durable, hardware)
+        durable = replace(durable, settings=kept_within_range(model, durable.settings))
     else:
         warn_if_emulated(durable.settings, hardware)
     settings, requested = durable.settings, RequestedPrecisions.of_build(durable.settings)
@@ -63,7 +65,7 @@ def plan_precisions(
         Quantizer(settings.ranges, settings.scalings, byte_types).apply(stage)
     refusal_reason = functools.partial(hardware.refusal_reason, otherwise=requested.otherwise)
     rewrite(quantizing_passes_for(refusal_reason))
-    choices = {stage: choose_half_precision(stage, requested) for stage in model.stages}
+    choices = {stage: choose_half_precision(stage, settings) for stage in model.stages}
     if narrows:
         durable = _with_half_weights(choices, durable, hardware)
     for stage in model.stages:
@@ -128,5 +130,7 @@ def _on_hardware(stage: Graph, chosen: HalfPrecisionChoice, hardware: Hardware) 
     """A precision that the target lacks falls back to FP32."""
     native = [dtype for precision, dtype in TYPES.items() if hardware.has(precision)]
     stored = {x: dtype for x, dtype in chosen.stored.items() if dtype in native}
+    if not hardware.has("fp16"):  # Rounding between products would only cost range and time.
+        stored |= widened(stage, lambda value: True)
     products = {x: name for x, name in chosen.products.items() if hardware.has(name)}
     return StagePrecisions(stage, stored, products)

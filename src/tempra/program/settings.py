@@ -34,6 +34,16 @@ class BuildSettings:
     layers: Mapping[str, Layer] = field(default_factory=dict)  # by node
     ranges: Mapping[str, Range] = field(default_factory=dict)  # by tensor
     scalings: Mapping[str, Scaling] = field(default_factory=dict)  # by weight
+    calibration_method: str = ""  # Empty if the ranges came from a cache.
+    calibrated_weights: Mapping[str, int] = field(default_factory=dict)  # a digest of each
+    wide_results: tuple[str, ...] = ()  # nodes whose results are likely not to fit FP16
+    wide_weights: tuple[str, ...] | None = None  # those too large for FP16, if the build looked
+
+    @property
+    def has_fp16(self) -> bool:
+        """Whether the build makes anything FP16, which 8-bit builds do between their layers."""
+        nodes = (layer.precision for layer in self.layers.values())
+        return self.precision in ("fp16", "int8", "fp8") or "fp16" in nodes
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -55,6 +65,10 @@ class BuildSettings:
             {node: Layer(**layer) for node, layer in given.get("layers", {}).items()},
             ranges,
             scalings,
+            str(given.get("calibration_method", "")),
+            {name: int(x) for name, x in given.get("calibrated_weights", {}).items()},
+            tuple(map(str, given.get("wide_results", ()))),
+            None if (wide := given.get("wide_weights")) is None else tuple(map(str, wide)),
         )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -12,64 +11,70 @@ from typing import Any
 import onnx_ir as ir
 
 from tempra.errors import InputError, listed, located
+from tempra.importer.model import declared_inputs
 from tempra.importer.source import ModelSource, flat_model, serialized
-from tempra.precision import calibration_cache
-from tempra.precision.batches import Batch
+from tempra.precision.calibration import cache
+from tempra.precision.calibration.batches import Batch
+from tempra.precision.calibration.statistics import Statistics
 from tempra.precision.interface import TrialBuilder
 from tempra.precision.overrides import RequestedPrecisions
 from tempra.precision.quantizer import Candidate, candidates_in, skip_connections
-from tempra.precision.statistics import Statistics
+from tempra.precision.weights import digests_of
 from tempra.program.engine_file import Durable
 from tempra.program.ranges import Range
 from tempra.program.settings import BuildSettings
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import Array
 
-log = logging.getLogger("tempra")
-
 
 @dataclass(frozen=True)
 class _Wanted:
+    """The tensors to calibrate."""
+
     needed: list[str]  # the inputs of the layers that this target multiplies in 8 bits
-    channels: dict[str, int]  # all that any target could use; 0 unless they can be smoothed
+    channels: dict[str, int]  # for all that any target could use; 0 unless it can be smoothed
 
 
 def calibrated(
     durable: Durable,
     data: Iterable[Batch] | None,
-    cache: str | os.PathLike[str] | None,
+    path: str | os.PathLike[str] | None,
     method: str | None,
     trials: TrialBuilder,
 ) -> Durable:
-    """Data goes before a cache, which is then written. So a stale one can never hide new data."""
-    wanted, cached = _wanted(durable, trials), calibration_cache.read(cache) if cache else None
+    """Data takes precedence over the cache at `path`, which is then written anew."""
+    wanted, digests = _wanted(durable, trials), digests_of(durable.weights)
+    cached = cache.read(path) if path else None  # A file that is no cache must not be replaced.
     if data is not None:
         # FP8 spends its digits evenly over a wide range, so clipping gains it nothing.
         method = method or ("minmax" if durable.settings.precision == "fp8" else "percentile")
-        text = calibration_cache.as_text(_measured(durable, wanted, data, method, trials), method)
-        if cache:
-            calibration_cache.write(cache, text)
-        cached = calibration_cache.from_text(text)  # the same to the last bit as a later build's
-        ranges = calibration_cache.ranges_of(wanted.channels, cached)
+        text = cache.as_text(_measured(durable, wanted, data, method, trials), method, digests)
+        if path:
+            cache.write(path, text)
+        # Through the text, a later build from the cache gets the same ranges to the last bit.
+        ranges = cache.from_text(text).ranges_of(wanted.channels)
     elif cached is not None:
-        ranges = calibration_cache.ranges_of(wanted.channels, cached)
-        with located(str(cache)):
-            _check(ranges, wanted)
+        ranges = cached.ranges_of(wanted.channels)
+        with located(str(path)):
+            _check_cache(ranges, wanted, cached.stale_weights(digests))
     elif wanted.needed and not _came_quantized(durable):
-        empty = f"{os.fspath(cache)!r} is missing or empty, and " if cache else ""
+        empty = f"{os.fspath(path)!r} is missing or empty, and " if path else ""
         raise InputError(
             f"{empty}8-bit layers need the ranges of their inputs, such as {wanted.needed[0]!r}",
-            hint="give `calibration`, a few batches of real inputs, or a `calibration_cache`",
+            hint="give a few batches of real inputs as `calibration` (--calibration), "
+            "or a `calibration_cache`",
         )
     else:
         ranges = {}
-    if flat := [name for name, x in ranges.items() if name in wanted.needed and not x.peak]:
-        log.warning(
-            "calibration saw only zeros in %s, so in 8 bits any other value there is lost: "
-            "calibrate on real inputs",
-            listed(flat),
-        )
-    return replace(durable, settings=replace(durable.settings, ranges=ranges))
+    # A tensor whose range is empty is left in floats, where it loses nothing.
+    ranges = {name: range_ for name, range_ in ranges.items() if range_.peak}
+    settings = replace(
+        durable.settings,
+        ranges=ranges,
+        calibration_method=method or "",
+        calibrated_weights=digests if ranges else {},
+    )
+    return replace(durable, settings=settings)
 
 
 def _came_quantized(durable: Durable) -> bool:
@@ -106,16 +111,29 @@ def _measured(
 ) -> dict[str, Range]:
     if not wanted.channels:
         return {}
-    run = trials.compiled(_watching(durable, list(wanted.channels)))
+    inputs = list(declared_inputs(flat_model(ModelSource(durable.model, {}))))
+    names = list(dict.fromkeys([*wanted.channels, *inputs]))
+    run = trials.compiled(_watching(durable, names))
     watched = [Statistics(name, by_channel=bool(n)) for name, n in wanted.channels.items()]
-    done = 0
+    done, has_signal = 0, not inputs
     for done, (label, feeds) in enumerate(data, 1):
         with located(label):
-            for statistics, values in zip(watched, run(feeds).values(), strict=True):
-                statistics.add(on_host(values))
+            tensors = dict(zip(names, map(on_host, run(feeds).values()), strict=True))
+            for statistics in watched:
+                statistics.add(tensors[statistics.name])
+        has_signal = has_signal or any(tensors[name].any() for name in inputs)
         trials.report("calibrating", done, done + 1)
     trials.report("calibrating", done, done)
-    return {statistics.name: statistics.range(method) for statistics in watched}
+    ranges = {statistics.name: statistics.range(method) for statistics in watched}
+    # From inputs of zeros, later tensors get ranges that show only the model's biases.
+    empty = [name for name in dict.fromkeys(wanted.needed) if not ranges[name].peak]
+    if empty or not has_signal:
+        raise InputError(
+            f"calibration saw only zeros in {listed(empty or inputs)}, which gives no range",
+            hint="calibrate on real inputs; if a tensor is zero in those too, "
+            'give the nodes that read it "fp16" in `precision_overrides`',
+        )
+    return ranges
 
 
 def on_host(values: Any) -> Array:
@@ -142,10 +160,16 @@ def _watching(durable: Durable, names: list[str]) -> Durable:
     return replace(in_fp32(durable), model=serialized(model))
 
 
-def _check(ranges: Mapping[str, Range], wanted: _Wanted) -> None:
+def _check_cache(ranges: Mapping[str, Range], wanted: _Wanted, stale: list[str]) -> None:
     hint = "it is from another model or export; build with `calibration` to write it again"
     if missing := [name for name in dict.fromkeys(wanted.needed) if name not in ranges]:
         raise InputError(f"the calibration cache lacks the tensors {listed(missing)}", hint=hint)
+    if stale:
+        raise InputError(
+            f"the calibration cache was made for other values of the weights {listed(stale, 3)}",
+            hint="build with `calibration` to write it again; or, if its ranges still hold, "
+            "delete its lines that have '(weight)' in them",
+        )
     for name, (peak, low, high, outliers) in ranges.items():
         fits = all(c < wanted.channels[name] and 0 < x < math.inf for c, x in outliers)
         if not (fits and 0 <= peak < math.inf and -math.inf < low <= 0 <= high < math.inf):
