@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 import pytest
 
-from support.commands import model_of, report_of, text_of, write_model
+from support.commands import report_of, text_of, write_model
 from support.interpreter import InterpretedEngine, build_sources
 from tempra.api.engine import _Linked
 from tempra.builder import pipeline
 from tempra.graph import primitives as p
 from tempra.passes.rewrite import rule
+from tempra.precision import rewrites
 from tempra.runtime.drivers.cpu.context import CpuContext
 from tempra.runtime.execution.runner import WHOLE
 from tempra.tools.compare.comparison import Tolerances
@@ -35,27 +36,22 @@ deep (float[batch, 2] x) => (float[batch, 2] y)
     [fourth] y = MatMul(g, w)
 }"""
 
-# `large` is about 90,000, and all else is small.
+# `large` is about 90,000, because of inputs that no build could foresee.
 OVERFLOWING = """
-overflowing (TYPE[4, 2] x) => (TYPE[4, 2] y)
+overflowing (float[4, 2] x) => (float[4, 2] y)
+<float[2, 2] up = {1.5, 1.5, 1.5, 1.5}, float[2, 2] down = {0.001, 0.001, 0.001, 0.001}>
 {
     [first] small = MatMul(x, up)
     [planted] large = MatMul(small, up)
     [third] fine = MatMul(large, down)
     [fourth] y = MatMul(fine, down)
 }"""
-ONES = {"x": np.ones((4, 2), np.float32)}
+LARGE = {"x": np.full((4, 2), 1e4, np.float32)}
 
 
-def write_overflowing(dtype):
-    model = model_of(OVERFLOWING.replace("TYPE", {"f2": "float16", "f4": "float"}[dtype]))
-    for name, value in [("up", 150), ("down", 0.001)]:
-        model.graph.initializer.append(
-            onnx.numpy_helper.from_array(np.full((2, 2), value, dtype), name)
-        )
-    onnx.save(model, "overflowing.onnx")
-    np.savez("ones.npz", **ONES)
-    return "overflowing.onnx"
+def write_overflowing():
+    np.savez("large.npz", **LARGE)
+    return write_model("overflowing.onnx", OVERFLOWING)
 
 
 @rule(p.Map)
@@ -110,17 +106,70 @@ def test_no_rewrite_is_blamed_for_other_weights():
     assert (finding["first_stored"]["name"], finding["rewrites"]) == ("f", [])
 
 
-def test_an_overflow_in_a_half_precision_model():
-    report = report_of(
-        "debug", write_overflowing("f2"), "--inputs=ones.npz", "--cut=part", status=1
+def debugged(nodes, outputs="float[4, 2] y", fault=("", "")):
+    """`near` stands for rounding: the reference has it one float32 away from `same`."""
+    text = f"""g (float[4, 2] x) => ({outputs})
+    <float[2, 2] same = {{1, 1, 0, 0}}, float[2, 2] near = {{1, 1, 0, 0.0}}, int64[1] k = {{1}},
+     float[2, 2] w = {{1, 2, -3, 4}}, float[2] b = {{1, -2}}, float huge = {{1e7}}>
+    {{ a = MatMul(x, same)  n = MatMul(x, near)  {nodes} }}"""
+    write_model("own.onnx", text)
+    write_model(
+        "other.onnx", text.replace("{1, 1, 0, 0.0}", "{1, 1.0000002, 0, 0}").replace(*fault)
     )
-    assert (report["finding"]["cause"], report["finding"]["node"]) == ("model", "MatMul 'planted'")
-    assert report["part"]["nodes"] == 1
+    report = report_of("debug", "own.onnx", "--against=other.onnx", "--no-bisect", status=1)
+    return report["finding"]["cause"], report["finding"]["node"]
+
+
+def test_nan_in_the_reference_too_is_followed_to_its_node():
+    nodes = "d = Neg(a)  [planted] r = Sqrt(d)  h = MatMul(r, w)  y = MatMul(h, w)"
+    assert debugged(nodes) == ("model", "Sqrt 'planted'")
+
+
+def test_the_node_where_nan_begins_is_named_and_not_the_rounding_before_it():
+    nodes = """d = Sub(n, a)  s = MatMul(d, w)  [planted] q = Div(s, s)  t = Tanh(q)
+    h = MatMul(t, w)  y = MatMul(h, w)"""
+    assert debugged(nodes) == ("non-finite", "Div 'planted'")
+
+
+def test_a_harmless_difference_is_not_blamed_for_a_later_fault():
+    nodes = """d = Sub(n, a)  s = MatMul(d, w)  t = MatMul(s, w)  u = Add(t, x)
+    [planted] h = Gemm(u, w, b)  y = MatMul(h, w)"""
+    assert debugged(nodes, fault=("{1, -2}", "{1, -1}")) == ("divergence", "Gemm 'planted'")
+
+
+@pytest.mark.parametrize(
+    ("operator", "nodes"),
+    [
+        ("ArgMax", "[planted] i = ArgMax<axis=1, keepdims=0>(n)  g = Gather(w, i)"),
+        ("TopK", "[planted] v, j = TopK(n, k)  i = Squeeze(j, k)  g = Gather(w, i)"),
+        ("Greater", "[planted] i = Greater(n, a)  g = Where(i, x, b)"),
+    ],
+)
+def test_a_tie_or_a_threshold_is_called_that(operator, nodes):
+    assert debugged(f"{nodes}  y = MatMul(g, w)") == ("tie", f"{operator} 'planted'")
+
+
+def test_a_step_that_magnifies_rounding_is_no_fault():
+    nodes = "z = MatMul(n, w)  m = Mul(n, huge)  [planted] y = Sin(m)"
+    assert debugged(nodes, "float[4, 2] y, float[4, 2] z") == ("sensitivity", "Sin 'planted'")
+
+
+def test_a_quantizing_rewrite_can_be_blamed(monkeypatch):
+    @rule(p.Quantize)
+    def fold_scale(value):
+        x, scale, zero = value.inputs
+        return x.apply(value.op, scale.like(0.5), zero) if scale.number < 0.5 else None
+
+    monkeypatch.setitem(rewrites.QUANTIZING_PASSES, "rescale", [fold_scale])
+    text = """g (float[4, 2] x) => (float[4, 2] y) <float s = {0.01}, int8 z = {0}>
+    { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"""
+    finding = report_of("debug", write_model("q.onnx", text), status=1)["finding"]
+    assert finding["rewrites"] == ["fold_scale"]
 
 
 @pytest.mark.gpu
 def test_an_overflow_in_a_half_precision_build():
-    options = [write_overflowing("f4"), "--inputs=ones.npz", "--precision=fp16", "--device=cuda"]
+    options = [write_overflowing(), "--inputs=large.npz", "--precision=fp16", "--device=cuda"]
     options += ["--optimization-level=0"]
     text = text_of("debug", *options, "--cut=part", status=1)
     assert "Overflow in 'large', at MatMul 'planted': it reaches 9e+04" in text
@@ -145,12 +194,12 @@ class Stepwise(InterpretedEngine):
 
 
 def test_an_overflow_in_the_gpus_kernels_under_the_interpreter():
-    path = write_overflowing("f4")
+    path = write_overflowing()
     engine = build_sources(path, precision="fp16")
     contexts = SimpleNamespace(context=lambda *_: CpuContext(Stepwise(path, precision="fp16"), [0]))
     engine._link = _Linked(contexts)
 
-    debugger = Debugger(engine, Model.read(path), ONES, Tolerances("fp16"))
+    debugger = Debugger(engine, Model.read(path), LARGE, Tolerances("fp16"))
     finding, _ = debugger.investigate(lambda *_: None, bisects=True)
     assert (finding.cause, finding.tensor, finding.node) == (
         "overflow",

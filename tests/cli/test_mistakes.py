@@ -23,6 +23,8 @@ MISTAKES = {
     "build net.engine -o a --all-outputs": "outputs are fixed",
     "run net.engine --inputs x.npz --save-outputs x.npz": "would destroy",
     "run net.engine --save-outputs y.csv": ".npz or .json",
+    "run net.engine --keep-ranges": "needs --weights",
+    "run net.onnx --input-shape x:2x3": "x:[batch,3,any,any]",
     "run net.onnx --device tpu": "tpu",
     "run net.onnx --precision fp7": "fp7",
     "run net.onnx --override fp32": "PATTERN=TYPE",

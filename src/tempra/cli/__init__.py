@@ -13,6 +13,7 @@ import typer
 from tempra._version import __version__
 from tempra.cli.bench import bench
 from tempra.cli.build import build
+from tempra.cli.cache import cache
 from tempra.cli.compare import compare
 from tempra.cli.compat import PASSED_ON, compat
 from tempra.cli.debug import debug
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (build, run, bench, compare, inspect, debug):
+for _command in (build, run, bench, compare, inspect, debug, cache):
     app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 app.command(context_settings=PASSED_ON)(compat)

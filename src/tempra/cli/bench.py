@@ -34,7 +34,7 @@ def bench(
     against: Annotated[
         str | None, option("PEER", "Time this beside it: onnxruntime, an .onnx file or an engine.")
     ] = None,
-    profile: Annotated[bool, switch("--profile", "Time each kernel too.")] = False,
+    profile: Annotated[bool, switch("--profile", "Time each kernel too, slowest first.")] = False,
     trace: Annotated[
         Path | None, writable("FILE", "Write the kernels' times for Perfetto.")
     ] = None,
@@ -54,10 +54,11 @@ def bench(
     from tempra.tools.bench.profiling import profile_kernels
     from tempra.tools.bench.timing import TimingPlan, latency_parts, race
     from tempra.tools.compare.reference import OnnxRuntime
+    from tempra.tools.destinations import write_text
     from tempra.tools.inspect.facts import inspect_engine
     from tempra.tools.inspect.page import page
 
-    session = Session(source, loading, building, feeding)
+    session = Session(source, loading, building, feeding, only_times=True)
     judge = Judge(session, Judging(against))
     session.will_write(trace, html, reads=judge.file)
     engine, feeds, outputs = session.engine, session.feeds, session.run()
@@ -93,9 +94,9 @@ def bench(
         report["peer"] = {"name": verdict.against, "agrees": verdict.passed, "speedup": speedup}
         report["peer"] |= asdict(rivals[0])
     if trace:
-        trace.write_text(dumps(events))
+        write_text(trace, dumps(events))
     if html:
-        html.write_text(page(source.name, facts | report, session.model), encoding="utf-8")
+        write_text(html, page(source.name, facts | report, session.model))
     (show_json if json else _show)(report)
 
 
@@ -111,7 +112,7 @@ def _show(report: dict[str, Any]) -> None:
                     *(f"{x['gflops_per_second']:.1f}", f"{x['gb_per_second']:.1f}"),
                     describe_some(x["nodes"]),
                 ]
-                for x in kernels
+                for x in sorted(kernels, key=lambda x: -x["microseconds"])
             ],
         )
         total = sum(x["microseconds"] for x in kernels) / 1e3

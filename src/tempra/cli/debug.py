@@ -1,5 +1,6 @@
 """`tempra debug`."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,12 +35,14 @@ def debug(
     building: Building,
     json: Json = False,
 ) -> None:
-    """Find the first tensor that diverges or overflows, and why. A fault exits with status 1."""
+    """Find the node where the results go wrong, and why. A fault exits with status 1."""
     from tempra.cli.session import Session
     from tempra.cli.terminal import progress_bar, say, show_json
     from tempra.cli.verdicts import MISMATCH, Judge, show_differences
-    from tempra.tools.debug.debugger import PART_FILES, Debugger
-    from tempra.tools.debug.rebuilding import dump_build
+    from tempra.tools.debug.debugger import Debugger
+    from tempra.tools.debug.parts import PART_FILES
+    from tempra.tools.debug.rebuilding import dumps_of
+    from tempra.tools.destinations import write_text
 
     session = Session(source, loading, building, feeding)
     session.will_write(cut, dump)
@@ -47,16 +50,20 @@ def debug(
         own = ["cut"] * bool(cut) + ["no_bisect"] * no_bisect
         if idle := [*own, *given(judging), *session.only_for_runs()]:
             raise InputError(f"--dump runs nothing, so {flag(idle[0])} would have no effect")
-        files = dump_build(session.engine, dump)
-        show_json({"files": files}) if json else say(f"Wrote {len(files)} files to {dump}")
+        files = dumps_of(session.engine)
+        dump.mkdir(exist_ok=True)
+        session.will_write(*(dump / name for name in files))
+        for name, text in files.items():
+            write_text(dump / name, text)
+        show_json({"files": [*files]}) if json else say(f"Wrote {len(files)} files to {dump}")
         return
     judge = Judge(session, judging)
     if not judge.is_a_model:
         raise InputError(
             f"{judge.file} cannot give the inner tensors", hint="give --against an .onnx file"
         )
-    if cut and cut.exists():
-        session.will_write(*(cut / name for name in PART_FILES), reads=judge.file)
+    part_files = [cut / name for name in PART_FILES] if cut and cut.exists() else []
+    session.will_write(*part_files, reads=judge.file)
 
     debugger = Debugger(session.engine, judge.model(), session.feeds, judge.tolerances())
     with progress_bar() as progress:
@@ -82,21 +89,37 @@ def _show(finding: "Finding") -> None:
     from tempra.cli.terminal import describe_some, say
     from tempra.cli.verdicts import show_differences
 
-    if finding.first_stored and (kernel := finding.kernel):
+    if finding.step and finding.first_stored and (kernel := finding.kernel):
+        before, after = finding.step.inherited, finding.step.error
+        what = (
+            "The first infinity or NaN in memory is from"
+            if math.isinf(after)
+            else f"The relative error grows most, from {before:.2g} to {after:.2g}, in"
+        )
         say(
-            f"The first wrong tensor in memory is from kernel {kernel.number}, {kernel.precision} "
-            f"{kernel.kind} of {describe_some(kernel.nodes)}:"
+            f"{what} kernel {kernel.number}, {kernel.precision} {kernel.kind} "
+            f"of {describe_some(kernel.nodes)}:"
         )
         show_differences([finding.first_stored])
     place = f"{finding.tensor!r}, at {finding.node}"
-    if finding.cause == "model":
-        say(f"Infinity or NaN begins in {place}, as it does in the reference")
-        say("So the cause is in the model or its inputs: an overflow, or an undefined result")
-    elif finding.cause == "overflow":
-        say(f"Overflow in {place}: it reaches {finding.magnitude:.4g}, and FP16 ends at 65504")
-        say("Keep that node and its users in FP32 with --override PATTERN=fp32, or use bf16")
-    else:
-        say(f"Divergence in {place}")
+    match finding.cause:
+        case "model":
+            say(f"Infinity or NaN begins in {place}, as it does in the reference")
+            say("So the cause is in the model or its inputs: an overflow, or an undefined result")
+        case "overflow":
+            reach = f"reaches {finding.magnitude:.4g}" if finding.magnitude > 65504 else "is larger"
+            say(f"Overflow in {place}: it {reach}, and FP16 ends at 65504")
+            say("Keep that node and its users in FP32 with --override PATTERN=fp32, or use bf16")
+        case "non-finite":
+            say(f"Infinity or NaN begins in {place}, where the reference has numbers")
+        case "divergence":
+            say(f"Divergence in {place}")
+        case "tie":
+            say(f"A tie or a threshold in {place}, is the cause: rounding tips it either way")
+            say("The reference changes as much under harmless noise, so neither result is wrong")
+        case "sensitivity":
+            say(f"The step that ends in {place}, magnifies the rounding errors before it")
+            say("Given the engine's inputs, the reference gives the same there")
     if finding.is_stale:
         say("A fresh build of the same model is right, so build the engine again")
     elif finding.rewrites:

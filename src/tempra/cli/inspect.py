@@ -27,6 +27,7 @@ def inspect(
     from tempra.cli import descriptions
     from tempra.cli.session import Session
     from tempra.cli.terminal import say, show_json
+    from tempra.tools.destinations import write_text
     from tempra.tools.inspect.facts import inspect_engine, inspect_file, inspect_model
     from tempra.tools.inspect.page import page, with_times
 
@@ -47,7 +48,7 @@ def inspect(
                 hint=f"`tempra build {source} -o NEW` gives it some that can be shown",
             )
         text = page(source.name, with_times(shown, times) if times else shown, session.model)
-        html.write_text(text, encoding="utf-8")
+        write_text(html, text)
 
     if json:
         show_json(facts)

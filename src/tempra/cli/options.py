@@ -68,6 +68,9 @@ class Loading:
         Path | None,
         readable("FILE", "Refit from this ONNX or safetensors file, as a stripped engine needs."),
     ] = None
+    keep_ranges: Annotated[
+        bool, switch("--keep-ranges", "The calibrated ranges still hold for those --weights.")
+    ] = False
     weight_budget: Annotated[
         str | None,
         option("BYTES", "Keep only so much of the weights on the device, as 512M, or auto."),
@@ -87,6 +90,13 @@ class Building:
             "profiles. Default: any size runs.",
         ),
     ] = None
+    input_shape: Annotated[
+        list[str] | None,
+        option(
+            "NAME:[DIM,...]",
+            "Replace an input's declared shape, as x:[batch,3,any,any]. Repeatable.",
+        ),
+    ] = None
     precision: Annotated[
         str | None,
         option("TYPE", "fp32 (the default), tf32, fp16, bf16, int8 or fp8.", "--precision"),
@@ -100,7 +110,8 @@ class Building:
         option("PATH", "Sample inputs: a file, or a folder of .npz. Repeatable.", exists=True),
     ] = None
     calibration_cache: Annotated[
-        Path | None, writable("FILE", "Ranges in TensorRT's format: read, or else written.")
+        Path | None,
+        writable("FILE", "TensorRT's ranges: read, or written from --calibration."),
     ] = None
     calibration_method: Annotated[str | None, option("NAME", "entropy, minmax or percentile.")] = (
         None
@@ -122,6 +133,9 @@ class Building:
     timing_cache: Annotated[
         Path | None, writable("FILE", "Keep kernel timings here, to shorten later builds.")
     ] = None
+    no_cache: Annotated[
+        bool, switch("--no-cache", "Compile even if this build is in the build cache.")
+    ] = False
     target: Annotated[
         str | None,
         option("NAME", "Compile for another machine, such as sm_90 or avx512.", "--target"),

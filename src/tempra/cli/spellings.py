@@ -41,7 +41,7 @@ def parse_range(text: str, model: Model) -> dict[str, Any]:
 
 def parse_shapes(texts: Sequence[str], model: Model) -> dict[str, int]:
     """The size of each free dimension that is mentioned."""
-    sizes: dict[str, int] = {}
+    sizes, shared = dict[str, int](), dict[str, int]()
     for text in texts:
         for name, is_dimension, (first, *others) in _entries(text, model, "--shapes"):
             if others:
@@ -49,13 +49,15 @@ def parse_shapes(texts: Sequence[str], model: Model) -> dict[str, int]:
                     f"--shapes takes one size of {name!r}", hint="use --range for three"
                 )
             shape = [-1 if size is None else size for size in first]
-            if not is_dimension:
+            if is_dimension:
+                shared |= dict.fromkeys(model.namesakes(name), shape[0])
+            else:
                 bind_shape(sizes, model.inputs[name], shape)
-            elif shape[0] < 0 or sizes.setdefault(name, shape[0]) != shape[0]:
+            if is_dimension and (shape[0] < 0 or sizes.setdefault(name, shape[0]) != shape[0]):
                 raise InputError(
                     f"--shapes cannot give {name} the size {shape[0]}", hint=f"it has {sizes}"
                 )
-    return sizes
+    return shared | sizes
 
 
 def parse_tolerances(
@@ -84,6 +86,21 @@ def parse_overrides(texts: Sequence[str]) -> dict[str, str]:
             f"cannot read {wrong[0]!r} in --override", hint="write PATTERN=TYPE, as in Conv=fp32"
         )
     return {pattern: precision for pattern, _, precision in pairs}
+
+
+def parse_input_shapes(texts: Sequence[str]) -> dict[str, list[int | str | None]]:
+    """Each size is a number, the name of a dimension, or "any"."""
+    shapes = {}
+    for text in texts:
+        if not (parts := re.fullmatch(r"(.+)[:=]\s*\[([^\[\]]*)\]\s*", text)):
+            raise InputError(
+                f"cannot read {text!r} in --input-shape", hint="write x:[batch,3,any,any]"
+            )
+        sizes = parts[2].replace(",", " ").split()
+        shapes[parts[1]] = [
+            None if x in ("any", "-1") else int(x) if x.isdecimal() else x for x in sizes
+        ]
+    return shapes
 
 
 def named_file(text: str, names: Collection[str]) -> tuple[str | None, str]:

@@ -52,8 +52,8 @@ class Judge:
             return Model.read(self.file)
         if self._session.is_engine or self._session.loading.weights:
             return original_model(self._session.engine)
-        is_claimed = self._session.building.plugin_override
-        return Model.read(self._session.source) if is_claimed else self._session.model
+        has_plugins_in_place = self._session.building.plugin_override
+        return Model.read(self._session.source) if has_plugins_in_place else self._session.model
 
     def other_engine(self) -> tempra.Engine | None:
         if self.file and is_engine(self.file):

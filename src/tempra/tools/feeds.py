@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tempra.api import Binding, Engine
+from tempra.api.view import EngineView
 from tempra.errors import InputError, ShapeError
 from tempra.graph import primitives as p
 from tempra.graph.reading import element_name
@@ -33,12 +34,13 @@ def completed_feeds(
 
 def as_declared(engine: Engine, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Converted as a run would, once, so that every runner gets the same arrays."""
-    return {x.buffer.name: host_input(x, feeds[x.buffer.name]) for x in engine._program.inputs}
+    ports = EngineView(engine).program.inputs
+    return {x.buffer.name: host_input(x, feeds[x.buffer.name]) for x in ports}
 
 
 def profiles_of(engine: Engine) -> Sequence[Profile]:
     """Unlike `engine.profiles`, these include the dimensions that they fix."""
-    return engine._file.durable.settings.profiles
+    return EngineView(engine).settings.profiles
 
 
 def optimum(profile: Profile) -> dict[str, int]:

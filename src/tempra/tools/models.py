@@ -14,12 +14,15 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from tempra.api import Binding, Engine
 from tempra.api.loading import read_file
+from tempra.api.view import EngineView
+from tempra.builder.inputs import InputShapes, with_inputs_settled
 from tempra.builder.profiles import complete_profiles
 from tempra.errors import InputError, choose_from
 from tempra.importer.model import declared_inputs, opsets_of
 from tempra.importer.source import ModelSource, flat_model, read_source, source_from
 from tempra.program.records import Profile
 from tempra.symbolic.dtypes import Array
+from tempra.symbolic.types import declared_name
 from tempra.tools.facades.nodes import is_readable, label
 
 _NOT_DATA = {"Shape", "Size", "SequenceLength"}
@@ -30,7 +33,7 @@ _NOT_TENSORS = {"SplitToSequence", "Optional"} | {
 
 def stored_model(engine: Engine) -> onnx.ModelProto:
     """Without its weights, and much quicker to get than `Model.inside`."""
-    return onnx.load_from_string(engine._file.durable.model)
+    return onnx.load_from_string(EngineView(engine).durable.model)
 
 
 class Model:
@@ -52,8 +55,13 @@ class Model:
     @staticmethod
     def inside(engine: Engine | str | os.PathLike[str]) -> Model:
         """Its weights are as the engine stores them, and so may have been narrowed."""
-        durable = (engine._file if isinstance(engine, Engine) else read_file(engine)).durable
+        durable = (EngineView(engine) if isinstance(engine, Engine) else read_file(engine)).durable
         return Model(ModelSource(durable.model, dict(durable.weights)))
+
+    def settled(self, input_shapes: InputShapes | None = None) -> Model:
+        """With the inputs' ranks and dimensions as a build sees them."""
+        source = ModelSource(self._source.model, self.weights)
+        return Model(with_inputs_settled(source, None, input_shapes))
 
     @cached_property
     def opsets(self) -> dict[str, int]:
@@ -73,6 +81,10 @@ class Model:
     def dimensions(self) -> list[str]:
         sizes = (size for binding in self.inputs.values() for size in binding.shape)
         return list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
+
+    def namesakes(self, dimension: str) -> list[str]:
+        """The unrelated axes that the exporter gave this name too: `n@2`, `n@3` and so on."""
+        return [x for x in self.dimensions if x != dimension == declared_name(x)]
 
     def profiles(self, given: Sequence[Mapping] | None) -> tuple[Profile, ...]:
         """As a build would complete them."""
@@ -103,8 +115,13 @@ class Model:
         return label(self.producers[tensor]) if tensor in self.producers else f"input {tensor!r}"
 
     def operands_of(self, tensor: str) -> list[str]:
-        node = self.producers.get(tensor)
-        return [x.name for x in node.inputs if x and x.name] if node else []
+        """What its node reads, with all that the node's bodies read from around them."""
+        if (node := self.producers.get(tensor)) is None:
+            return []
+        bodies = (x.value for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
+        inner = (x for body in bodies for each in body.all_nodes() for x in each.inputs)
+        read = (*node.inputs, *(x for x in inner if x and x.graph is self.onnx.graph))
+        return [x.name for x in read if x and x.name]
 
     def choose(self, wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
         """Tensors by name or by glob pattern. With none wanted, the model's own outputs."""

@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.errors import InputError
 from tempra.program.records import Stage, TensorLocation
-from tempra.runtime.claims import share_of
 from tempra.runtime.execution.probe import Finished, Probe
 from tempra.symbolic.dtypes import Array
-
-Run = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
 @dataclass(frozen=True)
 class Stored:
     array: Array
     kernel: int
-
-
-def probed(engine: Engine, probe: Probe) -> Run:
-    if probe.after_step and engine._residency.streamed:
-        raise InputError(
-            "kernels cannot run one at a time while weights are streamed",
-            hint="leave out the weight budget",
-        )
-    context: Any = engine._linked().executable.context(engine._profiles, share_of(engine._device))
-    context._runner.probe = probe
-    return context.run
 
 
 def kernel_number(stages: Sequence[Stage], step: Finished) -> int:
@@ -53,7 +39,8 @@ def stored_tensors(
     engine: Engine, feeds: Mapping[str, Array], names: Collection[str]
 ) -> dict[str, Stored]:
     """Those of the named tensors that reach memory, in the order that they are computed."""
-    stages, found = engine._program.stages, dict[str, Stored]()
+    inside = EngineView(engine)
+    stages, found = inside.program.stages, dict[str, Stored]()
     views = [views_by_step(stage) for stage in stages]
 
     def after_step(step: Finished) -> None:
@@ -66,8 +53,8 @@ def stored_tensors(
             array = np.lib.stride_tricks.as_strided(start, size.shape(view.shape), strides)
             found[view.name] = Stored(array.view(whole.dtype), kernel_number(stages, step))
 
-    outputs = probed(engine, Probe(after_step))(feeds)
-    last = len(engine._program.code.steps) - 1
+    outputs = inside.probed(Probe(after_step))(feeds)
+    last = len(inside.program.code.steps) - 1
     for name, array in outputs.items():
         if name in names:
             found[name] = Stored(array, found[name].kernel if name in found else last)

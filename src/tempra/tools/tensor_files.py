@@ -20,6 +20,7 @@ from numpy.lib.format import MAGIC_PREFIX, read_array, write_array
 
 from tempra.api import Binding
 from tempra.errors import InputError, ShapeError, located
+from tempra.program.files import open_atomically, write_atomically
 from tempra.symbolic.dtypes import Array, is_added
 
 _HOLD_SEVERAL = (".npz", ".json")
@@ -90,9 +91,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], role: str) -> None:
     # Neither format has a name for bfloat16 and its kin. float32 holds them exactly.
     plain = {name: x.astype(np.float32) if is_added(x.dtype) else x for name, x in tensors.items()}
     if path.suffix.lower() == ".json":
-        path.write_text(json.dumps(_as_json(plain, role)))
+        write_atomically(path, [json.dumps(_as_json(plain, role)).encode()])
         return
-    with zipfile.ZipFile(path, "w") as archive:
+    with open_atomically(path) as whole, zipfile.ZipFile(whole, "w") as archive:
         for name, tensor in plain.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 write_array(file, tensor)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.runtime.execution.probe import Finished, Probe
 from tempra.symbolic.dtypes import Array
 from tempra.tools.bench.timing import TimingPlan, repeated
 from tempra.tools.inspect.kernels import KernelInfo, kernels_of, work_of
-from tempra.tools.probing import kernel_number, probed
+from tempra.tools.probing import kernel_number
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ def profile_kernels(
     engine: Engine, feeds: Mapping[str, Array], schedule: TimingPlan
 ) -> tuple[list[TimedKernel], dict[str, Any]]:
     """The kernels, and the run of median length in the Trace Event format."""
-    stages, steps = engine._program.stages, list[Finished]()
-    run = probed(engine, Probe(steps.append))
+    view = EngineView(engine)
+    stages, steps = view.program.stages, list[Finished]()
+    run = view.probed(Probe(steps.append))
 
     def call(finished: Finished) -> _Call:
         work, size = work_of(stages[finished.stage], finished.number), finished.sizes
@@ -52,7 +54,7 @@ def profile_kernels(
         return [*map(call, steps)]
 
     one_run()
-    kernels = kernels_of(engine._program, steps[-1].sizes.symbols if steps else {})
+    kernels = kernels_of(view.program, steps[-1].sizes.symbols if steps else {})
     runs = repeated(one_run, schedule.seconds / 3, schedule.iterations)
     totals = np.zeros((len(runs), len(kernels), 4))
     for own, calls in zip(totals, runs, strict=True):

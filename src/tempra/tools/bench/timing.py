@@ -15,9 +15,9 @@ import numpy as np
 
 import tempra
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.runtime.execution.probe import Probe
 from tempra.symbolic.dtypes import Array
-from tempra.tools.probing import probed
 
 Call = Callable[[], object]
 Progress = Callable[[str, int, int], object]
@@ -68,7 +68,7 @@ def race(calls: Sequence[Call], schedule: TimingPlan, progress: Progress) -> lis
     times: list[list[float]] = [[] for _ in calls]
     walls = [0.0] * len(calls)
     least = -(-schedule.iterations // (ROUNDS * schedule.streams))
-    has_ended = threading.Event()  # or after a Ctrl-C the pool would wait for the whole round
+    has_ended = threading.Event()  # Without it, Ctrl-C would wait for the whole round.
 
     def timed(call: Call) -> float:
         if has_ended.is_set():
@@ -107,7 +107,7 @@ def latency_parts(
     They are measured apart, on one stream, so they need not add up to the latency exactly.
     """
     probe = Probe()
-    run = probed(engine, probe)
+    run = EngineView(engine).probed(probe)
 
     def whole_and_compute() -> tuple[float, float]:
         probe.seconds = 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.symbolic.dtypes import Array, DType, is_float
 
 # Several times the worst error of a sound build of a deep network.
@@ -65,7 +66,7 @@ class Difference:
 
 def loosest(engines: Iterable[Engine]) -> str:
     """The least exact precision that any layer of some engines has."""
-    settings = [engine._file.durable.settings for engine in engines]
+    settings = [EngineView(engine).settings for engine in engines]
     layers = (layer.precision for x in settings for layer in x.layers.values())
     return max(
         [*(x.precision for x in settings), *layers], key=lambda name: DEFAULT_RTOL.get(name, 0)

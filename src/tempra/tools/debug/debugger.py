@@ -1,20 +1,23 @@
-"""Find where an engine first goes wrong, cut that part out, and find the rewrite to blame."""
+"""Find where an engine goes wrong and why, cut that part out, and find the rewrite to blame."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 
-import tempra
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.errors import Error
-from tempra.symbolic.dtypes import F16, Array, is_float, limits
+from tempra.precision.weights import LARGEST_FP16
+from tempra.symbolic.dtypes import F16, Array, is_float
 from tempra.tools.bench.timing import Progress
 from tempra.tools.compare.comparison import (
+    DEFAULT_RTOL,
     MASK_MAGNITUDE,
     Difference,
     Tolerances,
@@ -22,43 +25,38 @@ from tempra.tools.compare.comparison import (
     difference,
 )
 from tempra.tools.compare.reference import OnnxRuntime
+from tempra.tools.debug.parts import ModelPart, PartCutter
 from tempra.tools.debug.rebuilding import guilty_rewrites, rebuilt
+from tempra.tools.debug.replay import Replayer
+from tempra.tools.debug.tracing import ErrorStep, error_path, is_finite, relative_error
 from tempra.tools.inspect.kernels import KernelInfo, kernels_of
 from tempra.tools.models import Model
-from tempra.tools.probing import Stored, stored_tensors
-from tempra.tools.tensor_files import write_tensors
+from tempra.tools.probing import stored_tensors
 
-PART_FILES = ("part.onnx", "inputs.npz", "expected.npz")
-WINDOWS = (1, 2, 4)  # how many kernels a cut spans, until it shows the fault by itself
+MOST_SUSPECTS = 4  # So many of the steps where the error grows most are replayed.
+ROUNDING_SHARE = 0.01  # One step's rounding error is about this share of the default tolerance.
+
+Cause: TypeAlias = Literal[
+    "model",  # The reference has the infinity or NaN too.
+    "overflow",  # FP16 cannot hold the tensor.
+    "non-finite",  # Only the engine has an infinity or NaN.
+    "divergence",  # The step computes something else than the reference does.
+    "tie",  # Rounding tips a tie or a threshold.
+    "sensitivity",  # The step is right, and magnifies the error of its inputs.
+]
 
 
 @dataclass(frozen=True)
 class Finding:
-    cause: str  # "overflow", "divergence", or "model" where the reference is not finite either
+    cause: Cause
     tensor: str
     node: str
     magnitude: float  # the tensor's largest finite one, in the reference
-    first_stored: Difference | None = None  # the first wrong tensor that reached memory
-    kernel: KernelInfo | None = None  # which stored it
-    is_stale: bool = False  # a fresh build of the same model is right
+    step: ErrorStep | None = None  # where the error grows most
+    first_stored: Difference | None = None  # of that step's tensor
+    kernel: KernelInfo | None = None  # the one that stored it
+    is_stale: bool = False  # whether a fresh build of the same model is right
     rewrites: tuple[str, ...] | None = None  # None if they were not bisected
-
-
-@dataclass(frozen=True)
-class Part:
-    """A piece of the model, with inputs and outputs from the reference."""
-
-    model: ir.Model
-    feeds: dict[str, Array]
-    expected: dict[str, Array]
-    failing: Engine | None  # if it goes wrong by itself
-
-    def save(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        model, inputs, expected = (folder / name for name in PART_FILES)
-        ir.save(self.model, model)
-        write_tensors(inputs, self.feeds, "input")
-        write_tensors(expected, self.expected, "output")
 
 
 class Debugger:
@@ -67,143 +65,145 @@ class Debugger:
     ) -> None:
         """`model` has the exported weights, and ONNX Runtime computes all of its tensors."""
         self.engine, self.model, self.feeds, self.tolerances = engine, model, feeds, tolerances
-        self.outputs = engine.run(feeds)
-        names = model.choose([*model.tensors, *self.outputs], ())
+        EngineView(engine).check_runnable()
+        self.outputs, self._failure = dict[str, Array](), None
+        try:
+            self.outputs = engine.run(feeds)
+        except Error as error:
+            if not self._has_fp16:
+                raise
+            self._failure = error
+        names = model.choose([*model.tensors, *(x.name for x in engine.outputs)], ())
         self.expected = {**feeds, **OnnxRuntime(model, names).run(feeds)}
         self.differences = compare(self.outputs, self.expected, tolerances)
+        self._cutter = PartCutter(engine, model, self.expected, tolerances)
+        self._replayer = Replayer(model, self.expected, tolerances)
 
-    def investigate(self, progress: Progress, *, bisects: bool) -> tuple[Finding, Part] | None:
+    def investigate(self, progress: Progress, *, bisects: bool) -> tuple[Finding, ModelPart] | None:
         """None if the outputs are right and finite."""
-        if all(x.passed for x in self.differences):
-            broken = [name for name, x in self.outputs.items() if not _is_finite(x)]
+        if self._failure:
+            return self._of_a_failed_run(self._failure)
+        if not (wrong := [x.name for x in self.differences if not x.passed]):
+            broken = [name for name, x in self.outputs.items() if not is_finite(x)]
             return self._in_the_model(broken[0]) if broken else None
+
         progress("reading tensors", 0, 1)
         stored = stored_tensors(self.engine, self.feeds, self.expected.keys() - self.feeds.keys())
-        checked = {
-            name: difference(name, x.array, self.expected[name], self.tolerances)
-            for name, x in stored.items()
-        }
-        wrong = {name: stored[name] for name, x in checked.items() if not x.passed}
-        first = checked[next(iter(wrong))] if wrong else self._wrong_output()
-        if first.nans[1] + first.infinities[1] > first.nans[0] + first.infinities[0]:
-            return self._in_the_model(first.name)
-        number = stored[first.name].kernel
-        known = [name for name, x in stored.items() if x.kernel < number]
-        large = self._too_large(first, known)
-        if large and self.expected[large].dtype == F16:  # the reference went on from a wider copy
-            return self._in_the_model(large)
+        actual = {**self.feeds, **{name: x.array for name, x in stored.items()}}
+        errors = {name: relative_error(x, self.expected[name]) for name, x in actual.items()}
+        path = error_path(self.model, max(wrong, key=errors.__getitem__), errors)
+        cause, tensor, step = self._diagnosis(path, actual)
+        if cause == "model":
+            return self._in_the_model(tensor)
+
         progress("cutting", 0, 1)
-        part = self._reproducing(known, wrong or {first.name: stored[first.name]})
-        if large is None and part.failing:
-            part = self._shortened(part, known)
-        tensor = large or (next(iter(part.expected)) if part.failing else first.name)
-        finding = self._finding("overflow" if large else "divergence", tensor)
-        kernel = kernels_of(self.engine._program, {})[number]
-        finding = replace(finding, first_stored=first, kernel=kernel)
-        if bisects and not large:
+        onward = [x.tensor for x in path[path.index(step) :]]
+        part = self._cutter.reproducing(onward, step.sources)
+        is_a_fault = cause in ("divergence", "non-finite")
+        if is_a_fault and part.failing:
+            part = self._cutter.shortened(part, step.sources)
+            (tensor,) = part.expected
+        finding = replace(
+            self._finding(cause, tensor),
+            step=step,
+            first_stored=self._difference(step.tensor, actual, self.expected),
+            kernel=self._kernels[stored[step.tensor].kernel] if self._kernels else None,
+        )
+        if bisects and is_a_fault:
             progress("bisecting rewrites", 0, 1)
             finding = self._with_blame(finding, part)
         return finding, part
 
-    def _wrong_output(self) -> Difference:
-        return next(x for x in self.differences if not x.passed)
+    # The cause
 
-    def _finding(self, cause: str, tensor: str) -> Finding:
-        return Finding(cause, tensor, self.model.node_of(tensor), _peak(self.expected[tensor]))
+    def _diagnosis(
+        self, path: Sequence[ErrorStep], actual: Mapping[str, Array]
+    ) -> tuple[Cause, str, ErrorStep]:
+        """The cause, the tensor at which it begins, and the step that holds that tensor."""
+        if step := next((x for x in path if x.error == math.inf), None):
+            return *self._origin_of_non_finite(step, actual), step
+        rounding = ROUNDING_SHARE * DEFAULT_RTOL[self.tolerances.precision]
+        suspects = sorted(path, key=lambda x: -x.growth(rounding))[:MOST_SUSPECTS]
+        worst = suspects[0]
+        if is_finite(actual[worst.tensor]) and not is_finite(self.expected[worst.tensor]):
+            return "model", worst.tensor, worst
+        for step in suspects:  # A step that is wrong by itself comes before one that is sensitive.
+            replayed = self._replayer.on_engine_values(step, actual) or self.expected
+            is_right = self._difference(step.tensor, actual, replayed).passed
+            if not is_right and not self._replayer.tie_in(step):
+                return "divergence", step.tensor, step
+        if tie := self._replayer.tie_in(worst):
+            return "tie", tie, worst
+        return "sensitivity", worst.tensor, worst
 
-    def _in_the_model(self, name: str) -> tuple[Finding, Part]:
+    def _origin_of_non_finite(
+        self, step: ErrorStep, actual: Mapping[str, Array]
+    ) -> tuple[Cause, str]:
+        inner = self._replayer.inner_tensors(step)
+        for name in inner:
+            array = self.expected[name]
+            if array.dtype == F16 and np.isposinf(array).any():
+                return "model", name  # The reference went on from a wider copy of it.
+        suspects = [*step.sources, *inner] if self._has_fp16 else []
+        if large := next((x for x in suspects if _peak(self.expected[x]) > LARGEST_FP16), None):
+            return "overflow", large
+        replayed = self._replayer.on_engine_values(step, actual)
+        errors = {name: relative_error(x, self.expected[name]) for name, x in replayed.items()}
+        return "non-finite", next((x for x in errors if errors[x] == math.inf), step.tensor)
+
+    def _of_a_failed_run(self, failure: Error) -> tuple[Finding, ModelPart]:
+        """A run that overflows raises an error, which names the nodes of the kernel."""
+        named = [x for x in self.model.producers if self.model.node_of(x) in failure.message]
+        for name in (x for x in named if x in self.expected):
+            array = self.expected[name]
+            if _peak(array) > LARGEST_FP16 or (array.dtype == F16 and np.isinf(array).any()):
+                known = [x for x in self.model.operands_of(name) if x in self.expected]
+                # An output is not stored in FP16, so the part may need to go on to a reader.
+                readers = [x for x in self.expected if name in self.model.operands_of(x)]
+                part = self._cutter.reproducing([name, *readers[:1]], known)
+                return self._finding("overflow", name), part
+        raise failure
+
+    def _in_the_model(self, name: str) -> tuple[Finding, ModelPart]:
         """Follow infinities and NaN back through the reference, to where they begin."""
         while True:
             operands = [x for x in self.model.operands_of(name) if x in self.expected]
-            if not (broken := [x for x in operands if not _is_finite(self.expected[x])]):
-                return self._finding("model", name), self._cut([name], operands, tries=False)
+            if not (broken := [x for x in operands if not is_finite(self.expected[x])]):
+                return self._finding("model", name), self._cutter.cut(name, operands)
             name = broken[0]
 
-    def _too_large(self, first: Difference, known: Sequence[str]) -> str | None:
-        """The first tensor around a kernel that float16 cannot hold, if that kernel overflowed."""
-        if not first.nans[0] + first.infinities[0]:
-            return None
-        behind = self._behind([first.name], known) | {first.name}
-        has_halves = any(x.precision == "float16" for x in kernels_of(self.engine._program, {}))
-        for name, array in self.expected.items():
-            if name in behind and array.dtype == F16 and np.isposinf(array).any():
-                return name
-            if name in behind and has_halves and _peak(array) > limits(F16)[1]:
-                return name
-        return None
-
-    def _behind(self, names: Iterable[str], stops: Sequence[str] = ()) -> set[str]:
-        found, todo, ends = set[str](), list(names), set(stops)
-        while todo:
-            new = set(self.model.operands_of(todo.pop())) - found
-            found |= new
-            todo += new - ends
-        return found
-
-    def _reproducing(self, known: Sequence[str], wrong: Mapping[str, Stored]) -> Part:
-        """A cut changes what is fused and rounded at its ends, so a wider one may be needed."""
-        kernels = sorted({x.kernel for x in wrong.values()})
-        parts = []
-        for count in sorted({min(window, len(kernels)) for window in WINDOWS}):
-            inside = [name for name, x in wrong.items() if x.kernel in kernels[:count]]
-            behind = self._behind(inside, known)
-            parts.append(self._cut([name for name in inside if name not in behind], known))
-            if parts[-1].failing:
-                return parts[-1]
-        return parts[0]
-
-    def _shortened(self, part: Part, known: Sequence[str]) -> Part:
-        """Bisect for the earliest tensor at which a failing part can end and still fail."""
-        inside = self._behind(part.expected, known) - {*known, *self.feeds}
-        names = [name for name in self.expected if name in inside]
-        while names:
-            middle = len(names) // 2
-            if (shorter := self._cut([names[middle]], known)).failing:
-                part, names = shorter, names[:middle]
-            else:
-                names = names[middle + 1 :]
-        return part
-
-    def _cut(self, outputs: Sequence[str], known: Sequence[str], *, tries: bool = True) -> Part:
-        model = self.model.part(outputs, {x: self.expected[x] for x in [*self.feeds, *known]})
-        names = [x.name or "" for x in model.graph.inputs if x.const_value is None]
-        feeds, expected = ({x: self.expected[x] for x in side} for side in (names, outputs))
-        part, settings = Part(model, feeds, expected, None), self.engine._file.durable.settings
-        if not tries:
-            return part
-        try:
-            engine = tempra.build(
-                ir.to_proto(model),
-                device=self.engine.device,
-                precision=settings.precision,
-                optimization_level=settings.optimization_level,
-                skip_rewrites=settings.skipped_rewrites,
-                calibration=[feeds] if settings.ranges else None,
-            )
-            return part if self._is_right(engine, feeds) else replace(part, failing=engine)
-        except Error:  # it cannot stand alone
-            return part
-
-    def _is_right(self, engine: Engine, feeds: Mapping[str, Array]) -> bool:
-        return all(x.passed for x in compare(engine.run(feeds), self.expected, self.tolerances))
-
-    def _with_blame(self, finding: Finding, part: Part) -> Finding:
+    def _with_blame(self, finding: Finding, part: ModelPart) -> Finding:
         """A part builds faster, but the verdict must hold for the whole."""
+        is_right = self._cutter.is_right
 
         def whole_is_right(engine: Engine) -> bool:
-            return self._is_right(engine, self.feeds)
+            return is_right(engine, self.feeds)
 
         if part.failing:
-            guilty = guilty_rewrites(part.failing, lambda x: self._is_right(x, part.feeds))
+            guilty = guilty_rewrites(part.failing, lambda x: is_right(x, part.feeds))
             if not guilty or whole_is_right(rebuilt(self.engine, guilty)):
                 return replace(finding, rewrites=tuple(guilty))
         elif whole_is_right(rebuilt(self.engine)):
             return replace(finding, is_stale=True)
         return replace(finding, rewrites=tuple(guilty_rewrites(self.engine, whole_is_right)))
 
+    # Helpers
 
-def _is_finite(array: Array) -> bool:
-    return not is_float(array.dtype) or bool(np.isfinite(array).all())
+    @cached_property
+    def _kernels(self) -> list[KernelInfo]:
+        return kernels_of(EngineView(self.engine).program, {})
+
+    @property
+    def _has_fp16(self) -> bool:
+        return any(x.precision == "float16" for x in self._kernels)
+
+    def _finding(self, cause: Cause, tensor: str) -> Finding:
+        return Finding(cause, tensor, self.model.node_of(tensor), _peak(self.expected[tensor]))
+
+    def _difference(
+        self, name: str, actual: Mapping[str, Array], expected: Mapping[str, Array]
+    ) -> Difference:
+        return difference(name, actual[name], expected[name], self.tolerances)
 
 
 def _peak(array: Array) -> float:

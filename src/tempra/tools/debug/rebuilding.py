@@ -5,21 +5,21 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.backends.interface import Dump, no_dump
 from tempra.builder import pipeline
 from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
-from tempra.program.engine_file import EngineFile, StoredProgram
 from tempra.tools.inspect.kernels import kernels_of
 
 _LONGEST_OPERATION = 200
 
 
 def rebuilt(engine: Engine, skipped: Sequence[str] = (), dump: Dump = no_dump) -> Engine:
-    durable, device, target = engine._file.durable, engine._device, engine._program.target
+    view = EngineView(engine)
+    durable, device, target = view.durable, view.device, view.program.target
     settings = replace(
         durable.settings, skipped_rewrites=(*durable.settings.skipped_rewrites, *skipped)
     )
@@ -27,8 +27,7 @@ def rebuilt(engine: Engine, skipped: Sequence[str] = (), dump: Dump = no_dump) -
     durable, program = pipeline.compile_program(
         replace(durable, settings=settings), target, timer, {}, None, narrows=False, dump=dump
     )
-    file = EngineFile(durable, (StoredProgram.of(program),))
-    return Engine(file, program, device, engine._threads)
+    return view.with_program(durable, program)
 
 
 def guilty_rewrites(engine: Engine, is_right: Callable[[Engine], bool]) -> list[str]:
@@ -40,7 +39,7 @@ def guilty_rewrites(engine: Engine, is_right: Callable[[Engine], bool]) -> list[
     if not is_right(rebuilt(engine, suspects)):
         return []
     while suspects and not (guilty and is_right(rebuilt(engine, guilty))):
-        low, high = 0, len(suspects) - 1  # skipping all up to `high` is known to help
+        low, high = 0, len(suspects) - 1  # Skipping all up to `high` is known to help.
         while low < high:
             middle = (low + high) // 2
             if is_right(rebuilt(engine, [*guilty, *suspects[: middle + 1]])):
@@ -51,8 +50,8 @@ def guilty_rewrites(engine: Engine, is_right: Callable[[Engine], bool]) -> list[
     return guilty
 
 
-def dump_build(engine: Engine, folder: Path) -> list[str]:
-    """Write the graph after each pass, each kernel's code, and a list of the kernels."""
+def dumps_of(engine: Engine) -> dict[str, str]:
+    """By file name: the graph after each pass, each kernel's code, and a list of the kernels."""
     files: dict[str, str] = {}
 
     def dump(name: str, contents: Graph | str) -> None:
@@ -60,12 +59,9 @@ def dump_build(engine: Engine, folder: Path) -> list[str]:
             name, contents = f"{len(files):02}-{name}.txt", graph_text(contents)
         files[name] = contents
 
-    kernels = kernels_of(rebuilt(engine, dump=dump)._program, {})
+    kernels = kernels_of(EngineView(rebuilt(engine, dump=dump)).program, {})
     files["kernels.json"] = json.dumps([*map(asdict, kernels)], indent=1)
-    folder.mkdir(exist_ok=True)
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    return list(files)
+    return files
 
 
 def graph_text(graph: Graph) -> str:

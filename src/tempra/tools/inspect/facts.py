@@ -17,14 +17,15 @@ from tempra.api import Binding, Engine, programs
 from tempra.api.bindings import Bindings
 from tempra.api.loading import read_file
 from tempra.api.summary import summarize
+from tempra.api.view import EngineView
 from tempra.builder.profiles import dimensions
 from tempra.errors import Error
+from tempra.host import usable_cores
 from tempra.importer.model import import_graph
 from tempra.importer.walk import label, operator
 from tempra.program.engine_file import EngineFile
 from tempra.program.plugin_call import plugin_calls
 from tempra.program.records import ABI, Program
-from tempra.runtime.drivers.cpu.host import usable_cores
 from tempra.runtime.execution.footprint import context_bytes
 from tempra.symbolic.dtypes import Array
 from tempra.tools.feeds import optimum
@@ -70,7 +71,8 @@ def inspect_file(path: str | os.PathLike[str]) -> Facts:
 
 
 def inspect_engine(engine: Engine) -> Facts:
-    return _engine_facts(engine._file, engine._program, engine._most_threads())
+    view = EngineView(engine)
+    return _engine_facts(view.file, view.program, view.threads)
 
 
 def fingerprint(program: Program) -> str:
