@@ -1,17 +1,18 @@
-"""Where a facade works. Its clients name no device, yet pass it that device's addresses."""
+"""The device that a facade works on. Its clients name none, so it is CUDA's current one."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 
+import tempra
 from tempra.errors import DeviceError
 from tempra.tools.facades.machine import check_gpu
 
 
 @functools.cache
 def has_gpu() -> bool:
-    """As the client's own CUDA calls see it, whether or not Tempra could use the card."""
+    """Whether the client's own CUDA calls see a GPU, even one that Tempra cannot use."""
     try:
         return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
     except OSError:
@@ -31,3 +32,16 @@ def current_device() -> str:
 
     status, device = driver.cuCtxGetDevice()
     return f"cuda:{0 if status else int(device)}"
+
+
+def device_memory_bytes() -> int:
+    device = current_device()
+    return next(x.memory_bytes for x in tempra.devices() if x.name == device)
+
+
+def record_event(event: int, stream: int) -> None:
+    """Record a client's CUDA event on its stream."""
+    from cuda.bindings import driver
+
+    if status := driver.cuEventRecord(event, stream)[0]:
+        raise DeviceError(f"cannot record the event {event:#x}: {status.name}")

@@ -181,7 +181,7 @@ def test_hints_timings_and_tactics(polygraphy, tmp_path):
     )
     assert "SPARSE_WEIGHTS is ignored" in sparse
     assert "tactic_sources = 3 is ignored" in sources
-    assert "WORKSPACE is ignored" in pool
+    assert "is ignored" not in pool
     first, second, both = ((tmp_path / x).stat().st_size for x in ("first", "second", "both"))
     assert 0 < max(first, second) <= both <= first + second
     assert any(

@@ -1,4 +1,8 @@
-"""The Python API of TensorRT 10, over Tempra. docs/migrating.md says what differs."""
+"""The Python API of TensorRT 10, over Tempra. docs/tensorrt.md says what differs.
+
+`network` writes a network out as ONNX, `building` gives that to `tempra.build`, and `execution`
+wraps the engine. `plugin` is both `tensorrt.plugin` and the registry. All rest on `foundation`.
+"""
 
 # ruff: noqa: F401 - every name here is exported
 
@@ -21,37 +25,51 @@ from tempra.compat.tensorrt.building.config import IBuilderConfig
 from tempra.compat.tensorrt.building.profiles import IOptimizationProfile
 from tempra.compat.tensorrt.building.progress import IProgressMonitor
 from tempra.compat.tensorrt.building.timing_cache import ITimingCache
-from tempra.compat.tensorrt.execution.context import (
-    IDebugListener,
-    IExecutionContext,
+from tempra.compat.tensorrt.execution.allocators import (
+    IGpuAllocator,
+    IGpuAsyncAllocator,
     IOutputAllocator,
-    IProfiler,
 )
+from tempra.compat.tensorrt.execution.context import IExecutionContext, IRuntimeConfig
 from tempra.compat.tensorrt.execution.engine import ICudaEngine, ISerializationConfig
 from tempra.compat.tensorrt.execution.inspector import EngineInspector
+from tempra.compat.tensorrt.execution.kernels import EngineLayer as IAlgorithmVariant
+from tempra.compat.tensorrt.execution.kernels import IAlgorithmIOInfo
+from tempra.compat.tensorrt.execution.observers import IDebugListener, IProfiler, Profiler
 from tempra.compat.tensorrt.execution.refitter import OnnxParserRefitter, Refitter
-from tempra.compat.tensorrt.execution.runtime import IStreamReader, IStreamReaderV2, Runtime
+from tempra.compat.tensorrt.execution.runtime import Runtime
+from tempra.compat.tensorrt.foundation import unsupported as _unsupported
 from tempra.compat.tensorrt.foundation.enums import (
     ActivationType,
+    AllocatorFlag,
+    APILanguage,
+    AttentionNormalizationOp,
+    BoundingBoxFormat,
     BuilderFlag,
     CalibrationAlgoType,
+    CumulativeOperation,
     DataType,
     DeviceType,
     ElementWiseOperation,
     EngineCapability,
+    EngineStat,
     ErrorCode,
     ErrorCodeTRT,
     ExecutionContextAllocationStrategy,
+    FillOperation,
     GatherMode,
     HardwareCompatibilityLevel,
     InterpolationMode,
+    KVCacheMode,
     LayerInformationFormat,
     LayerType,
+    LoopOutput,
     MatrixOperation,
     MemoryPoolType,
     NetworkDefinitionCreationFlag,
     OnnxParserFlag,
     PaddingMode,
+    PluginCreatorVersion,
     PoolingType,
     PreviewFeature,
     ProfilingVerbosity,
@@ -63,17 +81,22 @@ from tempra.compat.tensorrt.foundation.enums import (
     RuntimePlatform,
     SampleMode,
     ScaleMode,
+    ScatterMode,
+    SeekPosition,
     SerializationFlag,
     TacticSource,
+    TempfileControlFlag,
     TensorFormat,
     TensorIOMode,
     TensorLocation,
     TilingOptimizationLevel,
     TopKOperation,
+    TripLimit,
     UnaryOperation,
     WeightsRole,
 )
 from tempra.compat.tensorrt.foundation.reporting import IErrorRecorder, ILogger, Logger
+from tempra.compat.tensorrt.foundation.streams import IStreamReader, IStreamReaderV2, IStreamWriter
 from tempra.compat.tensorrt.foundation.values import (
     Dims,
     DimsHW,
@@ -86,46 +109,92 @@ from tempra.compat.tensorrt.network.definition import INetworkDefinition
 from tempra.compat.tensorrt.network.layers.arithmetic import (
     IActivationLayer,
     ICastLayer,
-    IDequantizeLayer,
     IElementWiseLayer,
     IIdentityLayer,
-    IQuantizeLayer,
+    IParametricReLULayer,
     IScaleLayer,
     ISelectLayer,
     IUnaryLayer,
 )
+from tempra.compat.tensorrt.network.layers.attention import (
+    IAttention,
+    IKVCacheUpdateLayer,
+    IRotaryEmbeddingLayer,
+)
 from tempra.compat.tensorrt.network.layers.base import ILayer
+from tempra.compat.tensorrt.network.layers.conditionals import (
+    IAssertionLayer,
+    IConditionLayer,
+    IIfConditional,
+    IIfConditionalBoundaryLayer,
+    IIfConditionalInputLayer,
+    IIfConditionalOutputLayer,
+)
+from tempra.compat.tensorrt.network.layers.constants import IConstantLayer, IFillLayer, IShapeLayer
+from tempra.compat.tensorrt.network.layers.indexing import (
+    IGatherLayer,
+    INMSLayer,
+    INonZeroLayer,
+    IOneHotLayer,
+    IReverseSequenceLayer,
+    IScatterLayer,
+)
+from tempra.compat.tensorrt.network.layers.loops import (
+    IIteratorLayer,
+    ILoop,
+    ILoopBoundaryLayer,
+    ILoopOutputLayer,
+    IRecurrenceLayer,
+    ITripLimitLayer,
+)
 from tempra.compat.tensorrt.network.layers.movement import (
     IConcatenationLayer,
-    IConstantLayer,
-    IGatherLayer,
-    IResizeLayer,
-    IShapeLayer,
+    IPaddingLayer,
     IShuffleLayer,
     ISliceLayer,
+    ISqueezeLayer,
+    IUnsqueezeLayer,
 )
 from tempra.compat.tensorrt.network.layers.plugins import IPluginV2Layer, IPluginV3Layer
+from tempra.compat.tensorrt.network.layers.quantization import (
+    IDequantizeLayer,
+    IDynamicQuantizeLayer,
+    IQuantizeLayer,
+)
 from tempra.compat.tensorrt.network.layers.reductions import (
+    ICumulativeLayer,
+    IEinsumLayer,
+    ILRNLayer,
     IMatrixMultiplyLayer,
     INormalizationLayer,
+    IRaggedSoftMaxLayer,
     IReduceLayer,
     ISoftMaxLayer,
     ITopKLayer,
 )
+from tempra.compat.tensorrt.network.layers.sampling import IGridSampleLayer, IResizeLayer
 from tempra.compat.tensorrt.network.layers.windows import (
     IConvolutionLayer,
     IDeconvolutionLayer,
     IPoolingLayer,
 )
-from tempra.compat.tensorrt.network.parser import OnnxParser, ParserError
+from tempra.compat.tensorrt.network.model_reader import ParserError
+from tempra.compat.tensorrt.network.parser import OnnxParser, get_nv_onnx_parser_version
 from tempra.compat.tensorrt.network.tensors import ITensor
 from tempra.compat.tensorrt.plugin.registry import (
+    InterfaceInfo,
+    IPluginCapability,
     IPluginCreator,
+    IPluginCreatorInterface,
     IPluginCreatorV3One,
     IPluginRegistry,
+    IPluginResource,
+    IVersionedInterface,
+    get_builder_plugin_registry,
     get_plugin_registry,
     init_libnvinfer_plugins,
 )
+from tempra.compat.tensorrt.plugin.tensors import KernelLaunchParams
 from tempra.plugins import (
     DimensionOperation,
     DimsExprs,
@@ -142,16 +211,20 @@ __version__ = "10.16.0"
 float32, float16, int8, int32, bool, uint8, fp8, bfloat16, int64, int4, fp4, e8m0 = DataType
 
 Dims2 = Dims3 = Dims4 = Permutation = Dims
-ResizeMode, SliceMode, Profiler = InterpolationMode, SampleMode, IProfiler
+ResizeMode, SliceMode = InterpolationMode, SampleMode
+IAttentionBoundaryLayer = IAttentionInputLayer = IAttentionOutputLayer = IAttention
+NodeIndices = SubGraphCollection = list
 PluginFieldCollection_ = PluginFieldCollection
 
 IDimensionExpr, IExprBuilder = _plugins.DimensionExpr, _plugins.tensors.ExprBuilder
-IPluginV2 = IPluginV2Ext = IPluginV2DynamicExt = _plugins.PluginV2
+IPluginV2 = IPluginV2Ext = IPluginV2DynamicExt = IPluginV2DynamicExtBase = _plugins.PluginV2
 IPluginV3, IPluginV3OneCore = _plugins.PluginV3, _plugins.PluginV3Core
 IPluginV3OneBuild = IPluginV3OneBuildV2 = _plugins.PluginV3Build
 IPluginV3OneRuntime, TensorRTPhase = _plugins.PluginV3Runtime, _plugins.Phase
 IPluginResourceContext = _plugins.classes.ResourceContext
 
 
-class ILoop:
-    """Tools test layers' attributes against it. A parsed Loop is one layer, so there are none."""
+def __getattr__(name: str) -> object:
+    if name in _unsupported.REFUSED_NAMES:
+        raise _unsupported.refusal(f"tensorrt.{name}", _unsupported.REFUSED_NAMES[name])
+    raise AttributeError(f"module 'tensorrt' has no attribute {name!r}")

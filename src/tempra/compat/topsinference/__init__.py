@@ -1,4 +1,4 @@
-"""The Python API of Enflame's TopsInference, over Tempra. docs/migrating.md says what differs."""
+"""The Python API of Enflame's TopsInference, over Tempra. docs/tensorrt.md says what differs."""
 
 # ruff: noqa: F401 - every name here is exported
 
@@ -17,7 +17,7 @@ from tempra.compat.topsinference.building import (
     PyOptimizer,
     PyParser,
 )
-from tempra.compat.topsinference.devices import Device, device, finish, release_device
+from tempra.compat.topsinference.devices import DeviceHandle, device, finish, release_device
 from tempra.compat.topsinference.engine import BufferType, PyEngine, PyFuture, PyRefitter, load
 from tempra.compat.topsinference.memory import create_tensor, mem_alloc, mem_free
 from tempra.compat.topsinference.streams import PyStream
@@ -34,12 +34,12 @@ class PyErrorManager(_ErrorRecorder):
 
 
 def get_version() -> str:
-    """Tempra's own."""
+    """The version of Tempra."""
     return __version__
 
 
 def _release(handle: Any) -> None:
-    """It is freed with its last reference."""
+    """Nothing to do: an object is freed with its last reference."""
 
 
 KDEFAULT, KFP16, KFP16_MIX = BuildFlag.KDEFAULT, BuildFlag.KFP16, BuildFlag.KFP16_MIX
@@ -53,7 +53,12 @@ DT_FLOAT16, DT_FLOAT32, DT_FLOAT64, DT_BOOL = map(_np.dtype, ("f2", "f4", "f8", 
 DT_INT8, DT_INT16, DT_INT32, DT_INT64 = map(_np.dtype, ("i1", "i2", "i4", "i8"))
 DT_UINT8, DT_UINT16, DT_UINT32, DT_UINT64 = map(_np.dtype, ("u1", "u2", "u4", "u8"))
 
-set_device, create_parser, create_optimizer, create_engine = Device, PyParser, PyOptimizer, PyEngine
+set_device, create_parser, create_optimizer, create_engine = (
+    DeviceHandle,
+    PyParser,
+    PyOptimizer,
+    PyEngine,
+)
 create_stream, create_refitter, create_error_manager = PyStream, PyRefitter, PyErrorManager
 
 destroy_stream = release_stream = PyStream.close

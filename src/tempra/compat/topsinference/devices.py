@@ -12,10 +12,10 @@ from tempra.errors import DeviceError
 
 ALL_CLUSTERS = -1
 
-_held: dict[threading.Thread, Device] = {}
+_held: dict[threading.Thread, DeviceHandle] = {}
 
 
-class Device:
+class DeviceHandle:
     """A claim, from when it is made until it is released, or its `with` block ends."""
 
     def __init__(self, card_id: int = 0, cluster_ids: int | Iterable[int] = ALL_CLUSTERS) -> None:
@@ -34,11 +34,11 @@ class Device:
         release_device(self)
 
 
-def device(card_id: int = 0, cluster_id: int | Iterable[int] = ALL_CLUSTERS) -> Device:
-    return Device(card_id, cluster_id)
+def device(card_id: int = 0, cluster_id: int | Iterable[int] = ALL_CLUSTERS) -> DeviceHandle:
+    return DeviceHandle(card_id, cluster_id)
 
 
-def release_device(handle: Device) -> None:
+def release_device(handle: DeviceHandle) -> None:
     handle._claim.release()
     if _held.get(handle._thread) is handle:
         del _held[handle._thread]

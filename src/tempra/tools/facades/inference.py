@@ -23,7 +23,7 @@ __all__ = ["TensorType", "TypeInference", "is_float"]
 
 
 class TypeInference:
-    """Each node is imported once, and only when some type is asked for."""
+    """Imports each node of `waiting` once, and only when some type is asked for."""
 
     def __init__(self, opsets: Mapping[str, int], weights: Mapping[str, Array]) -> None:
         self._graph = Graph(weights)
@@ -38,8 +38,19 @@ class TypeInference:
         made = self._graph.apply(p.Input(kind, value.name))
         made.name, self._graph.inputs[value.name], self._walk.items[value] = value.name, made, made
 
+    def add_placeholder(self, value: ir.Value, kind: TensorType) -> None:
+        """Declare a tensor whose contents are unknown, such as an input of a loop's body."""
+        self._walk.items[value] = self._graph.placeholder(kind)
+
+    def integers_in(self, value: ir.Value) -> list[int]:
+        """The contents of a tensor that must be a constant."""
+        self.type_of(value)
+        item = self._walk._item(value)
+        assert isinstance(item, Value)
+        return [*map(int, self._graph.contents(item).ravel())]
+
     def type_of(self, value: ir.Value) -> TensorType | None:
-        """None for what is not a tensor of one rank."""
+        """None for a sequence, or for a tensor whose rank differs from run to run."""
         while self.waiting and value.producer() and value not in self._walk.items:
             self._step()
         item = self._walk._item(value)
@@ -54,7 +65,7 @@ class TypeInference:
         return element_name(value.name or "", 0) in self._graph.symbols
 
     def _step(self) -> None:
-        """A node that fails stays first in line."""
+        """Import the next node. If that fails, it stays at the front of `waiting`."""
         node = self.waiting[0]
         with located(label(node)), self._graph.crediting([label(node)]):
             self._walk._add(node)

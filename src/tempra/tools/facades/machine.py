@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.program.cache import cache_folder
 from tempra.program.records import ALIGNMENT
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
@@ -23,21 +24,21 @@ __all__ = [
 
 
 def check_gpu() -> None:
-    """Raises the reason, if Tempra cannot use the first GPU."""
+    """Raise the reason if Tempra cannot use the first GPU."""
     FIRST_GPU.gpu()
 
 
 def check_runnable(engine: Engine) -> None:
-    """Raises the reason, if it lacks weights or is for another machine."""
-    engine._linked()
+    """Raise the reason if the engine lacks weights or is for another machine."""
+    EngineView(engine).check_runnable()
 
 
 def wait_for_stream(device: str, stream: Any) -> None:
-    """For all that is queued on a CUDA stream. The CPU has none."""
+    """Wait for all that is queued on a CUDA stream. On the CPU there is nothing to wait for."""
     if (place := Device.named(device)) != CPU:
         place.gpu().mark(int(stream or 0))()
 
 
 def bytes_of(name: str, memory: Any, size: int) -> Tensor:
-    """The start of any contiguous tensor, in place."""
+    """The first `size` bytes of any contiguous tensor, without a copy."""
     return Tensor._over(view_of(name, memory)).view(size, "uint8")

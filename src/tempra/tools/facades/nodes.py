@@ -26,12 +26,12 @@ def has_operator(name: str) -> bool:
 
 
 def complaint_about(node: ir.Node) -> str:
-    """For one that is not readable."""
+    """The error message for a node that the importer cannot read."""
     return f"{label(node)} is not supported, and {absence(identity_of(node))}"
 
 
 def standard_plugins() -> dict[Identity, dict[str, bool]]:
-    """The attributes of each, and whether they are single numbers."""
+    """The attributes of each standard plugin, and whether each is one number or a list."""
     return {
         identity: {
             x.name: x.annotation in ("int", "float")

@@ -6,14 +6,24 @@ import math
 from collections.abc import Iterable, Mapping
 
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.graph.reading import element_name
-from tempra.runtime.execution.footprint import context_bytes
+from tempra.runtime.execution.footprint import arena_bytes, context_bytes
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim, Symbol
 
-__all__ = ["Dim", "context_bytes_at", "element_name", "evaluated", "most_elements", "output_shape"]
+__all__ = [
+    "Dim",
+    "context_bytes_at",
+    "element_name",
+    "evaluated",
+    "most_elements",
+    "output_shape",
+    "workspace_bytes",
+]
 
-Known = Mapping[str, int]  # dimensions, and under `element_name` the values that decide shapes
+# The sizes of free dimensions, and under `element_name` the values of shape inputs.
+Known = Mapping[str, int]
 
 
 def evaluated(shape: Iterable[Dim], known: Known) -> list[Dim]:
@@ -25,7 +35,8 @@ def evaluated(shape: Iterable[Dim], known: Known) -> list[Dim]:
 
 
 def output_shape(engine: Engine, name: str, known: Known) -> list[Dim]:
-    return evaluated(engine._program.outputs[engine.outputs.index(name)].shape, known)
+    port = EngineView(engine).program.outputs[engine.outputs.index(name)]
+    return evaluated(port.shape, known)
 
 
 def most_elements(shape: Iterable[Dim]) -> int | None:
@@ -36,4 +47,14 @@ def most_elements(shape: Iterable[Dim]) -> int | None:
 def context_bytes_at(engine: Engine, known: Known) -> int | None:
     """None if there is no bound."""
     point = {name: (size, size, size) for name, size in known.items()}
-    return context_bytes(engine._program, point, engine._most_threads())
+    view = EngineView(engine)
+    return context_bytes(view.program, point, view.threads)
+
+
+def workspace_bytes(engine: Engine) -> int:
+    """The kernels' scratch memory: what a context needs beyond its activations, where bounded."""
+    view = EngineView(engine)
+    totals = ((x, context_bytes(view.program, x, view.threads)) for x in view.program.profiles)
+    return max(
+        (total - (arena_bytes(view.program, x) or 0) for x, total in totals if total), default=0
+    )

@@ -5,6 +5,7 @@ import pytest
 
 from compat.tensorrt.client import (
     Calibrator,
+    Client,
     W,
     X,
     infer,
@@ -30,3 +31,21 @@ def test_calibration_from_data_from_a_cache_and_from_ranges(client):
     client.config.int8_calibrator = None
     client.network.get_input(0).set_dynamic_range(-3, 2)
     assert ranges()["x"].peak == pytest.approx(3)
+
+
+def test_a_calibrator_is_read_though_no_layer_needs_a_range():
+    client = Client("g (float[3,256] x) => (float[3,256] y) { y = Neg(x) }")
+    client.config.set_flag(trt.BuilderFlag.INT8)
+    client.config.int8_calibrator = Calibrator([])
+    assert "neither a cache nor a batch" in client.refusal()
+    client.config.int8_calibrator = calibrator = Calibrator([X, X])
+    np.testing.assert_array_equal(infer(client.engine(), x=X)["y"], -X)
+    assert (calibrator.batches, calibrator.cache[:4]) == ([], b"TRT-")
+
+
+def test_batches_are_float32_though_the_input_is_not(client):
+    client.network.get_input(0).dtype = trt.float16
+    client.config.set_flag(trt.BuilderFlag.INT8)
+    client.config.int8_calibrator = Calibrator([X])
+    y, expected = infer(client.engine(), x=X.astype("f2"))["y"], (X @ W).clip(0)
+    assert np.linalg.norm(y - expected) < 0.05 * np.linalg.norm(expected)

@@ -6,6 +6,7 @@ import pytest
 from compat.tensorrt.client import (
     SHAPES,
     Client,
+    W,
     assert_dense,
     dense,
 )
@@ -44,4 +45,24 @@ def test_bytes_find_their_external_weights_beside_a_path(tmp_path):
     onnx.save(dense(), path := tmp_path / "dense.onnx", save_as_external_data=True)
     (client := Client()).profile(x=SHAPES)
     assert client.parser.parse(path.read_bytes(), str(path)), client.log.errors
+    assert_dense(client.engine())
+
+
+def test_a_model_is_cut_at_the_nodes_that_fail():
+    def support(middle):
+        text = (
+            f"g (float[2] x) => (float[2] y) {{ a = Neg(x) b = Abs(a) c = {middle}(b) y = Exp(c) }}"
+        )
+        return Client().parser.supports_model(model_of(text).SerializeToString())
+
+    assert support("Wave") == (False, [([0, 1], False), ([3], False)])
+    assert support("Relu") == (True, [([0, 1, 2, 3], True)])
+
+
+def test_an_initializer_is_loaded_from_memory():
+    (client := Client()).profile(x=SHAPES)
+    assert client.parser.load_model_proto(dense(0 * W).SerializeToString())
+    assert not client.parser.load_initializer("v", W.ctypes.data, W.nbytes)
+    assert client.parser.load_initializer("w", W.ctypes.data, W.nbytes)
+    assert client.parser.parse_model_proto()
     assert_dense(client.engine())

@@ -119,7 +119,9 @@ def above_choices(x, outputs):
 def above_impl(x, limits, label, outputs, stream, tactic):
     assert (label, tactic) == ("text", 7)
     values = read(x.data_ptr, x.shape, trt.nptype(x.dtype))
-    write(outputs[0].data_ptr, kept := values[values > limits])
+    kept = values[values > limits]
+    assert trtp.Shape(kept.shape).numel() == outputs[0].aliased(kept.shape).numel()
+    write(outputs[0].data_ptr, kept)
     write(outputs[1].data_ptr, np.array(kept.size, np.int32))
 
 

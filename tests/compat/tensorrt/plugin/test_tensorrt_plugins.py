@@ -57,3 +57,23 @@ def test_a_standard_plugin_is_added_by_its_creator():
     client.mark("scores", layer, 2)
     results = infer(client.engine(), s=scores)
     assert (results["count"].item(), results["scores"][0, :2].tolist()) == (2, [0.875, 0.5])
+
+
+def test_a_resource_is_shared_until_its_last_user_releases_it():
+    class Handle(trt.IPluginResource):
+        def clone(self):
+            events.append("made")
+            return Handle()
+
+        def release(self):
+            events.append("released")
+
+    registry, events = trt.get_plugin_registry(), []
+    first, second = (registry.acquire_plugin_resource("key", Handle()) for _ in range(2))
+    assert (first is second, registry.release_plugin_resource("key"), events[:]) == (
+        True,
+        0,
+        ["made"],
+    )
+    assert [registry.release_plugin_resource("key") for _ in range(2)] == [0, -1]
+    assert events == ["made", "released"]

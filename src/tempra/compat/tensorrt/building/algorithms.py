@@ -1,25 +1,39 @@
-"""The algorithm selector. It is offered each kernel's one tactic, so it records and checks them."""
+"""The algorithm selector. Each kernel offers one algorithm, which it can record and check."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tempra
-from tempra.compat.tensorrt.execution.kernels import EngineLayer, Operand, kernels_of
+from tempra.compat.tensorrt.execution.kernels import EngineLayer, IAlgorithmIOInfo, kernels_of
+from tempra.compat.tensorrt.foundation.unsupported import Unsupported
+from tempra.compat.tensorrt.foundation.values import Dims
 from tempra.errors import InputError
+from tempra.tools.facades.sizes import evaluated
 
 
 class IAlgorithmContext:
-    def __init__(self, kernel: EngineLayer) -> None:
+    def __init__(self, kernel: EngineLayer, profile: Mapping[str, Any]) -> None:
         self.name = kernel.name
         self.num_inputs, self.num_outputs = len(kernel.inputs), len(kernel.outputs)
+        self._tensors, self._profile = kernel.inputs + kernel.outputs, profile
+
+    def get_shape(self, index: int) -> list[Dims]:
+        """The tensor's smallest, usual and largest shape in the first profile."""
+        spans, shape = self._profile.items(), self._tensors[index].shape
+        points = ({name: span[n] for name, span in spans if span[n] is not None} for n in range(3))
+        return [Dims.of(evaluated(shape, point)) for point in points]
 
 
 class IAlgorithm:
+    timing_msec = Unsupported("no kernel is timed when there is an algorithm selector")
+    workspace_size = Unsupported("kernels share a context's memory: see device_memory_size_v2")
+
     def __init__(self, kernel: EngineLayer) -> None:
         self.algorithm_variant = kernel
 
-    def get_algorithm_io_info(self, index: int) -> Operand:
+    def get_algorithm_io_info(self, index: int) -> IAlgorithmIOInfo:
         return (self.algorithm_variant.inputs + self.algorithm_variant.outputs)[index]
 
 
@@ -35,7 +49,8 @@ class IAlgorithmSelector:
 
 def consult(selector: IAlgorithmSelector, engine: tempra.Engine, rejects_empty: bool) -> None:
     kernels = kernels_of(engine)
-    contexts, choices = [*map(IAlgorithmContext, kernels)], [*map(IAlgorithm, kernels)]
+    contexts = [IAlgorithmContext(x, engine.profiles[0]) for x in kernels]
+    choices = [*map(IAlgorithm, kernels)]
     for context, choice in zip(contexts, choices, strict=True):
         selected = list(selector.select_algorithms(context, [choice]))
         if any(selected) or (rejects_empty and not selected):

@@ -22,14 +22,15 @@ from tempra.compat.tensorrt.foundation.enums import (
     DataType,
     LayerType,
     NetworkDefinitionCreationFlag,
+    TensorFormat,
     TensorLocation,
 )
 from tempra.compat.tensorrt.foundation.metadata import EngineMetadata
 from tempra.compat.tensorrt.foundation.reporting import IgnoredSetting, failing_with
+from tempra.compat.tensorrt.foundation.streams import IStreamWriter, write_all
 from tempra.compat.tensorrt.foundation.values import IHostMemory
 from tempra.compat.tensorrt.network.definition import INetworkDefinition
 from tempra.compat.tensorrt.network.onnx_writer import OnnxWriter
-from tempra.compat.tensorrt.network.tensors import LINEAR_ONLY
 from tempra.errors import InputError
 from tempra.tools.facades.nodes import label
 
@@ -41,11 +42,18 @@ _ONLY_BY_LAYERS = (BuilderFlag.FP8, BuilderFlag.INT4, BuilderFlag.FP4)
 class Builder(EngineMaker):
     max_batch_size = IgnoredSetting(1, "there are no implicit batches, so give a profile")
 
+    max_DLA_batch_size = 0  # noqa: N815
+    # Where these are false, clients silently build in FP32 what their user wanted smaller. Tempra
+    # builds both on any device, and warns of one that the hardware lacks.
+    platform_has_fast_fp16 = platform_has_fast_int8 = True
+
     @property
-    def platform_has_fast_fp16(self) -> bool:
+    def platform_has_tf32(self) -> bool:
         return current_device() != "cpu"
 
-    platform_has_tf32 = platform_has_fast_int8 = platform_has_fast_fp16
+    def reset(self) -> None:
+        for name in ("error_recorder", "gpu_allocator", "max_threads"):
+            vars(self).pop(name, None)
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
         return INetworkDefinition(self, flags)
@@ -58,10 +66,29 @@ class Builder(EngineMaker):
 
     @failing_with(None)
     def build_serialized_network(
-        self, network: INetworkDefinition, config: IBuilderConfig
+        self, network: INetworkDefinition, config: IBuilderConfig, kernel_text: object = None
     ) -> IHostMemory:
+        if kernel_text is not None:
+            self._ignore("kernel_text", "it is for safety-certified engines")
         strip = config.get_flag(BuilderFlag.STRIP_PLAN)
         return IHostMemory(self._built(network, config).to_bytes(strip=strip))
+
+    @failing_with(False)
+    def build_serialized_network_to_stream(
+        self, network: INetworkDefinition, config: IBuilderConfig, writer: IStreamWriter
+    ) -> bool:
+        if (plan := self.build_serialized_network(network, config)) is not None:
+            write_all(writer, plan)
+        return plan is not None
+
+    @failing_with(False)
+    def is_network_supported(self, network: INetworkDefinition, config: IBuilderConfig) -> bool:
+        """Check the settings and import the network, without compiling it."""
+        config._review()
+        _review_tensors(network)
+        _profiles(network, config)
+        _model_of(network, config)[1].inference.finish()
+        return True
 
     @failing_with(None)
     def build_engine_with_config(
@@ -70,7 +97,7 @@ class Builder(EngineMaker):
         engine = self._built(network, config)
         if config.get_flag(BuilderFlag.STRIP_PLAN):
             engine = tempra.load(engine.to_bytes(strip=True), device=engine.device)
-        return ICudaEngine(self, engine)
+        return ICudaEngine(self, engine, self.gpu_allocator)
 
     build_engine = build_engine_with_config
 
@@ -78,7 +105,7 @@ class Builder(EngineMaker):
         config._review()
         _review_tensors(network)
         device = current_device()
-        profiles = [x._for(network) for x in config._profiles or [IOptimizationProfile()]]
+        profiles = _profiles(network, config)
         with ExitStack() as stack:
             stack.enter_context(self._relaying())
             model, writer = _model_of(network, config)
@@ -99,10 +126,15 @@ class Builder(EngineMaker):
                 optimization_level=_level(config, device),
                 **options,
             )
+        config._review_limits(engine)
         if config.algorithm_selector is not None:
             rejects_empty = config.get_flag(BuilderFlag.REJECT_EMPTY_ALGORITHMS)
             consult(config.algorithm_selector, engine, rejects_empty)
         return engine
+
+
+def _profiles(network: INetworkDefinition, config: IBuilderConfig) -> list[dict[str, Any]]:
+    return [x._for(network) for x in config._profiles or [IOptimizationProfile()]]
 
 
 def _review_tensors(network: INetworkDefinition) -> None:
@@ -113,8 +145,10 @@ def _review_tensors(network: INetworkDefinition) -> None:
     if repeated := [name for name, count in Counter(x.name for x in ends).items() if count > 1]:
         raise InputError(f"{repeated[0]!r} names more than one of the inputs and outputs")
     for x in ends:
-        if not x.allowed_formats & LINEAR_ONLY:
-            raise InputError(f"the formats of {x.name!r} are refused: Tempra's are all LINEAR")
+        if x._format is None:
+            raise InputError(
+                f"the formats of {x.name!r} are refused: Tempra has LINEAR, HWC and DHWC"
+            )
         if x.location == TensorLocation.HOST and not x.is_shape_tensor:
             network._ignore(f"the location of {x.name!r}", "only shape inputs lie on the host")
     for x in network._tensors():
@@ -133,7 +167,19 @@ def _model_of(network: INetworkDefinition, config: IBuilderConfig) -> tuple[ir.M
         if any(x.name in profile._values for profile in config._profiles)
     }
     debug, extra = ([x.name for x in tensors] for tensors in (network._debug, hidden))
-    metadata = EngineMetadata(config.profiling_verbosity, debug, extra, shape_inputs, writer.roles)
+    ends = [*network._inputs, *network._outputs, *hidden]
+    updates = (
+        x for x in network._outputs if x._layer and x._layer._type == LayerType.KV_CACHE_UPDATE
+    )
+    caches = {x.name: x._layer._sources()[0] for x in updates if x._layer}
+    metadata = EngineMetadata(
+        *(config.profiling_verbosity, debug, extra, shape_inputs, writer.roles),
+        formats={x.name: x._format for x in ends if x._format != TensorFormat.LINEAR},
+        aliases={name: cache.name for name, cache in caches.items() if cache.is_network_input},
+        debugs_unfused=network._debugs_unfused,
+        tactic_sources=config.tactic_sources,
+        hardware_compatibility=config.hardware_compatibility_level,
+    )
     model.metadata_props.update(metadata.as_metadata())
     return model, writer
 
@@ -168,8 +214,8 @@ def _overrides(writer: OnnxWriter, precision: str, config: IBuilderConfig) -> di
             overrides |= dict.fromkeys(map(label, nodes), possible[layer._precision])
         elif layer._precision in (DataType.INT8, DataType.FP8):
             config._ignore(f"the precision of layer {layer.name!r}", "nothing is calibrated for it")
-        is_hint = layer._node or layer._type not in layer.TYPED_BY_OUTPUT
-        if is_hint and layer._output_types:
+        # An output type that repeats the layer's precision asks for nothing more.
+        if not layer.TYPED_BY_OUTPUT and {*layer._output_types.values()} - {layer._precision}:
             config._ignore(f"the output type of layer {layer.name!r}", "set its precision, or cast")
     return overrides or None
 

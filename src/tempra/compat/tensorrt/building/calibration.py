@@ -10,8 +10,11 @@ import numpy as np
 
 from tempra.api import Tensor
 from tempra.compat.tensorrt.building.config import IBuilderConfig
-from tempra.compat.tensorrt.foundation.enums import CalibrationAlgoType
+from tempra.compat.tensorrt.foundation.enums import CalibrationAlgoType, DataType
+from tempra.compat.tensorrt.foundation.formats import in_memory_order
+from tempra.compat.tensorrt.foundation.values import F32
 from tempra.compat.tensorrt.network.definition import INetworkDefinition
+from tempra.compat.tensorrt.network.tensors import ITensor
 from tempra.errors import InputError
 from tempra.tools.facades.caches import as_file, cache_of_peaks
 
@@ -22,6 +25,7 @@ _ALGORITHMS = (
     ("EntropyCalibration2", "entropy"),
     ("MinMaxCalibration", "minmax"),
 )
+_KEPT_TYPES = (DataType.INT32, DataType.INT64, DataType.BOOL)
 
 
 class IInt8Calibrator:
@@ -73,7 +77,7 @@ def calibration(
             "BuilderFlag.INT8 needs an int8_calibrator, dynamic ranges or quantize layers"
         )
     cached = _cache_of(calibrator, config) if calibrator is not None else header
-    if cached:  # later lines win
+    if cached:  # The dynamic ranges come last, so they replace the cache's entries.
         with as_file(cached + b"\n" + entries) as path:
             yield {"calibration_cache": path}
         return
@@ -85,6 +89,8 @@ def calibration(
     batches = _batches(calibrator, network, config, device)
     with as_file() as path:
         yield {"calibration": batches, "calibration_cache": path, "calibration_method": method}
+        for _ in batches:  # The build reads none if no layer needs a range, but TensorRT reads all.
+            pass
         header, _, entries = path.read_bytes().partition(b"\n")
     header = header.rpartition(b"-")[0] + f"-{ending}\n".encode()
     calibrator.write_calibration_cache(memoryview(header + entries))
@@ -101,7 +107,7 @@ def _cache_of(calibrator: IInt8Calibrator, config: IBuilderConfig) -> bytes:
 
 
 def _peaks(network: INetworkDefinition) -> dict[str, float]:
-    """Of the tensors that were given a dynamic range."""
+    """The largest magnitude of each tensor that was given a dynamic range."""
     return {x.name: max(map(abs, x.dynamic_range)) for x in network._tensors() if x.dynamic_range}
 
 
@@ -109,14 +115,24 @@ def _batches(
     calibrator: IInt8Calibrator, network: INetworkDefinition, config: IBuilderConfig, device: str
 ) -> Iterator[Mapping[str, np.ndarray]]:
     profile = config.get_calibration_profile() or next(iter(config._profiles), None)
-    ranges = profile._for(network) if profile else {}
+    if profile:
+        profile._for(network)  # This checks that each free shape has a range.
     inputs = network._inputs
-    shapes = [ranges[x.name][1] if -1 in x.shape else x.shape for x in inputs]
-    places = ["cpu" if profile and x.name in profile._values else device for x in inputs]
-    while addresses := calibrator.get_batch([x.name for x in inputs]):
+    names = [x.name for x in inputs]
+
+    def read(x: ITensor, address: int) -> np.ndarray:
+        """As in TensorRT, data comes in float32 and in LINEAR, whatever the engine will take."""
+        shape = profile.get_shape(x.name)[1] if profile and -1 in x.shape else x.shape
+        place = "cpu" if profile and x.name in profile._values else device
+        dtype = x.dtype.dtype if x.dtype in _KEPT_TYPES else F32
+        array = Tensor(shape, dtype, place, address=int(address)).numpy()
+        order = in_memory_order(x._format, range(array.ndim))
+        return array.transpose(order).astype(x.dtype.dtype, order="C")
+
+    if not (addresses := calibrator.get_batch(names)):
+        raise InputError("the calibrator gave neither a cache nor a batch")
+    while addresses:
         if len(addresses) != len(inputs):
             raise InputError(f"get_batch gave {len(addresses)} addresses for {len(inputs)} inputs")
-        yield {
-            x.name: Tensor(shape, x.dtype.dtype, place, address=int(address)).numpy().copy()
-            for x, shape, place, address in zip(inputs, shapes, places, addresses, strict=True)
-        }
+        yield dict(zip(names, map(read, inputs, addresses), strict=True))
+        addresses = calibrator.get_batch(names)

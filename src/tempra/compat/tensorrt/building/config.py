@@ -4,30 +4,41 @@ from __future__ import annotations
 
 from typing import Any
 
+import tempra
+from tempra.compat.devices import device_memory_bytes
 from tempra.compat.tensorrt.building.profiles import IOptimizationProfile
 from tempra.compat.tensorrt.building.timing_cache import ITimingCache
 from tempra.compat.tensorrt.foundation import enums
 from tempra.compat.tensorrt.foundation.enums import BuilderFlag, Flagged, MemoryPoolType
+from tempra.compat.tensorrt.foundation.metadata import DEFAULT_TACTIC_SOURCES
 from tempra.compat.tensorrt.foundation.reporting import Reporter
+from tempra.compat.tensorrt.foundation.unsupported import NO_DLA
 from tempra.errors import EngineFileError, InputError
+from tempra.tools.facades.kernels import shared_memory_bytes
+from tempra.tools.facades.sizes import workspace_bytes
 
-NO_DLA = "Tempra runs on CPUs and GPUs, and has no DLA"
 _NO_SAFETY = "Tempra has no safety certification"
 _OWN_KERNELS = "Tempra generates all its kernels"
-_NO_LIMIT = 1 << 48
 
-# Each applies once the flag is set, or the attribute is no longer at its default.
+# TensorRT's defaults. The other pools may take the device's whole memory.
+_POOL_LIMITS = {
+    MemoryPoolType.DLA_MANAGED_SRAM: 0,
+    MemoryPoolType.DLA_LOCAL_DRAM: 1 << 30,
+    MemoryPoolType.DLA_GLOBAL_DRAM: 1 << 29,
+    MemoryPoolType.TACTIC_SHARED_MEMORY: 1 << 30,
+}
+
+# The reasons for ignoring or refusing a flag that is set, or an attribute that was changed.
 _IGNORED = {
     "DEBUG": "use mark_debug, or `tempra debug`",
-    "GPU_FALLBACK": NO_DLA,
     "SPARSE_WEIGHTS": "weights are multiplied densely",
     "MONITOR_MEMORY": "the build's memory is not traced",
     "DISABLE_COMPILATION_CACHE": "a timing cache holds no code",
     "EDITABLE_TIMING_CACHE": "its bytes are JSON, and it has no methods for editing",
     "ERROR_ON_TIMING_CACHE_MISS": "a missing timing is measured",
     "avg_timing_iterations": "Tempra chooses how often to time a kernel",
+    "l2_limit_for_tiling": _OWN_KERNELS,
     "max_num_tactics": "builder_optimization_level decides how many are timed",
-    "max_workspace_size": "kernels need no workspace to choose among",
     "plugins_to_serialize": "an engine holds no plugin's code, so register it before loading",
     "profile_stream": "kernels are timed on a stream of Tempra's own",
     "quantization_flags": "calibration always watches the model's own tensors",
@@ -37,9 +48,9 @@ _IGNORED = {
 _REFUSED = {
     "SAFETY_SCOPE": _NO_SAFETY,
     "DISTRIBUTIVE_INDEPENDENCE": "Tempra makes no such promise",
-    "DLA_core": NO_DLA,
     "default_device_type": NO_DLA,
     "engine_capability": f"{_NO_SAFETY}, and no DLA",
+    "remote_auto_tuning_config": "kernels are timed on the machine that builds",
     "runtime_platform": "Tempra runs on Linux",
 }
 
@@ -51,22 +62,28 @@ class IBuilderConfig(Reporter, Flagged):
     int8_calibrator: Any = None
     profiling_verbosity = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
     progress_monitor: Any = None
-    # These hold whatever they are set to.
+    # Every engine meets any value of these two.
     hardware_compatibility_level = enums.HardwareCompatibilityLevel.NONE
     max_aux_streams = -1
     # These are ignored or refused.
     avg_timing_iterations = 1
     default_device_type = enums.DeviceType.GPU
-    DLA_core = -1
     engine_capability = enums.EngineCapability.STANDARD
+    l2_limit_for_tiling = -1
     max_num_tactics = -1
-    max_workspace_size = 0
     plugins_to_serialize: Any = None
     profile_stream = 0
     quantization_flags = 0
+    remote_auto_tuning_config = ""
     runtime_platform = enums.RuntimePlatform.SAME_AS_BUILD
-    tactic_sources = 0
+    tactic_sources = DEFAULT_TACTIC_SOURCES
     tiling_optimization_level = enums.TilingOptimizationLevel.NONE
+    # As in TensorRT on a machine with no DLA, choosing a core does nothing.
+    DLA_core = property(lambda self: -1, lambda self, core: None)
+    max_workspace_size = property(
+        lambda self: self.get_memory_pool_limit(MemoryPoolType.WORKSPACE),
+        lambda self, size: self.set_memory_pool_limit(MemoryPoolType.WORKSPACE, size),
+    )
 
     def __init__(self, builder: Reporter) -> None:
         super().__init__(builder)
@@ -74,7 +91,9 @@ class IBuilderConfig(Reporter, Flagged):
         self._calibration_profile: IOptimizationProfile | None = None
         self._timing_cache: ITimingCache | None = None
         self._limits: dict[Any, int] = {}
-        self._features: dict[int, bool] = {}  # none of which changes anything
+        self._device_types: dict[object, Any] = {}
+        # What the preview features turn on is always on in Tempra.
+        self._features = {enums.PreviewFeature.PROFILE_SHARING_0806: True}
 
     def reset(self) -> None:
         fresh = vars(IBuilderConfig(self))
@@ -97,7 +116,7 @@ class IBuilderConfig(Reporter, Flagged):
         return self._calibration_profile
 
     def create_timing_cache(self, serialized_timing_cache: Any) -> ITimingCache:
-        """A deployment's old file is most likely TensorRT's, and should not stop it."""
+        """Unreadable bytes are most likely TensorRT's own cache, which must not stop a build."""
         try:
             return ITimingCache(bytes(serialized_timing_cache))
         except EngineFileError:
@@ -115,7 +134,8 @@ class IBuilderConfig(Reporter, Flagged):
         self._limits[MemoryPoolType(pool)] = pool_size
 
     def get_memory_pool_limit(self, pool: int) -> int:
-        return self._limits.get(pool, _NO_LIMIT)
+        limit = (_POOL_LIMITS | self._limits).get(pool)
+        return device_memory_bytes() if limit is None else limit
 
     def set_tactic_sources(self, tactic_sources: int) -> bool:
         self.tactic_sources = tactic_sources
@@ -143,8 +163,16 @@ class IBuilderConfig(Reporter, Flagged):
         return False
 
     def set_device_type(self, layer: object, device_type: int) -> None:
-        if device_type == enums.DeviceType.DLA:
-            self.default_device_type = device_type
+        self._device_types[layer] = enums.DeviceType(device_type)
+
+    def get_device_type(self, layer: object) -> Any:
+        return self._device_types.get(layer, self.default_device_type)
+
+    def is_device_type_set(self, layer: object) -> bool:
+        return layer in self._device_types
+
+    def reset_device_type(self, layer: object) -> None:
+        self._device_types.pop(layer, None)
 
     def _review(self) -> None:
         """Refuse what has no meaning here, and say what will have no effect."""
@@ -154,11 +182,23 @@ class IBuilderConfig(Reporter, Flagged):
                 asked[name] = f"{name} = {value}"
         for name in (name for name in _REFUSED if name in asked):
             raise InputError(f"{asked[name]} is refused: {_REFUSED[name]}")
+        if enums.DeviceType.DLA in self._device_types.values():
+            raise InputError(f"a layer's DeviceType.DLA is refused: {NO_DLA}")
         if {"STRIP_PLAN", "REFIT_INDIVIDUAL"} <= asked.keys():
             raise InputError(
                 "STRIP_PLAN with REFIT_INDIVIDUAL is refused: a stripped engine lacks all weights"
             )
         for name in (name for name in _IGNORED if name in asked):
             self._ignore(asked[name], _IGNORED[name])
-        for pool in self._limits:
-            self._ignore(f"the limit on {pool}", "the choice of kernels does not depend on it")
+
+    def _review_limits(self, engine: tempra.Engine) -> None:
+        """Say which limits the engine exceeds. The choice of kernels does not depend on them."""
+        needs = {
+            MemoryPoolType.WORKSPACE: workspace_bytes,
+            MemoryPoolType.TACTIC_DRAM: lambda engine: engine.summary().device_memory_size_in_bytes,
+            MemoryPoolType.TACTIC_SHARED_MEMORY: shared_memory_bytes,
+        }
+        for pool, limit in self._limits.items():
+            if pool in needs and (needed := needs[pool](engine)) > limit:
+                why = f"the engine needs {needed:,} bytes, and not {limit:,}"
+                self._ignore(f"the limit on {pool}", why)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tempra.compat.tensorrt.foundation.formats import in_memory_order
 from tempra.compat.tensorrt.foundation.values import Dims
 from tempra.compat.tensorrt.network.definition import INetworkDefinition
 from tempra.errors import InputError
@@ -34,7 +35,7 @@ class IOptimizationProfile:
         return [*map(list, self._values.get(input, ()))]
 
     def _for(self, network: INetworkDefinition) -> dict[str, Any]:
-        """As `tempra.build` takes it."""
+        """The profile as `tempra.build` takes it."""
         given, names = self._shapes | self._values, [x.name for x in network._inputs]
         for name in given.keys() - names:
             network._ignore(f"the profile's entry for {name!r}", f"the inputs are {names}")
@@ -46,7 +47,11 @@ class IOptimizationProfile:
                     f"input {x.name!r} has the shape {x.shape}, and no range of shapes",
                     hint="call set_shape on each profile, and config.add_optimization_profile",
                 )
-        return {name: [*map(tuple, given[name])] for name in names if name in given}
+        return {
+            x.name: [tuple(in_memory_order(x._format, sizes)) for sizes in given[x.name]]
+            for x in network._inputs
+            if x.name in given
+        }
 
 
 def _ordered(name: str, *given: Sizes) -> list[Dims]:

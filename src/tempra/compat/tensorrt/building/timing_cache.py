@@ -7,12 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tempra.compat.tensorrt.foundation.reporting import Scoped
+from tempra.compat.tensorrt.foundation.unsupported import NO_TACTIC_EDITING, Unsupported
 from tempra.compat.tensorrt.foundation.values import IHostMemory
 from tempra.tools.facades.caches import as_file, cache_of_timings, timings_in
 
 
 class ITimingCache(Scoped):
     """Each timing's key names its card, so caches from any devices can be mixed."""
+
+    queryKeys = Unsupported(NO_TACTIC_EDITING)  # noqa: N815
+    query = Unsupported(NO_TACTIC_EDITING)
+    update = Unsupported(NO_TACTIC_EDITING)
 
     def __init__(self, data: bytes = b"") -> None:
         self._timings = timings_in(data)

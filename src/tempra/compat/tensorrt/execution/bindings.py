@@ -82,6 +82,6 @@ class ContextBindings:
         """The list may hold all profiles' bindings, or those of one."""
         count = len(self.engine)
         first = count * self.active_optimization_profile * (len(bindings) > count)
-        if len(bindings) < first + count:  # the others would keep the last run's addresses
+        if len(bindings) < first + count:  # Or some would keep the last run's addresses.
             raise InputError(f"there are {len(bindings)} bindings, and {first + count} are needed")
         return zip(self.engine, bindings[first : first + count], strict=True)

@@ -1,4 +1,4 @@
-"""An execution context: shapes and raw addresses, as tensors for Tempra's own context."""
+"""An execution context. It turns shapes and raw addresses into tensors for Tempra's context."""
 
 from __future__ import annotations
 
@@ -10,11 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tempra
+from tempra.compat.devices import record_event
+from tempra.compat.tensorrt.execution.allocators import IOutputAllocator, allocate_for
 from tempra.compat.tensorrt.execution.bindings import ContextBindings
+from tempra.compat.tensorrt.execution.observers import ObservedContext
 from tempra.compat.tensorrt.execution.shapes import InputShapes
-from tempra.compat.tensorrt.foundation.enums import TensorLocation
-from tempra.compat.tensorrt.foundation.reporting import IgnoredSetting, Reporter, failing_with
-from tempra.compat.tensorrt.foundation.values import Dims, data_type
+from tempra.compat.tensorrt.foundation.enums import (
+    ExecutionContextAllocationStrategy,
+    ProfilingVerbosity,
+)
+from tempra.compat.tensorrt.foundation.reporting import IgnoredSetting, Scoped, failing_with
+from tempra.compat.tensorrt.foundation.unsupported import ONE_DEVICE, Unsupported
+from tempra.compat.tensorrt.foundation.values import Dims
 from tempra.errors import InputError
 from tempra.tools.facades.machine import ALIGNMENT
 
@@ -24,46 +31,46 @@ if TYPE_CHECKING:
 Tensors = dict[str, Any]
 
 
-class IOutputAllocator:
-    def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
-        raise NotImplementedError("an output allocator must define `reallocate_output`")
+class IRuntimeConfig(Scoped):
+    _strategy = ExecutionContextAllocationStrategy.STATIC
 
-    def reallocate_output_async(
-        self, tensor_name: str, memory: int, size: int, alignment: int, stream: int
-    ) -> int:
-        return self.reallocate_output(tensor_name, memory, size, alignment)
+    def set_execution_context_allocation_strategy(self, strategy: int = _strategy) -> None:
+        self._strategy = ExecutionContextAllocationStrategy(strategy)
 
-    def notify_shape(self, tensor_name: str, shape: Dims) -> None:
-        pass
+    def get_execution_context_allocation_strategy(self) -> Any:
+        return self._strategy
 
 
-class IDebugListener:
-    def process_debug_tensor(
-        self, addr: int, location: Any, type: Any, shape: Dims, name: str, stream: int
-    ) -> bool:
-        raise NotImplementedError("a debug listener must define `process_debug_tensor`")
-
-
-class IProfiler:
-    """Never called: `tempra bench` times each kernel."""
-
-
-class IExecutionContext(ContextBindings, Reporter):
+class IExecutionContext(ContextBindings, ObservedContext):
     name = ""
+    debug_sync = False
+    nvtx_verbosity = IgnoredSetting(
+        ProfilingVerbosity.LAYER_NAMES_ONLY, "Tempra writes no NVTX ranges"
+    )
+    persistent_cache_limit = IgnoredSetting(0, "Tempra reserves no part of the L2 cache")
+    temporary_allocator = IgnoredSetting(None, "set the runtime's gpu_allocator instead")
+    set_communicator = Unsupported(ONE_DEVICE)
 
-    def __init__(self, engine: ICudaEngine) -> None:
+    def __init__(self, engine: ICudaEngine, config: IRuntimeConfig) -> None:
         super().__init__(engine)
-        self.engine, self._device = engine, engine._engine.device
-        self._sizes = InputShapes(engine, 0)
+        self._config, self._sizes = config, InputShapes(engine, 0)
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, IOutputAllocator] = {}
-        self._listener: IDebugListener | None = None
-        self._watched = dict.fromkeys(engine._metadata.debug, True)
-        self._memory: tuple[int, int] | None = None
+        self._memory: tuple[int, int] | None = None  # An address and a size.
+        self._consumed_event = 0
         self._context: tempra.Context | None = None
-        self._bound: tuple[Tensors, Tensors] | None = None  # until a shape or an address changes
+        self._bound: tuple[Tensors, Tensors] | None = None  # Kept until a shape or address changes.
+        # Pairs of a target and a source, which are copied before each run and after it.
         self._uploads: list[tuple[tempra.Tensor, tempra.Tensor]] = []
-        self._tensor = functools.lru_cache(1024)(_tensor_at)  # checking one takes the driver long
+        self._write_backs: list[tuple[tempra.Tensor, tempra.Tensor]] = []
+        self._staging: dict[str, tempra.Tensor] = {}
+        self._tensor = functools.lru_cache(1024)(_tensor_at)  # The driver is slow to check one.
+        is_managed = config._strategy == ExecutionContextAllocationStrategy.USER_MANAGED
+        if engine._allocator and not is_managed and (size := engine.device_memory_size):
+            self._memory = allocate_for(self, engine._allocator, size, self._device), size
+
+    def get_runtime_config(self) -> IRuntimeConfig:
+        return self._config
 
     # Profiles and shapes
 
@@ -89,9 +96,10 @@ class IExecutionContext(ContextBindings, Reporter):
         return self._sizes.shape_of(self.engine._tensor(name), self._addresses)
 
     def get_tensor_strides(self, name: str) -> Dims:
-        shape = self.get_tensor_shape(name)
+        shape = self.engine._stored(name, self.get_tensor_shape(name))
         tails = (shape[axis + 1 :] for axis in range(len(shape)))
-        return Dims(-1 if -1 in tail else math.prod(tail) for tail in tails)
+        strides: Dims = self.engine._logical(name, [-1 if -1 in x else math.prod(x) for x in tails])
+        return strides
 
     @failing_with(-1)
     def get_max_output_size(self, name: str) -> int:
@@ -148,44 +156,27 @@ class IExecutionContext(ContextBindings, Reporter):
     device_memory = property(fset=_set_whole_memory)
 
     def _arena(self) -> tempra.Tensor | None:
-        """Where the size has no bound, it reads 0, and the context finds its own memory."""
+        """The memory that was given. A size with no bound reads 0, and the context allocates."""
         if not self._memory or not all(self._memory):
             return None
         return tempra.Tensor(self._memory[1], "uint8", self._device, address=self._memory[0])
 
-    # Debugging
-
-    def set_debug_listener(self, listener: IDebugListener | None) -> bool:
-        self._listener = listener
-        return True
-
-    def get_debug_listener(self) -> IDebugListener | None:
-        return self._listener
-
-    @failing_with(False)
-    def set_tensor_debug_state(self, name: str, flag: bool) -> bool:
-        if name not in self._watched:
-            raise InputError(f"{name!r} was not marked with mark_debug")
-        self._watched[name] = flag
-        return True
-
-    def set_all_tensors_debug_state(self, flag: bool) -> bool:
-        self._watched = dict.fromkeys(self._watched, flag)
-        return True
-
-    def get_debug_state(self, name: str) -> bool:
-        return self._watched.get(name, False)
-
-    profiler = IgnoredSetting(None, "`tempra bench` times each kernel")
+    # Running
 
     def set_aux_streams(self, aux_streams: Sequence[int]) -> None:
         self._ignore("set_aux_streams", "all kernels run on the one stream")
 
-    # Running
+    def set_input_consumed_event(self, event: Any) -> bool:
+        """The event is recorded after each run."""
+        self._consumed_event = int(event or 0)
+        return True
+
+    def get_input_consumed_event(self) -> int:
+        return self._consumed_event
 
     @failing_with(False)
     def execute_async_v3(self, stream_handle: Any) -> bool:
-        """On the CPU there are no streams, and the run is over when this returns."""
+        """Queue a run, or on the CPU do it. A kernel's fault fails this call or the next one."""
         stream = int(stream_handle or 0)
         if self._context is None:
             self._context = self.engine._engine.context(self._sizes.profile, memory=self._arena())
@@ -194,6 +185,10 @@ class IExecutionContext(ContextBindings, Reporter):
             self._run_with_callbacks(feeds, outputs, stream)
         else:
             self._run(feeds, outputs, stream)
+        if self._consumed_event and self._device != "cpu":
+            record_event(self._consumed_event, stream)
+        if self.debug_sync:
+            self._context.synchronize()
         return True
 
     @failing_with(False)
@@ -209,12 +204,19 @@ class IExecutionContext(ContextBindings, Reporter):
 
     def _run(self, feeds: Tensors, outputs: Tensors, stream: int) -> None:
         assert self._context
-        if self._device == "cpu":
+        queue = None if self._device == "cpu" else stream
+        for target, source in self._uploads:
+            tempra.copy(target, source, stream=queue)
+        if self.unfused_tensors_debug_state:
+            self._show_unfused(feeds, stream)
+        if self.profiler is not None:
+            self._run_profiled(feeds, outputs, stream)
+        elif queue is None:
             self._context.run(feeds, outputs)
-            return
-        for there, here in self._uploads:
-            tempra.copy(there, here, stream=stream)
-        self._context.enqueue(feeds, outputs, stream=stream)
+        else:
+            self._context.enqueue(feeds, outputs, stream=queue)
+        for target, source in self._write_backs:
+            tempra.copy(target, source, stream=queue)
 
     def _run_with_callbacks(self, feeds: Tensors, outputs: Tensors, stream: int) -> None:
         placed = dict(outputs)
@@ -231,13 +233,8 @@ class IExecutionContext(ContextBindings, Reporter):
         late = (name for name, x in outputs.items() if x is None or callable(x))
         self._run(feeds, outputs | {x: functools.partial(place, x) for x in late}, stream)
         for name, allocator in self._allocators.items():
-            allocator.notify_shape(name, Dims(placed[name].shape))
-        for name in (name for name, is_on in self._watched.items() if is_on):
-            if self._listener:
-                x, where = placed[name], TensorLocation.DEVICE
-                self._listener.process_debug_tensor(
-                    x.address, where, data_type(x.dtype), Dims(x.shape), name, stream
-                )
+            allocator.notify_shape(name, self.engine._logical(name, placed[name].shape))
+        self._show_watched(placed, stream)
 
     def _allocated(
         self, allocator: IOutputAllocator, name: str, shape: Any, dtype: np.dtype, stream: int
@@ -255,16 +252,21 @@ class IExecutionContext(ContextBindings, Reporter):
     def _feeds(self) -> Tensors:
         feeds, self._uploads = {}, []
         for x, shape in zip(self.engine._inputs, self._sizes.shapes(), strict=True):
-            is_on_host = x.name in self._sizes.shape_inputs
-            feeds[x.name] = given = self._at(x.name, shape, x.dtype, "cpu" * is_on_host)
+            is_on_host, stored = (
+                x.name in self._sizes.shape_inputs,
+                self.engine._stored(x.name, shape),
+            )
+            feeds[x.name] = given = self._at(x.name, stored, x.dtype, "cpu" * is_on_host)
             if given.device != self._device:
-                feeds[x.name] = tempra.Tensor(shape, x.dtype, self._device)
+                feeds[x.name] = self._staged(x.name, given)
                 self._uploads.append((feeds[x.name], given))
         return feeds
 
     def _outputs(self) -> Tensors:
         """For each, a tensor, a function that makes it, or None if it has an allocator."""
         outputs: Tensors = {}
+        self._write_backs = []
+        input_addresses = {self._addresses.get(x.name) for x in self.engine._inputs}
         for x in self._sizes.outputs():
             if x.name in self._allocators:
                 outputs[x.name] = None
@@ -273,8 +275,19 @@ class IExecutionContext(ContextBindings, Reporter):
             elif x.nbytes is None:
                 outputs[x.name] = functools.partial(self._at, x.name)
             else:
-                outputs[x.name] = self._at(x.name, x.shape, x.dtype)
+                outputs[x.name] = given = self._at(x.name, x.shape, x.dtype)
+                if x.nbytes and given.address in input_addresses:
+                    # A cache or a plugin's tensor is updated in place, but kernels may still be
+                    # reading the input. So the result is copied over it once the run is done.
+                    outputs[x.name] = self._staged(x.name, given)
+                    self._write_backs.append((given, outputs[x.name]))
         return outputs
+
+    def _staged(self, name: str, like: tempra.Tensor) -> tempra.Tensor:
+        """Device memory that stands in for a client's tensor, and lasts while its shape does."""
+        if name not in self._staging or self._staging[name].shape != like.shape:
+            self._staging[name] = tempra.Tensor(like.shape, like.dtype, self._device)
+        return self._staging[name]
 
 
 def _tensor_at(device: str, address: int, shape: tuple[int, ...], dtype: np.dtype) -> tempra.Tensor:

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tempra
 from tempra.api.bindings import Binding, Bindings
 from tempra.compat.tensorrt.execution.bindings import EngineBindings
-from tempra.compat.tensorrt.execution.context import IExecutionContext
+from tempra.compat.tensorrt.execution.context import IExecutionContext, IRuntimeConfig
 from tempra.compat.tensorrt.execution.inspector import EngineInspector
 from tempra.compat.tensorrt.foundation.enums import (
     EngineCapability,
+    EngineStat,
     ExecutionContextAllocationStrategy,
     Flagged,
+    HardwareCompatibilityLevel,
     ProfilingVerbosity,
     SerializationFlag,
     TensorFormat,
     TensorIOMode,
     TensorLocation,
 )
+from tempra.compat.tensorrt.foundation.formats import in_logical_order, in_memory_order
 from tempra.compat.tensorrt.foundation.metadata import EngineMetadata
 from tempra.compat.tensorrt.foundation.reporting import Reporter, Scoped, failing_with
+from tempra.compat.tensorrt.foundation.unsupported import Unsupported
 from tempra.compat.tensorrt.foundation.values import Dims, IHostMemory, data_type, has_data_type
 from tempra.errors import InputError
-from tempra.tools.facades.sizes import element_name
-from tempra.tools.facades.wiring import kernel_count
+from tempra.tools.facades.kernels import kernel_count
+from tempra.tools.facades.sizes import element_name, output_shape
 from tempra.tools.models import stored_model
+
+_OLD_BUDGET = "use weight_streaming_budget_v2, which has no minimum"
 
 
 class ISerializationConfig(Scoped, Flagged):
@@ -36,22 +44,26 @@ def _summarized(field: str) -> property:
     return property(lambda self: getattr(self._engine.summary(), field))
 
 
-def _of_linear(answer: Any) -> Any:
-    """A method about a tensor's format, which is always the same."""
-    return lambda self, name, profile_index=0: answer
-
-
 class ICudaEngine(EngineBindings, Reporter):
     engine_capability = EngineCapability.STANDARD
     name = ""
     profiling_verbosity = ProfilingVerbosity.DETAILED
+    tactic_sources = property(lambda self: self._metadata.tactic_sources)
+    hardware_compatibility_level = property(
+        lambda self: HardwareCompatibilityLevel(self._metadata.hardware_compatibility)
+    )
 
-    def __init__(self, maker: Reporter, engine: tempra.Engine) -> None:
+    def __init__(self, maker: Reporter, engine: tempra.Engine, allocator: Any) -> None:
         super().__init__(maker)
+        self._allocator = allocator
         self._engine, self._model = engine, stored_model(engine)
-        self._metadata, self._inputs = EngineMetadata.of(self._model), engine.inputs
+        self._metadata = EngineMetadata.of(self._model)
         shown = (x for x in engine.outputs if x.name not in self._metadata.hidden)
-        self._tensors = Bindings((*self._inputs, *shown))
+        self._tensors = Bindings(
+            replace(x, shape=tuple(in_logical_order(self.get_tensor_format(x.name), x.shape)))
+            for x in (*engine.inputs, *shown)
+        )
+        self._inputs = Bindings(self._tensors[: len(engine.inputs)])
         for x in (x for x in self._tensors if not has_data_type(x.dtype) or "..." in x.shape):
             raise InputError(f"TensorRT's API cannot describe {x.name!r}, {x.dtype}{[*x.shape]}")
         self._modes = {x.name: TensorIOMode.OUTPUT for x in self._tensors}
@@ -66,6 +78,22 @@ class ICudaEngine(EngineBindings, Reporter):
     def _tensor(self, name: str) -> Binding:
         found: Binding = self._tensors[name]
         return found
+
+    def _logical(self, name: str, shape: Sequence[Any]) -> Dims:
+        """A shape in the order of memory, as the client sees it."""
+        return Dims.of(in_logical_order(self.get_tensor_format(name), shape))
+
+    def _stored(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(in_memory_order(self.get_tensor_format(name), shape))
+
+    def _fixed_values(self, profiles: Iterable[int]) -> dict[str, int]:
+        """The dimensions and the elements of shape inputs that these profiles allow one value."""
+        first, *others = (self._engine.profiles[number] for number in profiles)
+        return {
+            name: low
+            for name, (low, _, _) in first.items()
+            if all(x[name] == (low, low, low) for x in (first, *others))
+        }
 
     def _input(self, name: str, profile_index: int) -> tuple[Binding, Any]:
         if profile_index not in range(self.num_optimization_profiles):
@@ -83,7 +111,10 @@ class ICudaEngine(EngineBindings, Reporter):
 
     @failing_with(Dims)
     def get_tensor_shape(self, name: str) -> Dims:
-        return Dims.of(self._tensor(name).shape)
+        if self._tensor(name) in self._inputs:
+            return Dims.of(self._tensor(name).shape)
+        fixed = self._fixed_values(range(self.num_optimization_profiles))
+        return self._logical(name, output_shape(self._engine, name, fixed))
 
     @failing_with(None)
     def get_tensor_dtype(self, name: str) -> Any:
@@ -100,11 +131,22 @@ class ICudaEngine(EngineBindings, Reporter):
     def is_debug_tensor(self, name: str) -> bool:
         return name in self._metadata.debug
 
-    get_tensor_format = _of_linear(TensorFormat.LINEAR)
-    get_tensor_format_desc = _of_linear("Row major linear format (kLINEAR)")
-    get_tensor_vectorized_dim = _of_linear(-1)
-    get_tensor_components_per_element = _of_linear(1)
-    get_aliased_input_tensor = _of_linear(None)
+    def get_aliased_input_tensor(self, name: str) -> str | None:
+        return self._metadata.aliases.get(name)
+
+    def get_tensor_format(self, name: str, profile_index: int = 0) -> Any:
+        return TensorFormat(self._metadata.formats.get(name, TensorFormat.LINEAR))
+
+    def get_tensor_format_desc(self, name: str, profile_index: int = 0) -> str:
+        format = self.get_tensor_format(name)
+        order = "Row major linear" if format == TensorFormat.LINEAR else "Channels last"
+        return f"{order} format (k{format.name})"
+
+    def get_tensor_vectorized_dim(self, name: str, profile_index: int = 0) -> int:
+        return -1
+
+    def get_tensor_components_per_element(self, name: str, profile_index: int = 0) -> int:
+        return 1
 
     @failing_with(0)
     def get_tensor_bytes_per_component(self, name: str, profile_index: int = 0) -> int:
@@ -153,6 +195,16 @@ class ICudaEngine(EngineBindings, Reporter):
 
     weight_streaming_budget_v2 = property(lambda self: self._engine.weight_budget, _set_budget)
 
+    weight_streaming_budget = Unsupported(_OLD_BUDGET)
+    minimum_weight_streaming_budget = Unsupported(_OLD_BUDGET)
+
+    def get_engine_stat(self, stat: int = EngineStat.TOTAL_WEIGHTS_SIZE) -> int:
+        """The stripped size is -1 unless the engine is stripped."""
+        summary = self._engine.summary()
+        if stat == EngineStat.TOTAL_WEIGHTS_SIZE:
+            return summary.total_weights_size_in_bytes
+        return summary.stripped_weights_size_in_bytes or -1
+
     # What it makes
 
     @property
@@ -160,13 +212,22 @@ class ICudaEngine(EngineBindings, Reporter):
         """As in TensorRT, each profile counts them again."""
         return kernel_count(self._engine) * self.num_optimization_profiles
 
+    def create_runtime_config(self) -> IRuntimeConfig:
+        return IRuntimeConfig()
+
+    @failing_with(None)
     def create_execution_context(
-        self, strategy: int = ExecutionContextAllocationStrategy.STATIC
+        self, strategy: Any = ExecutionContextAllocationStrategy.STATIC, runtime_config: Any = None
     ) -> IExecutionContext:
         """With any strategy, a context allocates memory as it needs it, unless it is given some."""
-        return IExecutionContext(self)
+        config = runtime_config or strategy
+        if not isinstance(config, IRuntimeConfig):
+            config = IRuntimeConfig()
+            config.set_execution_context_allocation_strategy(strategy or 0)
+        return IExecutionContext(self, config)
 
-    create_execution_context_without_device_memory = create_execution_context
+    def create_execution_context_without_device_memory(self) -> Any:
+        return self.create_execution_context(ExecutionContextAllocationStrategy.USER_MANAGED)
 
     def create_engine_inspector(self) -> EngineInspector:
         return EngineInspector(self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Any
 
-from tempra.compat.tensorrt.execution.kernels import Operand, kernels_of
+from tempra.compat.tensorrt.execution.kernels import IAlgorithmIOInfo, kernels_of
 from tempra.compat.tensorrt.foundation.enums import LayerInformationFormat, ProfilingVerbosity
 from tempra.compat.tensorrt.foundation.reporting import Reporter, failing_with
 from tempra.compat.tensorrt.foundation.values import Dims
@@ -57,7 +57,7 @@ class EngineInspector(Reporter):
             "TacticValue": f"{kernel.tactic:#018x}",
         }
 
-    def _tensor(self, x: Operand) -> dict[str, Any]:
+    def _tensor(self, x: IAlgorithmIOInfo) -> dict[str, Any]:
         context = self.execution_context
         shape = context._sizes.evaluated(x.shape, context._addresses) if context else x.shape
         return {

@@ -10,12 +10,12 @@ from xxhash import xxh32_intdigest
 
 import tempra
 from tempra.compat.tensorrt.foundation.values import Dims, data_type
+from tempra.tools.facades.kernels import KernelTensor, connections
 from tempra.tools.facades.sizes import Dim
-from tempra.tools.facades.wiring import End, wirings
 
 
 @dataclass(frozen=True)
-class Operand:
+class IAlgorithmIOInfo:
     name: str
     dtype: Any
     shape: tuple[Dim, ...]
@@ -30,8 +30,8 @@ class EngineLayer:
     kind: str
     nodes: tuple[str, ...]
     tactic_name: str
-    inputs: list[Operand]
-    outputs: list[Operand]
+    inputs: list[IAlgorithmIOInfo]
+    outputs: list[IAlgorithmIOInfo]
 
     @property
     def implementation(self) -> int:
@@ -44,13 +44,13 @@ class EngineLayer:
 
 def kernels_of(engine: tempra.Engine) -> list[EngineLayer]:
     kernels, seen = [], Counter[str]()
-    for x in wirings(engine):
+    for x in connections(engine):
         seen[name := " + ".join(x.nodes) or x.kind] += 1
         name += f" ({seen[name]})" * (seen[name] > 1)
-        inputs, outputs = [*map(_operand, x.reads)], [*map(_operand, x.writes)]
+        inputs, outputs = [*map(_described, x.reads)], [*map(_described, x.writes)]
         kernels.append(EngineLayer(name, x.kind, x.nodes, " | ".join(x.tactics), inputs, outputs))
     return kernels
 
 
-def _operand(end: End) -> Operand:
-    return Operand(end.name, data_type(end.dtype), end.shape, Dims.of(end.strides))
+def _described(x: KernelTensor) -> IAlgorithmIOInfo:
+    return IAlgorithmIOInfo(x.name, data_type(x.dtype), x.shape, Dims.of(x.strides))

@@ -9,21 +9,32 @@ from typing import Any
 import onnx_ir as ir
 
 from tempra.compat.tensorrt.execution.engine import ICudaEngine
+from tempra.compat.tensorrt.execution.runtime import max_threads_setting
 from tempra.compat.tensorrt.foundation.enums import ErrorCode, TensorLocation, WeightsRole
 from tempra.compat.tensorrt.foundation.reporting import ILogger, Reporter, failing_with
+from tempra.compat.tensorrt.foundation.unsupported import Unsupported
 from tempra.compat.tensorrt.foundation.values import Dims, Weights, data_type
-from tempra.compat.tensorrt.network.parser import ErrorList, model_of
+from tempra.compat.tensorrt.network.model_reader import ModelReader, read_model
 from tempra.errors import Error, InputError, choose_from
 from tempra.tools.facades.machine import wait_for_stream
 from tempra.tools.models import Model
 
+_RANGES_ARE_FIXED = "an engine's ranges are compiled in, so build it again to change them"
+
 
 class Refitter(Reporter):
+    max_threads = max_threads_setting()
+    weights_validation = True  # Weights are checked whatever this is set to.
+    get_dynamic_range = Unsupported(_RANGES_ARE_FIXED)
+    set_dynamic_range = Unsupported(_RANGES_ARE_FIXED)
+    get_tensors_with_dynamic_range = Unsupported(_RANGES_ARE_FIXED)
+
     def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
         super().__init__(logger)
         self._engine, self.error_recorder = engine._engine, engine.error_recorder
         self._shapes = {x.name: Dims.of(x.shape) for x in self._engine.weights}
-        self._types = {  # the model's own, though the engine may have narrowed them
+        # Clients give weights in the model's own types, though the engine may have narrowed them.
+        self._types = {
             x.name: data_type(ir.DataType(x.data_type).numpy())
             for x in engine._model.graph.initializer
         }
@@ -40,7 +51,7 @@ class Refitter(Reporter):
         return list(self._shapes)
 
     def get_missing_weights(self) -> list[str]:
-        """Only a stripped engine lacks any: no weight needs another to be given with it."""
+        """Only a stripped engine lacks any, since each weight can be refitted without others."""
         return [name for name in self._engine.missing_weights if name not in self._given]
 
     @failing_with(Weights)
@@ -114,7 +125,7 @@ class Refitter(Reporter):
         return bool(self.refit_cuda_engine())
 
 
-class OnnxParserRefitter(ErrorList):
+class OnnxParserRefitter(ModelReader):
     def __init__(self, refitter: Refitter, logger: ILogger) -> None:
         super().__init__(logger)
         self._refitter = refitter
@@ -122,11 +133,14 @@ class OnnxParserRefitter(ErrorList):
     def refit_from_file(self, model: str | os.PathLike[str]) -> bool:
         return self.refit_from_bytes(model)
 
+    def refit_model_proto(self) -> bool:
+        return self.refit_from_bytes(self._proto, self._path)
+
     def refit_from_bytes(self, model: Any, path: str | os.PathLike[str] | None = None) -> bool:
-        """It gives the refitter the model's weights. The refit is still to be called."""
+        """Give the refitter the model's weights. The client then calls `refit_cuda_engine`."""
         refitter, stored = self._refitter, Model.inside(self._refitter._engine).weights
         try:
-            weights = model_of(model, path).weights
+            weights = read_model(model, path).weights
             for name in (name for name in refitter._types if name in stored):
                 _check(name, weights.get(name), stored[name], name in refitter._shapes)
         except Error as error:

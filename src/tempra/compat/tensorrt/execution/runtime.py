@@ -2,59 +2,47 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import tempra
 from tempra.compat.devices import current_device
-from tempra.compat.tensorrt.building.config import NO_DLA
 from tempra.compat.tensorrt.execution.engine import ICudaEngine
+from tempra.compat.tensorrt.foundation.enums import TempfileControlFlag
 from tempra.compat.tensorrt.foundation.reporting import IgnoredSetting, Reporter, failing_with
+from tempra.compat.tensorrt.foundation.streams import read_all
+from tempra.compat.tensorrt.foundation.unsupported import NO_DLA
 from tempra.compat.tensorrt.plugin.registry import get_plugin_registry
-from tempra.errors import InputError
+from tempra.host import usable_cores
 
-_CHUNK_BYTES = 1 << 26
-
-
-class IStreamReader:
-    def read(self, size: int) -> bytes:
-        raise NotImplementedError("a stream reader must define `read`")
+_CACHE_FOLDER = "Tempra keeps its files in TEMPRA_CACHE_DIR"
 
 
-class IStreamReaderV2:
-    def read(self, num_bytes: int, stream: int) -> bytes:
-        raise NotImplementedError("a stream reader must define `read`")
+def max_threads_setting() -> IgnoredSetting:
+    return IgnoredSetting(usable_cores(), "Tempra uses all the cores that the process may")
 
 
 class EngineMaker(Reporter):
     """What the builder and the runtime share."""
 
     num_DLA_cores = 0  # noqa: N815
-    gpu_allocator = IgnoredSetting(None, "give a context its memory with set_device_memory")
-    max_threads = IgnoredSetting(
-        len(os.sched_getaffinity(0)), "Tempra uses the cores that the process may"
-    )
+    gpu_allocator: Any = None  # The contexts of its engines take their memory from it.
+    max_threads = max_threads_setting()
     get_plugin_registry = staticmethod(get_plugin_registry)
 
 
 class Runtime(EngineMaker):
-    DLA_core = -1
-    engine_host_code_allowed = True  # every engine holds native code
+    DLA_core = IgnoredSetting(-1, NO_DLA)
+    engine_host_code_allowed = IgnoredSetting(True, "every engine holds native code")
+    temporary_directory = IgnoredSetting(None, _CACHE_FOLDER)
+    tempfile_control_flags = IgnoredSetting(sum(1 << x for x in TempfileControlFlag), _CACHE_FOLDER)
 
     @failing_with(None)
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine:
-        if self.DLA_core != -1:
-            raise InputError(f"DLA_core = {self.DLA_core} is refused: {NO_DLA}")
-        if not self.engine_host_code_allowed:
-            self._ignore("engine_host_code_allowed = False", "every engine may hold host code")
-        data = _contents(serialized_engine)
+        data = read_all(serialized_engine)
         with self._relaying():
-            return ICudaEngine(self, tempra.load(data, device=current_device()))
+            engine = tempra.load(data, device=current_device())
+        return ICudaEngine(self, engine, self.gpu_allocator)
 
-
-def _contents(source: Any) -> bytes:
-    if not isinstance(source, (IStreamReader, IStreamReaderV2)):
-        return source if isinstance(source, bytes) else bytes(memoryview(source))
-    reader: Any = source
-    arguments = (_CHUNK_BYTES,) if isinstance(source, IStreamReader) else (_CHUNK_BYTES, 0)
-    return b"".join(iter(lambda: bytes(reader.read(*arguments) or b""), b""))
+    def load_runtime(self, path: str) -> Runtime:
+        self._ignore(f"the lean runtime {path!r}", "Tempra opens the engines of earlier releases")
+        return Runtime(self)

@@ -27,7 +27,8 @@ Addresses = Mapping[str, int]
 
 class InputShapes:
     def __init__(self, engine: ICudaEngine, profile: int) -> None:
-        self._engine, self._inputs, self.profile = engine._engine, engine._inputs, profile
+        self._owner, self._engine = engine, engine._engine
+        self._inputs, self.profile = engine._inputs, profile
         self._ranges = {
             x.name: engine.get_tensor_profile_shape(x.name, profile) for x in self._inputs
         }
@@ -36,7 +37,7 @@ class InputShapes:
         self.shape_inputs = [name for name in self._shapes if engine.is_shape_inference_io(name)]
 
     def set(self, name: str, shape: Shape) -> bool:
-        """Whether that is a change."""
+        """Check and keep an input's shape, and say whether it changed."""
         if self._shapes.get(name) == shape and -1 not in shape:
             return False
         low, _, high = self._ranges[self._inputs[name].name]
@@ -58,13 +59,16 @@ class InputShapes:
         return list(self._shapes.values())
 
     def outputs(self) -> Bindings:
-        self._outputs = self._outputs or self._engine.outputs_for(self._shapes)
+        """The outputs as they lie in memory."""
+        if self._outputs is None:
+            shapes = {name: self._owner._stored(name, x) for name, x in self._shapes.items()}
+            self._outputs = self._engine.outputs_for(shapes)
         return self._outputs
 
     def shape_of(self, tensor: Binding, addresses: Addresses) -> Dims:
         if tensor.name in self._shapes:
             return Dims(self._shapes[tensor.name])
-        return Dims.of(self._output_dims(tensor, addresses))
+        return self._owner._logical(tensor.name, self._output_dims(tensor, addresses))
 
     def most_bytes(self, tensor: Binding, addresses: Addresses) -> int:
         """-1 if there is no bound."""
@@ -72,7 +76,7 @@ class InputShapes:
         return -1 if self.unset() or most is None else most * tensor.dtype.itemsize
 
     def context_bytes(self) -> int:
-        self.shapes()  # which refuses while one is unset
+        self.shapes()  # This raises while one is unset.
         return context_bytes_at(self._engine, self._known({})) or 0
 
     def evaluated(self, shape: Iterable[Dim], addresses: Addresses) -> list[Dim]:
@@ -80,12 +84,12 @@ class InputShapes:
 
     def _output_dims(self, tensor: Binding, addresses: Addresses) -> list[Dim]:
         if not self.unset():
-            self.outputs()  # which refuses shapes that do not fit each other
+            self.outputs()  # This raises if the shapes do not fit each other.
         return output_shape(self._engine, tensor.name, self._known(addresses))
 
     def _known(self, addresses: Addresses) -> dict[str, int]:
         """The free dimensions, and the elements of the inputs whose values decide shapes."""
-        known: dict[str, int] = {}
+        known = self._owner._fixed_values([self.profile])
         for x in self._inputs:
             pairs = zip(x.shape, shape := self._shapes[x.name], strict=True)
             known |= {name: size for name, size in pairs if isinstance(name, str) and size >= 0}

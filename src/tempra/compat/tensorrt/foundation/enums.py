@@ -9,8 +9,8 @@ from typing import Any
 from tempra import plugins
 
 
-class Member(IntEnum):
-    """Clients store the text of a member and look it up again, and take even the first as true."""
+class _Member(IntEnum):
+    """A member prints as "Enum.NAME" and is true even if it is 0. Clients rely on both."""
 
     def __str__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
@@ -22,7 +22,7 @@ class Member(IntEnum):
         return True
 
 
-class _ElementType(Member):
+class _ElementType(_Member):
     @property
     def itemsize(self) -> float:
         return 0.5 if self.name in ("INT4", "FP4") else self.dtype.itemsize
@@ -32,9 +32,11 @@ class _ElementType(Member):
         return plugins.DataType(self).dtype
 
 
-def _numbered(name: str, members: str | Iterable[str], base: Any = Member) -> Any:
+def _numbered(name: str, members: str | Iterable[str], base: Any = _Member, **aliases: str) -> Any:
     names = members.split() if isinstance(members, str) else list(members)
-    return base(name, names, start=0, module=__name__)
+    numbers = {member: number for number, member in enumerate(names)}
+    numbers |= {alias: numbers[member] for alias, member in aliases.items()}
+    return base(name, numbers, module=__name__)
 
 
 # Tensors
@@ -66,6 +68,7 @@ BuilderFlag = _numbered(
     VERSION_COMPATIBLE EXCLUDE_LEAN_RUNTIME FP8 ERROR_ON_TIMING_CACHE_MISS BF16
     DISABLE_COMPILATION_CACHE STRIP_PLAN REFIT_IDENTICAL WEIGHT_STREAMING INT4 REFIT_INDIVIDUAL
     STRICT_NANS MONITOR_MEMORY FP4 EDITABLE_TIMING_CACHE DISTRIBUTIVE_INDEPENDENCE""",
+    WEIGHTLESS="STRIP_PLAN",
 )
 NetworkDefinitionCreationFlag = _numbered(
     "NetworkDefinitionCreationFlag",
@@ -90,7 +93,9 @@ MemoryPoolType = _numbered(
     "WORKSPACE DLA_MANAGED_SRAM DLA_LOCAL_DRAM DLA_GLOBAL_DRAM TACTIC_DRAM TACTIC_SHARED_MEMORY",
 )
 PreviewFeature = _numbered(
-    "PreviewFeature", "PROFILE_SHARING_0806 ALIASED_PLUGIN_IO_10_03 RUNTIME_ACTIVATION_RESIZE_10_10"
+    "PreviewFeature",
+    """PROFILE_SHARING_0806 ALIASED_PLUGIN_IO_10_03 RUNTIME_ACTIVATION_RESIZE_10_10
+    MULTIDEVICE_RUNTIME_10_16""",
 )
 ProfilingVerbosity = _numbered("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED")
 QuantizationFlag = _numbered("QuantizationFlag", "CALIBRATE_BEFORE_FUSION")
@@ -101,6 +106,12 @@ TacticSource = _numbered(
 TilingOptimizationLevel = _numbered("TilingOptimizationLevel", "NONE FAST MODERATE FULL")
 
 # Running
+AllocatorFlag = _numbered("AllocatorFlag", "RESIZABLE")
+EngineStat = _numbered("EngineStat", "TOTAL_WEIGHTS_SIZE STRIPPED_WEIGHTS_SIZE")
+SeekPosition = _numbered("SeekPosition", "SET CUR END")
+TempfileControlFlag = _numbered(
+    "TempfileControlFlag", "ALLOW_IN_MEMORY_FILES ALLOW_TEMPORARY_FILES"
+)
 ExecutionContextAllocationStrategy = _numbered(
     "ExecutionContextAllocationStrategy", "STATIC ON_PROFILE_CHANGE USER_MANAGED"
 )
@@ -109,7 +120,11 @@ SerializationFlag = _numbered(
     "SerializationFlag", "EXCLUDE_WEIGHTS EXCLUDE_LEAN_RUNTIME INCLUDE_REFIT"
 )
 
-# Layers. Only the last type is not TensorRT's: a parsed node that is none of the others.
+# Plugins
+APILanguage = _numbered("APILanguage", "CPP PYTHON")
+PluginCreatorVersion = _numbered("PluginCreatorVersion", "V1 V1_PYTHON")
+
+# Layers. The type ONNX is Tempra's own, for a parsed node that is like no layer of TensorRT's.
 LayerType = _numbered(
     "LayerType",
     """CONVOLUTION CAST ACTIVATION POOLING LRN SCALE SOFTMAX DECONVOLUTION CONCATENATION ELEMENTWISE
@@ -117,7 +132,8 @@ LayerType = _numbered(
     PLUGIN_V2 SLICE SHAPE PARAMETRIC_RELU RESIZE TRIP_LIMIT RECURRENCE ITERATOR LOOP_OUTPUT SELECT
     FILL QUANTIZE DEQUANTIZE CONDITION CONDITIONAL_INPUT CONDITIONAL_OUTPUT SCATTER EINSUM ASSERTION
     ONE_HOT NON_ZERO GRID_SAMPLE NMS REVERSE_SEQUENCE NORMALIZATION PLUGIN_V3 SQUEEZE UNSQUEEZE
-    CUMULATIVE DYNAMIC_QUANTIZE ONNX""",
+    CUMULATIVE DYNAMIC_QUANTIZE ATTENTION_INPUT ATTENTION_OUTPUT ROTARY_EMBEDDING KV_CACHE_UPDATE
+    MOE DIST_COLLECTIVE ONNX""",
 )
 ActivationType = _numbered(
     "ActivationType",
@@ -132,8 +148,14 @@ UnaryOperation = _numbered(
     """EXP LOG SQRT RECIP ABS NEG SIN COS TAN SINH COSH ASIN ACOS ATAN ASINH ACOSH ATANH CEIL FLOOR
     ERF NOT SIGN ROUND ISINF ISNAN""",
 )
+AttentionNormalizationOp = _numbered("AttentionNormalizationOp", "NONE SOFTMAX")
+BoundingBoxFormat = _numbered("BoundingBoxFormat", "CORNER_PAIRS CENTER_SIZES")
+CumulativeOperation = _numbered("CumulativeOperation", "SUM")
+FillOperation = _numbered("FillOperation", "LINSPACE RANDOM_UNIFORM RANDOM_NORMAL")
 GatherMode = _numbered("GatherMode", "DEFAULT ELEMENT ND")
 InterpolationMode = _numbered("InterpolationMode", "NEAREST LINEAR CUBIC")
+KVCacheMode = _numbered("KVCacheMode", "LINEAR")
+LoopOutput = _numbered("LoopOutput", "LAST_VALUE CONCATENATE REVERSE")
 MatrixOperation = _numbered("MatrixOperation", "NONE TRANSPOSE VECTOR")
 PaddingMode = _numbered(
     "PaddingMode", "EXPLICIT_ROUND_DOWN EXPLICIT_ROUND_UP SAME_UPPER SAME_LOWER"
@@ -147,11 +169,13 @@ ResizeRoundMode = _numbered("ResizeRoundMode", "HALF_UP HALF_DOWN FLOOR CEIL")
 ResizeSelector = _numbered("ResizeSelector", "FORMULA UPPER")
 SampleMode = _numbered("SampleMode", "STRICT_BOUNDS WRAP CLAMP FILL REFLECT")
 ScaleMode = _numbered("ScaleMode", "UNIFORM CHANNEL ELEMENTWISE")
+ScatterMode = _numbered("ScatterMode", "ELEMENT ND")
 TopKOperation = _numbered("TopKOperation", "MAX MIN")
+TripLimit = _numbered("TripLimit", "COUNT WHILE")
 
 
 class Flagged:
-    """`flags` has a bit for each member of an enumeration."""
+    """An object whose `flags` is a bit mask, with one bit for each member of an enumeration."""
 
     __slots__ = ()
     flags: int

@@ -7,9 +7,12 @@ from dataclasses import asdict, dataclass, field, fields
 
 import onnx
 
-from tempra.compat.tensorrt.foundation.enums import ProfilingVerbosity
+from tempra.compat.tensorrt.foundation.enums import ProfilingVerbosity, TacticSource
 
 KEY = "tempra.tensorrt"
+DEFAULT_TACTIC_SOURCES = (
+    1 << TacticSource.EDGE_MASK_CONVOLUTIONS | 1 << TacticSource.JIT_CONVOLUTIONS
+)
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,19 @@ class EngineMetadata:
 
     verbosity: int = ProfilingVerbosity.DETAILED
     debug: list[str] = field(default_factory=list)
-    hidden: list[str] = field(default_factory=list)  # outputs that only a debug listener gets
-    shape_inputs: dict[str, list[list[list[int]]]] = field(default_factory=dict)  # by profile
-    roles: list[tuple[str, str, str]] = field(default_factory=list)  # a layer, a role, a weight
+    # The model's outputs that only a debug listener gets.
+    hidden: list[str] = field(default_factory=list)
+    # For each shape input and each profile, the least, the usual and the greatest values.
+    shape_inputs: dict[str, list[list[list[int]]]] = field(default_factory=dict)
+    # For refitting by role: a layer's name, a role and the weight's name.
+    roles: list[tuple[str, str, str]] = field(default_factory=list)
+    # The inputs and outputs whose format is not LINEAR.
+    formats: dict[str, int] = field(default_factory=dict)
+    # For each output that updates a cache, the input that it should share an address with.
+    aliases: dict[str, str] = field(default_factory=dict)
+    debugs_unfused: bool = False
+    tactic_sources: int = DEFAULT_TACTIC_SOURCES
+    hardware_compatibility: int = 0
 
     def as_metadata(self) -> dict[str, str]:
         return {KEY: json.dumps(asdict(self))}

@@ -1,4 +1,4 @@
-"""TensorRT's way with failures: tell the logger or the error recorder, and return None or False."""
+"""Error reporting. A call that fails tells the recorder or the logger, and gives None or False."""
 
 from __future__ import annotations
 
@@ -23,8 +23,17 @@ _CODES = {
 }
 
 
+def left_to_subclass(name: str) -> Callable[..., Any]:
+    """A method of one of TensorRT's interfaces that the client must implement."""
+
+    def method(self: object, *_: object) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define `{name}`")
+
+    return method
+
+
 class Scoped:
-    """Any object can head a `with` block, which frees nothing: its last reference does."""
+    """An object that works in a `with` block. As in TensorRT, leaving the block frees nothing."""
 
     __slots__ = ()
 
@@ -53,10 +62,16 @@ class Logger(ILogger):
 
 
 class IErrorRecorder:
-    """The client's subclass keeps the errors, and has its own ways to read them."""
+    """The client's subclass keeps the errors. Tempra calls only `report_error`."""
 
-    def report_error(self, val: Any, desc: str) -> bool:
-        raise NotImplementedError("an error recorder must define `report_error`")
+    MAX_DESC_LENGTH = 127
+
+    report_error = left_to_subclass("report_error")
+    num_errors = left_to_subclass("num_errors")
+    get_error_code = left_to_subclass("get_error_code")
+    get_error_desc = left_to_subclass("get_error_desc")
+    has_overflowed = left_to_subclass("has_overflowed")
+    clear = left_to_subclass("clear")
 
 
 class Reporter(Scoped):
@@ -70,7 +85,7 @@ class Reporter(Scoped):
         self.error_recorder = maker.error_recorder if isinstance(maker, Reporter) else None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Every setting that is read has a default on the class."""
+        """Warn of an unknown setting. All those that Tempra reads have a default on the class."""
         if name[0] != "_" and not hasattr(type(self), name):
             self._ignore(f"{type(self).__name__}.{name}", "Tempra has no such setting")
         super().__setattr__(name, value)
@@ -88,7 +103,7 @@ class Reporter(Scoped):
     @contextmanager
     def _relaying(self) -> Iterator[None]:
         """Give the client's logger what Tempra logs in this thread."""
-        relay, source = _Relay(self.logger), logging.getLogger("tempra")
+        relay, source = _LogRelay(self.logger), logging.getLogger("tempra")
         source.addHandler(relay)
         try:
             yield
@@ -97,7 +112,7 @@ class Reporter(Scoped):
 
 
 class IgnoredSetting:
-    """One that a client can read, and is warned about changing."""
+    """A setting that has no effect in Tempra. A client can read it, and changing it warns."""
 
     def __init__(self, default: Any, why: str) -> None:
         self._default, self._why = default, why
@@ -115,7 +130,7 @@ class IgnoredSetting:
 
 
 def failing_with(failure: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Marks a method of a `Reporter`, which reports an error of Tempra's and returns `failure`."""
+    """Make a method of a `Reporter` report any `tempra.Error`, and then return `failure`."""
 
     def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -131,7 +146,7 @@ def failing_with(failure: Any) -> Callable[[Callable[..., Any]], Callable[..., A
     return decorate
 
 
-class _Relay(logging.Handler):
+class _LogRelay(logging.Handler):
     def __init__(self, logger: ILogger) -> None:
         super().__init__()
         self._logger, self._thread = logger, threading.get_ident()

@@ -12,15 +12,14 @@ import numpy as np
 from tempra.api import Tensor
 from tempra.compat.tensorrt.foundation.enums import DataType
 from tempra.compat.tensorrt.foundation.reporting import Scoped
-from tempra.errors import InputError
 
-F32, I64 = np.dtype(np.float32), np.dtype(np.int64)
+BOOL, F32, I32, I64 = map(np.dtype, (np.bool_, np.float32, np.int32, np.int64))
 
 _BY_DTYPE = {member.dtype: member for member in DataType}
 
 
 class Dims(list[int]):
-    """Clients both assign to a shape's items and compare it with tuples."""
+    """A list that prints and compares as a tuple, since clients treat a shape as either."""
 
     MAX_DIMS = 8
 
@@ -30,7 +29,7 @@ class Dims(list[int]):
 
     @staticmethod
     def of(shape: Iterable[object]) -> Dims:
-        """With -1 for each size that is not a number."""
+        """A symbolic shape in TensorRT's form, with -1 for each size that is not a number."""
         return Dims(size if isinstance(size, int) else -1 for size in shape)
 
     def __repr__(self) -> str:
@@ -56,7 +55,10 @@ def volume(iterable: Iterable[int]) -> int:
 
 
 def nptype(trt_type: int) -> type:
+    """As in TensorRT, a type that NumPy itself lacks is a `TypeError`, which clients catch."""
     kind: type = DataType(trt_type).dtype.type
+    if kind.__module__ != "numpy":
+        raise TypeError(f"NumPy has no type for {DataType(trt_type)}")
     return kind
 
 
@@ -71,7 +73,7 @@ def has_data_type(dtype: np.dtype) -> bool:
 
 
 class Weights:
-    """`Weights(array)`, `Weights(type, ptr, count)`, or with only a type none at all.
+    """Made as `Weights(array)` or `Weights(type, ptr, count)`. With only a type, they are empty.
 
     As in TensorRT, nothing is copied until the weights are used.
     """
@@ -96,12 +98,15 @@ class Weights:
         return math.ceil(self.size * self.dtype.itemsize)
 
     def numpy(self, device: str = "cpu") -> np.ndarray:
-        """Flat. `device` is where its address lies."""
+        """The elements as a flat array. `device` is the one that the address belongs to."""
         if self._array is not None:
             return self._array.astype(self.dtype.dtype, copy=False).ravel()
-        if self.dtype.itemsize < 1:
-            raise InputError(f"packed weights of {self.dtype} must come in an ONNX model")
-        return Tensor(self.size, self.dtype.dtype, device, address=self._address).numpy()
+        if self.dtype.itemsize >= 1:
+            return Tensor(self.size, self.dtype.dtype, device, address=self._address).numpy()
+        # Four-bit elements are packed two to a byte, with the first in the low bits.
+        packed = Tensor(self.nbytes, "uint8", device, address=self._address).numpy()
+        nibbles = np.stack([packed & 0xF, packed >> 4], -1).ravel()
+        return nibbles[: self.size].view(self.dtype.dtype)
 
 
 class IHostMemory(Scoped, bytes):

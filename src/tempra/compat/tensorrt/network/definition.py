@@ -33,6 +33,7 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
         self._inputs: list[ITensor] = []
         self._outputs: list[ITensor] = []
         self._debug: list[ITensor] = []
+        self._debugs_unfused = False
         self._parsed_opsets: dict[str, int] = {}
         self._has_own_layers = False
         self._weight_names: list[tuple[Weights, str]] = []
@@ -58,7 +59,7 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
         return self[index] if index in range(len(self)) else None
 
     @failing_with(None)
-    def _add(self, kind: type[ILayer], inputs: Sequence[ITensor], **settings: Any) -> Any:
+    def _add(self, kind: type[ILayer], inputs: Sequence[ITensor], /, **settings: Any) -> Any:
         if strangers := [x for x in inputs if not isinstance(x, ITensor)]:
             raise TypeError(f"a layer's input must be an ITensor, not {strangers[0]!r}")
         self._layers.append(layer := kind(self, inputs, **settings))
@@ -107,6 +108,13 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
     def unmark_output(self, tensor: ITensor) -> None:
         self._outputs = [x for x in self._outputs if x is not tensor]
 
+    def mark_output_for_shapes(self, tensor: ITensor) -> bool:
+        return bool(self._mark(self._outputs, tensor))
+
+    def unmark_output_for_shapes(self, tensor: ITensor) -> bool:
+        self.unmark_output(tensor)
+        return True
+
     def mark_debug(self, tensor: ITensor) -> bool:
         return bool(self._mark(self._debug, tensor))
 
@@ -117,12 +125,13 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
     def is_debug_tensor(self, tensor: ITensor) -> bool:
         return tensor in self._debug
 
-    @failing_with(False)
     def mark_unfused_tensors_as_debug_tensors(self) -> bool:
-        raise InputError(
-            "mark_unfused_tensors_as_debug_tensors is not supported",
-            hint="use mark_debug, or `tempra debug`, which reads an unchanged engine's tensors",
-        )
+        self._debugs_unfused = True
+        return True
+
+    def unmark_unfused_tensors_as_debug_tensors(self) -> bool:
+        self._debugs_unfused = False
+        return True
 
     @failing_with(False)
     def _mark(self, marked: list[ITensor], tensor: ITensor) -> bool:
@@ -152,7 +161,7 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
         return name in self._refittable
 
     def _name_of(self, weights: Weights) -> str | None:
-        """Weights are the same if their memory is."""
+        """The name from `set_weights_name`. As in TensorRT, weights are known by their memory."""
         names = (
             name
             for known, name in reversed(self._weight_names)
@@ -167,6 +176,7 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
         return {**self._parsed_opsets, "": max(parsed, OPSET) if self._has_own_layers else parsed}
 
     def _changed(self, layer: ILayer | None = None) -> None:
+        """Forget the types found so far, unless the change is to a layer not yet written."""
         if self._writer and (layer is None or layer in self._writer.nodes):
             self._writer = None
 
@@ -178,7 +188,7 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
         try:
             return self._current().inference.type_of(self._current().value_of(tensor))
         except Error as error:
-            self._writer = None  # the client may mend that layer, or never use it
+            self._writer = None  # The client may yet mend that layer, or never use it.
             self._report(error)
             return None
 

@@ -6,7 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tempra.compat.tensorrt.foundation.enums import DataType
-from tempra.compat.tensorrt.network.layers import arithmetic, movement, plugins, reductions, windows
+from tempra.compat.tensorrt.foundation.unsupported import NO_EXPERTS, ONE_DEVICE, Unsupported
+from tempra.compat.tensorrt.network.layers import (
+    arithmetic,
+    attention,
+    conditionals,
+    constants,
+    indexing,
+    loops,
+    movement,
+    plugins,
+    quantization,
+    reductions,
+    sampling,
+    windows,
+)
 from tempra.compat.tensorrt.network.tensors import ITensor
 
 
@@ -28,12 +42,9 @@ def _filtering(kind: type) -> Callable[..., Any]:
 class LayerFactory:
     _add: Callable[..., Any]
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("add_"):
-            raise AttributeError(
-                f"Tempra's networks have no {name}: express that part in ONNX, and parse it"
-            )
-        return object.__getattribute__(self, name)
+    add_moe, add_dist_collective = Unsupported(NO_EXPERTS), Unsupported(ONE_DEVICE)
+
+    # Windows
 
     add_convolution_nd = add_convolution = _filtering(windows.IConvolutionLayer)
     add_deconvolution_nd = add_deconvolution = _filtering(windows.IDeconvolutionLayer)
@@ -42,6 +53,8 @@ class LayerFactory:
         return self._add(windows.IPoolingLayer, [input], type=type, window_size_nd=window_size)
 
     add_pooling = add_pooling_nd
+
+    # Arithmetic
 
     def add_activation(self, input: ITensor, type: int) -> Any:
         return self._add(arithmetic.IActivationLayer, [input], type=type)
@@ -76,13 +89,49 @@ class LayerFactory:
     def add_identity(self, input: ITensor) -> Any:
         return self._add(arithmetic.IIdentityLayer, [input])
 
+    def add_parametric_relu(self, input: ITensor, slopes: ITensor) -> Any:
+        return self._add(arithmetic.IParametricReLULayer, [input, slopes])
+
+    # Quantization
+
     def add_quantize(self, input: ITensor, scale: ITensor, output_type: int = DataType.INT8) -> Any:
-        return self._add(arithmetic.IQuantizeLayer, [input, scale], to_type=output_type)
+        return self._add(quantization.IQuantizeLayer, [input, scale], to_type=output_type)
 
     def add_dequantize(
         self, input: ITensor, scale: ITensor, output_type: int = DataType.FLOAT
     ) -> Any:
-        return self._add(arithmetic.IDequantizeLayer, [input, scale], to_type=output_type)
+        return self._add(quantization.IDequantizeLayer, [input, scale], to_type=output_type)
+
+    def add_dynamic_quantize(
+        self, input: ITensor, axis: int, block_size: int, output_type: int, scale_type: int
+    ) -> Any:
+        layer = self.add_dynamic_quantize_v2(input, (), output_type, scale_type)
+        layer.axis, layer.block_size = axis, block_size
+        return layer
+
+    def add_dynamic_quantize_v2(
+        self, input: ITensor, block_shape: Sequence[int], output_type: int, scale_type: int
+    ) -> Any:
+        settings = {"block_shape": block_shape, "to_type": output_type, "scale_type": scale_type}
+        return self._add(quantization.IDynamicQuantizeLayer, [input], **settings)
+
+    # Reductions
+
+    def add_einsum(self, inputs: Sequence[ITensor], equation: str) -> Any:
+        return self._add(reductions.IEinsumLayer, inputs, equation=equation)
+
+    def add_cumulative(
+        self, input: ITensor, axis: ITensor, op: int, exclusive: bool, reverse: bool
+    ) -> Any:
+        settings = {"op": op, "exclusive": exclusive, "reverse": reverse}
+        return self._add(reductions.ICumulativeLayer, [input, axis], **settings)
+
+    def add_ragged_softmax(self, input: ITensor, bounds: ITensor) -> Any:
+        return self._add(reductions.IRaggedSoftMaxLayer, [input, bounds])
+
+    def add_lrn(self, input: ITensor, window: int, alpha: float, beta: float, k: float) -> Any:
+        settings = {"window_size": window, "alpha": alpha, "beta": beta, "k": k}
+        return self._add(reductions.ILRNLayer, [input], **settings)
 
     def add_matrix_multiply(self, input0: ITensor, op0: int, input1: ITensor, op1: int) -> Any:
         return self._add(reductions.IMatrixMultiplyLayer, [input0, input1], op0=op0, op1=op1)
@@ -102,7 +151,9 @@ class LayerFactory:
     ) -> Any:
         return self._add(reductions.INormalizationLayer, [input, scale, bias], axes=axesMask)
 
-    add_normalization_v2 = add_normalization
+    def add_normalization_v2(self, *arguments: Any, **keywords: Any) -> Any:
+        (layer := self.add_normalization(*arguments, **keywords)).is_v2 = True
+        return layer
 
     def add_topk(
         self, input: ITensor, op: int, k: int, axes: int, indices_type: int = DataType.INT32
@@ -110,11 +161,42 @@ class LayerFactory:
         kind = reductions.ITopKLayer
         return self._add(kind, [input], op=op, k=k, axes=axes, indices_type=indices_type)
 
+    # Attention
+
+    def add_attention(
+        self, query: ITensor, key: ITensor, value: ITensor, norm_op: int, causal: bool
+    ) -> Any:
+        return self._add(attention.IAttention, [query, key, value], norm_op=norm_op, causal=causal)
+
+    def add_rotary_embedding(
+        self,
+        input: ITensor,
+        cos_cache: ITensor,
+        sin_cache: ITensor,
+        interleaved: bool,
+        rotary_embedding_dim: int,
+    ) -> Any:
+        settings = {"interleaved": interleaved, "rotary_embedding_dim": rotary_embedding_dim}
+        return self._add(attention.IRotaryEmbeddingLayer, [input, cos_cache, sin_cache], **settings)
+
+    def add_kv_cache_update(
+        self, cache: ITensor, update: ITensor, write_indices: ITensor, cache_mode: int
+    ) -> Any:
+        inputs = [cache, update, write_indices]
+        return self._add(attention.IKVCacheUpdateLayer, inputs, cache_mode=cache_mode)
+
+    # Constants
+
     def add_constant(self, shape: Sequence[int], weights: Any) -> Any:
-        return self._add(movement.IConstantLayer, [], shape=shape, weights=weights)
+        return self._add(constants.IConstantLayer, [], shape=shape, weights=weights)
 
     def add_shape(self, input: ITensor) -> Any:
-        return self._add(movement.IShapeLayer, [input])
+        return self._add(constants.IShapeLayer, [input])
+
+    def add_fill(self, shape: Sequence[int], op: int, output_type: int | None = None) -> Any:
+        return self._add(constants.IFillLayer, [], shape=shape, operation=op, to_type=output_type)
+
+    # Movement
 
     def add_shuffle(self, input: ITensor) -> Any:
         return self._add(movement.IShuffleLayer, [input])
@@ -122,19 +204,75 @@ class LayerFactory:
     def add_concatenation(self, inputs: Sequence[ITensor]) -> Any:
         return self._add(movement.IConcatenationLayer, inputs)
 
-    def add_gather(self, input: ITensor, indices: ITensor, axis: int) -> Any:
-        return self._add(movement.IGatherLayer, [input, indices], axis=axis)
-
-    def add_gather_v2(self, input: ITensor, indices: ITensor, mode: int) -> Any:
-        return self._add(movement.IGatherLayer, [input, indices], mode=mode)
-
     def add_slice(
         self, input: ITensor, start: Sequence[int], shape: Sequence[int], stride: Sequence[int]
     ) -> Any:
         return self._add(movement.ISliceLayer, [input], start=start, shape=shape, stride=stride)
 
+    def add_padding_nd(
+        self, input: ITensor, pre_padding: Sequence[int], post_padding: Sequence[int]
+    ) -> Any:
+        paddings = {"pre_padding_nd": pre_padding, "post_padding_nd": post_padding}
+        return self._add(movement.IPaddingLayer, [input], **paddings)
+
+    add_padding = add_padding_nd
+
+    def add_squeeze(self, input: ITensor, axes: ITensor) -> Any:
+        return self._add(movement.ISqueezeLayer, [input, axes])
+
+    def add_unsqueeze(self, input: ITensor, axes: ITensor) -> Any:
+        return self._add(movement.IUnsqueezeLayer, [input, axes])
+
+    # Indexing
+
+    def add_gather(self, input: ITensor, indices: ITensor, axis: int) -> Any:
+        return self._add(indexing.IGatherLayer, [input, indices], axis=axis)
+
+    def add_gather_v2(self, input: ITensor, indices: ITensor, mode: int) -> Any:
+        return self._add(indexing.IGatherLayer, [input, indices], mode=mode)
+
+    def add_scatter(self, data: ITensor, indices: ITensor, updates: ITensor, mode: int) -> Any:
+        return self._add(indexing.IScatterLayer, [data, indices, updates], mode=mode)
+
+    def add_one_hot(self, indices: ITensor, values: ITensor, depth: ITensor, axis: int) -> Any:
+        return self._add(indexing.IOneHotLayer, [indices, values, depth], axis=axis)
+
+    def add_reverse_sequence(self, input: ITensor, sequence_lens: ITensor) -> Any:
+        return self._add(indexing.IReverseSequenceLayer, [input, sequence_lens])
+
+    def add_non_zero(self, input: ITensor, indices_type: int = DataType.INT32) -> Any:
+        return self._add(indexing.INonZeroLayer, [input], indices_type=indices_type)
+
+    def add_nms(
+        self,
+        boxes: ITensor,
+        scores: ITensor,
+        max_output_boxes_per_class: ITensor,
+        indices_type: int = DataType.INT32,
+    ) -> Any:
+        inputs = [boxes, scores, max_output_boxes_per_class]
+        return self._add(indexing.INMSLayer, inputs, indices_type=indices_type)
+
+    # Sampling
+
     def add_resize(self, input: ITensor) -> Any:
-        return self._add(movement.IResizeLayer, [input])
+        return self._add(sampling.IResizeLayer, [input])
+
+    def add_grid_sample(self, input: ITensor, grid: ITensor) -> Any:
+        return self._add(sampling.IGridSampleLayer, [input, grid])
+
+    # Control flow
+
+    def add_loop(self: Any) -> loops.ILoop:
+        return loops.ILoop(self)
+
+    def add_if_conditional(self: Any) -> conditionals.IIfConditional:
+        return conditionals.IIfConditional(self)
+
+    def add_assertion(self, condition: ITensor, message: str) -> Any:
+        return self._add(conditionals.IAssertionLayer, [condition], message=message)
+
+    # Plugins
 
     def add_plugin_v2(self, inputs: Sequence[ITensor], plugin: Any) -> Any:
         return self._add(plugins.IPluginV2Layer, inputs, plugin=plugin)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
-from tempra.compat.tensorrt.foundation.enums import DataType, WeightsRole
+from tempra.compat.tensorrt.foundation.enums import DataType, LayerType, TensorFormat, WeightsRole
+from tempra.compat.tensorrt.foundation.formats import in_logical_order, in_memory_order
 from tempra.compat.tensorrt.foundation.values import F32, I64, Weights, has_data_type
+from tempra.compat.tensorrt.network.subgraphs import operands
 from tempra.errors import Error, InputError, ModelError, located
 from tempra.tools.facades.inference import TensorType, TypeInference, is_float
 
@@ -19,33 +21,36 @@ if TYPE_CHECKING:
     from tempra.compat.tensorrt.network.layers.base import ILayer
     from tempra.compat.tensorrt.network.tensors import ITensor
 
-OPSET = 21  # in which layers are written
-IR_VERSION = 10
+OPSET = 24  # The one in which layers are written.
+IR_VERSION = 12
 
 
 class OnnxWriter:
+    """Writes layers on demand, each after its sources, and knows the type of every value."""
+
     def __init__(self, network: INetworkDefinition) -> None:
         self._network, self.opsets = network, network._opsets()
         self._arrays: dict[str, np.ndarray] = {}
         self.inference = TypeInference({**self.opsets, "ai.onnx": self.opsets[""]}, self._arrays)
         self.graph = ir.Graph([], [], nodes=[], opset_imports=self.opsets, name=network.name)
         self.values: dict[ITensor, ir.Value] = {}
-        self.inputs: dict[ITensor, ir.Value] = {}  # before any cast
+        self.inputs: dict[ITensor, ir.Value] = {}  # As the engine takes them, before any cast.
         self.nodes: dict[ILayer, list[ir.Node]] = {}
-        self.roles: list[tuple[str, str, str]] = []  # a layer, a role and the weight's name
+        self.roles: list[tuple[str, str, str]] = []  # A layer, a role and the weight's name.
+        self.counters: dict[object, ir.Value] = {}  # The iteration number of each loop.
+        # The results of each loop or conditional whose node has been written, by output layer.
+        self.constructs: dict[object, dict[ILayer, ir.Value]] = {}
         self._ends = {*network._inputs, *network._outputs, *network._debug}
         self._names = {x.name for x in self._ends}
         self._place, self._made = "", list[ir.Node]()
         for tensor in network._inputs:
             self._add_input(tensor)
 
-    # The whole
+    # The whole network
 
     def add(self, tensors: Iterable[ITensor]) -> None:
-        """All that these need. Layers keep their order, unless one was given a later input."""
-        needed = self._upstream(x._layer for x in tensors if x._layer)
-        for layer in self._upstream(sorted(needed, key=lambda layer: layer._number)):
-            self._add_layer(layer)
+        """Write all the layers that these tensors depend on."""
+        self._add_layers(x._layer for x in tensors if x._layer)
 
     def value_of(self, tensor: ITensor) -> ir.Value:
         self.add([tensor])
@@ -53,10 +58,15 @@ class OnnxWriter:
 
     def model(self, outputs: Sequence[ITensor]) -> ir.Model:
         self.add(outputs)
+        self._add_layers(x for x in self._network._layers if x._type == LayerType.ASSERTION)
+        self._check_scopes([self.values[x] for x in outputs])
         for tensor in outputs:
             value, self._place = self.values[tensor], tensor.name
             if tensor._dtype is not None or not self._has_data_type(value):
                 value = self._converted(tensor, value, tensor.dtype.dtype)
+            if (format := tensor._format) != TensorFormat.LINEAR:
+                order = in_memory_order(format, range(self.type_of(value).rank))
+                value = self.op("Transpose", value, perm=order)
             if value is self.values[tensor] and value.name == tensor.name:
                 self.graph.outputs.append(value)
                 continue
@@ -66,8 +76,25 @@ class OnnxWriter:
             copy.name = tensor.name
         return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="tempra")
 
+    def _check_scopes(self, outputs: Sequence[ir.Value]) -> None:
+        used = itertools.chain(outputs, *map(operands, self.graph))
+        if strays := [x.name for x in used if x.graph is not self.graph]:
+            raise ModelError(
+                f"{strays[0]!r} is inside a loop or a conditional, and is used outside it",
+                hint="pass it through add_loop_output, or the conditional's add_output",
+            )
+
+    def _add_layers(self, layers: Iterable[ILayer]) -> None:
+        """Layers keep the network's order, unless one was given a later layer as its input."""
+        needed = self._upstream(layers)
+        for layer in self._upstream(sorted(needed, key=lambda layer: layer._number)):
+            self._add_layer(layer)
+
     def _upstream(self, layers: Iterable[ILayer]) -> list[ILayer]:
-        """Those still to be added, each after its sources. Networks are too deep for recursion."""
+        """These layers and their unwritten sources, in topological order.
+
+        The search keeps its own stack, since networks can be too deep for recursion.
+        """
         done: dict[ILayer, None] = {}
         path: dict[ILayer | None, Iterator[ILayer]] = {None: iter(layers)}
         while path:
@@ -86,10 +113,14 @@ class OnnxWriter:
 
     def _add_input(self, tensor: ITensor) -> None:
         kind = ir.TensorType(ir.DataType.from_numpy(tensor.dtype.dtype))
-        value = ir.Value(name=tensor.name, type=kind, shape=ir.Shape(tensor._sizes))
+        format = tensor._format or TensorFormat.LINEAR  # The builder refuses one that Tempra lacks.
+        shape = ir.Shape(in_memory_order(format, tensor._sizes))
+        value = ir.Value(name=tensor.name, type=kind, shape=shape)
         self.graph.inputs.append(value)
         self.inference.add_input(value)
         self.inputs[tensor], self._place = value, tensor.name
+        if format != TensorFormat.LINEAR:
+            value = self.op("Transpose", value, perm=in_logical_order(format, range(len(shape))))
         self.values[tensor] = self._converted(tensor, value, tensor._parsed_dtype)
 
     def _add_layer(self, layer: ILayer) -> None:
@@ -97,14 +128,14 @@ class OnnxWriter:
         with located(f"layer {layer.name!r}"):
             if foreign := [x.name for x in layer._sources() if x not in self.values]:
                 raise InputError(f"its input {foreign[0]!r} belongs to another network")
-            results = layer._emit(self, *(x and self.values[x] for x in layer._inputs))
+            results = layer._emit(self, *(x and self.values.get(x) for x in layer._inputs))
         results = results if isinstance(results, list) else [results]
         for tensor, value in zip(layer._outputs, results, strict=True):
             if value.producer() in self._made:
                 value.name = self.name_for(tensor)
             self.values[tensor] = value
-        for node in self._made[-1:]:
-            node.name = layer.name
+        if self._made and results:
+            self._made[-1].name = layer.name
         self.nodes[layer] = self._made
 
     def _converted(self, tensor: ITensor, value: ir.Value, dtype: np.dtype | None) -> ir.Value:
@@ -118,7 +149,7 @@ class OnnxWriter:
         return self.cast(value, dtype)
 
     def _has_data_type(self, value: ir.Value) -> bool:
-        """A parsed model may import only once a profile has fixed its sizes: the build will say."""
+        """True if the type is unknown too: some models import only once a profile is given."""
         try:
             kind = self.inference.type_of(value)
         except Error:
@@ -134,7 +165,7 @@ class OnnxWriter:
         self._names.add(name)
         return name
 
-    # What layers write with
+    # The methods that layers write themselves with
 
     def append(self, node: ir.Node) -> list[ir.Value]:
         node.name = self._unused(f"{self._place}/{node.op_type}")
@@ -146,7 +177,7 @@ class OnnxWriter:
         return list(node.outputs)
 
     def op(self, operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-        """An input that is not a value or None is a constant, by default of int64."""
+        """Append a node. Inputs that are plain numbers or lists become int64 constants."""
         values = [x if isinstance(x, ir.Value | None) else self.constant(x) for x in inputs]
         results = self.append(ir.node(operator, values, attributes, num_outputs=outputs))
         return results[0] if outputs == 1 else results
@@ -155,6 +186,13 @@ class OnnxWriter:
         dtype = self.type_of(like).dtype if like else getattr(contents, "dtype", I64)
         tensor = ir.tensor(np.array(contents, dtype))
         return self.append(ir.node("Constant", [], {"value": tensor}))[0]
+
+    def placeholder(self, kind: TensorType) -> ir.Value:
+        """An input for the body of a loop."""
+        element = ir.TensorType(ir.DataType.from_numpy(kind.dtype))
+        value = ir.Value(name=self._unused(f"{self._place} input"), type=element)
+        self.inference.add_placeholder(value, kind)
+        return value
 
     def initializer(self, name: str, array: np.ndarray) -> ir.Value:
         tensor, self._arrays[name] = ir.tensor(array, name=name), array
@@ -174,10 +212,11 @@ class OnnxWriter:
         value = value or self.initializer(
             self._unused(named or f"{self._place} {role.name}"), array
         )
-        self.credit(role, value)
+        self.record_role(role, value)
         return value
 
-    def credit(self, role: Any, value: ir.Value | None) -> None:
+    def record_role(self, role: Any, value: ir.Value | None) -> None:
+        """Let a refitter find this weight by the current layer's name and the role."""
         if value and value.name and value.is_initializer():
             self.roles.append((self._place, WeightsRole(role).name, value.name))
 
@@ -186,6 +225,21 @@ class OnnxWriter:
             raise ModelError(f"{value.name!r} is not a tensor of one rank")
         return kind
 
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        """The length of one axis, as a scalar."""
+        result: ir.Value = self.op("Gather", self.op("Shape", value), axis)
+        return result
+
+    def scalar(self, value: ir.Value, dtype: np.dtype = I64) -> ir.Value:
+        """The one element of a tensor."""
+        return self.cast(self.op("Reshape", value, []), dtype)
+
+    def positions(self, count: Any, axis: int, rank: int) -> ir.Value:
+        """The numbers from 0 below `count`, along one axis of a tensor that broadcasts."""
+        along = [-1 if n == axis % rank else 1 for n in range(rank)]
+        result: ir.Value = self.op("Reshape", self.op("Range", 0, count, 1), along)
+        return result
+
     def cast(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
         if self.type_of(value).dtype == dtype:
             return value
@@ -193,10 +247,11 @@ class OnnxWriter:
         return result
 
     def like(self, value: ir.Value, other: ir.Value) -> ir.Value:
+        """`value`, cast to the type of `other`."""
         return self.cast(value, self.type_of(other).dtype)
 
     def alike(self, *values: ir.Value) -> list[ir.Value]:
-        """TensorRT lets operands differ in width, and ONNX does not."""
+        """The values in one type. TensorRT lets operands differ in width, and ONNX does not."""
         types = {self.type_of(x).dtype for x in values}
         common = F32 if any(map(is_float, types)) else I64
         return [self.cast(x, common) if len(types) > 1 else x for x in values]

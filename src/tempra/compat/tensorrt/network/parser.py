@@ -2,94 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from tempra.compat.tensorrt.foundation.enums import ErrorCode, Flagged, OnnxParserFlag, Severity
-from tempra.compat.tensorrt.foundation.reporting import ILogger, Reporter
+from tempra.compat.tensorrt.foundation.enums import ErrorCode, Flagged, OnnxParserFlag
+from tempra.compat.tensorrt.foundation.reporting import ILogger
 from tempra.compat.tensorrt.foundation.values import data_type
 from tempra.compat.tensorrt.network.definition import INetworkDefinition
 from tempra.compat.tensorrt.network.layers.base import ILayer
 from tempra.compat.tensorrt.network.layers.parsed import InitializerLayer, NodeLayer
+from tempra.compat.tensorrt.network.model_reader import ModelReader, read_model
 from tempra.compat.tensorrt.network.tensors import ITensor
 from tempra.errors import Error, InputError, ModelError
 from tempra.tools.facades.nodes import captured, complaint_about, has_operator
 from tempra.tools.models import Model
 
 
-@dataclass(frozen=True)
-class ParserError:
-    _code: Any
-    _text: str
-    _number: int = -1
-    _node: ir.Node | None = None
-
-    def __str__(self) -> str:
-        return f"{self._code.name}: {self._text}"
-
-    __repr__ = __str__
-
-    def code(self) -> Any:
-        return self._code
-
-    def desc(self) -> str:
-        return self._text
-
-    def node(self) -> int:
-        return self._number
-
-    def node_name(self) -> str:
-        return (self._node and self._node.name) or ""
-
-    def node_operator(self) -> str:
-        return self._node.op_type if self._node else ""
-
-    def file(self) -> str:
-        return ""
-
-    func = file
-
-    def line(self) -> int:
-        return 0
+def get_nv_onnx_parser_version() -> int:
+    """The version of the parser's interface, 0.1.0, in TensorRT's encoding."""
+    return 100
 
 
-class ErrorList(Reporter):
-    def __init__(self, logger: ILogger) -> None:
-        super().__init__(logger)
-        self._errors: list[ParserError] = []
-
-    @property
-    def num_errors(self) -> int:
-        return len(self._errors)
-
-    def get_error(self, index: int) -> ParserError | None:
-        return self._errors[index] if index in range(self.num_errors) else None
-
-    def clear_errors(self) -> None:
-        self._errors = []
-
-    def _fail(self, code: Any, error: object, number: int = -1, node: Any = None) -> bool:
-        self._errors.append(ParserError(code, str(error), number, node))
-        self.logger.log(Severity.ERROR, str(error))
-        return False
-
-
-def model_of(given: Any, path: Any = None, overrides: bool = False) -> Model:
-    """From a path, or from bytes, whose external weights lie beside `path`."""
-    if isinstance(given, (str, os.PathLike)):
-        return Model.read(given, plugin_override=overrides)
-    return Model.parse(bytes(given), path, plugin_override=overrides)
-
-
-class OnnxParser(ErrorList, Flagged):
+class OnnxParser(ModelReader, Flagged):
     flags = 1 << OnnxParserFlag.NATIVE_INSTANCENORM
 
     def __init__(self, network: INetworkDefinition, logger: ILogger) -> None:
         super().__init__(logger)
         self._network = network
+        self._num_nodes = 0
+        self._subgraphs: list[tuple[list[int], bool]] = []
 
     def set_builder_config(self, config: object) -> bool:
         """TensorRT's parser needs it only for DLA."""
@@ -104,12 +48,48 @@ class OnnxParser(ErrorList, Flagged):
     def parse_from_file(self, model: str | os.PathLike[str]) -> bool:
         return self.parse(model)
 
+    def parse_with_weight_descriptors(self, model: Any) -> bool:
+        return self.parse(model)
+
+    def parse_model_proto(self) -> bool:
+        return self.parse(self._proto, self._path)
+
+    def get_layer_output_tensor(self, name: str, i: int) -> ITensor | None:
+        layers = (x for x in self._network._layers if x._node and x._node.name == name)
+        return next((x.get_output(i) for x in layers), None)
+
+    def supports_model(self, model: Any, path: Any = None) -> tuple[bool, list[Any]]:
+        """Parse, and also give the runs of nodes between those that fail.
+
+        As in TensorRT, a run is marked as supported only if the whole model parsed. Otherwise
+        the client cuts it out and asks again.
+        """
+        known = self.num_errors
+        is_supported = self.parse(model, path)
+        failed = {x.node() for x in self._errors[known:]}
+        runs = itertools.groupby(range(0 if -1 in failed else self._num_nodes), failed.__contains__)
+        self._subgraphs = [([*nodes], is_supported) for fails, nodes in runs if not fails]
+        return is_supported, self._subgraphs
+
+    def supports_model_v2(self, model: Any, path: Any = None) -> bool:
+        return self.supports_model(model, path)[0]
+
+    @property
+    def num_subgraphs(self) -> int:
+        return len(self._subgraphs)
+
+    def is_subgraph_supported(self, index: int) -> bool:
+        return self._subgraphs[index][1]
+
+    def get_subgraph_nodes(self, index: int) -> list[int]:
+        return self._subgraphs[index][0]
+
     def parse(self, model: Any, path: str | os.PathLike[str] | None = None) -> bool:
         for flag in OnnxParserFlag:
             if flag.name.endswith("DLA") and self.get_flag(flag):
                 return self._fail(ErrorCode.INVALID_VALUE, f"{flag} is refused: there is no DLA")
         try:
-            read = model_of(model, path, self.get_flag(OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE))
+            read = read_model(model, path, self.get_flag(OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE))
         except Error as error:
             return self._fail(ErrorCode.MODEL_DESERIALIZE_FAILED, error)
         try:
@@ -121,9 +101,12 @@ class OnnxParser(ErrorList, Flagged):
     def _parsed(self, model: Model) -> bool:
         if self._network._parsed_opsets:
             raise InputError("the network holds a parsed model already", hint="create another")
-        if unreadable := model.unreadable():
-            for number, node in unreadable.items():
-                self._fail(ErrorCode.UNSUPPORTED_NODE, complaint_about(node), number, node)
+        self._num_nodes = len(model.onnx.graph)
+        if unreadable := {*model.unreadable().values()}:
+            for number, outer in enumerate(model.onnx.graph):
+                for node in ir.traversal.RecursiveGraphIterator([outer]):  # type: ignore[arg-type]
+                    if node in unreadable:
+                        self._fail(ErrorCode.UNSUPPORTED_NODE, complaint_about(node), number, node)
             return False
         self._network._parsed_opsets = {x: n for x, n in model.opsets.items() if x != "ai.onnx"}
         self._fill(model)
@@ -158,7 +141,7 @@ class OnnxParser(ErrorList, Flagged):
         network._changed()
 
     def _imports(self, graph: ir.Graph) -> bool:
-        """With free sizes, what fails now may work once they are fixed, so the build decides."""
+        """Check that the nodes import. With free sizes that depends on the profile, so it waits."""
         network = self._network
         if any(-1 in x.shape for x in network._inputs):
             return True

@@ -13,6 +13,7 @@ from tempra.compat.tensorrt.foundation.enums import (
     TensorFormat,
     TensorLocation,
 )
+from tempra.compat.tensorrt.foundation.formats import chosen_format
 from tempra.compat.tensorrt.foundation.values import Dims, data_type
 
 if TYPE_CHECKING:
@@ -32,12 +33,19 @@ class ITensor:
         self.name, self.allowed_formats, self.location = name, LINEAR_ONLY, TensorLocation.DEVICE
         self.dynamic_range: tuple[float, float] | None = None
         self._network, self._layer = network, layer
-        self._sizes: list[int | str | None] = []  # of an input; a free one may have a name
-        self._dtype: Any = None  # as the engine takes or gives it, if that was chosen
-        self._parsed_dtype: np.dtype | None = None  # as a parsed model's nodes need this input
+        self._sizes: list[int | str | None] = []  # An input's shape. A free size may have a name.
+        self._dtype: Any = None  # The type at the engine's boundary, if the client chose one.
+        self._parsed_dtype: np.dtype | None = None  # The type that a parsed model declares.
 
     def __repr__(self) -> str:
         return f"<ITensor {self.name!r}>"
+
+    @property
+    def _format(self) -> Any:
+        """Its format as an input or an output, or None if it allows none that Tempra has."""
+        if self.allowed_formats & LINEAR_ONLY:
+            return TensorFormat.LINEAR
+        return chosen_format(self.allowed_formats, len(self.shape))
 
     @property
     def is_network_input(self) -> bool:

@@ -14,25 +14,34 @@ from tempra import plugins
 from tempra.compat.tensorrt.plugin.functions import Function, FunctionPluginCreator
 from tempra.compat.tensorrt.plugin.registry import NodePlugin
 from tempra.compat.tensorrt.plugin.tensors import (
+    KernelLaunchParams,
+    PluginShape,
+    PluginTensor,
     ShapeExprs,
     SizeTensorDesc,
-    Tensor,
     TensorDesc,
     cdiv,
+    maximum,
+    minimum,
 )
 from tempra.compat.tensorrt.plugin.tuning import AutoTuneCombination
 from tempra.plugins.registry import Identity
 from tempra.plugins.tensors import ExprBuilder
 
 __all__ = [
-    "AutoTuneCombination", "ShapeExpr", "ShapeExprs", "SizeTensorDesc", "Tensor", "TensorDesc",
-    "aot_impl", "autotune", "cdiv", "from_shape_expr", "impl", "op", "register", "size_tensor",
+    "AutoTuneCombination", "KernelLaunchParams", "Shape", "ShapeExpr", "ShapeExprs",
+    "SizeTensorDesc", "SizeTensorShapeExpr", "SymExprs", "SymInt8", "SymInt16", "SymInt32",
+    "SymIntExprs", "Tensor", "TensorDesc", "aot_impl", "autotune", "cdiv", "from_shape_expr",
+    "impl", "max", "min", "op", "register", "size_tensor",
 ]  # fmt: skip
 
 log = logging.getLogger("tempra")
 
-ShapeExpr, from_shape_expr, size_tensor = plugins.DimensionExpr, TensorDesc, SizeTensorDesc
-op = SimpleNamespace()  # op.NAMESPACE.NAME(...) gives what `network.add_plugin` takes
+Shape, Tensor, max, min = PluginShape, PluginTensor, maximum, minimum
+from_shape_expr, size_tensor = TensorDesc, SizeTensorDesc
+ShapeExpr = SizeTensorShapeExpr = SymInt8 = SymInt16 = SymInt32 = plugins.DimensionExpr
+SymExprs = SymIntExprs = ShapeExprs
+op = SimpleNamespace()  # op.NAMESPACE.NAME(...) gives what `network.add_plugin` takes.
 
 Decorator = Callable[[Function], Function]
 

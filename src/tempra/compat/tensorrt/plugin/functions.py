@@ -11,7 +11,7 @@ import numpy as np
 
 from tempra import plugins
 from tempra.compat.tensorrt.plugin.registry import IPluginCreatorV3One
-from tempra.compat.tensorrt.plugin.tensors import DECLARE, Tensor, TensorDesc
+from tempra.compat.tensorrt.plugin.tensors import DECLARE, PluginTensor, TensorDesc
 from tempra.plugins import PluginError, PluginField
 
 Function = Callable[..., Any]
@@ -33,12 +33,14 @@ class FunctionPluginCreator(IPluginCreatorV3One):
         self.kinds = {name: hints[name] for name in names if name not in self.inputs}
         self.field_names = [*map(PluginField, self.kinds)]
 
-    def create_plugin(self, name: str, fields: Sequence[PluginField], phase: Any) -> _Plugin:
+    def create_plugin(
+        self, name: str, fields: Sequence[PluginField], phase: Any
+    ) -> _FunctionPlugin:
         if self.compute is None:
             raise PluginError(
                 f"plugin {self.name!r} has no @impl", hint="an @aot_impl alone is not supported"
             )
-        return _Plugin(self, fields)
+        return _FunctionPlugin(self, fields)
 
     def described(
         self,
@@ -66,12 +68,12 @@ def _read(kind: Any, field: PluginField) -> Any:
 
 
 def _call(function: Function, tensors: Sequence[Any], **offered: Any) -> Any:
-    """It gets its inputs in order, and those of the other values that it names."""
+    """Call it with the tensors in order, and with those offered values that it has names for."""
     names = [*inspect.signature(function).parameters][len(tensors) :]
     return function(*tensors, **{name: offered[name] for name in names if name in offered})
 
 
-class _Plugin(plugins.PluginV3, plugins.PluginV3Build, plugins.PluginV3Runtime):
+class _FunctionPlugin(plugins.PluginV3, plugins.PluginV3Build, plugins.PluginV3Runtime):
     def __init__(self, definition: FunctionPluginCreator, fields: Sequence[PluginField]) -> None:
         self._definition, self._fields, self._tactic = definition, list(fields), 0
         self._attributes = {x.name: _read(definition.kinds[x.name], x) for x in fields}
@@ -82,7 +84,7 @@ class _Plugin(plugins.PluginV3, plugins.PluginV3Build, plugins.PluginV3Runtime):
         return inputs, self._definition.described(inputs, self._attributes, declare)
 
     def get_output_shapes(self, inputs: Any, shape_inputs: Any, expr_builder: Any) -> Any:
-        """A size is declared with its output's number, which only a first call can tell."""
+        """The function is called twice: declaring a size tensor needs its place in the outputs."""
         self._shapes, self._types = inputs, expr_builder.input_types
         sources, outputs = self._described(self._types)
         self.num_outputs = len(outputs)
@@ -133,7 +135,7 @@ class _Plugin(plugins.PluginV3, plugins.PluginV3Build, plugins.PluginV3Runtime):
         self, input_desc: Any, output_desc: Any, inputs: Any, outputs: Any, _: int, stream: int
     ) -> None:
         takes, gives = (
-            tuple(Tensor(desc, address, stream) for desc, address in zip(*side, strict=True))
+            tuple(PluginTensor(desc, address, stream) for desc, address in zip(*side, strict=True))
             for side in ((input_desc, inputs), (output_desc, outputs))
         )
         assert self._definition.compute

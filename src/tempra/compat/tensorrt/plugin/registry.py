@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import logging
+import threading
+from abc import ABC
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tempra import plugins
 from tempra.compat.devices import current_device
+from tempra.compat.tensorrt.foundation.enums import APILanguage
+from tempra.compat.tensorrt.foundation.reporting import left_to_subclass
 from tempra.plugins.classes import Creator
 from tempra.plugins.registry import Identity
 from tempra.tools.facades.nodes import standard_plugins
@@ -18,20 +23,52 @@ log = logging.getLogger("tempra")
 _STANDARD = standard_plugins()
 
 
-class _OnTheDevice:
-    """Its plugins are given the addresses that the client's other code is."""
+@dataclass
+class InterfaceInfo:
+    kind: str = ""
+    major: int = 1
+    minor: int = 0
+
+
+class IVersionedInterface:
+    api_language = APILanguage.PYTHON
+    _KIND = ""
+
+    @property
+    def interface_info(self) -> InterfaceInfo:
+        return InterfaceInfo(self._KIND)
+
+
+class IPluginCreatorInterface(IVersionedInterface):
+    """A client's plugins get addresses on the facade's device, as the rest of its code does."""
 
     @property
     def devices(self) -> tuple[str]:
         return (current_device().partition(":")[0],)
 
 
-class IPluginCreator(_OnTheDevice, plugins.CreatorV2):  # type: ignore[misc]
-    pass
+class IPluginCreator(IPluginCreatorInterface, plugins.CreatorV2):  # type: ignore[misc]
+    _KIND = "PLUGIN CREATOR_V1"
 
 
-class IPluginCreatorV3One(_OnTheDevice, plugins.CreatorV3):  # type: ignore[misc]
-    pass
+class IPluginCreatorV3One(IPluginCreatorInterface, plugins.CreatorV3):  # type: ignore[misc]
+    _KIND = "PLUGIN CREATOR_V3ONE"
+
+
+class IPluginCapability(ABC):  # noqa: B024 - it only answers `isinstance`
+    """What a V3 plugin's `get_capability_interface` gives."""
+
+
+for _capability in (plugins.PluginV3Core, plugins.PluginV3Build, plugins.PluginV3Runtime):
+    IPluginCapability.register(_capability)
+
+
+class IPluginResource(IVersionedInterface):
+    """Something that plugins share through the registry, such as a library's handle."""
+
+    _KIND = "IPluginResource"
+    clone = left_to_subclass("clone")
+    release = left_to_subclass("release")
 
 
 @dataclass
@@ -44,7 +81,7 @@ class NodePlugin:
 
 
 class _StandardCreator(Creator):
-    """For one of the standard plugins, which Tempra has as operators."""
+    """The creator of one of the standard plugins, which Tempra has as operators."""
 
     def __init__(self, identity: Identity) -> None:
         self.name, self.plugin_version, self.plugin_namespace = self._identity = identity
@@ -66,6 +103,13 @@ class _StandardCreator(Creator):
 class IPluginRegistry:
     """Tempra's own registry, with creators for the standard plugins."""
 
+    error_recorder: Any = None
+    parent_search_enabled = True  # There is one registry, so it has no parent to search.
+
+    def __init__(self) -> None:
+        self._resources: dict[str, IPluginResource] = {}
+        self._users, self._lock = Counter[str](), threading.RLock()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(plugins.get_plugin_registry(), name)
 
@@ -82,11 +126,41 @@ class IPluginRegistry:
         standard = map(_StandardCreator, _STANDARD)
         return [*plugins.get_plugin_registry().all_creators, *standard]
 
-    plugin_creator_list = all_creators
+    plugin_creator_list = all_creators_recursive = all_creators
+
+    def deregister_library(self, handle: Iterable[Creator]) -> None:
+        """`handle` is what `load_library` gave."""
+        for creator in handle:
+            self.deregister_creator(creator)
+
+    def acquire_plugin_resource(self, key: str, resource: IPluginResource) -> IPluginResource:
+        """The first call for a key keeps a clone of the resource, and later calls share it."""
+        with self._lock:
+            if key not in self._resources:
+                self._resources[key] = resource.clone()
+            self._users[key] += 1
+            return self._resources[key]
+
+    def release_plugin_resource(self, key: str) -> int:
+        """0, or -1 for an unknown key. The resource is released with its last user."""
+        with self._lock:
+            if key not in self._resources:
+                return -1
+            self._users[key] -= 1
+            if not self._users[key]:
+                self._resources.pop(key).release()
+            return 0
+
+
+_registry = IPluginRegistry()
 
 
 def get_plugin_registry() -> IPluginRegistry:
-    return IPluginRegistry()
+    return _registry
+
+
+def get_builder_plugin_registry(capability: int) -> IPluginRegistry:
+    return _registry
 
 
 def init_libnvinfer_plugins(logger: object, namespace: str) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tempra.compat.tensorrt.foundation.enums import DataType, TensorFormat
@@ -23,13 +25,34 @@ class ShapeExprs(list[Any]):
     def __init__(self, sizes: int | Iterable[Size]) -> None:
         super().__init__([0] * sizes if isinstance(sizes, int) else sizes)
 
+    @classmethod
+    def from_tuple(cls, shape_exprs: Iterable[Size]) -> ShapeExprs:
+        return cls(shape_exprs)
+
     def numel(self) -> Any:
+        return math.prod(self)
+
+
+class PluginShape(Dims):
+    """`tensorrt.plugin.Shape`."""
+
+    @property
+    def is_dynamic(self) -> bool:
+        return -1 in self
+
+    def numel(self) -> int:
+        if self.is_dynamic:
+            raise ValueError(f"the shape {self} has a size that is not known yet")
         return math.prod(self)
 
 
 class TensorDesc:
     format = TensorFormat.LINEAR
+    scale = 1.0
     is_size_tensor = False
+    has_shape = has_shape_expr = True
+    is_dynamic = property(lambda self: self.shape.is_dynamic)
+    is_aliased = property(lambda self: self._aliased_to is not None)
 
     def __init__(self, shape_expr: Iterable[Size], dtype: int) -> None:
         self.shape_expr, self.dtype = ShapeExprs(shape_expr), DataType(dtype)
@@ -40,8 +63,8 @@ class TensorDesc:
         return len(self.shape_expr)
 
     @property
-    def shape(self) -> Dims:
-        return Dims.of(map(dim_of, self.shape_expr))
+    def shape(self) -> PluginShape:
+        return PluginShape(Dims.of(map(dim_of, self.shape_expr)))
 
     def numel(self) -> Any:
         return self.shape_expr.numel()
@@ -71,23 +94,46 @@ class SizeTensorDesc(TensorDesc):
         return self._size
 
 
-def cdiv(first: Size, second: Size) -> DimensionExpr:
-    return ExprBuilder.operation(DimensionOperation.CEIL_DIV, first, second)
+cdiv, maximum, minimum = (
+    functools.partial(ExprBuilder.operation, operation)
+    for operation in (DimensionOperation.CEIL_DIV, DimensionOperation.MAX, DimensionOperation.MIN)
+)
 
 
-class Tensor:
-    """PyTorch and CuPy take one on a GPU without a copy, and NumPy one on the CPU."""
+@dataclass
+class KernelLaunchParams:
+    """An `@aot_impl` gives one. Tempra calls the `@impl` instead, so none is read."""
+
+    grid_x: Size = 1
+    grid_y: Size = 1
+    grid_z: Size = 1
+    block_x: Size = 1
+    block_y: Size = 1
+    block_z: Size = 1
+    shared_mem: Size = 0
+
+
+class PluginTensor:
+    """`tensorrt.plugin.Tensor`. PyTorch, CuPy and NumPy take one without a copy."""
 
     format = TensorFormat.LINEAR
+    scale = 1.0
 
     def __init__(self, desc: PluginTensorDesc, data_ptr: int, stream: int) -> None:
-        self.shape, self.dtype, self.data_ptr = Dims(desc.dims), DataType(desc.type), data_ptr
-        self.ndim, self._is_on_host = len(self.shape), desc.device == "cpu"
+        self.shape, self.dtype = PluginShape(desc.dims), DataType(desc.type)
+        self.data_ptr, self.ndim = data_ptr, len(self.shape)
         self.strides: Sequence[int] = [math.prod(self.shape[n + 1 :]) for n in range(self.ndim)]
-        self._stream = stream
+        self._desc, self._stream, self._is_on_host = desc, stream, desc.device == "cpu"
 
     def numel(self) -> int:
-        return math.prod(self.shape)
+        return self.shape.numel()
+
+    def aliased(self, shape: Iterable[int] | None = None) -> PluginTensor:
+        """The start of the same memory, in another shape."""
+        dims = tuple(Dims(self.shape if shape is None else shape))
+        if math.prod(dims) > self.numel():
+            raise ValueError(f"a tensor of {dims} does not fit in one of {self.shape}")
+        return PluginTensor(replace(self._desc, dims=dims), self.data_ptr, self._stream)
 
     def _interface(self, on_host: bool) -> dict[str, Any]:
         if on_host != self._is_on_host:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from tempra.compat.tensorrt.foundation.enums import (
@@ -76,7 +75,7 @@ class IUnaryLayer(ILayer):
 
 
 class IScaleLayer(ILayer):
-    """(x * scale + shift) ** power, without those that are empty."""
+    """(x * scale + shift) ** power. A step whose weights are empty is left out."""
 
     KIND = LayerType.SCALE
     mode = Setting(convert=ScaleMode)
@@ -89,7 +88,7 @@ class IScaleLayer(ILayer):
         sizes = Dims.of(writer.type_of(x).shape)[self.channel_axis :]
         shape = ((1,), (-1, *[1] * (len(sizes) - 1)), sizes)[self.mode]
         steps = [("Mul", WeightsRole.SCALE, self.scale), ("Add", WeightsRole.SHIFT, self.shift)]
-        if (self.power.numpy() != 1).any():  # ones are the usual way to say that there is none
+        if (self.power.numpy() != 1).any():  # Clients often pass ones to mean no power.
             steps.append(("Pow", WeightsRole.ANY, self.power))
         for operator, role, weights in steps:
             if weights:
@@ -113,47 +112,17 @@ class ICastLayer(ILayer):
 
 
 class IIdentityLayer(ILayer):
-    """With `set_output_type`, it is how older code casts."""
+    """Older programs cast with this layer, by calling `set_output_type`."""
 
-    KIND = LayerType.IDENTITY
+    KIND, TYPED_BY_OUTPUT = LayerType.IDENTITY, True
 
     def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
         wanted = self._output_types.get(0)
         return writer.op("Identity", writer.cast(x, wanted.dtype) if wanted else x)
 
 
-class _Quantizing(ILayer):
-    """Its inputs are the data, the scale and, if set, the zero point."""
+class IParametricReLULayer(ILayer):
+    KIND = LayerType.PARAMETRIC_RELU
 
-    MOST_INPUTS = 3
-    axis = Setting(-1)
-
-    def _operands(self, writer: OnnxWriter, scale: ir.Value, zero: Any, narrow: Any) -> list[Any]:
-        shape = () if (size := writer.type_of(scale).size) == 1 else (size,)
-        if zero is None:
-            zero = writer.constant(np.zeros(Dims.of(shape), narrow))
-        fitted = (scale, writer.cast(zero, narrow))
-        return [
-            x if writer.type_of(x).shape == shape else writer.op("Reshape", x, Dims.of(shape))
-            for x in fitted
-        ]
-
-
-class IQuantizeLayer(_Quantizing):
-    KIND = LayerType.QUANTIZE
-    to_type = Setting(convert=DataType)
-
-    def _emit(self, writer: OnnxWriter, x: ir.Value, scale: ir.Value, zero: Any = None) -> Any:
-        narrow = self._output_types.get(0, self.to_type).dtype
-        operands = self._operands(writer, writer.like(scale, x), zero, narrow)
-        return writer.op("QuantizeLinear", x, *operands, axis=self.axis)
-
-
-class IDequantizeLayer(_Quantizing):
-    KIND = LayerType.DEQUANTIZE
-    to_type = Setting(convert=DataType)
-
-    def _emit(self, writer: OnnxWriter, x: ir.Value, scale: ir.Value, zero: Any = None) -> Any:
-        scale = writer.cast(scale, self._output_types.get(0, self.to_type).dtype)
-        operands = self._operands(writer, scale, zero, writer.type_of(x).dtype)
-        return writer.op("DequantizeLinear", x, *operands, axis=self.axis)
+    def _emit(self, writer: OnnxWriter, x: ir.Value, slopes: ir.Value) -> Any:
+        return writer.op("PRelu", x, writer.like(slopes, x))

@@ -1,11 +1,11 @@
-"""What all layers have. Each kind says in `_emit` which ONNX nodes it stands for."""
+"""The base class of layers. Each subclass writes its ONNX nodes in `_emit`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tempra.compat.tensorrt.foundation.enums import DataType, LayerType
+from tempra.compat.tensorrt.foundation.enums import DataType
 from tempra.compat.tensorrt.network.tensors import ITensor
 from tempra.errors import InputError
 
@@ -22,7 +22,8 @@ class Setting:
         self._default, self._convert = default, convert
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = vars(self).get("_name", name)  # later names are older ones for the same
+        # One setting may be bound to several names, such as `stride_nd` and its older `stride`.
+        self._name = vars(self).get("_name", name)
 
     def __get__(self, layer: ILayer | None, owner: type) -> Any:
         if layer is None:
@@ -42,12 +43,13 @@ class Setting:
 
 class ILayer:
     KIND: Any = None
-    MOST_INPUTS = 0  # that `set_input` can give it, if more than it is made with
+    MOST_INPUTS = 0  # Set where `set_input` can give it more inputs than it is made with.
     OUTPUTS = 1
-    TYPED_BY_OUTPUT = (LayerType.IDENTITY, LayerType.QUANTIZE, LayerType.DEQUANTIZE)
+    TYPED_BY_OUTPUT = False  # Whether `set_output_type` decides the type of its result.
 
     name = metadata = ""
-    _node: ir.Node | None = None  # of a parsed layer
+    num_ranks = property(lambda self: 1)  # An engine runs on one device.
+    _node: ir.Node | None = None  # Only a parsed layer has one.
     _precision: Any = None
 
     def __init__(
@@ -57,23 +59,24 @@ class ILayer:
         self._settings: dict[str, Any] = {}
         self._output_types: dict[int, Any] = {}
         self._number = network.num_layers
-        self.name = f"(Unnamed Layer* {self._number}) [{type(self).__name__[1:-5]}]"
+        kind = type(self).__name__.removeprefix("I").removesuffix("Layer")
+        self.name = f"(Unnamed Layer* {self._number}) [{kind}]"
         for name, value in settings.items():
             setattr(self, name, value)
-        suffixes = [f"_{n + 1}" for n in range(self.OUTPUTS)] if self.OUTPUTS > 1 else [""]
+        suffixes = [f"_{n + 1}" for n in range(self.OUTPUTS)] if self.OUTPUTS != 1 else [""]
         self._outputs = [ITensor(network, f"{self.name}_output{x}", self) for x in suffixes]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A setting that nothing would read must not pass for one that took effect."""
+        """Refuse an unknown setting, which would otherwise seem to have taken effect."""
         if not name.startswith("_") and not hasattr(type(self), name):
             raise AttributeError(f"{type(self).__name__} has no setting {name!r} in Tempra")
         super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        """Tools print whatever they find here."""
+        """Only the settings that can be read, since Polygraphy prints every name listed here."""
         shown = dir(type(self)) if self._node is None else dir(ILayer)
         own = () if self._node is None else ("onnx_operator", "onnx_attributes", *self._settings)
         return [name for name in {*shown, *own} if name[0].islower()]
@@ -92,7 +95,11 @@ class ILayer:
         return id(vars(self))
 
     def _as_base(self) -> ILayer:
-        """The same layer. Clients assign its `__class__`, and some kinds have their own `type`."""
+        """A plain `ILayer` that shares this one's state, as TensorRT's `get_layer` gives.
+
+        Its `type` is the layer type, which some subclasses hide behind a setting of that name.
+        Clients then assign its `__class__` to reach the settings.
+        """
         view = ILayer.__new__(ILayer)
         view.__dict__ = vars(self)
         return view
@@ -154,9 +161,10 @@ class ILayer:
         self._network._changed(self)
 
     def _sources(self) -> list[ITensor]:
+        """The tensors that must be written before this layer can be."""
         return [x for x in self._inputs if x is not None]
 
-    # Takes a writer and a value for each input, and gives a value or a list of them.
+    # It takes the writer and a value for each input, and gives a value for each output.
     _emit: Callable[..., Any]
 
 

@@ -1,46 +1,22 @@
-"""Layers that hold, move or pick elements."""
+"""Layers that move elements in a regular pattern: reshaping, joining, slicing and padding."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from tempra.compat.tensorrt.foundation.enums import (
-    GatherMode,
-    InterpolationMode,
     LayerType,
-    ResizeCoordinateTransformation,
-    ResizeRoundMode,
-    ResizeSelector,
     SampleMode,
-    WeightsRole,
 )
-from tempra.compat.tensorrt.foundation.values import F32, I64, Dims, Weights
+from tempra.compat.tensorrt.foundation.values import I64, Dims
 from tempra.compat.tensorrt.network.layers.base import ILayer, Setting, channel_axis
 from tempra.compat.tensorrt.network.onnx_writer import OnnxWriter
-from tempra.errors import InputError, ShapeError
+from tempra.errors import ShapeError
 
-GATHERS = dict(zip(GatherMode, ("Gather", "GatherElements", "GatherND"), strict=True))
-_ROUNDINGS = ("round_prefer_ceil", "round_prefer_floor", "floor", "ceil")
-_BEFORE_ALL = -(2**62)  # as the end of a backward slice, where -1 would mean the last
-
-
-class IConstantLayer(ILayer):
-    KIND = LayerType.CONSTANT
-    shape = Setting(convert=Dims)
-    weights = Setting(convert=Weights.of)
-
-    def _emit(self, writer: OnnxWriter) -> Any:
-        return writer.weight(WeightsRole.CONSTANT, self.weights, self.shape)
-
-
-class IShapeLayer(ILayer):
-    KIND = LayerType.SHAPE
-
-    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
-        return writer.op("Shape", x)
+# The end of a backward slice that includes element 0. To ONNX, -1 would mean the last element.
+_BEFORE_ALL = -(2**62)
 
 
 class IShuffleLayer(ILayer):
@@ -72,25 +48,10 @@ class IConcatenationLayer(ILayer):
         return writer.op("Concat", *writer.alike(*parts), axis=self.axis)
 
 
-class IGatherLayer(ILayer):
-    KIND = LayerType.GATHER
-    axis = Setting(0)
-    mode = Setting(GatherMode.DEFAULT, GatherMode)
-    num_elementwise_dims = Setting(0)
-
-    def _emit(self, writer: OnnxWriter, x: ir.Value, indices: ir.Value) -> Any:
-        indices = writer.cast(indices, I64)
-        if self.mode == GatherMode.ND:
-            return writer.op("GatherND", x, indices, batch_dims=self.num_elementwise_dims)
-        if self.num_elementwise_dims:
-            raise InputError("`num_elementwise_dims` is supported only with GatherMode.ND")
-        return writer.op(GATHERS[self.mode], x, indices, axis=self.axis)
-
-
 class ISliceLayer(ILayer):
-    """Inputs 1 to 4, if set, are the start, the shape, the stride and the value for FILL."""
+    """Inputs 1 to 5, if set, are the start, the shape, the stride, the filler and the axes."""
 
-    KIND, MOST_INPUTS = LayerType.SLICE, 5
+    KIND, MOST_INPUTS = LayerType.SLICE, 6
     start = Setting(convert=Dims)
     shape = Setting(convert=Dims)
     stride = Setting(convert=Dims)
@@ -98,13 +59,14 @@ class ISliceLayer(ILayer):
     mode = Setting(SampleMode.STRICT_BOUNDS, SampleMode)
 
     def _emit(self, writer: OnnxWriter, x: ir.Value, *given: Any) -> Any:
-        *tensors, filler = (*given, *[None] * 4)[:4]
+        *tensors, filler, chosen = (*given, *[None] * 5)[:5]
         start, shape, stride = (
             writer.cast(tensor, I64) if tensor else writer.constant(fixed)
             for tensor, fixed in zip(tensors, (self.start, self.shape, self.stride), strict=True)
         )
-        axes = [*(self.axes or range(writer.type_of(x).rank))]
-        repeats = not tensors[2] and 0 in self.stride  # which ONNX's Slice cannot
+        chosen = writer.inference.integers_in(chosen) if chosen else self.axes
+        axes = [*(chosen or range(writer.type_of(x).rank))]
+        repeats = not tensors[2] and 0 in self.stride  # ONNX's Slice cannot stand still.
         if repeats or self.mode != SampleMode.STRICT_BOUNDS:
             filler = writer.like(filler, x) if filler else writer.constant(0, x)
             for number, axis in enumerate(axes):
@@ -121,11 +83,16 @@ class ISliceLayer(ILayer):
         sizes = Dims.of(writer.type_of(result).shape)
         if not tensors[1] and any(sizes[a] not in (-1, n) for a, n in zip(axes, self.shape)):  # noqa: B905
             raise ShapeError(f"a slice of {self.shape} does not lie within {writer.type_of(x)}")
-        # ONNX cuts a slice short where TensorRT refuses it, and so does this reshape.
-        return result if self.axes else writer.op("Reshape", result, shape, allowzero=1)
+        # ONNX cuts short a slice that leaves the tensor. This reshape refuses it, as TensorRT does.
+        if chosen:
+            rank = writer.type_of(x).rank
+            places = {axis % rank: rank + number for number, axis in enumerate(axes)}
+            both = writer.op("Concat", writer.op("Shape", x), shape, axis=0)
+            shape = writer.op("Gather", both, [places.get(axis, axis) for axis in range(rank)])
+        return writer.op("Reshape", result, shape, allowzero=1)
 
     def _sampled(self, writer: OnnxWriter, x: ir.Value, axis: int, places: Any, filler: Any) -> Any:
-        size = writer.op("Gather", writer.op("Shape", x), axis)
+        size = writer.size(x, axis)
         last = writer.op("Sub", size, 1)
         if self.mode == SampleMode.STRICT_BOUNDS:
             within = places
@@ -145,40 +112,29 @@ class ISliceLayer(ILayer):
         return writer.op("Where", is_inside, picked, filler)
 
 
-class IResizeLayer(ILayer):
-    """Input 1, if set, takes the place of `shape`, which comes before `scales`."""
+class IPaddingLayer(ILayer):
+    """Pads the last axes with zeros. A negative padding trims."""
 
-    KIND, MOST_INPUTS = LayerType.RESIZE, 2
-    shape = Setting(convert=Dims)
-    scales = Setting(convert=list)
-    resize_mode = Setting(InterpolationMode.NEAREST, InterpolationMode)
-    coordinate_transformation = Setting(
-        ResizeCoordinateTransformation.ASYMMETRIC, ResizeCoordinateTransformation
-    )
-    selector_for_single_pixel = Setting(ResizeSelector.FORMULA, ResizeSelector)
-    nearest_rounding = Setting(ResizeRoundMode.FLOOR, ResizeRoundMode)
-    cubic_coeff = Setting(-0.75, float)
-    exclude_outside = Setting(0, int)
+    KIND = LayerType.PADDING
+    pre_padding_nd = pre_padding = Setting(convert=Dims)
+    post_padding_nd = post_padding = Setting(convert=Dims)
 
-    def _emit(self, writer: OnnxWriter, x: ir.Value, shape: Any = None) -> Any:
-        if shape or self.shape:
-            target = (None, writer.cast(shape, I64) if shape else self.shape)
-        elif self.scales:
-            target = (np.array(self.scales, F32), None)  # type: ignore[assignment]
-        else:
-            raise InputError("it has no `shape`, `scales` or second input")
-        transformation = self.coordinate_transformation.name.lower()
-        if (
-            transformation == "half_pixel"
-            and self.selector_for_single_pixel == ResizeSelector.UPPER
-        ):
-            transformation = "pytorch_half_pixel"
-        return writer.op(
-            "Resize",
-            *(x, None, *target),
-            mode=self.resize_mode.name.lower(),
-            coordinate_transformation_mode=transformation,
-            nearest_mode=_ROUNDINGS[self.nearest_rounding],
-            cubic_coeff_a=self.cubic_coeff,
-            exclude_outside=self.exclude_outside,
-        )
+    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        axes = [*range(-len(self.pre_padding_nd), 0)]
+        return writer.op("Pad", x, [*self.pre_padding_nd, *self.post_padding_nd], None, axes)
+
+
+class ISqueezeLayer(ILayer):
+    KIND = LayerType.SQUEEZE
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value, axes: ir.Value) -> Any:
+        # With no axes, ONNX would remove every axis of length 1.
+        chosen = writer.inference.integers_in(axes)
+        return writer.op("Squeeze", x, chosen) if chosen else writer.op("Identity", x)
+
+
+class IUnsqueezeLayer(ILayer):
+    KIND = LayerType.UNSQUEEZE
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value, axes: ir.Value) -> Any:
+        return writer.op("Unsqueeze", x, writer.inference.integers_in(axes))

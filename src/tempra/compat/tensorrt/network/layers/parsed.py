@@ -13,10 +13,12 @@ from onnx import version_converter
 from tempra.compat.tensorrt.foundation.enums import LayerType, WeightsRole
 from tempra.compat.tensorrt.network.layers.arithmetic import ACTIVATIONS, BINARIES, UNARIES
 from tempra.compat.tensorrt.network.layers.base import ILayer
-from tempra.compat.tensorrt.network.layers.movement import GATHERS, IConstantLayer
+from tempra.compat.tensorrt.network.layers.constants import IConstantLayer
+from tempra.compat.tensorrt.network.layers.indexing import GATHERS
 from tempra.compat.tensorrt.network.layers.reductions import REDUCTIONS
 from tempra.compat.tensorrt.network.layers.windows import POOLINGS
 from tempra.compat.tensorrt.network.onnx_writer import IR_VERSION, OnnxWriter
+from tempra.compat.tensorrt.network.subgraphs import copied
 from tempra.compat.tensorrt.network.tensors import ITensor
 from tempra.errors import ModelError
 from tempra.tools.facades.nodes import STANDARD, captured
@@ -41,6 +43,7 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     **{
         operator: (kind, {})
         for kind, operators in {
+            "ATTENTION_OUTPUT": "Attention",
             "CAST": "Cast CastLike",
             "CONCATENATION": "Concat",
             "CONSTANT": "Constant",
@@ -53,6 +56,7 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
             "FILL": "ConstantOfShape Range",
             "GRID_SAMPLE": "GridSample",
             "IDENTITY": "Identity Dropout",
+            "KV_CACHE_UPDATE": "TensorScatter",
             "LRN": "LRN",
             "MATRIX_MULTIPLY": "MatMul Gemm",
             "NMS": "NonMaxSuppression",
@@ -63,6 +67,8 @@ _KINDS: dict[str, tuple[str, dict[str, Any]]] = {
             "PARAMETRIC_RELU": "PRelu",
             "QUANTIZE": "QuantizeLinear",
             "RESIZE": "Resize Upsample",
+            "REVERSE_SEQUENCE": "ReverseSequence",
+            "ROTARY_EMBEDDING": "RotaryEmbedding",
             "SCALE": "BatchNormalization",
             "SCATTER": "ScatterElements ScatterND",
             "SELECT": "Where",
@@ -91,7 +97,7 @@ class InitializerLayer(IConstantLayer):
         if self._original != (self.weights, self.shape):
             return super()._emit(writer)
         value = writer.initializer(writer.name_for(self._outputs[0]), self._array)
-        writer.credit(WeightsRole.CONSTANT, value)
+        writer.record_role(WeightsRole.CONSTANT, value)
         return value
 
 
@@ -113,12 +119,12 @@ class NodeLayer(ILayer):
 
     def _emit(self, writer: OnnxWriter, *inputs: ir.Value | None) -> Any:
         outer = {old: writer.values[tensor] for old, tensor in self._captured.items()}
-        node = _copied(self._node, inputs, outer)
+        node = copied(self._node, inputs, outer)
         if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
             for role, value in zip(
                 (WeightsRole.KERNEL, WeightsRole.BIAS), inputs[1:], strict=False
             ):
-                writer.credit(role, value)
+                writer.record_role(role, value)
         opset = self._network._parsed_opsets[""]
         is_standard = node.domain in STANDARD and onnx.defs.has(node.op_type)
         if is_standard and opset != writer.opsets[""]:
@@ -126,31 +132,8 @@ class NodeLayer(ILayer):
         return [x for x in writer.append(node) if x.name]
 
 
-def _copied(node: ir.Node, inputs: Any, outer: Mapping[ir.Value, ir.Value]) -> ir.Node:
-    """With other inputs, and with `outer`'s values in place of those that its subgraphs read."""
-
-    def attribute(given: ir.Attr) -> ir.Attr:
-        if given.type != ir.AttributeType.GRAPH:
-            return given
-        graph = given.value.clone(allow_outer_scope_values=True)
-        for inner in graph.all_nodes():
-            for number, value in enumerate(inner.inputs):
-                inner.replace_input_with(number, outer.get(value, value))
-        return ir.AttrGraph(given.name, graph)
-
-    return ir.Node(
-        node.domain,
-        node.op_type,
-        inputs,
-        [*map(attribute, node.attributes.values())],
-        overload=node.overload,
-        outputs=[ir.Value(name=x.name) for x in node.outputs],
-        metadata_props=dict(node.metadata_props),
-    )
-
-
 def _upgraded(writer: OnnxWriter, node: ir.Node, opset: int) -> list[ir.Value]:
-    """A model has one opset, so an older node must catch up once a layer is added beside it."""
+    """Convert a parsed node to the opset of the layers added beside it, as a model has only one."""
     sources = {x.name or "": x for x in (*node.inputs, *captured(node)) if x}
     inputs = [
         onnx.helper.make_tensor_value_info(name, ir.DataType.from_numpy(x.dtype), [None] * x.rank)
@@ -171,6 +154,6 @@ def _upgraded(writer: OnnxWriter, node: ir.Node, opset: int) -> list[ir.Value]:
     constants = ((x, x.const_value) for x in newer.initializers.values())
     values |= {x: writer.constant(tensor.numpy()) for x, tensor in constants if tensor is not None}
     for step in newer:
-        copy = _copied(step, [values.get(x) for x in step.inputs], values)
+        copy = copied(step, [values.get(x) for x in step.inputs], values)
         values |= zip(step.outputs, writer.append(copy), strict=True)
     return [values[x] for x in newer.outputs]

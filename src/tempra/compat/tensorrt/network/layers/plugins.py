@@ -17,7 +17,7 @@ from tempra.tools.facades.nodes import plugin_node
 
 class _PluginLayer(ILayer):
     plugin = Setting()
-    _shape_inputs = 0  # which come last
+    _shape_inputs = 0  # How many of the last inputs are shape inputs.
 
     def __init__(self, network: Any, inputs: Sequence[Any], plugin: Any, **more: Any) -> None:
         self.OUTPUTS = outputs_of(plugin)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import onnx_ir as ir
 
 from tempra.compat.tensorrt.foundation.enums import (
+    CumulativeOperation,
     DataType,
     LayerType,
     MatrixOperation,
@@ -46,6 +48,25 @@ class IMatrixMultiplyLayer(ILayer):
         return writer.op("Squeeze", product, added) if added else product
 
 
+class IEinsumLayer(ILayer):
+    KIND = LayerType.EINSUM
+    equation = Setting()
+
+    def _emit(self, writer: OnnxWriter, *operands: ir.Value) -> Any:
+        return writer.op("Einsum", *writer.alike(*operands), equation=self.equation)
+
+
+class ICumulativeLayer(ILayer):
+    KIND = LayerType.CUMULATIVE
+    op = Setting(convert=CumulativeOperation)
+    exclusive = Setting(convert=bool)
+    reverse = Setting(convert=bool)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value, axis: ir.Value) -> Any:
+        way = {"exclusive": int(self.exclusive), "reverse": int(self.reverse)}
+        return writer.op("CumSum", x, writer.scalar(axis), **way)
+
+
 class IReduceLayer(ILayer):
     KIND = LayerType.REDUCE
     op = Setting(convert=ReduceOperation)
@@ -65,6 +86,30 @@ class ISoftMaxLayer(ILayer):
         return writer.op("Softmax", x, axis=only_axis_in(self.axes))
 
 
+class IRaggedSoftMaxLayer(ILayer):
+    """A softmax over the first `bounds` elements of each row. The others become 0."""
+
+    KIND = LayerType.RAGGED_SOFTMAX
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value, bounds: ir.Value) -> Any:
+        places = writer.op("Range", 0, writer.size(x, -1), 1)
+        counts = writer.op("Less", places, writer.cast(bounds, I64))
+        masked = writer.op("Where", counts, x, writer.constant(-math.inf, x))
+        return writer.op("Where", counts, writer.op("Softmax", masked), writer.constant(0, x))
+
+
+class ILRNLayer(ILayer):
+    KIND = LayerType.LRN
+    window_size = Setting(convert=int)
+    alpha = Setting(convert=float)
+    beta = Setting(convert=float)
+    k = Setting(convert=float)
+
+    def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        factors = {"alpha": self.alpha, "beta": self.beta, "bias": self.k}
+        return writer.op("LRN", x, size=self.window_size, **factors)
+
+
 class INormalizationLayer(ILayer):
     """With groups, the scale and the bias have a value for each group, or for each channel."""
 
@@ -72,7 +117,8 @@ class INormalizationLayer(ILayer):
     axes = Setting()
     epsilon = Setting(1e-5, float)
     num_groups = Setting(1)
-    compute_precision = Setting(DataType.FLOAT, DataType)  # a floor, and it is always FLOAT
+    is_v2 = Setting(False)
+    compute_precision = Setting(DataType.FLOAT, DataType)  # A minimum: Tempra always uses FLOAT.
 
     def _emit(self, writer: OnnxWriter, x: ir.Value, scale: ir.Value, bias: ir.Value) -> Any:
         wide, groups = writer.cast(x, F32), self.num_groups
