@@ -27,6 +27,10 @@ class Machine:
         return "neon" in self.features
 
     @property
+    def architecture(self) -> str:
+        return "aarch64" if self.is_arm else "x86_64"
+
+    @property
     def converts_halves(self) -> bool:
         return self.is_arm or "f16c" in self.features
 
@@ -48,6 +52,8 @@ MACHINES = {
     "sse4": Machine(4, ((4, 2),), 2**18, _SSE4),
     "neon": Machine(4, ((4, 4), (6, 3), (8, 2)), 2**19, ("neon",)),
 }
+# What every supported processor of an architecture runs.
+BASELINES = {"x86_64": MACHINES["sse4"], "aarch64": MACHINES["neon"]}
 
 
 def find_target(name: str | None) -> Target:

@@ -1,11 +1,13 @@
-"""The thread team, in native code. A process links one copy, which all its engines share.
+"""The thread pool, as LLVM IR. A process links one copy, which all its engines share.
 
 Threads never wait for each other, only for work to be finished. A job's blocks are numbered through
-all its steps. Each seat at the job owns an equal range of each step, claims from it a few blocks at
-a time, and then claims from the others' ranges. A step is over when its blocks are, so a thread
-that is slow, or never arrives, holds up nothing but the blocks that it has claimed.
+all its steps. Each thread that joins a job gets a rank, and owns an equal range of each step. It
+claims from that range a few blocks at a time, and then steals from the others' ranges. A step is
+over when its blocks are, so a thread that is slow, or never arrives, holds up nothing but the
+blocks that it has claimed.
 
-`runtime.drivers.cpu.thread_pool` fills in the words of a job and of its steps.
+The pool calls only the C library, so an exported engine runs this same code. The words of a job are
+filled in by `runtime/drivers/cpu/thread_pool.py`, and by `cpu/driver.c` in the export's runtime.
 """
 
 from __future__ import annotations
@@ -16,43 +18,49 @@ from contextlib import contextmanager
 from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, Operand, constant
 from tempra.backends.cpu.machines import Machine
 
-_LINE = 16  # words: two cache lines, since processors fetch them in pairs
+_LINE = 16  # in words. It is two cache lines, since processors fetch them in pairs.
 _MOST_WORKERS = 1023
 
 # A job's words. A step's are its function, its picks and its number of blocks.
 _THREADS, _BUDGET, _STEPS, _STEP_COUNT, _CELLS, _WORKSPACE, _WORKSPACE_BYTES, _COUNTERS = range(8)
 _STEP_WORDS = 3
-# Its counters, a line each: blocks finished, workers not yet gone, then each seat's next block.
-_FINISHED, _PRESENT, _SEATS_TAKEN, _SEATS, _CLAIMS = 0, _LINE, _LINE + 1, _LINE + 2, 2 * _LINE
+# A job's counters. The first line counts the finished blocks. The second counts the workers that
+# have not yet left, the ranks given out and all the ranks. Then each rank's next block has a line.
+_FINISHED, _PRESENT, _RANKS_TAKEN, _RANKS, _CLAIMS = 0, _LINE, _LINE + 1, _LINE + 2, 2 * _LINE
 
-# The team's first line counts the busy threads. Each other is a worker's mailbox and its lock.
-# A mailbox holds one of these states, or the address of a job that is on offer.
-_TEAM = IrValue("@team", "ptr")
-_TEAM_WORDS = (1 + _MOST_WORKERS) * _LINE
-_VACANT, _ASLEEP, _IDLE, _WORKING = range(4)
+# The pool's first line counts the busy threads, and each other line belongs to one worker.
+_POOL = IrValue("@pool", "ptr")
+_POOL_WORDS = (1 + _MOST_WORKERS) * _LINE
+# A worker's line starts with its mailbox, which holds a state or the address of a job on offer.
+_NOT_STARTED, _ASLEEP, _IDLE, _WORKING = range(4)
+_THREAD_HANDLE, _SEMAPHORE = 1, 2  # A sem_t takes four words.
 
 _SPINS = 512  # before a waiting thread starts yielding, in case it waits for its own core
-_YIELDS = 1000  # before an idle worker sleeps: about a millisecond, which bridges runs in a row
-_CLAIM_SHARE = 3  # a claim takes this fraction of what is left, so that the last ones are small
+_YIELDS = 1000  # before an idle worker sleeps. That is about a millisecond, and bridges two runs.
+_CLAIM_SHARE = 3  # A claim takes this fraction of what is left, so that the last ones are small.
 
 _JOB, _MAILBOX = IrValue("%job", "ptr"), IrValue("%mailbox", "ptr")
-_SEAT = IrValue("%seat", "i64")
+_RANK, _NULL = IrValue("%rank", "i64"), IrValue("null", "ptr")
 _ZERO, _ONE = constant(0, "i64"), constant(1, "i64")
 
 
-def team_module(machine: Machine) -> str:
+def pool_module(machine: Machine, prefix: str = "tempra") -> str:
+    """It defines `PREFIX_run(job)`, and `PREFIX_forget()` for the child of a fork."""
     functions: list[tuple[str, list[IrValue], Callable[[_Atomics], None]]] = [
-        ("internal void @work", [_JOB, _SEAT], _work),
+        ("internal void @work", [_JOB, _RANK], _work),
         ("internal void @serve", [_MAILBOX], _serve),
-        ("void @tempra_run", [_JOB], _run),
-        ("void @tempra_forget", [], _forget),
+        (f"void @{prefix}_run", [_JOB], _run),
+        (f"void @{prefix}_forget", [], _forget),
     ]
-    parts = [f"@team = internal global [{_TEAM_WORDS} x i64] zeroinitializer, align 128"]
+    parts = [f"@pool = internal global [{_POOL_WORDS} x i64] zeroinitializer, align 128"]
     for signature, parameters, emit in functions:
         b = _Atomics(machine)
         emit(b)
         parts += [*b.declarations, b.definition(signature, parameters)]
     return "\n".join(dict.fromkeys(parts))
+
+
+team_module = pool_module
 
 
 class _Atomics(IrBuilder):
@@ -69,7 +77,7 @@ class _Atomics(IrBuilder):
         return self.compute(f"load atomic i64, {pointer} acquire, align 8", "i64")
 
     def add(self, pointer: IrValue, amount: IrValue | int) -> IrValue:
-        """Gives the value from before."""
+        """Add atomically, and give the value from before."""
         return self.compute(f"atomicrmw add {pointer}, {_word(amount)} acq_rel", "i64")
 
     @contextmanager
@@ -93,21 +101,25 @@ class _Atomics(IrBuilder):
                 else:
                     self.do("call void @llvm.x86.sse2.pause()")
 
-    def sleep_on(self, lock: IrValue) -> None:
-        """CPython's own locks need no GIL, and exist wherever Python does."""
-        self.external("PyThread_acquire_lock", "i32", lock, constant(1, "i32"))
+    def sleep_on(self, semaphore: IrValue) -> None:
+        """A signal ends the wait with an error, and the thread then waits again."""
+        for _ in self.repeat(lambda: self.has_failed("sem_wait", semaphore)):
+            pass
+
+    def has_failed(self, function: str, *arguments: IrValue) -> IrValue:
+        return self.compare("ne", self.external(function, "i32", *arguments), 0)
 
 
 def _run(b: _Atomics) -> None:
-    """Offer the job to as many workers as the budget of cores allows, and take the first seat."""
+    """Offer the job to as many workers as the budget of cores allows, and take rank 0."""
     counters, budget = b.word(_JOB, _COUNTERS, "ptr"), b.word(_JOB, _BUDGET)
-    free = b.binary("sub", budget, b.add(_TEAM, 1))
-    seats = b.intrinsic("smax", b.intrinsic("smin", b.word(_JOB, _THREADS), free), 1)
+    free = b.binary("sub", budget, b.add(_POOL, 1))
+    ranks = b.intrinsic("smax", b.intrinsic("smin", b.word(_JOB, _THREADS), free), 1)
     b.write(b.at(counters, _FINISHED), _ZERO)
-    b.write(b.at(counters, _SEATS_TAKEN), _ONE)
-    b.write(b.at(counters, _SEATS), seats)
-    for seat in b.count(_ZERO, seats):
-        b.write(b.line(b.at(counters, _CLAIMS), seat), _ZERO)
+    b.write(b.at(counters, _RANKS_TAKEN), _ONE)
+    b.write(b.at(counters, _RANKS), ranks)
+    for rank in b.count(_ZERO, ranks):
+        b.write(b.line(b.at(counters, _CLAIMS), rank), _ZERO)
 
     job, present = b.convert("ptrtoint", _JOB, "i64"), b.at(counters, _PRESENT)
     workers = b.intrinsic("smin", b.binary("sub", budget, 1), _MOST_WORKERS)
@@ -115,54 +127,54 @@ def _run(b: _Atomics) -> None:
 
     def has_room() -> IrValue:
         return b.binary(
-            "and", b.compare("slt", asked.get(), workers), b.compare("slt", filled.get(), seats)
+            "and", b.compare("slt", asked.get(), workers), b.compare("slt", filled.get(), ranks)
         )
 
     for _ in b.repeat(has_room):
         asked.set(b.binary("add", asked.get(), 1))
-        mailbox = b.line(_TEAM, asked.get())
+        mailbox = b.line(_POOL, asked.get())
         state = b.peek(mailbox)
         with b.when(b.compare("ule", state, _IDLE)):
             _offer(b, mailbox, state, job, lambda: filled.set(b.binary("add", filled.get(), 1)))
     helpers = b.binary("sub", filled.get(), 1)
     b.add(present, helpers)
-    b.add(_TEAM, helpers)
+    b.add(_POOL, helpers)
 
     b.do(f"call void @work({_JOB}, {_ZERO})")
 
-    for worker in b.count(_ZERO, asked.get()):  # take back the offers that came too late
-        with b.if_swapped(b.line(b.at(_TEAM, _LINE), worker), job, _IDLE):
+    for worker in b.count(_ZERO, asked.get()):  # Take back the offers that came too late.
+        with b.if_swapped(b.line(b.at(_POOL, _LINE), worker), job, _IDLE):
             _depart(b, present)
     b.wait_while("ne", present, 0)
-    b.add(_TEAM, -1)
+    b.add(_POOL, -1)
 
 
 def _offer(
     b: _Atomics, mailbox: IrValue, state: IrValue, job: IrValue, made: Callable[[], None]
 ) -> None:
-    """Workers start on first use. If one cannot, its offers are just taken back."""
-    with b.when(b.compare("eq", state, _VACANT)), b.if_swapped(mailbox, _VACANT, _WORKING):
-        lock = b.external("PyThread_allocate_lock", "ptr")
-        b.sleep_on(lock)
-        b.write(b.at(mailbox, 1), lock)
+    """A worker starts on first use. If it cannot, the offers made to it are just taken back."""
+    is_new = b.compare("eq", state, _NOT_STARTED)
+    with b.when(is_new), b.if_swapped(mailbox, _NOT_STARTED, _WORKING):
+        zero, handle = constant(0, "i32"), b.at(mailbox, _THREAD_HANDLE)
+        b.external("sem_init", "i32", b.at(mailbox, _SEMAPHORE), zero, zero)
         b.add(mailbox, _IDLE - _WORKING)
-        b.external("PyThread_start_new_thread", "i64", IrValue("@serve", "ptr"), mailbox)
-    expected = b.select(b.compare("eq", state, _VACANT), _IDLE, state)
+        b.external("pthread_create", "i32", handle, _NULL, IrValue("@serve", "ptr"), mailbox)
+    expected = b.select(is_new, _IDLE, state)
     with b.if_swapped(mailbox, expected, job):
         made()
         with b.when(b.compare("eq", state, _ASLEEP)):
-            b.external("PyThread_release_lock", "void", b.word(mailbox, 1, "ptr"))
+            b.external("sem_post", "i32", b.at(mailbox, _SEMAPHORE))
 
 
 def _serve(b: _Atomics) -> None:
-    """A worker's life."""
+    """A worker takes the jobs that it is offered, and sleeps when none has come for a while."""
     yields = b.variable(_ZERO)
     for _ in b.repeat(lambda: constant(True, "i1")):
         offer = b.peek(_MAILBOX)
         with b.when(b.compare("ugt", offer, _WORKING)), b.if_swapped(_MAILBOX, offer, _WORKING):
             job = b.convert("inttoptr", offer, "ptr")
             counters = b.word(job, _COUNTERS, "ptr")
-            b.do(f"call void @work({job}, {b.add(b.at(counters, _SEATS_TAKEN), 1)})")
+            b.do(f"call void @work({job}, {b.add(b.at(counters, _RANKS_TAKEN), 1)})")
             b.add(_MAILBOX, _IDLE - _WORKING)
             _depart(b, b.at(counters, _PRESENT))
             yields.set(_ZERO)
@@ -172,20 +184,21 @@ def _serve(b: _Atomics) -> None:
             b.when(b.compare("sgt", yields.get(), _YIELDS)),
             b.if_swapped(_MAILBOX, _IDLE, _ASLEEP),
         ):
-            b.sleep_on(b.word(_MAILBOX, 1, "ptr"))
+            b.sleep_on(b.at(_MAILBOX, _SEMAPHORE))
             yields.set(_ZERO)
 
 
 def _depart(b: _Atomics, present: IrValue) -> None:
-    """After this the job's memory may be gone."""
-    b.add(_TEAM, -1)
+    """Leave a job. The caller may free its memory as soon as the last worker has left."""
+    b.add(_POOL, -1)
     b.add(present, -1)
 
 
 def _work(b: _Atomics) -> None:
+    """One thread's part in a job: in each step its own range, and then whatever is left."""
     counters = b.word(_JOB, _COUNTERS, "ptr")
-    finished, seats = b.at(counters, _FINISHED), b.word(counters, _SEATS)
-    own_start = b.binary("mul", _SEAT, b.word(_JOB, _WORKSPACE_BYTES))
+    finished, ranks = b.at(counters, _FINISHED), b.word(counters, _RANKS)
+    own_start = b.binary("mul", _RANK, b.word(_JOB, _WORKSPACE_BYTES))
     workspace = b.advanced(b.word(_JOB, _WORKSPACE, "ptr"), own_start, "i8")
     earlier = b.variable(_ZERO)
 
@@ -199,18 +212,18 @@ def _work(b: _Atomics) -> None:
         blocks, start = b.word(step, 2), earlier.get()
         earlier.set(end := b.binary("add", start, blocks))
         b.write(workspace, _ZERO)
-        for is_alone in b.either(b.compare("eq", seats, 1)):
+        for is_alone in b.either(b.compare("eq", ranks, 1)):
             if is_alone:
                 do(step, _ZERO, blocks)
                 continue
-            crowded = b.compare("sgt", b.peek(_TEAM), b.word(_JOB, _BUDGET))
-            with b.when(b.binary("and", crowded, b.compare("ne", _SEAT, 0))):
-                b.leave()  # another caller needs the core
-            for turn in b.count(_ZERO, seats):
+            crowded = b.compare("sgt", b.peek(_POOL), b.word(_JOB, _BUDGET))
+            with b.when(b.binary("and", crowded, b.compare("ne", _RANK, 0))):
+                b.leave()  # Another caller needs the core.
+            for turn in b.count(_ZERO, ranks):
                 with b.when(b.compare("slt", b.peek(finished), end)):
-                    seat = b.binary("urem", b.binary("add", _SEAT, turn), seats)
+                    rank = b.binary("urem", b.binary("add", _RANK, turn), ranks)
                     done = b.variable(_ZERO)
-                    for first, last in _claims(b, counters, seat, start, blocks):
+                    for first, last in _claims(b, counters, rank, start, blocks):
                         do(step, first, last)
                         done.set(b.binary("add", done.get(), b.binary("sub", last, first)))
                     with b.when(b.compare("ne", done.get(), 0)):
@@ -219,17 +232,17 @@ def _work(b: _Atomics) -> None:
 
 
 def _claims(
-    b: _Atomics, counters: IrValue, seat: IrValue, start: IrValue, blocks: IrValue
+    b: _Atomics, counters: IrValue, rank: IrValue, start: IrValue, blocks: IrValue
 ) -> Iterator[tuple[IrValue, IrValue]]:
-    """Claim what is left of a seat's range. Its counter only ever rises, so it needs no reset."""
-    counter, seats = b.line(b.at(counters, _CLAIMS), seat), b.word(counters, _SEATS)
+    """Claim what is left of a rank's range. Its counter only ever rises, so it needs no reset."""
+    counter, ranks = b.line(b.at(counters, _CLAIMS), rank), b.word(counters, _RANKS)
 
     def boundary(number: IrValue) -> IrValue:
-        """Rounded up, so that a lone block falls to the caller."""
-        rounded = b.binary("add", b.binary("mul", blocks, number), b.binary("sub", seats, 1))
-        return b.binary("add", start, b.binary("udiv", rounded, seats))
+        """It is rounded up, so that a lone block falls to the calling thread."""
+        rounded = b.binary("add", b.binary("mul", blocks, number), b.binary("sub", ranks, 1))
+        return b.binary("add", start, b.binary("udiv", rounded, ranks))
 
-    low, high = boundary(seat), boundary(b.binary("add", seat, 1))
+    low, high = boundary(rank), boundary(b.binary("add", rank, 1))
     seen = b.variable(_ZERO)
 
     def has_work() -> IrValue:
@@ -246,7 +259,7 @@ def _claims(
 
 def _forget(b: _Atomics) -> None:
     """In the child of a fork, no worker exists and no thread is busy."""
-    b.do(f"call void @llvm.memset({_TEAM}, i8 0, i64 {8 * _TEAM_WORDS}, i1 false)")
+    b.do(f"call void @llvm.memset({_POOL}, i8 0, i64 {8 * _POOL_WORDS}, i1 false)")
 
 
 def _word(number: IrValue | int) -> IrValue:
