@@ -1,0 +1,1 @@
+"""The host side of a program as C. It calls what `template/runtime/program.h` declares."""
