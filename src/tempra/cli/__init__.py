@@ -17,6 +17,7 @@ from tempra.cli.cache import cache
 from tempra.cli.compare import compare
 from tempra.cli.compat import PASSED_ON, compat
 from tempra.cli.debug import debug
+from tempra.cli.export import export
 from tempra.cli.inspect import inspect
 from tempra.cli.run import run
 from tempra.cli.serve import ServeCommand, serve
@@ -31,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (build, run, bench, compare, inspect, debug, cache):
+for _command in (build, export, run, bench, compare, inspect, debug, cache):
     app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 app.command(context_settings=PASSED_ON)(compat)
