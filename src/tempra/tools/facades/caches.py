@@ -7,8 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import onnx
+
 from tempra.builder.timing_cache import timing_cache
-from tempra.precision.calibration_cache import as_text
+from tempra.importer.source import read_source
+from tempra.precision.calibration.cache import as_text, from_text
+from tempra.precision.weights import digests_of
 from tempra.program.ranges import Range
 
 
@@ -35,3 +39,9 @@ def cache_of_peaks(peaks: Mapping[str, float]) -> bytes:
     """A calibration cache in which each tensor lies between its peak and the negative of that."""
     ranges = {name: Range(peak, -peak, peak, ()) for name, peak in peaks.items()}
     return as_text(ranges, "entropy").encode()
+
+
+def stale_weights(cache: bytes, model: onnx.ModelProto) -> list[str]:
+    """The model's weights that differ from those that Tempra wrote the calibration cache for."""
+    read = from_text(cache.decode(errors="replace"))
+    return read.stale_weights(digests_of(read_source(model).weights)) if read.weights else []

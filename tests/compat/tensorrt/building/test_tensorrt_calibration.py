@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from compat.tensorrt.client import (
+    SHAPES,
     Calibrator,
     Client,
     W,
     X,
+    dense,
     infer,
 )
 from tempra.compat import tensorrt as trt
@@ -37,7 +39,7 @@ def test_a_calibrator_is_read_though_no_layer_needs_a_range():
     client = Client("g (float[3,256] x) => (float[3,256] y) { y = Neg(x) }")
     client.config.set_flag(trt.BuilderFlag.INT8)
     client.config.int8_calibrator = Calibrator([])
-    assert "neither a cache nor a batch" in client.refusal()
+    assert "neither a usable cache nor a batch" in client.refusal()
     client.config.int8_calibrator = calibrator = Calibrator([X, X])
     np.testing.assert_array_equal(infer(client.engine(), x=X)["y"], -X)
     assert (calibrator.batches, calibrator.cache[:4]) == ([], b"TRT-")
@@ -49,3 +51,15 @@ def test_batches_are_float32_though_the_input_is_not(client):
     client.config.int8_calibrator = Calibrator([X])
     y, expected = infer(client.engine(), x=X.astype("f2"))["y"], (X @ W).clip(0)
     assert np.linalg.norm(y - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_a_cache_for_other_weights_is_made_again():
+    cache = None
+    for weight in (W, 2 * W):
+        (client := Client(dense(weight))).profile(x=SHAPES)
+        client.config.set_flag(trt.BuilderFlag.INT8)
+        client.config.int8_calibrator = calibrator = Calibrator([X], cache)
+        assert client.plan()
+        assert (calibrator.batches, calibrator.cache != cache) == ([], True)
+        cache = calibrator.cache
+    assert any("other values of 'w'" in text for text in client.log.warnings)

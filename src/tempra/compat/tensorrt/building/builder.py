@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 import tempra
@@ -114,11 +115,11 @@ class Builder(EngineMaker):
                 "progress": stack.enter_context(monitored(config.progress_monitor))
             }
             if precision == "int8":
-                options |= stack.enter_context(calibration(network, config, device))
+                options |= stack.enter_context(calibration(network, model, config, device))
             if config._timing_cache and not config.get_flag(BuilderFlag.DISABLE_TIMING_CACHE):
                 options["timing_cache"] = stack.enter_context(config._timing_cache._as_file())
             engine = tempra.build(
-                ir.to_proto(model),
+                model,
                 device=device,
                 precision=precision,
                 precision_overrides=_overrides(writer, precision, config),
@@ -158,7 +159,9 @@ def _review_tensors(network: INetworkDefinition) -> None:
             )
 
 
-def _model_of(network: INetworkDefinition, config: IBuilderConfig) -> tuple[ir.Model, OnnxWriter]:
+def _model_of(
+    network: INetworkDefinition, config: IBuilderConfig
+) -> tuple[onnx.ModelProto, OnnxWriter]:
     hidden, writer = [x for x in network._debug if x not in network._outputs], OnnxWriter(network)
     model = writer.model([*network._outputs, *hidden])
     shape_inputs = {
@@ -181,7 +184,7 @@ def _model_of(network: INetworkDefinition, config: IBuilderConfig) -> tuple[ir.M
         hardware_compatibility=config.hardware_compatibility_level,
     )
     model.metadata_props.update(metadata.as_metadata())
-    return model, writer
+    return ir.to_proto(model), writer
 
 
 def _precision(network: INetworkDefinition, config: IBuilderConfig, device: str) -> str:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import onnx
 
 from tempra.api import Tensor
 from tempra.compat.tensorrt.building.config import IBuilderConfig
@@ -15,8 +16,8 @@ from tempra.compat.tensorrt.foundation.formats import in_memory_order
 from tempra.compat.tensorrt.foundation.values import F32
 from tempra.compat.tensorrt.network.definition import INetworkDefinition
 from tempra.compat.tensorrt.network.tensors import ITensor
-from tempra.errors import InputError
-from tempra.tools.facades.caches import as_file, cache_of_peaks
+from tempra.errors import InputError, listed
+from tempra.tools.facades.caches import as_file, cache_of_peaks, stale_weights
 
 # For each algorithm, how its cache's first line ends, and Tempra's method.
 _ALGORITHMS = (
@@ -67,7 +68,7 @@ class IInt8LegacyCalibrator(IInt8Calibrator):
 
 @contextmanager
 def calibration(
-    network: INetworkDefinition, config: IBuilderConfig, device: str
+    network: INetworkDefinition, model: onnx.ModelProto, config: IBuilderConfig, device: str
 ) -> Iterator[dict[str, Any]]:
     """Arguments for `tempra.build`. A new cache goes to the calibrator when the block ends."""
     calibrator, peaks = config.int8_calibrator, _peaks(network)
@@ -76,7 +77,7 @@ def calibration(
         raise InputError(
             "BuilderFlag.INT8 needs an int8_calibrator, dynamic ranges or quantize layers"
         )
-    cached = _cache_of(calibrator, config) if calibrator is not None else header
+    cached = _cache_of(calibrator, model, config) if calibrator is not None else header
     if cached:  # The dynamic ranges come last, so they replace the cache's entries.
         with as_file(cached + b"\n" + entries) as path:
             yield {"calibration_cache": path}
@@ -96,12 +97,16 @@ def calibration(
     calibrator.write_calibration_cache(memoryview(header + entries))
 
 
-def _cache_of(calibrator: IInt8Calibrator, config: IBuilderConfig) -> bytes:
+def _cache_of(calibrator: IInt8Calibrator, model: onnx.ModelProto, config: IBuilderConfig) -> bytes:
+    """The calibrator's cache, or nothing if it does not suit this build."""
     ending, _ = _ALGORITHMS[calibrator.get_algorithm()]
     given = calibrator.read_calibration_cache()
     text = given.encode() if isinstance(given, str) else b"" if given is None else bytes(given)
     if (text := text.strip(b"\0 \r\n")) and not text.split()[0].endswith(ending.encode()):
         config._ignore("the calibration cache", f"its first line does not end in {ending}")
+        return b""
+    if stale := stale_weights(text, model):
+        config._ignore("the calibration cache", f"it was made for other values of {listed(stale)}")
         return b""
     return text
 
@@ -130,7 +135,7 @@ def _batches(
         return array.transpose(order).astype(x.dtype.dtype, order="C")
 
     if not (addresses := calibrator.get_batch(names)):
-        raise InputError("the calibrator gave neither a cache nor a batch")
+        raise InputError("the calibrator gave neither a usable cache nor a batch")
     while addresses:
         if len(addresses) != len(inputs):
             raise InputError(f"get_batch gave {len(addresses)} addresses for {len(inputs)} inputs")
