@@ -32,9 +32,9 @@ def engine():
 
 # Each public name, with its parameters if it is called. Entries may be added, and never changed.
 SURFACE = {
-    "build": "model device precision threads profiles precision_overrides calibration "
-    "calibration_cache calibration_method max_error optimization_level timing_cache target "
-    "skip_rewrites plugin_override progress",
+    "build": "model device precision threads profiles input_shapes precision_overrides "
+    "calibration calibration_cache calibration_method max_error optimization_level timing_cache "
+    "target skip_rewrites plugin_override cache progress",
     "load": "engine device threads weight_budget rebuild trust_code",
     "devices": "",
     "claim": "device clusters",
@@ -42,6 +42,7 @@ SURFACE = {
     "finish": "",
     "copy": "target source stream",
     "Tensor": "shape dtype device pinned address",
+    "Tensor.from_dlpack": "tensor",
     "Tensor.numpy": "",
     "Tensor.view": "shape dtype offset",
     "Stream": "",
@@ -54,16 +55,18 @@ SURFACE = {
     "ErrorRecorder": "capacity",
     "ErrorRecorder.clear": "",
     "ErrorRecorder.close": "",
-    "Engine.run": "feeds",
+    "Engine.run": "feeds output_names max_bytes",
+    "Engine.memory_for": "shapes",
+    "Engine.trim": "keep_bytes spare_busy",
     "Engine.run_async": "feeds stream",
     "Engine.context": "profile memory",
     "Engine.outputs_for": "shapes",
-    "Engine.refit": "weights",
+    "Engine.refit": "weights calibration keep_ranges",
     "Engine.summary": "profile",
     "Engine.add_target": "target",
     "Engine.save": "path strip",
     "Engine.to_bytes": "strip",
-    "Context.run": "feeds outputs",
+    "Context.run": "feeds outputs output_names",
     "Context.run_async": "feeds outputs stream",
     "Context.enqueue": "feeds outputs stream",
     "Context.synchronize": "",
@@ -72,7 +75,7 @@ SURFACE = {
 PROPERTIES = {
     "Binding": "nbytes",
     "Context": "",
-    "Engine": "inputs outputs device precision layer_precisions profiles weights "
+    "Engine": "inputs outputs device precision layer_precisions metadata profiles weights "
     "missing_weights weight_budget targets",
     "ErrorRecorder": "",
     "Stream": "",

@@ -80,7 +80,7 @@ def test_an_automatic_budget_fits_the_free_memory(saved, engine, monkeypatch):
     engine.weight_budget = 0
     summary = engine.summary()
     free = summary.device_memory_size_in_bytes / 0.9 + summary.streamable_weights_size_in_bytes
-    monkeypatch.setattr(Device, "free_bytes", lambda self: int(free))
+    monkeypatch.setattr(Device.named(engine.device).driver, "free_bytes", lambda: int(free))
     summary = tempra.load(saved, weight_budget="auto").summary()
     budget = summary.weight_streaming_budget_v2_in_bytes
     assert budget < summary.streamable_weights_size_in_bytes

@@ -58,12 +58,16 @@ class Bindings(tuple[Binding, ...]):
         return names.index(key, *span)
 
 
-def outputs_at(program: Program, shapes: Mapping[str, Sequence[int]]) -> Bindings:
+def input_shapes(program: Program, shapes: Mapping[str, Sequence[int]]) -> list[tuple[int, ...]]:
+    """The caller's shapes, in the model's order."""
     try:
-        given = [tuple(map(operator.index, x)) for x in in_order(program.inputs, shapes)]
+        return [tuple(map(operator.index, x)) for x in in_order(program.inputs, shapes)]
     except TypeError as error:
         raise InputError(f"each shape must be a sequence of whole numbers: {error}") from error
-    sizes = bind_inputs(program, range(len(program.profiles)), given)
+
+
+def outputs_at(program: Program, shapes: Mapping[str, Sequence[int]]) -> Bindings:
+    sizes = bind_inputs(program, range(len(program.profiles)), input_shapes(program, shapes))
     if not program.script:
         check_stage(program, program.stages[0], sizes)
     return Bindings.of(program.outputs, sizes)

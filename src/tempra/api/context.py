@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from tempra.errors import InputError
-from tempra.program.records import ALIGNMENT
-from tempra.runtime.claims import Share, share_of
-from tempra.runtime.drivers.interface import DeviceContext, Executable
+from tempra.program.records import ALIGNMENT, Program
+from tempra.runtime.claims import share_of
+from tempra.runtime.context import DeviceContext, LinkedProgram
+from tempra.runtime.drivers.interface import Share
 from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
 from tempra.runtime.streams import Future, RunQueue, Stream
 from tempra.runtime.tensors.dlpack import TensorView
+from tempra.runtime.tensors.feeds import check_names
 from tempra.runtime.tensors.tensor import mark_exported, view_of
 
 if TYPE_CHECKING:
@@ -32,12 +35,13 @@ class Context:
 
     def __init__(self, engine: Engine, profile: int, memory: Any) -> None:
         self._engine: Engine | None = engine
-        self._device, self._profile = engine._device, profile
+        self._device, self._program, self._profile = engine._device, engine._program, profile
         self._memory = None if memory is None else self._checked(memory)
         self._lock, self._queue = threading.Lock(), RunQueue(engine._device)
         self._inner: DeviceContext | None = None
-        self._executable: Executable | None = None
+        self._executable: LinkedProgram | None = None
         self._share: Share = None
+        self._captured: list[DeviceContext] = []  # earlier ones, which the caller's graphs may use
         reset_after_fork(self)
 
     def __enter__(self) -> Self:
@@ -48,11 +52,19 @@ class Context:
 
     @recorded
     def run(
-        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        output_names: Iterable[str] | None = None,
     ) -> dict[str, Any]:
-        """Run the model and wait. Each output goes to its tensor in `outputs`, or a new one."""
+        """Run the model and wait. Each output goes to its tensor in `outputs`, or a new one.
+
+        With `output_names`, only those outputs get a new one.
+        """
+        names = None if output_names is None else checked_output_names(self._program, output_names)
         with self._lock:
-            return self._current().run(feeds, outputs)
+            return self._current().run(feeds, outputs, names)
 
     @recorded
     def run_async(
@@ -72,6 +84,9 @@ class Context:
         """Queue a run's kernels on a CUDA stream, by default the context's own, without waiting.
 
         Every input and output is a device tensor, which must stay alive until the run is done.
+        If an earlier run has failed a check by now, its error is raised, and nothing is queued.
+
+        The call can be captured into a CUDA graph. The context must then outlive that graph.
         """
         with self._lock:
             self._current().enqueue(feeds, outputs, stream)
@@ -90,7 +105,7 @@ class Context:
             try:
                 self._let_go()
             finally:
-                self._engine = self._memory = None
+                self._engine, self._memory, self._captured = None, None, []
 
     def _current(self) -> DeviceContext:
         if self._engine is None:
@@ -106,12 +121,18 @@ class Context:
     def _let_go(self) -> None:
         inner, self._inner, self._executable = self._inner, None, None
         if inner:
+            self._captured += [inner] * inner.runner.was_captured
             inner.retire()
 
+    @property
+    def _was_captured(self) -> bool:
+        inner = self._inner
+        return bool(self._captured or (inner and inner.runner.was_captured))
+
     def _free_old_weights(self) -> None:
-        """A context that is in use does so at its next run."""
+        """Let go of the weights from before a refit. A busy context does that at its next run."""
         if self._lock.acquire(blocking=False):
-            if self._inner and self._inner.is_idle:
+            if self._inner and self._inner.runner.is_idle:
                 self._let_go()
             self._lock.release()
 
@@ -128,3 +149,16 @@ class Context:
                 hint=f'tempra.Tensor(size, "uint8", "{self._device}") does',
             )
         return mark_exported(view)
+
+
+def checked_output_names(program: Program, names: Iterable[str]) -> list[str]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InputError(f"output_names must be a list of names, not {names!r}")
+    check_names("output", [port.buffer.name for port in program.outputs], names := [*names])
+    return names
+
+
+def checked_limit(argument: str, size: Any) -> int:
+    if not isinstance(size, Integral) or size < 0:
+        raise InputError(f"{argument} must be a whole number of bytes, not {size!r}")
+    return int(size)

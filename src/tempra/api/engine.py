@@ -6,23 +6,27 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from tempra.api import programs, stored_weights
-from tempra.api.bindings import Binding, Bindings, outputs_at
-from tempra.api.context import Context
+from tempra.api.bindings import Binding, Bindings, input_shapes, outputs_at
+from tempra.api.context import Context, checked_limit, checked_output_names
 from tempra.api.options import Budget, checked_budget
 from tempra.api.summary import Summary, automatic_budget, check_profile, summarize
 from tempra.errors import DeviceError, InputError, listed
-from tempra.program.engine_file import EngineFile
+from tempra.host import usable_cores
+from tempra.program.engine_file import Durable, EngineFile
 from tempra.program.files import check_destination, write_atomically
 from tempra.program.records import Profile, Program
 from tempra.program.settings import Layer
-from tempra.runtime.claims import Share, share_of
-from tempra.runtime.devices import CPU, Device
-from tempra.runtime.drivers.interface import DeviceContext, Executable
+from tempra.runtime.claims import share_of
+from tempra.runtime.context import DeviceContext, LinkedProgram
+from tempra.runtime.devices import Device
+from tempra.runtime.drivers.interface import Share
+from tempra.runtime.execution.shapes import bind_inputs
 from tempra.runtime.execution.streaming import Residency, size_of
 from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
@@ -33,7 +37,7 @@ from tempra.symbolic.buffer import Role
 class _Linked:
     """One set of weights on the device. A run that began with it ends with it."""
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: LinkedProgram) -> None:
         self.executable = executable
         self.idle: defaultdict[Share, list[DeviceContext]] = defaultdict(list)
 
@@ -119,12 +123,25 @@ class Engine:
     # Running
 
     @recorded
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        output_names: Iterable[str] | None = None,
+        max_bytes: int | None = None,
+    ) -> dict[str, Any]:
         """Run on a mapping from input names to arrays, from any thread, at a shape of any profile.
 
         The results are the caller's to keep, in the model's order. They are NumPy arrays, unless
         some input is on the GPU: then they stay there, as `tempra.Tensor`.
+
+        Args:
+            feeds: An array or a tensor for each input.
+            output_names: Give only these outputs. The others are computed, but never leave a GPU.
+            max_bytes: Refuse the run before its activations and outputs take more memory than this.
         """
+        names = None if output_names is None else checked_output_names(self._program, output_names)
+        limit = None if max_bytes is None else checked_limit("max_bytes", max_bytes)
         linked, share = self._link or self._linked(), share_of(self._device)
         idle = linked.idle[share]
         try:
@@ -132,7 +149,7 @@ class Engine:
         except IndexError:
             context = linked.executable.context(self._profiles, share)
         try:
-            return context.run(feeds)
+            return context.run(feeds, None, names, limit)
         finally:
             idle.append(context)
 
@@ -160,6 +177,36 @@ class Engine:
         self._contexts[id(context)] = context
         return context
 
+    # Memory
+
+    @recorded
+    def memory_for(self, shapes: Mapping[str, Sequence[int]]) -> int | None:
+        """The bytes of activations, scratch space and outputs in a run on inputs of these shapes.
+
+        It is None if that depends on the data. `run(feeds, max_bytes=...)` can still limit it.
+        """
+        program = self._program
+        sizes = bind_inputs(program, self._profiles, input_shapes(program, shapes))
+        if program.script:
+            return None
+        return self._linked().executable.bytes_at(sizes)
+
+    @recorded
+    def trim(self, keep_bytes: int = 0, *, spare_busy: bool = False) -> None:
+        """Give back the memory that `run` keeps after a run that needed more than `keep_bytes`.
+
+        With `spare_busy`, memory stays if a run has used a quarter of it since the last call.
+        """
+        keep_bytes = checked_limit("keep_bytes", keep_bytes)
+        for idle in [*self._link.idle.values()] if self._link else ():
+            for context in idle.copy():
+                runner = context.runner
+                is_busy = spare_busy and 4 * runner.recent_bytes >= runner.peak_bytes
+                runner.recent_bytes = 0
+                if runner.peak_bytes > keep_bytes and not is_busy:
+                    with suppress(ValueError):  # A run has just taken it.
+                        idle.remove(context)
+
     # Weights
 
     @property
@@ -174,14 +221,34 @@ class Engine:
         return tuple(x.name for x in self.weights if x.name in self._file.durable.missing)
 
     @recorded
-    def refit(self, weights: Any) -> None:
+    def refit(self, weights: Any, *, calibration: Any = None, keep_ranges: bool = False) -> None:
         """Take new weights by their ONNX names: a mapping, an ONNX model or a safetensors file.
 
         If any is refused, none is taken. Runs in progress finish with the old weights.
+
+        Other weights for a calibrated engine need `calibration`, real inputs as `build` takes them,
+        to measure the ranges and compile again; or `keep_ranges`, if the old ranges still hold.
         """
+
+        def run_of(durable: Durable, program: Program, device: Device) -> Any:
+            return Engine(EngineFile(durable, ()), program, device, self._threads).run
+
         with self._changing:
-            durable = stored_weights.refitted(self._file.durable, self._program.pinned, weights)
-            self._install(replace(self._file, durable=durable), self._residency)
+            file, program = stored_weights.refit(
+                self._file,
+                self._program,
+                self._device,
+                weights,
+                calibration=calibration,
+                keep_ranges=keep_ranges,
+                run_of=run_of,
+            )
+            residency = self._residency
+            if program is not self._program:
+                budget = self.weight_budget if residency.streamed else None
+                residency = Residency.of(program, budget)
+            self._install(file, residency)
+            self._program = program
 
     @property
     def weight_budget(self) -> int:
@@ -233,18 +300,27 @@ class Engine:
 
     def _install(self, file: EngineFile, residency: Residency) -> None:
         """Everything that can fail comes before anything changes."""
-        link = None
+        contexts = [x for reference in self._contexts.valuerefs() if (x := reference())]
+        if any(context._was_captured for context in contexts):
+            raise InputError(
+                "the weights cannot change while a CUDA graph that was captured from one of "
+                "the engine's contexts may still use the old ones",
+                hint="drop the graph, close that context, and capture again afterwards",
+            )
+        link, reads_in_place = None, False
         if self._device.runs(self._program.target) and not file.durable.missing:
-            if residency.streamed and self._device == CPU:
+            reads_in_place = self._device.driver.shares_host_memory
+            if residency.streamed and reads_in_place:
                 file = stored_weights.on_disk(file)
-            link = _Linked(self._device.link(residency, file.durable.weights, self._threads))
-        in_place = residency.resident if link and self._device == CPU else ()
+            link = _Linked(
+                LinkedProgram(self._device, residency, file.durable.weights, self._threads)
+            )
+        in_place = residency.resident if reads_in_place else ()
         kept = (buffer.name for buffer in in_place if buffer.role is Role.WEIGHT)
         stored_weights.forget_pages(file.durable, kept)
         self._file, self._residency, self._link = file, residency, link
-        for reference in self._contexts.valuerefs():  # a list, so other threads may add to them
-            if context := reference():
-                context._free_old_weights()
+        for context in contexts:
+            context._free_old_weights()
 
     def _linked(self) -> _Linked:
         if self._link:
@@ -271,11 +347,9 @@ class Engine:
         if not self._device.runs(self._program.target):
             return None
         held = sum(map(size_of, self._residency.resident)) if self._link else 0
-        return self._device.free_bytes() + held
+        return self._device.driver.free_bytes() + held
 
     def _most_threads(self) -> int:
-        from tempra.runtime.drivers.cpu.host import usable_cores
-
         return self._threads or usable_cores()
 
     def _after_fork(self) -> None:

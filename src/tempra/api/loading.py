@@ -13,6 +13,7 @@ from tempra.program.container import check_magic, has_magic
 from tempra.program.engine_file import EngineFile
 from tempra.program.files import read_snapshot, read_start
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.forks import fork_barrier
 from tempra.runtime.recorder import recorded
 
 
@@ -35,7 +36,8 @@ def load(
 
     Args:
         engine: A path, or the bytes of the file.
-        device: By default, a GPU if the engine has a program for one, and else the CPU.
+        device: By default, a GPU if the engine was built for one and this machine has one that
+            Tempra can use. If a GPU is there and is not used, a warning says why.
         threads: The most CPU threads that one run uses.
         weight_budget: The most bytes of weights to keep on the device, or "auto" for as many as
             fit. The others are streamed in each run. By default, all are kept.
@@ -45,9 +47,8 @@ def load(
     check_switches(rebuild=rebuild, trust_code=trust_code)
     threads, budget = checked_threads(threads), checked_budget(weight_budget)
     file = read_file(engine)
-    place = _default_device(file) if device is None else Device.named(device)
-    if place != CPU:
-        place.gpu()
+    place = _default_device(file, rebuild) if device is None else Device.named(device)
+    _ = place.driver  # If the device cannot be used, this says why.
     if not trust_code:
         if not rebuild:
             raise InputError("trust_code=False leaves no program to run unless rebuild=True")
@@ -63,7 +64,9 @@ def load(
             )
         stored = programs.rebuilt(file, place)
         file = replace(file, programs=(*file.programs, stored))
-    return Engine(file, stored.decoded(), place, threads, budget)
+    with fork_barrier:
+        program = stored.decoded()
+    return Engine(file, program, place, threads, budget)
 
 
 def is_engine(path: str | os.PathLike[str]) -> bool:
@@ -76,16 +79,19 @@ def read_file(engine: str | os.PathLike[str] | bytes) -> EngineFile:
     if not isinstance(engine, (str, os.PathLike)):
         raise InputError(f"an engine is loaded from a path or bytes, not a {type(engine).__name__}")
     with located(str(engine)):
-        if start := read_start(engine):  # so that a large file of another kind is not copied
+        if start := read_start(engine):  # A large file of another kind is not copied first.
             check_magic(start)
         return EngineFile.read(read_snapshot(engine))
 
 
-def _default_device(file: EngineFile) -> Device:
-    """A GPU is rebuilt for only if the engine was first built for one."""
-    was_for_gpu = file.programs[0].target.device == "cuda"
-    return (
-        FIRST_GPU
-        if programs.fitting(file, FIRST_GPU) or (was_for_gpu and FIRST_GPU.is_usable)
-        else CPU
-    )
+def _default_device(file: EngineFile, rebuild: bool) -> Device:
+    """As for a build, except that an engine which was first built for the CPU is not moved."""
+    if programs.fitting(file, FIRST_GPU):
+        return FIRST_GPU
+    if file.programs[0].target.device == CPU.kind:
+        programs.warn_of_unused_gpu(
+            'the engine was built for the CPU\n  to move it, load it with device="cuda"'
+        )
+        return CPU
+    # With no rebuild, the error that follows names the target that the GPU needs.
+    return FIRST_GPU if not rebuild and FIRST_GPU.is_usable else programs.default_device()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +10,16 @@ from pathlib import Path
 import xxhash
 
 from tempra._version import __version__
-from tempra.errors import EngineFileError, located
+from tempra.errors import EngineFileError, Error, install, located
 from tempra.program.cache import cache_folder
 from tempra.program.engine_file import EngineFile, StoredProgram
 from tempra.program.files import read_snapshot, write_atomically
 from tempra.program.records import ABI, Target
-from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.devices import CPU, FIRST_GPU, Device, is_gpu_present
 
 log = logging.getLogger("tempra")
+
+_reasons_given: set[str] = set()
 
 
 def current(file: EngineFile) -> list[StoredProgram]:
@@ -24,19 +27,36 @@ def current(file: EngineFile) -> list[StoredProgram]:
 
 
 def fitting(file: EngineFile, device: Device) -> StoredProgram | None:
-    """Of those that the device runs, the one that asks the most of it."""
+    """Of those that the device runs, the one that uses the most of its features."""
     runnable = (stored for stored in current(file) if device.runs(stored.target))
     return max(runnable, key=lambda stored: len(stored.target.features), default=None)
 
 
 def target_of(device: Device, name: str | None = None) -> Target:
     """The target of that name, or else the one that suits the device best."""
-    from tempra.builder.pipeline import backend
-
-    if name is None and device.kind == "cuda":
-        name = device.gpu_target().name
-    found: Target = backend(device.kind).find_target(None if name is None else _spelled(name))
+    name = device.driver.target_name if name is None else _spelled(name)
+    found: Target = importlib.import_module(f"tempra.backends.{device.kind}").find_target(name)
     return found
+
+
+def default_device() -> Device:
+    """The first GPU, if Tempra can compile for it and run on it, and otherwise the CPU."""
+    try:
+        target_of(FIRST_GPU)
+    except Error as error:
+        warn_of_unused_gpu(str(error))
+        return CPU
+    if importlib.util.find_spec("triton"):
+        return FIRST_GPU
+    warn_of_unused_gpu(f"compiling for it needs the package triton\n  {install('cuda')}")
+    return CPU
+
+
+def warn_of_unused_gpu(reason: str) -> None:
+    """Say why the CPU was chosen, if the machine has a GPU. Each reason is given once."""
+    if reason not in _reasons_given and is_gpu_present():
+        _reasons_given.add(reason)
+        log.warning("this machine has a GPU, but Tempra is using the CPU: %s", reason)
 
 
 def device_for(target: str) -> Device:
@@ -73,8 +93,8 @@ def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
 
 def misfit(file: EngineFile, device: Device) -> str:
     has = ", ".join(f"{stored.target.name} (ABI {stored.abi})" for stored in file.programs)
-    needs = device.gpu_target() if device != CPU else target_of(device)
-    return f"the engine has programs for {has}, but {device} needs {needs.name} (ABI {ABI})"
+    needs = device.driver.target_name or target_of(device).name
+    return f"the engine has programs for {has}, but {device} needs {needs} (ABI {ABI})"
 
 
 def compiled(file: EngineFile, target: Target, device: Device) -> StoredProgram:

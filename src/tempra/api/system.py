@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from tempra.host import total_bytes
 from tempra.runtime import claims, streams
 from tempra.runtime.devices import CPU, Device
 from tempra.runtime.recorder import recorded
@@ -22,23 +21,24 @@ class DeviceInfo:
 @recorded
 def devices() -> tuple[DeviceInfo, ...]:
     """The CPU, then each GPU that this process can use."""
-    from tempra.runtime.drivers.cpu import host
-
-    cpu = DeviceInfo("cpu", host.processor_name(), total_bytes(), CPU.cluster_sizes())
-    gpus = (
-        DeviceInfo(str(x), x.gpu().name, x.gpu().memory_bytes, x.cluster_sizes()) for x in _gpus()
+    return tuple(
+        DeviceInfo(str(x), x.driver.model, x.driver.total_bytes(), x.driver.cluster_sizes())
+        for x in _usable()
     )
-    return cpu, *gpus
 
 
 @recorded
 def init() -> None:
     """Start every device now, instead of at its first use."""
-    import tempra.runtime.drivers.cpu  # noqa: F401 - importing it starts the linker
-
-    for device in _gpus():
-        with device.gpu():
+    for device in _usable():
+        with device.driver:
             pass
+
+
+@recorded
+def synchronize(device: str) -> None:
+    """Wait for all the work on a device, including that of other libraries."""
+    Device.named(device).driver.synchronize()
 
 
 @recorded
@@ -49,14 +49,10 @@ def finish() -> None:
     """
     streams.synchronize_all()
     claims.release_all()
-    for device in _gpus():
-        from tempra.runtime.drivers.cuda.memory import pool_of
-
-        if (gpu := device.gpu()).is_started:
-            with gpu:
-                pool_of(gpu.ordinal).trim()
+    for device in _usable():
+        device.driver.trim()
 
 
-def _gpus() -> list[Device]:
-    every = (Device("cuda", ordinal) for ordinal in itertools.count())
-    return list(itertools.takewhile(lambda device: device.is_usable, every))
+def _usable() -> list[Device]:
+    gpus = (Device("cuda", ordinal) for ordinal in itertools.count())
+    return [CPU, *itertools.takewhile(lambda device: device.is_usable, gpus)]

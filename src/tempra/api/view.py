@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from tempra.api.engine import Engine
@@ -52,16 +52,16 @@ class EngineView:
         """Raise the reason if the engine lacks weights, or is for another machine."""
         self._engine._linked()
 
-    def probed(self, probe: Probe) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        """A function like `engine.run`, on a context of its own that reports to the probe."""
+    def probed(self, probe: Probe) -> Callable[..., dict[str, Any]]:
+        """A function like `context.run`, on a context of its own that reports to the probe."""
         engine = self._engine
         if probe.after_step and engine._residency.streamed:
             raise InputError(
                 "kernels cannot run one at a time while weights are streamed",
                 hint="leave out the weight budget",
             )
-        context: Any = engine._linked().executable.context(engine._profiles, share_of(self.device))
-        context._runner.probe = probe
+        context = engine._linked().executable.context(engine._profiles, share_of(self.device))
+        context.attach(probe)
         return context.run
 
     def with_program(self, durable: Durable, program: Program) -> Engine:

@@ -100,7 +100,12 @@ class EngineFile:
         programs = tuple(
             StoredProgram(
                 entry["abi"],
-                Target(entry["device"], entry["name"], tuple(entry["features"])),
+                Target(
+                    entry["device"],
+                    entry["name"],
+                    tuple(entry["features"]),
+                    entry.get("system", "linux"),
+                ),
                 tuple(sections[number] for number in entry["data"]),
             )
             for entry in header["programs"]

@@ -10,13 +10,12 @@ from typing import Self
 
 from tempra.errors import DeviceError, InputError
 from tempra.runtime.devices import Device
+from tempra.runtime.drivers.interface import Share
 from tempra.runtime.recorder import recorded
-
-Share = tuple[int, ...] | None  # the clusters that a run uses, or None for the whole device
 
 _claims: list[Claim] = []
 _lock = threading.Lock()
-on_behalf = threading.local()  # a stream's worker sets `of` to the thread whose work it is doing
+submitter = threading.local()  # A stream's worker sets `thread` to the one that queued its work.
 
 
 class Claim:
@@ -52,7 +51,7 @@ def claim(device: str = "cpu", clusters: int | Iterable[int] | None = None) -> C
     A thread with no claim shares the main thread's, or else uses the clusters that are left.
     """
     place = Device.named(device)
-    count = len(place.cluster_sizes())
+    count = len(place.driver.cluster_sizes())
     new = Claim(place, _numbers(clusters, place, count), count)
     with _lock:
         for held in _claims_on(place):
@@ -87,7 +86,7 @@ def release_all() -> None:
 
 
 def caller() -> threading.Thread:
-    return getattr(on_behalf, "of", None) or threading.current_thread()
+    return getattr(submitter, "thread", None) or threading.current_thread()
 
 
 def _claims_on(device: Device) -> list[Claim]:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from concurrent import futures
-from queue import SimpleQueue
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from tempra.errors import DeviceError, InputError
 from tempra.runtime import claims
 from tempra.runtime.devices import CPU, Device
+from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
 from tempra.runtime.tensors.dlpack import device_of
 from tempra.runtime.tensors.tensor import Tensor, check_stream, copy, view_of
@@ -23,12 +23,12 @@ MOST_STREAMS = 1000
 
 _Result = TypeVar("_Result")
 _open: weakref.WeakSet[Stream] = weakref.WeakSet()
-_workers: set[_Worker] = set()
+_pending: dict[Future[Any], None] = {}  # of every stream, including those that were dropped
 _lock = threading.RLock()
 
 
 class Future(futures.Future[_Result]):
-    """One that a coroutine can also await."""
+    """A future that a coroutine can also await."""
 
     def __await__(self) -> Generator[Any, None, _Result]:
         import asyncio
@@ -52,7 +52,9 @@ class Stream:
                     hint="close some, or reuse them",
                 )
             _open.add(self)
-        self._worker: _Worker | None = None
+        self._executor, self._last = _new_executor(), _nothing()
+        self._running = threading.local()  # It is empty except in the stream's own thread.
+        reset_after_fork(self)
 
     def __enter__(self) -> Self:
         return self
@@ -66,10 +68,19 @@ class Stream:
         with _lock:
             if self not in _open:
                 raise InputError("the stream is closed")
-            if self._worker not in _workers:
-                self._worker = _Worker()
-                weakref.finalize(self, self._worker.stop).atexit = False
-            return self._worker.add(lambda: function(*arguments))
+            future: Future[_Result] = Future()
+            _pending[future] = None
+            try:
+                self._last = self._executor.submit(
+                    _do, future, lambda: function(*arguments), claims.caller(), self._running
+                )
+            except RuntimeError as error:
+                del _pending[future]
+                raise DeviceError(
+                    f"the stream cannot take work: {error}",
+                    hint="streams end with the main thread, so let that wait for the others",
+                ) from error
+            return future
 
     @recorded
     def copy(self, target: Any, source: Any) -> Future[None]:
@@ -87,28 +98,31 @@ class Stream:
         """Hold later work back until an event, or any other future, is done."""
         if not isinstance(event, futures.Future):
             raise InputError(f"a stream waits for an event or a future, not {event!r}")
-        passed: Future[None] = Future()  # since `futures.wait` overlooks one that is cancelled
+        passed: Future[None] = Future()  # `futures.wait` would overlook an event that is cancelled.
         event.add_done_callback(lambda _: passed.set_result(None))
         self.submit(futures.wait, [passed, _exiting], None, futures.FIRST_COMPLETED)
 
     @recorded
     def synchronize(self) -> None:
         """Wait for the work so far. Its errors stay in its futures."""
-        if worker := self._worker:
-            worker.drain()
+        if vars(self._running):
+            raise InputError("work on a stream cannot wait for that same stream")
+        self._last.result()
 
     def close(self) -> None:
         """Wait for the work so far, and take no more."""
         with _lock:
             _open.discard(self)
-        if worker := self._worker:
-            worker.stop()
-            worker.drain()
+        self.synchronize()
+        self._executor.shutdown()
+
+    def _after_fork(self) -> None:
+        self._executor, self._last = _new_executor(), _nothing()
 
     def _submit_after(
         self, waits: list[Callable[[], None]], function: Callable[..., _Result], *arguments: Any
     ) -> Future[_Result]:
-        def work(keeps: Stream) -> _Result:
+        def work(stream: Stream) -> _Result:  # The argument keeps the stream alive until then.
             for wait in waits:
                 wait()
             return function(*arguments)
@@ -116,65 +130,41 @@ class Stream:
         return self.submit(work, self)
 
 
-class _Worker(threading.Thread):
-    """It outlives a stream that is dropped, until its work is done."""
+def _new_executor() -> ThreadPoolExecutor:
+    """Its thread starts with the first work, and ends once the executor is dropped and idle."""
+    return ThreadPoolExecutor(1, "tempra stream")
 
-    def __init__(self) -> None:
-        super().__init__(name="tempra stream", daemon=True)
-        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any], Any] | None] = SimpleQueue()
-        self._is_stopping = False
-        self.pending: dict[Future[Any], None] = {}
-        self.start()
-        _workers.add(self)
 
-    def add(self, work: Callable[[], _Result]) -> Future[_Result]:
-        future: Future[_Result] = Future()
-        self.pending[future] = None
-        self._queue.put((future, work, claims.caller()))
-        return future
+def _nothing() -> futures.Future[None]:
+    done: futures.Future[None] = futures.Future()
+    done.set_result(None)
+    return done
 
-    def stop(self) -> None:
-        """It takes no lock, since the garbage collector may call it in any thread."""
-        self._is_stopping = True
-        self._queue.put(None)
 
-    def drain(self) -> None:
-        if threading.current_thread() is self:
-            raise InputError("work on a stream cannot wait for that same stream")
-        last = self.add(lambda: None)
-        if self._is_stopping or self not in _workers:
-            self.join()
-        else:
-            futures.wait([last])
-
-    def run(self) -> None:
-        while self._do_next():
-            pass
-        _workers.discard(self)
-
-    def _do_next(self) -> bool:
-        """A function of its own, so that an idle worker holds no tensors."""
-        if (item := self._queue.get()) is None:
-            return False
-        future, work, claims.on_behalf.of = item
-        if _exiting.done():
-            future.cancel()
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:  # noqa: BLE001 - it is raised by the future
-                future.set_exception(error)
-        del self.pending[future]
-        return True
+def _do(
+    future: Future[_Result],
+    work: Callable[[], _Result],
+    submitter: threading.Thread,
+    running: threading.local,
+) -> None:
+    claims.submitter.thread, running.is_worker = submitter, True
+    if _exiting.done():
+        future.cancel()
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - it is raised by the future
+            future.set_exception(error)
+    del _pending[future]
 
 
 class RunQueue:
-    """Where the runs of an engine or a context go that name no stream of ours."""
+    """The streams for those runs of an engine or a context that name no `Stream` themselves."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._own: Stream | None = None
-        self._followers: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+        self._by_handle: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
     def add(
         self, run: Callable[..., _Result], stream: Stream | int | None, *mappings: Any
@@ -182,9 +172,9 @@ class RunQueue:
         """Queue a call on mappings from names to tensors."""
         waits: list[Callable[[], None]] = []
         arguments = [_all_handed_over(mapping, waits) for mapping in mappings]
-        if isinstance(stream, int) and self._device != CPU:
+        if isinstance(stream, int) and self._device.driver.has_streams:
             check_stream(stream)
-            waits.append(self._device.gpu().mark(stream))
+            waits.append(self._device.driver.record(stream).synchronize)
         elif stream is not None and not isinstance(stream, Stream):
             raise InputError(
                 f"{stream!r} is not a stream of {self._device}",
@@ -193,8 +183,10 @@ class RunQueue:
         with _lock:
             if stream is None:
                 stream = self._own = self._own or Stream()
-            elif isinstance(stream, int):  # it lasts while it has work
-                stream = self._followers[stream] = self._followers.get(stream) or Stream()
+            elif isinstance(
+                stream, int
+            ):  # Each CUDA stream has a queue, which lasts while it has work.
+                stream = self._by_handle[stream] = self._by_handle.get(stream) or Stream()
         return stream._submit_after(waits, run, *arguments)
 
 
@@ -215,34 +207,30 @@ def _handed_over(name: str, tensor: Any, waits: list[Callable[[], None]]) -> Any
         ours = Tensor._over(view_of(name, tensor))
     except InputError:
         return tensor  # so that the error comes again, and reaches the future
-    waits.append(device.gpu().mark(device.gpu().intake))
+    waits.append(device.driver.record(device.driver.copy_stream).synchronize)
     return ours
 
 
 def synchronize_all() -> None:
-    for worker in _workers.copy():
-        worker.drain()
-
-
-def _at_exit() -> None:
-    """Work that has begun is finished while its memory still exists. The rest is cancelled."""
-    _exiting.set_result(None)
-    synchronize_all()
+    if getattr(claims.submitter, "thread", None):
+        raise InputError("work on a stream cannot wait for all streams")
+    futures.wait([*_pending])
 
 
 def _after_fork() -> None:
     """The workers are gone. Each stream gets a new one, and their work fails."""
     global _lock
-    _lock = threading.RLock()
-    lost = [future for worker in _workers for future in worker.pending]
-    _workers.clear()
+    _lock, lost = threading.RLock(), [*_pending]
+    _pending.clear()
     for future in lost:
-        future._condition = threading.Condition()  # a worker may have held it
+        future._condition = threading.Condition()  # A worker may have held it.
         if not future.done():
-            future._done_callbacks.clear()  # type: ignore[attr-defined]  # they are the parent's
+            future._done_callbacks.clear()  # type: ignore[attr-defined]  # They are the parent's.
             future.set_exception(DeviceError("this work was queued by the parent process"))
 
 
+# At exit, executors finish all their work, before any `atexit` function is called. This hook is the
+# one that they use, and it comes before theirs, so that work which has not begun is cancelled.
 _exiting: futures.Future[None] = futures.Future()
-atexit.register(_at_exit)
+threading._register_atexit(_exiting.set_result, None)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_after_fork)

@@ -113,7 +113,7 @@ def test_a_context_keeps_a_bounded_number_of_shapes(saved):
     expected = onnx_runtime(NETWORK.model(), feeds)["y"]
     for rows in (1, 2, 1, 400, 2, *range(100), 1):
         assert_close(context.run({"x": feeds["x"][:rows]}), {"y": expected[:rows]})
-    assert len(context._inner._runner.plans) == MOST_SHAPES
+    assert len(context._inner.runner.plans) == MOST_SHAPES
 
 
 def test_feeds_in_any_layout(saved):

@@ -249,17 +249,3 @@ def test_a_layout_that_was_accepted_does_not_excuse_a_wrong_one(engine, torch):
             context.enqueue(inputs, outputs | {"y1": wrong}, stream=0)
     context.synchronize()
     assert_close(on_host(outputs), expected(CASE.feeds()))
-
-
-def test_a_tensor_that_dies_in_a_cycle_goes_back_to_its_pool_whole(engine):
-    from tempra.runtime.drivers.cuda.memory import check_range
-
-    runner = engine.context()._current()._runner
-    with runner._gpu:
-        cycle = [runner.empty(np.dtype("u1"), (2**22,))]
-        cycle.append(cycle)
-        address = cycle[0].address
-        del cycle
-        gc.collect()
-        assert runner.empty(np.dtype("u1"), (2**22,)).address == address
-        check_range(runner._gpu, address, 2**22)

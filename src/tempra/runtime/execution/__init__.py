@@ -1,1 +1,1 @@
-"""The parts of running a program that are the same on every device."""
+"""What every driver builds on: sizes, argument tables, plans and the placement of weights."""

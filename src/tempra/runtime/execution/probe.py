@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from tempra.runtime.execution.arguments import StageLayout
+from tempra.runtime.execution.runner import Runner, Start
 from tempra.runtime.execution.shapes import Sizes
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dtypes import Array
-
-if TYPE_CHECKING:
-    from tempra.runtime.execution.runner import Runner, Start
 
 
 @dataclass(frozen=True)
@@ -28,31 +26,24 @@ class Finished:
 
 @dataclass
 class Probe:
-    """A new runner's `probe` adds up its time in kernels. With `after_step`, each runs alone."""
+    """Adds up a runner's time in kernels. With `after_step`, each step runs alone instead."""
 
     after_step: Callable[[Finished], None] | None = None
     seconds: float = 0
 
-    def bound(
-        self, runner: Runner, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int
-    ) -> Start:
-        steps, after_step = runner.program.stages[stage], self.after_step
+    def bind(self, runner: Runner, layout: StageLayout, rounds: int) -> Start:
+        table, sizes, after_step = layout.table, layout.sizes, self.after_step
         if after_step is None:
-            return functools.partial(
-                self._time, runner, runner._bound(stage, sizes, offsets, rounds)
-            )
-        starts = {
-            number: runner._bound(stage, sizes, offsets, 1, slice(number, number + 1))
-            for number, step in enumerate(steps.steps)
-            if sizes.launch(step)
-        }
-        ports = [port.buffer for port in steps.ports]
+            return functools.partial(self._time, runner, runner.bind(layout, rounds))
+        numbers = (table.step_of[launch] for launch in layout.launches)
+        starts = {number: runner.bind(layout, 1, slice(number, number + 1)) for number in numbers}
+        ports, offsets = table.ports, layout.offsets
 
         def read(places: Sequence[int], buffer: Buffer) -> Array:
-            is_port, size = buffer in ports, sizes.bytes(buffer)
+            is_port = buffer in ports
             address = places[ports.index(buffer)] if is_port else runner.arena + offsets[buffer]
             copy = runner.empty(buffer.dtype, (sizes(buffer.size),))
-            runner.copy_rows((copy.address, size), (address, size), 1, size)
+            runner.copy(copy.address, address, sizes.bytes(buffer))
             return runner.download(copy, sizes)
 
         def start(addresses: Sequence[int]) -> None:
@@ -61,7 +52,7 @@ class Probe:
                 for number, step in starts.items():
                     seconds = runner.timed(step, places)
                     reader = functools.partial(read, places)
-                    after_step(Finished(stage, number, sizes, seconds, reader))
+                    after_step(Finished(table.stage, number, sizes, seconds, reader))
 
         return start
 

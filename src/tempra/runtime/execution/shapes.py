@@ -51,25 +51,39 @@ def bind_inputs(
     program: Program, profiles: Sequence[int], shapes: Sequence[tuple[int, ...]]
 ) -> Sizes:
     """Check the inputs' shapes against each other, and against one of some profiles."""
-    sizes, sources = _bind(program.inputs, shapes)
-    check_profiles(program, profiles, sizes, sources)
+    symbols: dict[str, int] = {}
+    for port, shape in zip(program.inputs, shapes, strict=True):
+        if len(shape) != len(port.shape):
+            raise _wrong_shape(port, shape, f"give it rank {len(port.shape)}")
+        for axis, dim in enumerate(port.shape):
+            if isinstance(dim, int):
+                if shape[axis] != dim:
+                    raise _wrong_shape(port, shape, f"axis {axis} must have size {dim}")
+            elif symbols.setdefault(name := str(dim), shape[axis]) != shape[axis]:
+                raise ShapeError(
+                    f"{_source(port, shape, axis)}, but {_sources(program, shapes)[name]}",
+                    hint="they must agree; "
+                    "if one is meant to broadcast, name them apart with build's input_shapes",
+                )
+    check_profiles(program, profiles, sizes := Sizes(symbols), shapes)
     return sizes
 
 
 def check_profiles(
-    program: Program, profiles: Sequence[int], sizes: Sizes, sources: dict[str, str] | None = None
+    program: Program, profiles: Sequence[int], sizes: Sizes, shapes: Sequence[tuple[int, ...]] = ()
 ) -> None:
+    """With the inputs' `shapes`, the error names the input from which a size came."""
     misfits = [_misfit(program.profiles[number], sizes) for number in profiles]
     if None not in misfits:
         outside = dict(zip(profiles, misfits, strict=True))
-        raise _outside_profiles(program, outside, sizes, sources or {})
+        raise _outside_profiles(program, outside, sizes, _sources(program, shapes))
 
 
 def check_guards(program: Program, guards: Sequence[Guard], sizes: Sizes) -> None:
     for guard in guards:
         if not sizes(guard.holds):
             message = guard.message.format(*(list(sizes.shape(shape)) for shape in guard.shapes))
-            given = _listed(sizes, program.profiles[0])
+            given = listed_sizes(sizes, program.profiles[0])
             raise ShapeError(f"{guard.node}: {message}", hint=given and f"the inputs have {given}")
 
 
@@ -77,7 +91,7 @@ def check_stage(program: Program, stage: Stage, sizes: Sizes) -> None:
     check_guards(program, stage.guards, sizes)
     for port in stage.outputs:
         if sizes.bytes(port.buffer) > MOST_BYTES:
-            raise ShapeError(f"output {port.buffer.name!r} is too large with {_listed(sizes)}")
+            raise ShapeError(f"output {port.buffer.name!r} is too large with {listed_sizes(sizes)}")
 
 
 def arrange(placements: Sequence[Placement], sizes: Sizes) -> tuple[dict[Buffer, int], int]:
@@ -88,7 +102,7 @@ def arrange(placements: Sequence[Placement], sizes: Sizes) -> tuple[dict[Buffer,
         offsets[placement.buffer] = start = max(map(ends.__getitem__, placement.above), default=0)
         ends.append(start + aligned(sizes.bytes(placement.buffer)))
     if (size := max(ends, default=0)) > MOST_BYTES:
-        raise ShapeError(f"the activations are too large with {_listed(sizes)}")
+        raise ShapeError(f"the activations are too large with {listed_sizes(sizes)}")
     return offsets, size
 
 
@@ -104,24 +118,24 @@ def fault_error(program: Program, sizes: Sizes, code: int, value: int) -> InputE
     )
 
 
-def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> tuple[Sizes, dict[str, str]]:
-    symbols: dict[str, int] = {}
+def _wrong_shape(port: Port, shape: tuple[int, ...], hint: str) -> ShapeError:
+    name, taken = port.buffer.name, list(port.shape)
+    return ShapeError(
+        f"input {name!r} has shape {list(shape)}, but the model takes {taken}", hint=hint
+    )
+
+
+def _source(port: Port, shape: tuple[int, ...], axis: int) -> str:
+    return f"input {port.buffer.name!r} has {port.shape[axis]} = {shape[axis]} (axis {axis})"
+
+
+def _sources(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[str, str]:
+    """For each free dimension, words that say where it first got its size."""
     sources: dict[str, str] = {}
-    for port, shape in zip(ports, shapes, strict=True):
-        name = port.buffer.name
-        misfit = f"input {name!r} has shape {list(shape)}, but the model takes {list(port.shape)}"
-        if len(shape) != len(port.shape):
-            raise ShapeError(misfit, hint=f"give it rank {len(port.shape)}")
-        for axis, (size, dim) in enumerate(zip(shape, port.shape, strict=True)):
-            if isinstance(dim, int):
-                if size != dim:
-                    raise ShapeError(misfit, hint=f"axis {axis} must have size {dim}")
-                continue
-            source = f"input {name!r} has {dim} = {size} (axis {axis})"
-            if symbols.setdefault(str(dim), size) != size:
-                raise ShapeError(f"{source}, but {sources[str(dim)]}", hint="they must agree")
-            sources.setdefault(str(dim), source)
-    return Sizes(symbols), sources
+    for port, shape in zip(program.inputs, shapes, strict=False):
+        for axis, dim in enumerate(port.shape[: len(shape)]):
+            sources.setdefault(str(dim), _source(port, shape, axis))
+    return sources
 
 
 def _misfit(profile: Profile, sizes: Sizes) -> str | None:
@@ -147,10 +161,10 @@ def _outside_profiles(
     if fitting:
         return ShapeError("\n".join(lines), hint=f"use engine.context(profile={fitting[0]})")
     return ShapeError(
-        "\n".join(lines), hint=f"rebuild with a profile that includes {_listed(sizes)}"
+        "\n".join(lines), hint=f"rebuild with a profile that includes {listed_sizes(sizes)}"
     )
 
 
-def _listed(sizes: Sizes, names: Container[str] | None = None) -> str:
+def listed_sizes(sizes: Sizes, names: Container[str] | None = None) -> str:
     pairs = sizes.symbols.items()
     return ", ".join(f"{name} = {size}" for name, size in pairs if names is None or name in names)

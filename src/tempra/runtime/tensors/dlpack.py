@@ -11,6 +11,8 @@ import numpy as np
 
 from tempra.errors import InputError
 from tempra.runtime.devices import CPU, Device
+from tempra.runtime.drivers.interface import DEFAULT_STREAM
+from tempra.runtime.tensors.ordering import MemoryUse
 from tempra.symbolic.dtypes import Array, DType, named
 
 NO_ORDERING = -1  # as a stream: the caller has ordered the work already
@@ -59,6 +61,7 @@ class TensorView(NamedTuple):
     shape: tuple[int, ...]
     device: Device
     owner: Any
+    use: MemoryUse | None = None  # Only a `Tensor`'s memory has one.
 
     @staticmethod
     def of(array: Array) -> TensorView:
@@ -89,7 +92,7 @@ class TensorView(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=layout, view=self)).view(self.dtype)
 
     def capsule(self) -> Any:
-        """NumPy makes it, and so frees it safely, for an array of integers of the same size."""
+        """NumPy makes and frees it, for integers of the same size. We set its type and device."""
         if self.dtype.name not in _CODES:
             raise BufferError(f"DLPack has no type for {self.dtype} values that take a byte each")
         capsule = self.array().view(f"u{self.dtype.itemsize}").__dlpack__()
@@ -109,7 +112,15 @@ def device_of(tensor: Any) -> Device:
 
 def device_view(name: str, tensor: Any, stream: int) -> TensorView:
     """A GPU tensor's memory. Its producer makes `stream` wait until the contents are ready."""
-    view, strides = _imported(name, tensor, stream=stream or 1)  # DLPack calls stream 0 "1"
+    return _contiguous(name, *_imported(name, tensor, stream=stream or DEFAULT_STREAM))
+
+
+def capsule_view(name: str, capsule: Any) -> TensorView:
+    """The memory in a bare DLPack capsule, which the view keeps alive."""
+    return _contiguous(name, *_opened(name, capsule))
+
+
+def _contiguous(name: str, view: TensorView, strides: tuple[int, ...] | None) -> TensorView:
     if strides and not _is_row_major(view.shape, strides):
         raise InputError(f"{name} is not contiguous", hint="pass a contiguous copy of it")
     return view
@@ -131,7 +142,15 @@ def _imported(name: str, tensor: Any, **options: int) -> tuple[TensorView, tuple
         capsule = tensor.__dlpack__(**options)
     except _REFUSALS as error:
         raise InputError(f"{name} cannot be used as a tensor: {error}") from error
-    found = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
+    return _opened(name, capsule)
+
+
+def _opened(name: str, capsule: Any) -> tuple[TensorView, tuple[int, ...] | None]:
+    """The capsule is not consumed, so its producer frees the tensor when it is collected."""
+    try:
+        found = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
+    except ValueError as error:
+        raise InputError(f"{name} is not a DLPack capsule, or has been used already") from error
     if found.device_type not in (_HOST, _CUDA, _PINNED, _MANAGED):
         raise InputError(f"{name} is neither on the host nor on an NVIDIA GPU")
     if (name_of_type := _TYPES.get((found.code, found.bits, found.lanes))) is None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tempra.errors import InputError, ShapeError, choose_from
 from tempra.program.records import Port
-from tempra.runtime.tensors.tensor import host_array
+from tempra.runtime.execution.runner import address_of
+from tempra.runtime.tensors.tensor import check_unmasked, host_array
 from tempra.symbolic.dtypes import Array, DType, computed_as, is_float, kind_of
 
 
@@ -31,7 +32,7 @@ def in_order(ports: Sequence[Port], tensors: Mapping[str, Any], kind: str = "inp
     raise InputError(f"no array was given for {kind} {missing}")
 
 
-def check_names(kind: str, names: Sequence[str], given: Mapping[str, Any]) -> None:
+def check_names(kind: str, names: Sequence[str], given: Iterable[str]) -> None:
     for name in given:
         if name not in names:
             raise InputError(f"the model has no {kind} {name!r}", hint=choose_from(name, names))
@@ -63,6 +64,7 @@ def converted(name: str, tensor: Any, dtype: DType) -> Array:
         array = host_array(name, tensor) if hasattr(tensor, "__dlpack__") else np.asarray(tensor)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} is not an array in host memory: {error}") from error
+    check_unmasked(name, tensor)
     if array.dtype != dtype and not _keeps_meaning(array, dtype):
         raise InputError(
             f"{name} must be {dtype}, and these {array.dtype} values may not survive that",
@@ -109,6 +111,12 @@ def check_apart(
                     f"output {names[0]!r} shares memory with {names[1]!r}",
                     hint="give each output an array of its own",
                 )
+
+
+def check_operands_apart(ports: Sequence[Port], operands: Sequence[Any], inputs: int) -> None:
+    """The same for arrays and views. An output that is not wanted is None."""
+    starts = [0 if x is None else address_of(x) for x in operands]
+    check_apart(ports, starts, [0 if x is None else x.nbytes for x in operands], inputs)
 
 
 def _keeps_meaning(array: Array, dtype: DType) -> bool:

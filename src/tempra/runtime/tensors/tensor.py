@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,14 @@ from numpy.typing import DTypeLike
 
 from tempra.errors import InputError, ShapeError
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.drivers.interface import DEFAULT_STREAM
+from tempra.runtime.execution.runner import Event
 from tempra.runtime.execution.shapes import MOST_BYTES
 from tempra.runtime.recorder import recorded
 from tempra.runtime.tensors import dlpack
-from tempra.runtime.tensors.dlpack import TensorView
+from tempra.runtime.tensors.dlpack import NO_ORDERING, TensorView
+from tempra.runtime.tensors.ordering import Exposure, MemoryUse
 from tempra.symbolic.dtypes import Array, DType, is_supported, named
-
-log = logging.getLogger("tempra")
 
 MOST_AXES = 64  # as in NumPy
 
@@ -27,7 +27,8 @@ MOST_AXES = 64  # as in NumPy
 class Tensor:
     """A contiguous tensor on any device. `torch.from_dlpack` and the like take it without a copy.
 
-    Its memory starts with no particular contents, and is freed when nothing refers to it.
+    Its memory starts with no particular contents, and is freed when nothing refers to it. Each
+    use of it waits for the work that Tempra has queued on it, on whichever stream.
 
     Args:
         shape: Its sizes.
@@ -53,16 +54,35 @@ class Tensor:
         place, (sizes, kind, size) = Device.named(device), _layout(shape, dtype)
         if pinned and (place != CPU or address is not None):
             raise InputError('only a tensor that Tempra allocates on the "cpu" can be pinned')
-        if address is None:
-            start, owner = _allocate(place, size, pinned)
+        if address is not None:
+            start, use = _checked_address(place, address, size), MemoryUse(Exposure.ADDRESS)
+            self._view = TensorView(start, kind, sizes, place, None, use)
+        elif pinned:
+            memory = (FIRST_GPU if FIRST_GPU.is_usable else CPU).driver.allocate_pinned(size)
+            self._view = TensorView(memory.address, kind, sizes, place, memory, MemoryUse())
         else:
-            start, owner = _checked_address(place, address, size), None
-        self._view = TensorView(start, kind, sizes, place, owner)
+            self._view = self._new(place, kind, sizes)._view
+
+    @classmethod
+    @recorded
+    def from_dlpack(cls, tensor: Any) -> Tensor:
+        """A tensor over the memory of another library's contiguous one, or of a DLPack capsule."""
+        if type(tensor) is Tensor:
+            return tensor
+        is_capsule = type(tensor).__name__ == "PyCapsule"
+        name = "the tensor"
+        view = dlpack.capsule_view(name, tensor) if is_capsule else view_of(name, tensor)
+        return cls._over(view._replace(use=MemoryUse(Exposure.SHARED)))
+
+    @classmethod
+    def _new(cls, device: Device, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+        memory = device.driver.allocate(math.prod(shape) * dtype.itemsize)
+        return cls._over(TensorView(memory.address, dtype, shape, device, memory, MemoryUse()))
 
     @classmethod
     def _over(cls, view: TensorView) -> Tensor:
         tensor = cls.__new__(cls)
-        tensor._view = view
+        tensor._view = view if view.use else view._replace(use=MemoryUse())
         return tensor
 
     def __repr__(self) -> str:
@@ -91,12 +111,12 @@ class Tensor:
 
     @property
     def address(self) -> int:
-        return mark_exported(self._view).address
+        return _exposed(self._view, Exposure.ADDRESS).address
 
     def numpy(self) -> Array:
         """On the host, the same memory as an array. From a GPU, a copy."""
         if self._view.device == CPU:
-            return self._view.array()
+            return _settled(self._view).array()
         array = np.empty(self.shape, self.dtype)
         copy(array, self)
         return array
@@ -118,7 +138,7 @@ class Tensor:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._view.device != CPU:
             raise TypeError(f"this tensor is on {self.device}; numpy() copies it to the host")
-        return np.array(self._view.array(), dtype, copy=copy)
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._view.dlpack_device
@@ -133,7 +153,15 @@ class Tensor:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this tensor is exported only in place; tempra.copy copies it")
-        return mark_exported(self._view).capsule()
+        view = _exposed(self._view, Exposure.SHARED)
+        if view.device == CPU:
+            _settled(view)
+        elif stream != NO_ORDERING:
+            check_stream(stream)
+            if not (driver := view.device.driver).is_capturing(stream := stream or DEFAULT_STREAM):
+                with driver:
+                    order_after_earlier_uses([view], 0, stream, follows_caller=False)
+        return view.capsule()
 
 
 @recorded
@@ -146,22 +174,76 @@ def copy(target: Any, source: Any, *, stream: int | None = None) -> None:
     check_stream(stream)
     to, come = _copy_ends(target, source, stream)
     if stream is None and to.device == come.device == CPU:
-        np.copyto(to.array(), come.array())
+        np.copyto(_settled(to).array(), _settled(come).array())
         return
-    from tempra.runtime.drivers.cuda import memory
+    device = next((x.device for x in (to, come) if x.device != CPU), FIRST_GPU)
+    driver = device.driver
+    origin = driver if come.device == CPU else come.device.driver
+    queue = driver.copy_stream if stream is None else stream
+    is_capturing = stream is not None and driver.is_capturing(stream)
+    with driver:
+        if not is_capturing:
+            order_after_earlier_uses([come, to], 1, queue, follows_caller=stream is None)
+        if stream is None and origin is not driver:  # Its producer has ordered that GPU's stream.
+            origin.record(origin.copy_stream).precede(queue)
+        driver.copy(to.address, come.address, to.nbytes, queue, origin)
+        done = None if is_capturing else driver.record(queue)
+    if done is None or stream is not None:
+        note_queued([come, to], 1, done)
+        return
+    done.synchronize()
+    if come.use:
+        come.use.raise_fault()
 
-    gpu = next((x.device for x in (to, come) if x.device != CPU), FIRST_GPU).gpu()
-    with gpu:
-        if stream is not None:
-            memory.copy(mark_exported(to).address, mark_exported(come).address, to.nbytes, stream)
-            return
-        memory.copy(to.address, come.address, to.nbytes, gpu.intake)
-    for device in {to.device, come.device} - {CPU}:
-        device.gpu().mark(device.gpu().intake)()
+
+def order_after_earlier_uses(
+    views: Sequence[Any], inputs: int, stream: int, follows_caller: bool
+) -> None:
+    """Make a stream wait until it can read the first `inputs` views, and write the others.
+
+    With `follows_caller` the stream is Tempra's own, which the caller had no way to order, so it
+    also waits for what other code may have queued. Items that are not our views are skipped.
+    """
+    exposed: dict[Device, Exposure] = {}
+    for number, view in enumerate(views):
+        if type(view) is TensorView and (use := view.use):
+            use.precede(stream, number >= inputs)
+            if follows_caller and use.exposure and view.device != CPU:
+                exposed[view.device] = max(use.exposure, exposed.get(view.device, use.exposure))
+    for device, exposure in exposed.items():
+        if exposure is Exposure.SHARED:
+            device.driver.synchronize()
+        else:
+            device.driver.record(DEFAULT_STREAM).precede(stream)
+
+
+def note_queued(views: Sequence[Any], inputs: int, event: Event | None) -> None:
+    """Note work that nobody waits for now. With no event, it went into the caller's graph."""
+    for number, view in enumerate(views):
+        if type(view) is TensorView and (use := view.use):
+            if event:
+                mark_exported(view)
+                use.note(event, number >= inputs)
+            else:
+                _exposed(view, Exposure.SHARED)
+
+
+def _exposed(view: TensorView, exposure: Exposure) -> TensorView:
+    assert view.use
+    view.use.expose(exposure)
+    return mark_exported(view)
+
+
+def _settled(view: TensorView) -> TensorView:
+    """Host memory, once the copies that were queued from it and to it are done."""
+    if view.use:
+        view.use.wait()
+    return view
 
 
 def _copy_ends(target: Any, source: Any, stream: int | None) -> tuple[TensorView, TensorView]:
     if isinstance(source, (np.ndarray, np.generic)):
+        check_unmasked("the copy's source", source)
         source = np.require(source, requirements="C")
     if (to := view_of("the copy's target", target, stream)).is_read_only:
         raise InputError("the copy's target is read-only")
@@ -179,12 +261,14 @@ def _copy_ends(target: Any, source: Any, stream: int | None) -> tuple[TensorView
 def view_of(name: str, tensor: Any, stream: int | None = None) -> TensorView:
     """The memory of a contiguous tensor. On a GPU it is ready in the order of `stream`.
 
-    By default that is the GPU's intake stream.
+    By default that is the GPU's copy stream.
     """
     if type(tensor) is Tensor:
         return tensor._view
     if (device := dlpack.device_of(tensor)) != CPU:
-        return dlpack.device_view(name, tensor, device.gpu().intake if stream is None else stream)
+        return dlpack.device_view(
+            name, tensor, device.driver.copy_stream if stream is None else stream
+        )
     array = host_array(name, tensor)
     if not array.flags.c_contiguous or array.dtype.hasobject:
         raise InputError(f"{name} must be a contiguous array of numbers")
@@ -194,12 +278,25 @@ def view_of(name: str, tensor: Any, stream: int | None = None) -> TensorView:
 def host_array(name: str, tensor: Any) -> Array:
     """The same memory as an array, in whatever layout it has."""
     if isinstance(tensor, np.ndarray):
+        check_unmasked(name, tensor)
         return tensor
     if isinstance(tensor, (bytes, bytearray, memoryview)):
         return np.asarray(memoryview(tensor))
     if (device := dlpack.device_of(tensor)) != CPU:
         raise InputError(f"{name} is on {device}, not in host memory")
     return tensor.numpy() if type(tensor) is Tensor else dlpack.host_array(name, tensor)
+
+
+def check_unmasked(name: str, tensor: Any) -> None:
+    """A model would compute with whatever lies under a mask."""
+    if isinstance(tensor, (list, tuple)):
+        for item in tensor:
+            check_unmasked(name, item)
+    elif hasattr(tensor, "mask") and np.ma.is_masked(tensor):
+        raise InputError(
+            f"{name} is a masked array, and a tensor cannot leave elements out",
+            hint="choose what the masked elements hold, with array.filled(value)",
+        )
 
 
 def address_and_layout(tensor: Any) -> tuple[int, Hashable]:
@@ -209,7 +306,7 @@ def address_and_layout(tensor: Any) -> tuple[int, Hashable]:
     kind of tensor raises AttributeError.
     """
     if type(tensor) is Tensor:
-        return mark_exported(tensor._view).address, tensor._view[1:4]
+        return tensor._view.address, tensor._view[1:4]
     layout = tensor.shape, tensor.dtype, tensor.get_device(), tensor.is_contiguous()
     return tensor.data_ptr(), layout
 
@@ -243,27 +340,8 @@ def _layout(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], DType, int]:
     return sizes, kind, math.prod(sizes) * kind.itemsize
 
 
-def _allocate(device: Device, size: int, pinned: bool) -> tuple[int, object]:
-    if device == CPU and not (pinned and FIRST_GPU.is_usable):
-        from tempra.runtime.drivers.cpu.memory import allocate
-
-        if pinned:
-            log.info("the memory is not pinned, since there is no GPU to pin it for")
-        array = allocate(size, "the tensor")
-        return array.ctypes.data, array
-    with (gpu := (FIRST_GPU if pinned else device).gpu()):
-        from tempra.runtime.drivers.cuda.memory import Pinned, pool_of
-
-        memory = Pinned(gpu, size) if pinned else pool_of(gpu.ordinal).take(size)
-    return memory.address, memory
-
-
 def _checked_address(device: Device, address: Any, size: int) -> int:
     if not isinstance(address, (int, np.integer)) or not (size > 0) <= address < 2**63:
         raise InputError(f"{address!r} is not an address", hint="give the pointer as an int")
-    if device != CPU:
-        with (gpu := device.gpu()):
-            from tempra.runtime.drivers.cuda.memory import check_range
-
-            check_range(gpu, int(address), size)
+    device.driver.check_range(int(address), size)
     return int(address)

@@ -1,6 +1,5 @@
 """Running programs on the host's processor."""
 
-from tempra.runtime.drivers.cpu.executable import CpuExecutable
 from tempra.runtime.drivers.cpu.host import runs_here
 
-__all__ = ["CpuExecutable", "runs_here"]
+__all__ = ["runs_here"]

@@ -1,4 +1,4 @@
-"""What this machine's processor can do, and how much of it this process may use."""
+"""What this machine's processor can do, and how its cores are grouped."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import functools
 import itertools
 import os
 import platform
+import sys
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tempra.host import usable_cores as usable_cores
 from tempra.program.records import Target
 
 
@@ -19,7 +19,8 @@ def runs_here(target: Target) -> bool:
         present = {"neon": True}
     else:
         present = llvm.get_host_cpu_features()
-    return target.device == "cpu" and all(present.get(feature) for feature in target.features)
+    is_alike = target.device == "cpu" and target.system == sys.platform
+    return is_alike and all(present.get(feature) for feature in target.features)
 
 
 @functools.cache

@@ -1,32 +1,43 @@
-"""Stages as jobs for the thread team, over tensors in host memory."""
+"""Stages as jobs for the thread pool, over tensors in host memory."""
 
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tempra.program.records import Program
-from tempra.runtime.drivers.cpu.memory import address_of, allocate, allocate_roomy, out_of_memory
+from tempra.runtime.drivers.cpu.memory import address_of, allocate, allocate_roomy
 from tempra.runtime.drivers.cpu.paging import PagedWeights
 from tempra.runtime.drivers.cpu.steps import LinkedSteps
 from tempra.runtime.drivers.cpu.thread_pool import PoolShare
-from tempra.runtime.execution.runner import WHOLE, Rows, Runner, Start, TensorHandle
+from tempra.runtime.execution.arguments import WHOLE, ArgumentTable, StageLayout
+from tempra.runtime.execution.runner import (
+    DeviceMemory,
+    Plan,
+    Rows,
+    Runner,
+    Start,
+    TensorHandle,
+    new_array,
+)
 from tempra.runtime.execution.shapes import Sizes, fault_error
 from tempra.runtime.execution.streaming import Residency
-from tempra.runtime.tensors.dlpack import TensorView
-from tempra.symbolic.buffer import Buffer
-from tempra.symbolic.dtypes import Array, DType
+from tempra.symbolic.dtypes import U8, Array, DType
 
 
 class HostRunner(Runner):
-    """A runner whose memory is the host's, and whose work is done by the time that it is queued."""
+    """A runner whose memory is the host's. By itself it only holds tensors, as for a plugin."""
 
-    def __init__(self, program: Program, memory: TensorView | None = None) -> None:
-        super().__init__(program, memory and memory.nbytes)
-        self._arena = memory.array() if memory else allocate(0, "the activations")
+    def __init__(
+        self,
+        program: Program,
+        tables: Sequence[ArgumentTable] = (),
+        memory: DeviceMemory | None = None,
+    ) -> None:
+        super().__init__(program, tables, memory.nbytes if memory else None)
+        self._memory, self._arena = memory, allocate(0, "the activations")
 
     def _new_arena(self, size: int) -> int:
         self._arena = allocate_roomy(size, "the activations")
@@ -34,12 +45,21 @@ class HostRunner(Runner):
 
     @property
     def arena(self) -> int:
-        return address_of(self._arena)
+        return self._memory.address if self._memory else address_of(self._arena)
 
-    def wait(self, sizes: Sizes) -> None:
-        pass
+    def bind(self, layout: StageLayout, rounds: int, part: slice = WHOLE) -> Start:
+        raise AssertionError("only a subclass runs stages")
 
-    def empty(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
+    def launch(self, plan: Plan, tensors: Sequence[Array | DeviceMemory | None]) -> None:
+        addresses, unwanted = list[int](), []
+        for tensor in tensors:
+            if tensor is None:
+                size = plan.layout.port_bytes[len(addresses)]
+                unwanted.append(tensor := new_array(U8, (size,), "an output"))
+            addresses.append(address_of(tensor))
+        plan.start(addresses)
+
+    def _empty(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
         return self.upload(new_array(dtype, shape, "a tensor"))
 
     def upload(self, array: Array) -> TensorHandle:
@@ -57,40 +77,35 @@ class HostRunner(Runner):
         if count and size:
             rows(*target)[...] = rows(*source)
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
 
 class CpuRunner(HostRunner):
     def __init__(
         self,
         residency: Residency,
         stages: Sequence[LinkedSteps],
-        pool_share: PoolShare,
-        memory: TensorView | None,
+        pool: PoolShare,
+        memory: DeviceMemory | None,
         paged: PagedWeights | None,
     ) -> None:
-        super().__init__(residency.program, memory)
-        self._residency, self._stages, self._pool_share, self._paged = (
-            residency,
-            stages,
-            pool_share,
-            paged,
-        )
-        self._status = np.zeros(2, np.int64)
+        super().__init__(residency.program, [stage.table for stage in stages], memory)
+        self._residency, self._stages, self._pool, self._paged = residency, stages, pool, paged
+        self.threads, self._status = pool.threads, np.zeros(2, np.int64)
 
-    def _bound(
-        self, stage: int, sizes: Sizes, offsets: dict[Buffer, int], rounds: int, part: slice = WHOLE
-    ) -> Start:
-        steps, ports = self._stages[stage], len(self.program.stages[stage].ports)
-        cells, arena, status = steps.cells(sizes), self.arena, self._status.data
-        own = [address_of(self._status), *(arena + offset for offset in offsets.values())]
-        cells[ports:][: len(own)] = own
+    def bind(self, layout: StageLayout, rounds: int, part: slice = WHOLE) -> Start:
+        stage, ports = layout.table.stage, len(layout.table.ports)
+        steps, status = self._stages[stage], self._status.data
+        cells = steps.cells(layout, self.arena, self._status)
         if rounds == 1:
             segments = self._residency.segments(stage) if self._paged else [(part, [])]
-            jobs = [(steps.job(self._pool_share, sizes, cells, some), x) for some, x in segments]
+            jobs = [(steps.job(self._pool, layout, cells, some), x) for some, x in segments]
         else:
             cells = np.concatenate([np.zeros((rounds - 1) * ports, np.int64), cells])
-            jobs = [(steps.repeated_job(self._pool_share, sizes, cells, ports, rounds), [])]
+            jobs = [(steps.repeated_job(self._pool, layout, cells, rounds), [])]
         run = self._paged.paced(jobs) if self._paged else jobs[0][0].run
-        places, program = cells[: rounds * ports], self.program
+        places, program, sizes = cells[: rounds * ports], self.program, layout.sizes
 
         def start(addresses: Sequence[int]) -> None:
             places[:], status[0] = addresses, 0
@@ -99,10 +114,3 @@ class CpuRunner(HostRunner):
                 raise fault_error(program, sizes, *status)
 
         return start
-
-
-def new_array(dtype: DType, shape: tuple[int, ...], purpose: str) -> Array:
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError) as error:
-        raise out_of_memory(math.prod(shape) * dtype.itemsize, purpose) from error

@@ -1,4 +1,4 @@
-"""Steps bound to linked code. Their arguments are cells of one table, which each shape fills in."""
+"""Steps bound to linked code, and the jobs for the thread pool that run them at given sizes."""
 
 from __future__ import annotations
 
@@ -6,73 +6,65 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tempra.program.records import Launch, Step, TensorMap
+from tempra.program.records import STATUS, Launch, TensorMap
 from tempra.runtime.drivers.cpu.linking import LinkedCode
 from tempra.runtime.drivers.cpu.memory import address_of
 from tempra.runtime.drivers.cpu.thread_pool import Job, PoolShare
-from tempra.runtime.execution.shapes import Sizes
+from tempra.runtime.execution.arguments import WHOLE, ArgumentTable, StageLayout
 from tempra.symbolic.buffer import Buffer
-from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import Array
 
 
 class LinkedSteps:
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        library: LinkedCode,
-        constants: Mapping[Buffer, Array],
-        leading: Sequence[Buffer] = (),
-    ) -> None:
-        """The `leading` buffers take the first cells, which are left for the caller to fill."""
-        self._steps, self._library = steps, library  # the library must stay mapped
-        self._numbers: dict[Buffer | TensorMap | Dim, int] = {b: n for n, b in enumerate(leading)}
-        self._picks = {id(x): self._pick(x) for step in steps for x in step.launches}
-        self._calls = {
-            id(x): (library[x.function.name], address_of(self._picks[id(x)]))
-            for step in steps
-            for x in step.launches
-        }
-        self._cells = np.zeros(len(self._numbers), np.int64)
-        self._sizes: list[tuple[int, Dim]] = []
-        self._constants: list[Array] = []
-        for argument, number in list(self._numbers.items())[len(leading) :]:
-            assert not isinstance(argument, TensorMap)
-            if isinstance(argument, Buffer):
-                self._constants.append(constants[argument])
-                self._cells[number] = address_of(constants[argument])
-            else:
-                self._sizes.append((number, argument))
+    """A kernel takes the argument table, and its *picks*: the numbers of its arguments' cells."""
 
-    def cells(self, sizes: Sizes) -> Array:
+    def __init__(
+        self, table: ArgumentTable, library: LinkedCode, constants: Mapping[Buffer, Array]
+    ) -> None:
+        self.table, self._library = table, library  # The library must stay mapped.
+        self._constants = {x: constants[x] for x in table.fixed if x != STATUS}
+        self._cells = table.cells(lambda x: 0 if x == STATUS else address_of(constants[x]))
+        self._status_cell = table.cell_of.get(STATUS)
+        self._picks = [*map(self._picks_of, table.launches)]
+        rows = [
+            (library[launch.function.name], address_of(picks), table.cell_of[launch.blocks])
+            for launch, picks in zip(table.launches, self._picks, strict=True)
+        ]
+        self._rows = np.array(rows, np.int64).reshape(-1, 3)
+
+    def cells(self, layout: StageLayout, arena: int, status: Array) -> Array:
+        """A table in which only the ports are left to fill."""
         cells = self._cells.copy()
-        for number, dim in self._sizes:
-            cells[number] = sizes(dim)
+        layout.fill(cells, arena)
+        if self._status_cell is not None:
+            cells[self._status_cell] = address_of(status)
         return cells
 
-    def job(
-        self, pool_share: PoolShare, sizes: Sizes, cells: Array, part: slice = slice(None)
-    ) -> Job:
-        launches = sizes.launches(self._steps[part])
-        steps = [(*self._calls[id(x)], sizes(x.blocks)) for x in launches]
-        workspace = max((sizes(x.workspace) for x in launches), default=0)
-        return Job(pool_share, np.array(steps, np.int64).reshape(-1, 3), cells, workspace)
+    def job(self, pool: PoolShare, layout: StageLayout, cells: Array, part: slice = WHOLE) -> Job:
+        rows = self._rows_at(layout.launches_in(part), cells)
+        return Job(pool, rows, cells, layout.workspace_bytes)
 
-    def repeated_job(
-        self, pool_share: PoolShare, sizes: Sizes, cells: Array, own: int, rounds: int
-    ) -> Job:
-        """The steps again and again. Each round has `own` leading cells, and shares the rest."""
-        launches, turns = sizes.launches(self._steps), np.arange(rounds)
-        table, kept = np.empty((rounds, len(launches), 3), np.int64), []
-        for number, launch in enumerate(launches):
-            first = self._picks[id(launch)]
-            picks = (first + own * np.where(first < own, turns[:, None], rounds - 1)).astype("i4")
-            kept.append(picks)
-            table[:, number] = self._calls[id(launch)][0], address_of(picks), sizes(launch.blocks)
-            table[:, number, 1] += turns * first.nbytes
-        workspace = max((sizes(x.workspace) for x in launches), default=0)
-        return Job(pool_share, table.reshape(-1, 3), cells, workspace, kept)
+    def repeated_job(self, pool: PoolShare, layout: StageLayout, cells: Array, rounds: int) -> Job:
+        """The steps again and again. In `cells`, the ports of every round precede the rest."""
+        ports, turns = len(self.table.ports), np.arange(rounds)
+        once = self._rows_at(layout.launches, cells[(rounds - 1) * ports :])
+        rows, kept = np.tile(once, (rounds, 1, 1)), []
+        for place, number in enumerate(layout.launches):
+            first = self._picks[number]
+            shifts = ports * np.where(first < ports, turns[:, None], rounds - 1)
+            kept.append(picks := (first + shifts).astype(np.int32))
+            rows[:, place, 1] = address_of(picks) + turns * first.nbytes
+        return Job(pool, rows.reshape(-1, 3), cells, layout.workspace_bytes, kept)
 
-    def _pick(self, launch: Launch) -> Array:
-        numbers = self._numbers
-        return np.array([numbers.setdefault(x, len(numbers)) for x in launch.arguments], np.int32)
+    def _rows_at(self, launches: Sequence[int], cells: Array) -> Array:
+        """For each launch: its function, the address of its picks, and its number of blocks."""
+        rows = self._rows.take(np.array(launches, np.intp), axis=0)
+        rows[:, 2] = cells.take(rows[:, 2])
+        return rows
+
+    def _picks_of(self, launch: Launch) -> Array:
+        picks = []
+        for argument in launch.arguments:
+            assert not isinstance(argument, TensorMap)
+            picks.append(self.table.cell_of[argument])
+        return np.array(picks, np.int32)

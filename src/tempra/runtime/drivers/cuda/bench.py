@@ -10,10 +10,12 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from tempra.program.records import STATUS, Launch, Placement, Step, buffers_of
+from tempra.runtime.drivers.cuda.events import CudaEvent
 from tempra.runtime.drivers.cuda.gpu import call, open_gpu
-from tempra.runtime.drivers.cuda.kernels import BoundLaunch, LoadedKernels
-from tempra.runtime.drivers.cuda.memory import Allocation, Status, copy
+from tempra.runtime.drivers.cuda.kernels import Launcher, LoadedKernels
+from tempra.runtime.drivers.cuda.memory import Allocation, Pinned, copy
 from tempra.runtime.drivers.cuda.replay import Replay
+from tempra.runtime.execution.arguments import ArgumentTable
 from tempra.runtime.execution.shapes import Sizes, aligned, arrange
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dtypes import I8, U8, Array, DType, is_float
@@ -36,7 +38,7 @@ class GpuBench:
         self._noise: dict[tuple[DType, float], Allocation] = {}
         with self._gpu:
             self._stream = self._gpu.stream(self)
-            self._status = Status(self._gpu, MOST_FAULTS)
+            self._status = Pinned(self._gpu, 8 * (MOST_FAULTS + 1))
             self._arena = Allocation(self._gpu, 0)
 
     def sample(
@@ -49,7 +51,7 @@ class GpuBench:
             call(
                 cu.cuMemsetD8Async, addresses[result], 0xFF, size.bytes(result), self._stream
             )  # NaN
-            self._bound([step], binaries, size, addresses)[0].start(self._stream)
+            self._replay([step], binaries, size, addresses, 1).start(self._stream)
             count = min(size(result.size), SAMPLE_ELEMENTS)
             sample = np.empty((3, count), result.dtype)
             for third, row in enumerate(sample):
@@ -77,40 +79,37 @@ class GpuBench:
                 addresses = self._own_memory([b for b in buffers if b not in offsets], size)
                 base = self._room(total)
                 addresses |= {buffer: base + offset for buffer, offset in offsets.items()}
-            launches = self._bound(steps, binaries, size, addresses)
-            passes = -(-LEAST_LAUNCHES // len(launches))
-            replay = Replay(self._gpu, self._stream, [(x, ()) for x in launches] * passes)
-            replay.record()
+            passes = -(-LEAST_LAUNCHES // len(size.launches(steps)))
+            replay = self._replay(steps, binaries, size, addresses, passes)
+            replay.make_graph()
             repeats = int(ROUND_SECONDS / self._time(replay, 1)) + 1
             return statistics.median(self._time(replay, repeats) for _ in range(ROUNDS)) / passes
 
     def _time(self, replay: Replay, repeats: int) -> float:
         start, end = self._events
         replay.start(self._stream)  # keeps the GPU busy while the others are queued
-        call(cu.cuEventRecord, start, self._stream)
+        start.record(self._stream)
         for _ in range(repeats):
             replay.start(self._stream)
-        call(cu.cuEventRecord, end, self._stream)
-        call(cu.cuEventSynchronize, end)
-        return float(call(cu.cuEventElapsedTime, start, end)) / 1e3 / repeats
+        return end.record(self._stream).seconds_since(start) / repeats
 
     @cached_property
-    def _events(self) -> list[object]:
-        return [self._gpu.event(self) for _ in range(2)]
+    def _events(self) -> list[CudaEvent]:
+        return [CudaEvent(self._gpu, is_timed=True) for _ in range(2)]
 
-    def _bound(
+    def _replay(
         self,
         steps: Sequence[Step],
         binaries: Sequence[bytes],
         size: Sizes,
         addresses: dict[Buffer, int],
-    ) -> list[BoundLaunch]:
-        launches = size.launches(steps)
-        for launch in launches:
+        passes: int,
+    ) -> Replay:
+        table = ArgumentTable(steps)
+        for launch in size.launches(steps):
             self._library.load(launch.function, binaries)
-        return [
-            BoundLaunch(launch, self._library, size, addresses.__getitem__) for launch in launches
-        ]
+        launcher = Launcher(self._gpu, self._library, table, addresses.__getitem__)
+        return Replay(launcher, table.layout(size), arena=0, rounds=passes)
 
     def _apart(self, buffers: Sequence[Buffer], size: Sizes) -> dict[Buffer, int]:
         """Addresses for one kernel's buffers, with its activations freshly filled."""
@@ -124,18 +123,18 @@ class GpuBench:
         return addresses
 
     def _room(self, size: int) -> int:
-        if size > self._arena.size:
+        if size > self._arena.nbytes:
             self._arena = Allocation(self._gpu, size)
         return self._arena.address
 
     def _own_memory(self, buffers: Sequence[Buffer], size: Sizes) -> dict[Buffer, int]:
         for buffer in buffers:
-            if buffer not in self._memory or self._memory[buffer].size < size.bytes(buffer):
+            if buffer not in self._memory or self._memory[buffer].nbytes < size.bytes(buffer):
                 memory = self._memory[buffer] = Allocation(self._gpu, size.bytes(buffer))
                 if buffer.role is Role.STATE:
                     memory.cleared(self._stream)
                 else:
-                    self._fill(memory.address, buffer, memory.size)
+                    self._fill(memory.address, buffer, memory.nbytes)
         return {buffer: self._memory[buffer].address for buffer in buffers} | {
             STATUS: self._status.address
         }
@@ -153,7 +152,7 @@ class GpuBench:
             values = noise.astype(dtype)
             self._noise[key] = Allocation(self._gpu, values.nbytes)
             copy(self._noise[key].address, values.ctypes.data, values.nbytes, self._stream)
-        done = min(size, self._noise[key].size)
+        done = min(size, self._noise[key].nbytes)
         copy(address, self._noise[key].address, done, self._stream)
         while done < size:
             copy(address + done, address, min(done, size - done), self._stream)

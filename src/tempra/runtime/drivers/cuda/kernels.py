@@ -1,22 +1,23 @@
-"""Load binaries, and launch them with Triton's convention for arguments."""
+"""Load binaries, and launch them from an argument table with Triton's calling convention."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from array import array
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from tempra.program.records import EntryPoint, Launch, TensorMap
-from tempra.runtime.drivers.cuda.gpu import Gpu, call
-from tempra.runtime.drivers.cuda.prefetcher import Prefetch
-from tempra.runtime.execution.shapes import Sizes
+from tempra.runtime.drivers.cuda.direct import KernelNode, LaunchConfig, library, pointer
+from tempra.runtime.drivers.cuda.gpu import DEPENDENT_LAUNCH_DRIVER, Gpu, call, failure
+from tempra.runtime.execution.arguments import ArgumentTable, StageLayout
 from tempra.symbolic.buffer import Buffer
 
-Ints = tuple[int, ...]
-Addresses = Callable[[Buffer], int]
+_NULL = ctypes.c_int64(0)
+_DESCRIPTOR_BYTES = 128  # the size of a CUtensorMap, and its alignment
 
 
 class LoadedKernels:
@@ -24,7 +25,7 @@ class LoadedKernels:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._loaded: dict[EntryPoint, Any] = {}
+        self._loaded: dict[EntryPoint, int] = {}
 
     def load(self, function: EntryPoint, binaries: Sequence[bytes]) -> None:
         if function not in self._loaded:
@@ -34,104 +35,154 @@ class LoadedKernels:
             handle = call(cu.cuModuleGetFunction, module, function.name.encode())
             most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call(cu.cuFuncSetAttribute, handle, most, function.shared_bytes)
-            self._loaded[function] = handle
+            self._loaded[function] = int(handle)
 
-    def __getitem__(self, function: EntryPoint) -> Any:
+    def __getitem__(self, function: EntryPoint) -> int:
         return self._loaded[function]
 
 
-class BoundLaunch:
-    """A launch with the values of its arguments.
+class Launcher:
+    """One copy of an argument table, and the launches whose parameters point into it.
 
-    Each scalar has a 64-bit word, of which a 32-bit parameter reads the low half.
+    The driver copies a launch's parameters when it is queued, so the table can then be refilled.
     """
 
     def __init__(
         self,
-        launch: Launch,
-        library: LoadedKernels,
-        sizes: Sizes,
-        address: Addresses,
-        delivery: Prefetch | None = None,
+        gpu: Gpu,
+        kernels: LoadedKernels,
+        table: ArgumentTable,
+        address_of: Callable[[Buffer], int],
     ) -> None:
-        self.function, self.handle = launch.function, library[launch.function]
-        self._delivery = delivery
-        grid = sizes(launch.blocks), *sizes.shape(launch.layers)
-        self._geometry = (*grid, self.function.threads, self.function.shared_bytes)
-        self.slots: list[tuple[Buffer, int]] = []  # which word holds each buffer's address
-        self._maps: dict[int, Any] = {}
-        words: list[int] = []
+        self.gpu, self.kernels, self.table = gpu, kernels, table
+        self._array = table.cells(address_of)
+        self.cells, self.address = self._array.data, self._array.ctypes.data
+        self.layout: StageLayout | None = None  # whose values the table holds
+        self._descriptors: dict[tuple[Any, ...], TmaDescriptor] = {}
+        self._launches: dict[int, BoundLaunch] = {}
+
+    def load(self, layout: StageLayout, arena: int) -> None:
+        if layout is not self.layout:
+            self.layout = None  # in case this is interrupted
+            layout.fill(self._array, arena)
+            self.layout = layout
+
+    def launches(self, numbers: Sequence[int]) -> list[BoundLaunch]:
+        try:
+            return [*map(self._launches.__getitem__, numbers)]
+        except KeyError:
+            for number in set(numbers) - self._launches.keys():
+                self._launches[number] = BoundLaunch(self.table.launches[number], self)
+            return self.launches(numbers)
+
+    def descriptor(self, tensor: TensorMap) -> TmaDescriptor:
+        """Layers reuse the same addresses at the same sizes, and so share descriptors."""
+        parts = tensor.buffer, tensor.offset, *tensor.shape, *tensor.strides
+        cells = tuple(self.table.cell_of[part] for part in parts)
+        key = cells, tensor.buffer.dtype.itemsize, tensor.box, tensor.swizzle
+        if key not in self._descriptors:
+            self._descriptors[key] = TmaDescriptor(tensor, cells)
+        return self._descriptors[key]
+
+
+class BoundLaunch:
+    """A launch whose parameters are cells. A 32-bit parameter reads the low half of its cell."""
+
+    def __init__(self, launch: Launch, launcher: Launcher) -> None:
+        function, cell_of = launch.function, launcher.table.cell_of
+        self._cells, self._handle = launcher.cells, pointer(launcher.kernels[function])
+        self._context = launcher.gpu.context
+        can_overlap = launcher.gpu.driver_version >= DEPENDENT_LAUNCH_DRIVER
+        self.is_dependent = function.is_dependent_launch and can_overlap
+        self._descriptors: list[TmaDescriptor] = []
+        self.ports: list[int] = []  # the cells of the inputs and outputs that it uses
+
+        places: list[int] = []
         for argument in launch.arguments:
             if isinstance(argument, TensorMap):
-                self._maps[len(words)] = _encoded(argument, sizes, address)
-                words += [0, *sizes.shape(argument.shape), *sizes.shape(argument.strides)]
-            elif isinstance(argument, Buffer):
-                self.slots.append((argument, len(words)))
-                words.append(address(argument))
+                self._descriptors.append(launcher.descriptor(argument))
+                places.append(self._descriptors[-1].address)
+                first, cells = argument.buffer, [*argument.shape, *argument.strides]
             else:
-                words.append(sizes(argument))
-        words += [0] * self.function.scratch_pointers
-        self.words = array("q", words)
-        first = self.words.buffer_info()[0]
-        self._places = array("Q", range(first, first + 8 * len(words), 8))
-        for number, encoded in self._maps.items():
-            self._places[number] = encoded.getPtr()
+                first, cells = argument, [argument]  # type: ignore[assignment, list-item]
+            places += [launcher.address + 8 * cell_of[x] for x in cells]
+            if cell_of[first] < len(launcher.table.ports):
+                self.ports.append(cell_of[first])
+        places += [ctypes.addressof(_NULL)] * function.scratch_pointers
+        self._parameters = (pointer * len(places))(*places)
 
-    def start(self, stream: int, *, overlaps: bool = False) -> None:
-        """With `overlaps`, it may begin before the kernel before it ends, if it waits by itself."""
-        if self._delivery:
-            self._delivery.queue(stream)
-            overlaps &= self._delivery.arrival is None  # kernels read weights before they wait
-        config = _config(self._geometry, stream, overlaps and self.function.is_dependent_launch)
-        call(cu.cuLaunchKernelEx, config, self.handle, self._places.buffer_info()[0], 0)
+        self._grid = operator.itemgetter(*(cell_of[x] for x in (launch.blocks, *launch.layers)))
+        self._block = function.threads, 1, 1, function.shared_bytes
+        self._config = LaunchConfig(1, 1, 1, *self._block, None, _dependent_launch().getPtr(), 0)
+        self._config_address = ctypes.byref(self._config)
+        self._launch = library().cuLaunchKernelEx
 
-    @functools.cached_property
-    def node_parameters(self) -> Any:
-        """For updating a graph. They refer to `words`, so they follow its changes."""
-        parameters = cu.CUDA_KERNEL_NODE_PARAMS()
-        _describe(parameters, self._geometry)
-        parameters.func, parameters.kernelParams = self.handle, self._places.buffer_info()[0]
-        return parameters
+    def start(self, stream: int, overlaps: bool = False) -> None:
+        """With `overlaps`, it may begin before the previous kernel ends, if it waits by itself."""
+        cells, config = self._cells, self._config
+        for descriptor in self._descriptors:
+            descriptor.update(cells)
+        config.grid_x, config.grid_y, config.grid_z = self._grid(cells)
+        config.stream, config.count = stream, overlaps and self.is_dependent
+        if status := self._launch(self._config_address, self._handle, self._parameters, None):
+            raise failure("cuLaunchKernelEx", status)
 
+    def refresh(self) -> None:
+        """Make the parameters agree with the table, before a graph's node copies them."""
+        for descriptor in self._descriptors:
+            descriptor.update(self._cells)
 
-@functools.lru_cache(maxsize=4096)  # layers are alike, and filling one in costs more than a launch
-def _config(geometry: Ints, stream: int, overlaps: bool) -> Any:
-    config = cu.CUlaunchConfig()
-    _describe(config, geometry)
-    config.hStream = stream
-    if overlaps:
-        attribute = cu.CUlaunchAttribute()
-        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
-    return config
+    def node(self) -> KernelNode:
+        """The launch for a graph. It refers to the table, and so follows its changes."""
+        geometry, parameters = (*self._grid(self._cells), *self._block), self._parameters
+        return KernelNode(
+            self._handle, *geometry, ctypes.addressof(parameters), None, None, self._context
+        )
 
 
-def _describe(target: Any, geometry: Ints) -> None:
-    target.gridDimX, target.gridDimY, target.gridDimZ, threads, target.sharedMemBytes = geometry
-    target.blockDimX, target.blockDimY, target.blockDimZ = threads, 1, 1
+class TmaDescriptor:
+    """A CUtensorMap, which is encoded again whenever the cells that describe it have changed."""
+
+    def __init__(self, tensor: TensorMap, cells: Sequence[int]) -> None:
+        """The cells hold the buffer's address, the offset, the shape and the strides."""
+        self._item, self._rank = tensor.buffer.dtype.itemsize, len(tensor.shape)
+        self._read = operator.itemgetter(*cells)
+        self._encoded: tuple[int, ...] = ()
+        self._memory = ctypes.create_string_buffer(2 * _DESCRIPTOR_BYTES)
+        self.address = ctypes.addressof(self._memory) + _DESCRIPTOR_BYTES - 1 & -_DESCRIPTOR_BYTES
+        self._start = pointer()
+        self._shape, self._strides = ((ctypes.c_uint64 * self._rank)() for _ in range(2))
+        self._arguments = (
+            pointer(self.address),
+            int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * self._item}")),
+            self._rank,
+            self._start,
+            self._shape,
+            self._strides,
+            (ctypes.c_uint32 * self._rank)(*reversed(tensor.box)),
+            (ctypes.c_uint32 * self._rank)(*[1] * self._rank),
+            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            tensor.swizzle,
+            int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+
+    def update(self, cells: memoryview) -> None:
+        if (values := self._read(cells)) == self._encoded:
+            return
+        self._encoded, item, rank = (), self._item, self._rank
+        self._start.value = values[0] + values[1] * item
+        # The driver lists the innermost axis first, and leaves out that axis's stride.
+        self._shape[:] = values[rank + 1 : 1 : -1]
+        self._strides[:-1] = [stride * item for stride in values[-2 : rank + 1 : -1]]
+        if status := library().cuTensorMapEncodeTiled(*self._arguments):
+            raise failure("cuTensorMapEncodeTiled", status)
+        self._encoded = values
 
 
-def _encoded(tensor: TensorMap, sizes: Sizes, address: Addresses) -> Any:
-    item = tensor.buffer.dtype.itemsize
-    start = address(tensor.buffer) + sizes(tensor.offset) * item
-    shape, strides = sizes.shape(tensor.shape), sizes.shape(tensor.strides)
-    return _encode(start, item, shape, strides, tensor.box, tensor.swizzle)
-
-
-@functools.lru_cache(maxsize=4096)  # layers share activations' addresses, and shapes share weights
-def _encode(start: int, item: int, shape: Ints, strides: Ints, box: Ints, swizzle: int) -> Any:
-    return call(
-        cu.cuTensorMapEncodeTiled,
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item}"),
-        len(shape),
-        start,
-        [cu.cuuint64_t(size) for size in reversed(shape)],
-        [cu.cuuint64_t(stride * item) for stride in reversed(strides[:-1])],
-        [cu.cuuint32_t(side) for side in reversed(box)],
-        [cu.cuuint32_t(1)] * len(box),
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle(swizzle),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
+@functools.cache
+def _dependent_launch() -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute

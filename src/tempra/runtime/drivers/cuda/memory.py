@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import threading
+from collections.abc import Iterator
+from contextlib import suppress
 
 from cuda.bindings import driver as cu
 
 from tempra.errors import DeviceError, InputError
 from tempra.runtime.drivers.cuda.gpu import Gpu, call, open_gpu
 
-# Lent blocks wait until there are this many, or this many bytes, for one wait for the whole GPU.
-MOST_LENT, MOST_LENT_BYTES = 1024, 2**28
+# Exported blocks are held until there are this many, or this many bytes of them. One wait for the
+# whole GPU then makes them all safe to reuse.
+MOST_HELD, MOST_HELD_BYTES = 1024, 2**28
 
 
 class Allocation:
+    """Memory straight from the driver, which waits for the kernels that use it before freeing."""
+
     def __init__(self, gpu: Gpu, size: int) -> None:
-        self.size = size
+        self.nbytes = size
         self.address = int(gpu.own(self, cu.cuMemFree, call(cu.cuMemAlloc, max(size, 1))))
 
     def cleared(self, stream: int) -> Allocation:
-        call(cu.cuMemsetD8Async, self.address, 0, self.size, stream)
+        call(cu.cuMemsetD8Async, self.address, 0, self.nbytes, stream)
         return self
 
 
@@ -31,90 +34,108 @@ class Pinned:
     def __init__(self, gpu: Gpu, size: int) -> None:
         flags = cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE
         handle = call(cu.cuMemHostAlloc, max(size, 1), flags)
-        self.size, self.address = size, int(gpu.own(self, cu.cuMemFreeHost, handle))
+        self.nbytes, self.address = size, int(gpu.own(self, cu.cuMemFreeHost, handle))
+
+
+class FreeList:
+    """Blocks that were dropped, until someone frees them on a stream that is safe for them."""
+
+    def __init__(self) -> None:
+        self.blocks: list[tuple[int, int, bool]] = []  # address, size and `is_exported`
+        self.is_used = False
+
+    def drain(self) -> Iterator[tuple[int, int, bool]]:
+        """It takes no lock, since the garbage collector may add to the list at any time."""
+        with suppress(IndexError):
+            while self.blocks:
+                yield self.blocks.pop()
 
 
 class PoolBlock:
-    """Memory from a pool. Once it `is_exported`, work that we know nothing of may be using it."""
+    """Memory from the pool. Once it `is_exported`, work that we know nothing of may be using it."""
 
-    __slots__ = ("_returns", "address", "is_exported", "size")
+    __slots__ = ("_dropped", "address", "is_exported", "nbytes")
 
-    def __init__(self, address: int, size: int, returns: list[tuple[int, int, bool]]) -> None:
-        self.address, self.size, self.is_exported, self._returns = address, size, False, returns
+    def __init__(self, address: int, size: int, dropped: FreeList) -> None:
+        self.address, self.nbytes, self.is_exported, self._dropped = address, size, False, dropped
 
     def __del__(self) -> None:
-        self._returns.append((self.address, self.size, self.is_exported))
+        self._dropped.blocks.append((self.address, self.nbytes, self.is_exported))
 
 
 class MemoryPool:
-    """Memory for tensors that come and go, which costs neither the driver's time nor a wait."""
+    """The driver's stream-ordered allocator, for tensors that come and go."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._lock = gpu, threading.Lock()
-        self._returns: list[tuple[int, int, bool]] = []
-        self._lent: list[int] = []
-        self._lent_bytes = 0
+        self._gpu, self._dropped, self._held, self._held_bytes = gpu, FreeList(), FreeList(), 0
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = gpu.ordinal
         with gpu:
-            self._stream = cu.CUstream(gpu.stream(self))  # always idle, so blocks are ready at once
+            self._stream = gpu.stream(self)  # It does no work, so its blocks are ready at once.
             self._handle = call(cu.cuMemPoolCreate, properties)
             keeps = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             call(cu.cuMemPoolSetAttribute, self._handle, keeps, cu.cuuint64_t(2**63))
 
     def take(self, size: int) -> PoolBlock:
-        request = cu.cuMemAllocFromPoolAsync, max(size, 1), self._handle, self._stream
-        self._recycle(waits=len(self._lent) > MOST_LENT or self._lent_bytes > MOST_LENT_BYTES)
+        """A block that is ready on every stream."""
+        if len(self._held.blocks) > MOST_HELD or self._held_bytes > MOST_HELD_BYTES:
+            self._free_held()
+        block = self.take_on(self._stream, size, self._dropped)
+        call(cu.cuStreamSynchronize, self._stream)
+        return block
+
+    def take_on(self, stream: int, size: int, dropped: FreeList) -> PoolBlock:
+        """A block that is ready in a stream's order. The `dropped` ones are freed there first."""
+        self._free(dropped, stream)
+        dropped.is_used = True
+        request = cu.cuMemAllocFromPoolAsync, max(size, 1), self._handle, stream
         try:
             address = call(*request)
         except DeviceError:
             self.trim()
             address = call(*request)
-        call(cu.cuStreamSynchronize, self._stream)
-        return PoolBlock(int(address), size, self._returns)
+        return PoolBlock(int(address), size, dropped)
+
+    def adopt(self, dropped: FreeList) -> None:
+        """Take over a list whose stream has finished, and give its memory back to the driver."""
+        self._free(dropped, self._stream)
+        dropped.blocks = self._dropped.blocks
+        self._shrink()
 
     def trim(self) -> None:
         """Give all the memory that no tensor holds back to the driver."""
-        self._recycle(waits=True)
+        self._free(self._dropped, self._stream)
+        self._free_held()
+        self._shrink()
+
+    def _shrink(self) -> None:
         call(cu.cuStreamSynchronize, self._stream)
         call(cu.cuMemPoolTrimTo, self._handle, 0)
 
-    def _recycle(self, waits: bool) -> None:
-        with self._lock:
-            while self._returns:
-                address, size, is_exported = self._returns.pop()
-                if is_exported:
-                    self._lent.append(address)
-                    self._lent_bytes += size
-                else:
-                    call(cu.cuMemFreeAsync, address, self._stream)
-            if waits:
-                self._gpu.synchronize()
-                self._lent_bytes = 0
-                while self._lent:
-                    call(cu.cuMemFreeAsync, self._lent.pop(), self._stream)
+    def _free(self, dropped: FreeList, stream: int) -> None:
+        for address, size, is_exported in dropped.drain():
+            if is_exported:
+                self._held.blocks.append((address, size, True))
+                self._held_bytes += size
+            else:
+                call(cu.cuMemFreeAsync, address, stream)
+
+    def _free_held(self) -> None:
+        held, self._held_bytes = [*self._held.drain()], 0
+        try:
+            self._gpu.synchronize()
+        except DeviceError:
+            self._held.blocks += held
+            raise
+        for address, _, _ in held:
+            call(cu.cuMemFreeAsync, address, self._stream)
 
 
 @functools.cache
 def pool_of(ordinal: int) -> MemoryPool:
     return MemoryPool(open_gpu(ordinal))
-
-
-class Status:
-    """Words in host memory that kernels write to, so that reading them costs no copy."""
-
-    def __init__(self, gpu: Gpu, faults: int) -> None:
-        self._memory = Pinned(gpu, 8 * (faults + 1))
-        self.address = self._memory.address
-        self._words = (ctypes.c_int64 * (faults + 1)).from_address(self.address)
-        self._words[0] = 0
-
-    def take(self) -> tuple[int, int] | None:
-        """The code and the value of a failed check, if there was one since the last call."""
-        code, self._words[0] = self._words[0], 0
-        return (code, self._words[code]) if code else None
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:

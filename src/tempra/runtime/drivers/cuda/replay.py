@@ -1,67 +1,126 @@
-"""A sequence of launches as one CUDA graph, in which some buffers can be moved afterwards."""
+"""A stage's launches at certain sizes: kernel by kernel at first, and later as one CUDA graph."""
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 from cuda.bindings import driver as cu
 
-from tempra.runtime.drivers.cuda.direct import driver, pointer
-from tempra.runtime.drivers.cuda.gpu import Gpu, call, failure
-from tempra.runtime.drivers.cuda.kernels import BoundLaunch
+from tempra.runtime.drivers.cuda.direct import library, pointer
+from tempra.runtime.drivers.cuda.gpu import call, call_directly, failure
+from tempra.runtime.drivers.cuda.kernels import BoundLaunch, Launcher
+from tempra.runtime.drivers.cuda.prefetcher import Prefetch
+from tempra.runtime.execution.arguments import WHOLE, StageLayout
 
-Moving = Sequence[tuple[int, int]]  # an address's number, and the launch's word that holds it
+# A graph costs as much to make as it saves in several runs, and most shapes of a text service or a
+# decoder never return while cached. So one is made at this start, or at the second in a row.
+_STARTS_BEFORE_GRAPH = 3
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
 
 
 class Replay:
-    """The first start launches kernel by kernel, since a decoder never sees a shape twice."""
-
     def __init__(
-        self, gpu: Gpu, stream: int, launches: Sequence[tuple[BoundLaunch, Moving]]
+        self,
+        launcher: Launcher,
+        layout: StageLayout,
+        arena: int,
+        rounds: int = 1,
+        part: slice = WHOLE,
+        prefetches: Sequence[Prefetch] = (),
     ) -> None:
-        """`stream` is used only to record the launches."""
-        self._gpu, self._stream, self._launches = gpu, stream, launches
-        self._addresses: Sequence[int] | None = None
-        self._patches: list[tuple[pointer, pointer, BoundLaunch, Moving]] = []
+        """With streamed weights, there are `prefetches`, one for each launch, and never a graph."""
+        self._launcher, self._layout, self._arena, self._rounds = launcher, layout, arena, rounds
+        self._launches, self._prefetches = launcher.launches(layout.launches_in(part)), prefetches
+        self._starts = 0
         self._graph: pointer | None = None
-        self._is_new = True
+        self._addresses: tuple[int, ...] | None = None  # those that the graph's nodes have now
+        self._movable: list[tuple[pointer, Any, BoundLaunch, int]] = []
 
-    def record(self) -> None:
-        self._patches = []
-        with self._gpu.capturing(self._stream) as captured:
-            for place, (launch, moving) in enumerate(self._launches):
-                launch.start(self._stream, overlaps=place > 0)
-                if moving:
-                    (last,) = cu.cuStreamGetCaptureInfo(self._stream)[4]
-                    parameters = pointer(launch.node_parameters.getPtr())
-                    self._patches.append((pointer(int(last)), parameters, launch, moving))
-        (graph,) = captured
-        self._gpu.own(self, cu.cuGraphDestroy, graph)  # its nodes name the places to patch
-        executable = call(cu.cuGraphInstantiate, graph, 0)
-        self._graph = pointer(int(self._gpu.own(self, cu.cuGraphExecDestroy, executable)))
-
-    def start(self, stream: int, addresses: Sequence[int] = ()) -> None:
-        """Queue the launches, with the movable buffers at these addresses."""
-        if self._graph is None:
-            if self._is_new:
-                self._start_each(stream, addresses)
-                return
-            self.record()
-        graph, patch = self._graph, driver().cuGraphExecKernelNodeSetParams_v2
-        if addresses != self._addresses:
-            self._addresses = None  # in case that patching is interrupted
-            for node, parameters, launch, moving in self._patches:
-                for number, word in moving:
-                    launch.words[word] = addresses[number]
-                if status := patch(graph, node, parameters):
-                    raise failure(patch, status)
-            self._addresses = addresses
-        if status := driver().cuGraphLaunch(graph, pointer(stream)):
-            raise failure(cu.cuGraphLaunch, status)
+    def start(self, stream: int, addresses: Sequence[int] = (), is_capturing: bool = False) -> None:
+        """Queue the launches, with the ports of each round at these addresses."""
+        if self._graph is None and not is_capturing and not self._prefetches:
+            self._starts += 2 if self._launcher.layout is self._layout else 1
+            if self._starts >= _STARTS_BEFORE_GRAPH:
+                self.make_graph(addresses)
+        if self._graph is None or is_capturing:
+            self._start_each(stream, addresses)
+            return
+        if tuple(addresses) != self._addresses:
+            self._move(addresses)
+        if status := library().cuGraphLaunch(self._graph, pointer(stream)):
+            raise failure("cuGraphLaunch", status)
 
     def _start_each(self, stream: int, addresses: Sequence[int]) -> None:
-        for place, (launch, moving) in enumerate(self._launches):
-            for number, word in moving:
-                launch.words[word] = addresses[number]
-            launch.start(stream, overlaps=place > 0)
-        self._is_new, self._addresses = False, addresses
+        launcher, overlaps = self._launcher, False
+        launcher.load(self._layout, self._arena)
+        cells, ports = launcher.cells, len(launcher.table.ports)
+        for turn in range(self._rounds):
+            for cell in range(ports):
+                cells[cell] = addresses[turn * ports + cell]
+            if self._prefetches:
+                self._start_streaming(stream)
+                continue
+            for launch in self._launches:
+                launch.start(stream, overlaps)
+                overlaps = True
+
+    def _start_streaming(self, stream: int) -> None:
+        cells, cell_of = self._launcher.cells, self._launcher.table.cell_of
+        for place, prefetch in enumerate(self._prefetches):
+            prefetch.queue(stream)
+            for buffer, address in prefetch.addresses.items():
+                if buffer in cell_of:
+                    cells[cell_of[buffer]] = address
+            # A kernel reads its weights before it waits for the previous one.
+            self._launches[place].start(stream, place > 0 and prefetch.arrival is None)
+
+    def make_graph(self, addresses: Sequence[int] = ()) -> None:
+        """It is built node by node: a wait for the device, in any thread, would break a capture."""
+        launcher, gpu = self._launcher, self._launcher.gpu
+        launcher.load(self._layout, self._arena)
+        # The graph outlives its instance, since its nodes name the places to update.
+        graph = gpu.own(self, cu.cuGraphDestroy, call(cu.cuGraphCreate, 0))
+        handle, self._movable = pointer(int(graph)), []
+        previous: pointer | None = None
+        for turn in range(self._rounds):
+            first = turn * len(launcher.table.ports)
+            for launch in self._launches:
+                for cell in launch.ports:
+                    launcher.cells[cell] = addresses[first + cell]
+                launch.refresh()
+                parameters = ctypes.byref(launch.node())
+                previous = _add_node(handle, parameters, previous, launch.is_dependent)
+                if launch.ports:
+                    self._movable.append((previous, parameters, launch, first))
+        instance = gpu.own(self, cu.cuGraphExecDestroy, call(cu.cuGraphInstantiate, graph, 0))
+        self._addresses, self._graph = tuple(addresses), pointer(int(instance))
+
+    def _move(self, addresses: Sequence[int]) -> None:
+        self._addresses = None  # in case this is interrupted
+        self._launcher.load(self._layout, self._arena)
+        cells, update = self._launcher.cells, library().cuGraphExecKernelNodeSetParams_v2
+        for node, parameters, launch, first in self._movable:
+            for cell in launch.ports:
+                cells[cell] = addresses[first + cell]
+            launch.refresh()
+            if status := update(self._graph, node, parameters):
+                raise failure("cuGraphExecKernelNodeSetParams", status)
+        self._addresses = tuple(addresses)
+
+
+def _add_node(
+    graph: pointer, parameters: Any, previous: pointer | None, is_dependent: bool
+) -> pointer:
+    """A node that follows the previous one, by programmatic dependent launch if it can."""
+    node, count = pointer(), ctypes.c_size_t
+    if previous is None or is_dependent:
+        after = None, count(0)
+    else:
+        after = ctypes.byref(previous), count(1)  # type: ignore[assignment]
+    call_directly("cuGraphAddKernelNode_v2", ctypes.byref(node), graph, *after, parameters)
+    if previous is not None and is_dependent:
+        ends = ctypes.byref(previous), ctypes.byref(node)
+        call_directly("cuGraphAddDependencies_v2", graph, *ends, _PROGRAMMATIC_EDGE, count(1))
+    return node

@@ -6,7 +6,6 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,26 +22,26 @@ from tempra.program.plugin_call import PluginCall, Recipe, Result, plugin_calls
 from tempra.program.records import Program
 from tempra.runtime.devices import CPU, Device
 from tempra.runtime.drivers.cpu.runner import HostRunner
-from tempra.runtime.execution.runner import Runner, Start, TensorHandle
+from tempra.runtime.execution.runner import Runner, TensorHandle
 from tempra.runtime.execution.shapes import Sizes
 from tempra.runtime.tensors.dlpack import TensorView, device_of
 from tempra.runtime.tensors.tensor import Tensor, host_array, view_of
 from tempra.symbolic.dtypes import U8, Array
 
-# One for each engine, as long as its program lives.
+# Each engine has its own plugins, which are kept for as long as its program lives.
 _made = weakref.WeakKeyDictionary[Recipe, Any]()
 
 
 def make_plugins(program: Program, device: Device) -> None:
-    """So that a missing one is an error at load."""
+    """Make them all now, so that a missing one is an error at load."""
     for call in plugin_calls(program.script):
-        with located(call.node), nullcontext() if device == CPU else device.gpu():
+        with located(call.node), device.driver:
             _plugin_for(call.plugin)
 
 
-def caller_of(call: PluginCall[int], runner: Runner) -> Caller:
-    """For one context."""
-    return (_FunctionCaller if call.plugin.is_function else _ClassCaller)(call, runner)
+def caller_of(call: PluginCall[int], device: Device, runner: Runner) -> Caller:
+    """Each context has callers of its own."""
+    return (_FunctionCaller if call.plugin.is_function else _ClassCaller)(call, device, runner)
 
 
 def _plugin_for(recipe: Recipe) -> Any:
@@ -64,21 +63,17 @@ def _plugin_for(recipe: Recipe) -> Any:
     return _made[recipe]
 
 
-class _HostMemory(HostRunner):
-    def _bound(self, *_: Any) -> Start:
-        raise AssertionError("it holds a plugin's tensors, and runs no stages")
-
-
 class Caller(ABC):
     """A plugin that works on the host, in an engine on a GPU, has its tensors copied both ways."""
 
-    def __init__(self, call: PluginCall[int], runner: Runner) -> None:
+    def __init__(self, call: PluginCall[int], device: Device, runner: Runner) -> None:
         self._call, self._runner = call, runner
-        self._is_guest = call.plugin.device == "cpu" and runner.device != CPU
-        self._place = _HostMemory(runner.program) if self._is_guest else runner
+        self._needs_copies = call.plugin.device != device.kind
+        self._device = CPU if self._needs_copies else device  # where the plugin works
+        self._place = HostRunner(runner.program, runner.tables) if self._needs_copies else runner
 
     def __call__(self, inputs: list[TensorHandle], sizes: Sizes) -> list[TensorHandle]:
-        if not self._is_guest:
+        if not self._needs_copies:
             return self._results(inputs, sizes)
         arrays = [self._runner.download(x, sizes) for x in inputs]
         results = self._results([*map(self._place.upload, arrays)], sizes)
@@ -90,13 +85,13 @@ class Caller(ABC):
     def _copy(self, source: TensorHandle | TensorView) -> TensorHandle:
         copy = self._place.empty(source.dtype, source.shape)
         size = math.prod(source.shape) * source.dtype.itemsize
-        self._place.copy_rows((copy.address, size), (source.address, size), 1, size)
+        self._place.copy(copy.address, source.address, size)
         return copy
 
 
 class _FunctionCaller(Caller):
-    def __init__(self, call: PluginCall[int], runner: Runner) -> None:
-        super().__init__(call, runner)
+    def __init__(self, call: PluginCall[int], device: Device, runner: Runner) -> None:
+        super().__init__(call, device, runner)
         with located(call.node):
             self._function: ArrayFunction = _plugin_for(call.plugin)
             self._keywords = self._function.keywords(len(call.inputs), dict(call.plugin.fields))
@@ -105,7 +100,7 @@ class _FunctionCaller(Caller):
         expected = self._call.results
         self._place.wait(sizes)  # the function may use any stream
         with located(self._call.node):
-            given = self._function.call([*map(self._lent, inputs)], self._keywords)
+            given = self._function.call([*map(self._argument, inputs)], self._keywords)
             if len(given) != len(expected):
                 raise PluginError(f"the plugin returned {len(given)} outputs, not {len(expected)}")
             views = [self._view(n, x) for n, x in enumerate(given)]
@@ -115,10 +110,8 @@ class _FunctionCaller(Caller):
         self._place.wait(sizes)
         return results
 
-    def _lent(self, tensor: TensorHandle) -> Array | Tensor:
-        view = TensorView(
-            tensor.address, tensor.dtype, tensor.shape, self._place.device, tensor.owner
-        )
+    def _argument(self, tensor: TensorHandle) -> Array | Tensor:
+        view = TensorView(tensor.address, tensor.dtype, tensor.shape, self._device, tensor.owner)
         if view.device != CPU:
             return Tensor._over(view)
         array = view.array()
@@ -133,8 +126,8 @@ class _FunctionCaller(Caller):
             if (device := device_of(result)) == CPU:
                 array = result if isinstance(result, np.generic) else host_array(name, result)
                 return TensorView.of(np.asarray(array, order="C"))
-            if device != self._place.device:
-                raise PluginError(f"{name} is on {device}, not on {self._place.device}")
+            if device != self._device:
+                raise PluginError(f"{name} is on {device}, not on {self._device}")
             return view_of(name, result, self._place.stream)
 
 
@@ -150,10 +143,10 @@ def _check(number: int, view: TensorView, expected: Result, sizes: Sizes) -> Non
 
 
 class _ClassCaller(Caller):
-    def __init__(self, call: PluginCall[int], runner: Runner) -> None:
-        super().__init__(call, runner)
+    def __init__(self, call: PluginCall[int], device: Device, runner: Runner) -> None:
+        super().__init__(call, device, runner)
         with located(call.node):
-            self._instance = _plugin_for(call.plugin).attached(str(self._place.device))
+            self._instance = _plugin_for(call.plugin).attached(str(self._device))
             self._plugin = self._instance.runtime
             tell(self._plugin, "set_tactic", call.plugin.tactic)
         self._layout: object = None
@@ -162,8 +155,8 @@ class _ClassCaller(Caller):
 
     def _results(self, inputs: list[TensorHandle], sizes: Sizes) -> list[TensorHandle]:
         call = self._call
-        roomy = _with(sizes, call, [sizes(count.most) for count in call.counts])
-        outputs = [self._place.empty(dtype, roomy.shape(shape)) for dtype, shape in call.results]  # type: ignore[arg-type]
+        largest = _with(sizes, call, [sizes(count.most) for count in call.counts])
+        outputs = [self._place.empty(dtype, largest.shape(shape)) for dtype, shape in call.results]  # type: ignore[arg-type]
         for output, source in call.plugin.aliases:  # others may still need the input as it was
             inputs[source] = outputs[output] = self._copy(inputs[source])
         addresses = [[x.address for x in side] for side in (inputs, outputs)]
@@ -213,4 +206,4 @@ def _shrunk(tensor: TensorHandle, shape: tuple[int, ...]) -> TensorHandle:
     if (size := math.prod(shape)) > math.prod(tensor.shape) or min(shape, default=0) < 0:
         raise PluginError(f"an output of {list(shape)} does not fit in {list(tensor.shape)}")
     host = None if tensor.host is None else tensor.host.reshape(-1)[:size].reshape(shape)
-    return TensorHandle(tensor.address, tensor.dtype, shape, tensor.owner, host)
+    return TensorHandle(tensor.address, tensor.dtype, shape, tensor.owner, host, tensor.charge)

@@ -1,8 +1,9 @@
-"""Perform a program's script: stages in turn, with branches, loops and sizes read in between."""
+"""Interpret a program's script: stages in turn, with branches, loops and sizes read in between."""
 
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,24 +13,27 @@ import numpy as np
 from tempra.errors import Error, ShapeError, located
 from tempra.program import control as c
 from tempra.program.plugin_call import PluginCall
+from tempra.runtime.devices import Device
 from tempra.runtime.execution.runner import Plan, Runner, TensorHandle
-from tempra.runtime.execution.sequences import FUNCTIONS
 from tempra.runtime.execution.shapes import Sizes, bind_inputs, check_guards, check_profiles
+from tempra.runtime.scripts.sequences import FUNCTIONS
 from tempra.symbolic.dims import Symbol
 
 MOST_REMEMBERED = 4096  # sets of guards, each with sizes at which it held
+_BYTES_PER_ENTRY = 64  # roughly, on the host, for one port or one step of one round
 
 
 class ScriptInterpreter:
-    def __init__(self, runner: Runner, profiles: Sequence[int]) -> None:
+    def __init__(self, device: Device, runner: Runner, profiles: Sequence[int]) -> None:
+        self._device = device
         self._runner, self._program, self._profiles = runner, runner.program, profiles
         self._slots: dict[int, Any] = {}
         self._sizes = Sizes({})
         self._generators: dict[int, np.random.Generator] = {}
-        self._held: set[tuple[int, ...]] = set()
+        self._passed: set[tuple[int, ...]] = set()
         self._guarded: dict[int, list[str]] = {}
         self._callers: dict[int, Callable[[list[TensorHandle], Sizes], list[TensorHandle]]] = {}
-        self._ways: dict[type, Callable[[Any, list[Any]], Sequence[Any]]] = {
+        self._handlers: dict[type, Callable[[Any, list[Any]], Sequence[Any]]] = {
             c.Read: self._read,
             c.Measure: self._measure,
             c.CheckGuards: self._require,
@@ -53,7 +57,7 @@ class ScriptInterpreter:
         try:
             return self._block(self._program.script, inputs)
         except BaseException:
-            with suppress(Error):  # or else a failed check would be blamed on the next run
+            with suppress(Error):  # A failed check must not be blamed on the next run.
                 self._runner.wait(self._sizes)
             raise
         finally:
@@ -63,7 +67,7 @@ class ScriptInterpreter:
         slots = self._slots
         slots.update(zip(block.parameters, arguments, strict=True))
         for action in block.actions:
-            results = self._ways[type(action)](action, [slots[n] for n in action.inputs])
+            results = self._handlers[type(action)](action, [slots[n] for n in action.inputs])
             slots.update(zip(action.outputs, results, strict=True))
         return [slots[n] for n in block.results]
 
@@ -93,24 +97,24 @@ class ScriptInterpreter:
         if id(action) not in self._guarded:
             self._guarded[id(action)] = [symbol.name for symbol in c.symbols_in(action)]
         key = (id(action), *map(self._sizes.symbols.__getitem__, self._guarded[id(action)]))
-        if key not in self._held:
+        if key not in self._passed:
             check_guards(self._program, action.guards, self._sizes)
-            if len(self._held) >= MOST_REMEMBERED:
-                self._held.clear()
-            self._held.add(key)
+            if len(self._passed) >= MOST_REMEMBERED:
+                self._passed.clear()
+            self._passed.add(key)
         return ()
 
     # Work
 
     def _plan(self, stage: int, rounds: int = 1) -> Plan:
-        names = self._program.stages[stage].symbols
+        runner, names = self._runner, self._program.stages[stage].symbols
         key = (stage, rounds, *map(self._sizes.symbols.__getitem__, names))
-        return self._runner.plans.get(key) or self._runner.plan(key, stage, self._sizes, rounds)
+        return runner.cached_plan(key) or runner.new_plan(key, stage, self._sizes, rounds)
 
     def _run(self, action: c.Run[int], inputs: list[TensorHandle]) -> Sequence[TensorHandle]:
         plan, ports = self._plan(action.stage), self._program.stages[action.stage].outputs
         types = (port.buffer.dtype for port in ports)
-        outputs = list(map(self._runner.empty, types, plan.output_shapes))
+        outputs = list(map(self._runner.empty, types, plan.layout.output_shapes))
         plan.start([x.address for x in inputs + outputs])
         return outputs
 
@@ -130,6 +134,9 @@ class ScriptInterpreter:
             stacks.append(empty(dtype, (rounds, (size + -size % c.ROW_BYTES) // dtype.itemsize)))
         if rounds == 0:
             return [*states, *stacks]
+        if limit := self._runner.limit:  # Each round has its own row in the tables below.
+            body = self._runner.tables[action.body]
+            limit.require(rounds * _BYTES_PER_ENTRY * (len(body.ports) + len(body.steps)))
         last, spare = ([empty(x.dtype, x.shape) for x in states] for _ in range(2))
         turns = np.arange(rounds)
 
@@ -146,21 +153,26 @@ class ScriptInterpreter:
 
     def _call(self, action: c.Builtin[int], inputs: list[Any]) -> Sequence[Any]:
         arguments = self._sizes.shape(action.arguments)
-        if action.function == "draw":  # a random key, from the node's seed if it has one
-            if id(action) not in self._generators:
-                self._generators[id(action)] = np.random.default_rng(arguments or None)
-            key = self._generators[id(action)].integers(2**64, dtype=np.uint64)
-            return [self._runner.upload(np.array(key))]
+        if action.function == "draw":
+            return [self._runner.upload(np.array(self._random_key(action, arguments), np.uint64))]
         with located(action.node):
             return [FUNCTIONS[action.function](self._runner, *inputs, *arguments)]
+
+    def _random_key(self, action: c.Builtin[int], seed: tuple[int, ...]) -> int:
+        """With no seed it comes from the system, so that forked workers do not all draw alike."""
+        if not seed:
+            return int.from_bytes(os.urandom(8))
+        if id(action) not in self._generators:
+            self._generators[id(action)] = np.random.default_rng(seed)
+        return int(self._generators[id(action)].integers(2**64, dtype=np.uint64))
 
     def _call_plugin(
         self, action: PluginCall[int], inputs: list[TensorHandle]
     ) -> Sequence[TensorHandle]:
         if id(action) not in self._callers:
-            from tempra.runtime.execution.plugin_calls import caller_of
+            from tempra.runtime.scripts.plugin_calls import caller_of
 
-            self._callers[id(action)] = caller_of(action, self._runner)
+            self._callers[id(action)] = caller_of(action, self._device, self._runner)
         return self._callers[id(action)](inputs, self._sizes)
 
     # Control flow

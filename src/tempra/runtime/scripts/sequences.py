@@ -13,7 +13,7 @@ from tempra.runtime.execution.runner import Runner, TensorHandle
 
 @dataclass(frozen=True)
 class Tensors:
-    """The first `length` of some items. A longer sequence may share them, so appending is cheap."""
+    """The first `length` items of a list. Longer sequences share it, so appending is cheap."""
 
     items: list[TensorHandle]
     length: int

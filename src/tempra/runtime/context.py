@@ -1,0 +1,310 @@
+"""The sequence of a run, on any device: check the tensors, find a plan, launch it, and wait."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tempra.errors import DeviceError, InputError
+from tempra.program.plugin_call import plugin_calls
+from tempra.program.records import Port
+from tempra.runtime.devices import CPU, Device
+from tempra.runtime.drivers.interface import Share
+from tempra.runtime.execution.limits import MemoryLimit
+from tempra.runtime.execution.probe import Probe
+from tempra.runtime.execution.runner import (
+    Plan,
+    Runner,
+    TensorHandle,
+    address_of,
+    checked_layout,
+    new_array,
+)
+from tempra.runtime.execution.shapes import Sizes, bind_inputs
+from tempra.runtime.execution.streaming import Residency
+from tempra.runtime.scripts.interpreter import ScriptInterpreter
+from tempra.runtime.tensors import feeds as checks
+from tempra.runtime.tensors.dlpack import NO_ORDERING, TensorView, device_of
+from tempra.runtime.tensors.tensor import (
+    Tensor,
+    address_and_layout,
+    check_stream,
+    note_queued,
+    order_after_earlier_uses,
+    view_of,
+)
+from tempra.symbolic.dtypes import Array
+
+MOST_LAYOUTS = 4096  # of tensors, which `enqueue` remembers having checked
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+Operand: TypeAlias = "Array | TensorView"  # An array is on the host, and a view on the device.
+
+
+class LinkedProgram:
+    """A program on a device, with one set of weights and with its plugins made."""
+
+    def __init__(
+        self,
+        device: Device,
+        residency: Residency,
+        weights: Mapping[str, Array],
+        threads: int | None,
+    ) -> None:
+        if any(plugin_calls(residency.program.script)):
+            from tempra.runtime.scripts.plugin_calls import make_plugins
+
+            make_plugins(residency.program, device)
+        self._device, self._executable = device, device.link(residency, weights, threads)
+        self._program = residency.program
+
+    def bytes_at(self, sizes: Sizes) -> int:
+        """The memory that a run of a program with no script takes."""
+        layout = checked_layout(self._program, self._executable.tables[0], sizes)
+        return layout.inner_bytes(self._executable.threads) + layout.output_bytes
+
+    def context(
+        self, profiles: Sequence[int], share: Share, memory: TensorView | None = None
+    ) -> DeviceContext:
+        """One that takes the shapes of any of these profiles. `memory` is for its activations."""
+        runner = self._executable.runner(profiles, share, memory)
+        return DeviceContext(self._device, runner, profiles)
+
+
+class DeviceContext:
+    """Runs on one set of weights and one share of a device, for one thread at a time."""
+
+    def __init__(self, device: Device, runner: Runner, profiles: Sequence[int]) -> None:
+        self.runner, self._device, self._driver = runner, device, device.driver
+        self._program, self._profiles = runner.program, profiles
+        program = runner.program
+        self._ports = (*program.inputs, *program.outputs)
+        self._input_types = [(port.buffer.name, port.buffer.dtype) for port in program.inputs]
+        self._input_names = [port.buffer.name for port in program.inputs]
+        self._output_names = [port.buffer.name for port in program.outputs]
+        self._output_types = [port.buffer.dtype for port in program.outputs]
+        self._purposes = [f"output {name!r}" for name in self._output_names]
+        self._interpreter = ScriptInterpreter(device, runner, profiles) if program.script else None
+        self._checked: dict[Hashable, Shapes] = {}  # by the layouts of the tensors
+        self._sizes = Sizes({})  # of the latest run
+
+    def attach(self, probe: Probe) -> None:
+        """Report to a probe. The context must not have run yet."""
+        self.runner.instrument = probe.bind
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        names: Collection[str] | None = None,
+        max_bytes: int | None = None,
+    ) -> dict[str, Any]:
+        """Give the outputs of these `names`, by default all. Those in `outputs` are put there."""
+        runner = self.runner
+        runner.limit = None if max_bytes is None else MemoryLimit(max_bytes)
+        with self._driver:
+            runner.use(None)
+            try:
+                results = self._queue(feeds, outputs, names, is_enqueued=False)[0]
+            except BaseException:
+                runner.mark(self._sizes)  # Later work must follow whatever was queued.
+                raise
+            runner.wait(self._sizes)
+        return results
+
+    def enqueue(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None
+    ) -> None:
+        if not self._driver.has_streams:
+            raise DeviceError(
+                "enqueue needs an engine on a GPU", hint="on the CPU, call run or run_async"
+            )
+        check_stream(stream)
+        runner, inputs = self.runner, len(self._input_names)
+        try:  # Most calls repeat a layout that was checked before, and take a few microseconds.
+            tensors = [*map(feeds.get, self._input_names), *map(outputs.get, self._output_names)]
+            addresses, layouts = zip(*map(address_and_layout, tensors))  # noqa: B905 - for speed
+            key = layouts, len(feeds), len(outputs)
+        except (AttributeError, RuntimeError):
+            addresses, key = (), None
+        runner.limit, views = None, list[Any]()
+        with self._driver:
+            plan = None if stream is None else runner.cached_plan(self._checked.get(key))
+            runner.use(stream)
+            try:
+                if plan and math.gcd(*addresses) % self._driver.vector_bytes == 0:
+                    checks.check_apart(self._ports, addresses, plan.layout.port_bytes, inputs)
+                    views = [x._view if type(x) is Tensor else None for x in tensors]
+                    self._order(views, inputs, follows_caller=False)
+                    self._sizes = plan.layout.sizes
+                    plan.start(addresses)
+                    return
+                checks.in_order(self._program.outputs, outputs, "output")
+                views = self._queue(feeds, outputs, None, True, stream is not None)[1]
+                if key and not self._interpreter and len(self._checked) < MOST_LAYOUTS:
+                    self._checked[key] = tuple(view.shape for view in views[:inputs])
+            finally:
+                note_queued(views, inputs, runner.mark(self._sizes))
+
+    def synchronize(self) -> None:
+        if self.runner.was_captured:
+            self.retire()
+        elif not self.runner.is_idle:
+            with self._driver:
+                self.runner.wait()
+
+    def retire(self) -> None:
+        """Wait for what was enqueued, on streams that the caller may have destroyed since."""
+        if self.runner.was_captured or not self.runner.is_idle:
+            with self._driver:
+                self.runner.use(None)
+                self.runner.wait()
+
+    def _queue(
+        self,
+        feeds: Mapping[str, Any],
+        given: Mapping[str, Any] | None,
+        names: Collection[str] | None,
+        is_enqueued: bool,
+        is_callers_stream: bool = False,
+    ) -> tuple[dict[str, Any], list[Any]]:
+        """Queue a run. It gives the outputs by name, and an operand or None for each port."""
+        inputs: list[Any] | None = None if is_enqueued else self._plain_arrays(feeds)
+        stream, is_on_device = NO_ORDERING if is_callers_stream else self.runner.stream, False
+        if inputs is None:
+            ports = self._program.inputs
+            pairs = zip(ports, checks.in_order(ports, feeds), strict=True)
+            inputs = [self._input(port, tensor, stream, is_enqueued) for port, tensor in pairs]
+            if is_on_device := any(type(x) is TensorView for x in inputs):
+                self._order(inputs, len(inputs), not is_callers_stream)
+
+        held: list[TensorHandle] | None = None
+        if self._interpreter:
+            held = self._interpreter.run([*map(self._handle, inputs)])
+            self._sizes, shapes = self._interpreter.sizes, tuple(x.shape for x in held)
+        else:
+            plan = self._plan(tuple([x.shape for x in inputs]))
+            self._sizes, shapes = plan.layout.sizes, plan.layout.output_shapes
+
+        places: list[Any]
+        if given is None and names is None and not is_on_device:
+            if held and (arrays := self._unshared_arrays(held, inputs)):
+                return dict(zip(self._output_names, arrays, strict=True)), []
+            places = [*map(new_array, self._output_types, shapes, self._purposes)]
+            results = dict(zip(self._output_names, places))  # noqa: B905 - for speed
+        else:
+            results = self._results(shapes, given, names, is_on_device)
+            places = [
+                self._output(port, results[name], shape, stream, is_enqueued)
+                if (name := port.buffer.name) in results
+                else None
+                for port, shape in zip(self._program.outputs, shapes, strict=True)
+            ]
+            if given:
+                checks.check_operands_apart(self._ports, inputs + places, len(inputs))
+                self._order(places, 0, not is_callers_stream)
+
+        if held is None:
+            self.runner.launch(plan, inputs + places)
+        else:
+            for place, result in zip(places, held, strict=True):
+                if place is not None:
+                    self.runner.copy(address_of(place), result.address, place.nbytes)
+        return results, inputs + places
+
+    def _plan(self, shapes: Shapes) -> Plan:
+        return self.runner.cached_plan(shapes) or self.runner.new_plan(
+            shapes, 0, bind_inputs(self._program, self._profiles, shapes)
+        )
+
+    def _order(self, operands: Sequence[Any], inputs: int, follows_caller: bool) -> None:
+        if not self.runner.is_capturing:  # The graph's work is ordered when it is replayed.
+            order_after_earlier_uses(operands, inputs, self.runner.stream, follows_caller)
+
+    # Inputs
+
+    def _plain_arrays(self, feeds: Mapping[str, Any]) -> list[Array] | None:
+        """The feeds, in the usual case that they are arrays which need no conversion."""
+        if type(feeds) is not dict or len(feeds) != len(self._input_types):
+            return None
+        arrays = []
+        for name, dtype in self._input_types:
+            array = feeds.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype:
+                return None
+            flags = array.flags
+            if not (flags.c_contiguous and flags.aligned):
+                return None
+            arrays.append(array)
+        return arrays
+
+    def _input(self, port: Port, tensor: Any, stream: int, must_be_on_device: bool) -> Operand:
+        if not must_be_on_device and device_of(tensor) == CPU:
+            return checks.host_input(port, tensor)
+        view = self._on_device(port, tensor, stream)
+        if view.dtype != port.buffer.dtype:
+            raise InputError(
+                f"input {port.buffer.name!r} must be {port.buffer.dtype}, not {view.dtype}",
+                hint="tensors on the GPU are read in place, so convert it first",
+            )
+        return view
+
+    def _on_device(self, port: Port, tensor: Any, stream: int) -> TensorView:
+        if (device := device_of(tensor)) != self._device:
+            raise InputError(
+                f"{port.buffer.name!r} is not on the engine's device, {self._device}, "
+                f"but on {device}"
+            )
+        return view_of(repr(port.buffer.name), tensor, stream)
+
+    def _handle(self, operand: Operand) -> TensorHandle:
+        """An input as a script takes it."""
+        if isinstance(operand, np.ndarray):
+            return self.runner.upload(operand)
+        if operand.address % self._driver.vector_bytes == 0:
+            return TensorHandle(operand.address, operand.dtype, operand.shape, operand.owner)
+        aligned = self.runner.empty(operand.dtype, operand.shape)
+        self.runner.copy(aligned.address, operand.address, operand.nbytes)
+        return aligned
+
+    # Outputs
+
+    def _unshared_arrays(self, held: list[TensorHandle], inputs: list[Array]) -> list[Any] | None:
+        """A script's results in place, if they are on the host and none is another or an input."""
+        if not self._driver.shares_host_memory:
+            return None
+        arrays = [x.host for x in held]
+        return arrays if len({*map(id, arrays)} - {*map(id, inputs)}) == len(arrays) else None
+
+    def _results(
+        self,
+        shapes: Shapes,
+        given: Mapping[str, Any] | None,
+        names: Collection[str] | None,
+        is_on_device: bool,
+    ) -> dict[str, Any]:
+        """A tensor for each output that is wanted: the caller's own, or a new one."""
+        given = {} if given is None else checks.allocated(self._program.outputs, shapes, given)
+        results = {}
+        for name, dtype, shape in zip(self._output_names, self._output_types, shapes, strict=True):
+            if name in given:
+                results[name] = given[name]
+            elif names is None or name in names:
+                results[name] = (
+                    Tensor._new(self._device, dtype, shape)
+                    if is_on_device
+                    else new_array(dtype, shape, f"output {name!r}")
+                )
+        return results
+
+    def _output(
+        self, port: Port, tensor: Any, shape: tuple[int, ...], stream: int, must_be_on_device: bool
+    ) -> Operand:
+        if not must_be_on_device and device_of(tensor) == CPU:
+            return checks.host_output(port, tensor, shape)
+        view = self._on_device(port, tensor, stream)
+        checks.check_output(port, view.dtype, view.shape, shape)
+        return view

@@ -1,0 +1,97 @@
+"""An NVIDIA GPU as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from cuda.bindings import driver as cu
+
+from tempra.program.records import Target
+from tempra.runtime.drivers.cuda import events, memory
+from tempra.runtime.drivers.cuda.bench import GpuBench
+from tempra.runtime.drivers.cuda.executable import CudaExecutable
+from tempra.runtime.drivers.cuda.gpu import call, open_gpu
+from tempra.runtime.drivers.cuda.runner import VECTOR_BYTES
+from tempra.runtime.drivers.interface import MOST_CLUSTERS, Driver
+from tempra.runtime.execution.streaming import Residency
+from tempra.symbolic.dtypes import Array
+
+
+class CudaDriver(Driver):
+    shares_host_memory, has_streams, vector_bytes = False, True, VECTOR_BYTES
+
+    def __init__(self, ordinal: int) -> None:
+        self.gpu = open_gpu(ordinal)
+        self.target_name = self.gpu.target.name
+
+    def __enter__(self) -> None:
+        self.gpu.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self.gpu.__exit__()
+
+    @property
+    def model(self) -> str:
+        return self.gpu.name
+
+    def total_bytes(self) -> int:
+        return self.gpu.memory_bytes
+
+    def free_bytes(self) -> int:
+        with self.gpu:
+            return int(call(cu.cuMemGetInfo))
+
+    def cluster_sizes(self) -> tuple[int, ...]:
+        return self.gpu.cluster_sizes(MOST_CLUSTERS)
+
+    def runs(self, target: Target) -> bool:
+        return target == self.gpu.target
+
+    def link(
+        self, residency: Residency, weights: Mapping[str, Array], threads: int | None
+    ) -> CudaExecutable:
+        return CudaExecutable(residency, weights, self.gpu)
+
+    def bench(self) -> GpuBench:
+        return GpuBench(self.gpu.ordinal)
+
+    def allocate(self, size: int) -> memory.PoolBlock:
+        with self.gpu:
+            return memory.pool_of(self.gpu.ordinal).take(size)
+
+    def allocate_pinned(self, size: int) -> memory.Pinned:
+        with self.gpu:
+            return memory.Pinned(self.gpu, size)
+
+    def check_range(self, address: int, size: int) -> None:
+        with self.gpu:
+            memory.check_range(self.gpu, address, size)
+
+    def trim(self) -> None:
+        if self.gpu.is_started:
+            with self.gpu:
+                memory.pool_of(self.gpu.ordinal).trim()
+
+    @property
+    def copy_stream(self) -> int:
+        return self.gpu.intake
+
+    def copy(self, target: int, source: int, size: int, stream: int, origin: Driver) -> None:
+        with self.gpu:
+            if not isinstance(origin, CudaDriver) or origin.gpu is self.gpu or not size:
+                memory.copy(target, source, size, stream)
+                return
+            # A plain copy cannot reach another GPU's pool without peer access, and this one can.
+            here, there = (cu.CUcontext(x.gpu.context.value) for x in (self, origin))
+            call(cu.cuMemcpyPeerAsync, target, here, source, there, size, stream)
+
+    def record(self, stream: int) -> events.CudaEvent:
+        with self.gpu:
+            return events.CudaEvent(self.gpu).record(stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.gpu:
+            return events.is_capturing(stream)
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()

@@ -1,0 +1,1 @@
+"""Running the script of a model that has control flow, sizes from data, or plugins."""
