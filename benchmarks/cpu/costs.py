@@ -39,10 +39,9 @@ from benchmarks.models.zoo import (
     text_model,
 )
 from benchmarks.reporting.console import note, print_table
-from tempra.backends import cpu
 from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, constant
 from tempra.backends.cpu.llvm.objects import compile_object
-from tempra.backends.cpu.machines import machine_of
+from tempra.backends.cpu.machines import find_target, machine_of
 from tempra.builder import pipeline
 from tempra.importer.source import read_source
 from tempra.runtime.drivers.cpu.linking import LinkedCode
@@ -67,7 +66,7 @@ _STARTS = {
 
 def fma_peak() -> float:
     """Operations a second on one core, from chains of multiply-adds that never wait."""
-    target = machine_of(cpu.find_target(None))
+    target = machine_of(find_target(None))
     b, memory = IrBuilder(target), IrValue("%memory", "ptr")
     places = [b.advanced(memory, n * target.lanes) for n in range(_CHAINS)]
     sums = [b.variable(b.read(place, "float", target.lanes)) for place in places]

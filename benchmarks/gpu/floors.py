@@ -12,11 +12,11 @@ from benchmarks.measuring.arguments import add_folder
 from benchmarks.models.files import exported
 from benchmarks.models.zoo import ZOO, profile
 from benchmarks.reporting.console import markdown_table
-from tempra.backends.cuda.forms import gpu_forms
 from tempra.builder import pipeline
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.importer.source import read_source
+from tempra.lowering.kernel_graph import SharedBuffers
 from tempra.lowering.kernels import Kernel
 from tempra.program.records import EntryPoint, Launch, Step, Target
 from tempra.runtime.execution.shapes import Sizes, arrange
@@ -48,10 +48,7 @@ def least_bytes(value: Value) -> int:
 
 
 def activations(kernel: Kernel) -> tuple[Buffer, ...]:
-    read = (load.buffer for lazy in (*kernel.operands, kernel.result.values) for load in lazy.loads)
-    return tuple(
-        x for x in dict.fromkeys([*read, kernel.result.buffer]) if x.role is Role.ACTIVATION
-    )
+    return tuple(x for x in (*kernel.reads, *kernel.writes) if x.role is Role.ACTIVATION)
 
 
 def arena_over_live(kernels: list[Kernel], sizes: Sizes) -> float:
@@ -74,8 +71,9 @@ def row(path: Path, name: str, batch: int) -> list[str]:
         "memory": sum(map(least_bytes, graph)) / H100_BYTES_PER_SECOND,
     }
     bound = max(floors, key=floors.__getitem__)
-    _, (schedule,) = pipeline.schedules_for(model, durable, Target("cuda", "sm_90"), narrows=True)
-    kernels = gpu_forms(schedule)
+    target = Target("cuda", "sm_90")
+    _, (stage,) = pipeline.kernel_graphs(model, durable, target, SharedBuffers(), narrows=True)
+    kernels = list(stage.kernels)
     count = sum(not kernel.runs_at_load for kernel in kernels)
     ratio = arena_over_live(kernels, Sizes(dict(sizes)))
     return [name, str(batch), f"{floors[bound] * 1e3:.4f}", bound, str(count), f"{ratio:.2f}"]

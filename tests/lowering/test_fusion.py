@@ -233,8 +233,8 @@ cases = pytest.mark.parametrize(("kernels", "case"), CASES.values(), ids=CASES)
 
 @cases
 def test_takes_the_expected_kernels(kernels, case):
-    schedule = lower(case.optimized_graph())
-    names = [type(k).__name__ for k in schedule.kernels if not k.runs_at_load]
+    graph = lower(case.optimized_graph())
+    names = [type(k).__name__ for k in graph.kernels if not k.runs_at_load]
     assert " ".join(name.removesuffix("Kernel") for name in names) == kernels
 
 

@@ -29,6 +29,15 @@ def _saturating(dtype, plain):
     return lambda x: _like(x, np.rint(x.handle.data).clip(low, high).astype(plain), dtype)
 
 
+def to_half(x, status, number, assembly, constraints, pack):
+    values = x.handle.data
+    assert values.size >= pack
+    sizes = np.abs(values) if "abs.f32" in assembly else values
+    if ((sizes >= 65520) & (sizes < np.inf)).any():
+        tl.store(status, number)
+    return x.to(tl.float16)
+
+
 def dot_unsigned(a, b, total):
     assert (a.dtype, b.dtype) == (tl.uint8, tl.int8)
     return _like(

@@ -1,19 +1,23 @@
-"""What the builder gives every back end, besides the schedule."""
+"""What every back end provides, and what the builder gives it."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from tempra.graph.graph import Graph
-from tempra.program.records import Launch, Placement, Step, Target
+from tempra.graph.value import Value
+from tempra.lowering.kernel_graph import KernelGraph
+from tempra.program.records import Code, Launch, Placement, Step, Target
+from tempra.scheduling.context import Templates
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Symbol
 from tempra.symbolic.dtypes import Array
 
 Progress = Callable[[str, int, int], None]  # the phase, and how many of how many items are done
-Dump = Callable[[str, Graph | str], None]  # a name, and the graph after a pass or generated code
+Dump = Callable[[str, Graph | str], None]  # a name, and a graph or the text of a file
 
 
 def no_dump(name: str, contents: Graph | str) -> None:
@@ -49,3 +53,27 @@ class Request:
     progress: Progress
     bench: Bench | None = None  # if this machine has a GPU that runs the target
     dump: Dump = no_dump
+
+
+class Backend(ABC):
+    """The compiler for one kind of device."""
+
+    @abstractmethod
+    def find_target(self, name: str | None) -> Target:
+        """The target of that name. With none, the best one for this machine."""
+
+    @abstractmethod
+    def precisions_of(self, target: Target) -> tuple[str, ...]:
+        """The precisions that the target multiplies in."""
+
+    @abstractmethod
+    def why_slower(self, target: Target, product: Value, otherwise: str) -> str:
+        """Why a product is no faster in 8 bits than in the precision `otherwise`, or ""."""
+
+    @abstractmethod
+    def templates(self, target: Target) -> Templates:
+        """What the scheduling passes need to know about the target's kernels."""
+
+    @abstractmethod
+    def compile(self, stages: Sequence[KernelGraph], request: Request) -> Code:
+        """Machine code and steps for the scheduled kernels of each stage."""

@@ -7,32 +7,35 @@ from dataclasses import replace
 
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
+from tempra.lowering.accounts import tensor_locations
 from tempra.lowering.fusion import interface_buffer
-from tempra.lowering.schedule import Schedule
+from tempra.lowering.kernel_graph import KernelGraph
 from tempra.passes.staging import Staged
 from tempra.program.control import symbols_in
 from tempra.program.records import Code, Port, Profile, Program, Stage, Step, Target, buffers_of
 from tempra.scheduling.memory import place_activations
 from tempra.symbolic.buffer import Role
+from tempra.symbolic.dtypes import Array
 
 
 def assemble(
     model: Staged,
-    schedules: Sequence[Schedule],
+    stages: Sequence[KernelGraph],
+    literals: Mapping[str, Array],
     code: Code,
     profiles: Sequence[Profile],
     target: Target,
 ) -> Program:
     whole, code = model.whole, replace(code, stages=tuple(map(_all_named, code.stages)))
 
-    def stage(graph: Graph, schedule: Schedule, steps: tuple[Step, ...]) -> Stage:
+    def stage(graph: Graph, kernels: KernelGraph, steps: tuple[Step, ...]) -> Stage:
         inputs, outputs = _ports(Role.INPUT, graph.inputs), _ports(Role.OUTPUT, graph.outputs)
         symbols = symbols_in(inputs, outputs, steps if model.script else ())
         limits = (guard for guard in code.guards if symbols_in(guard) <= symbols)
         guards = (*(() if model.script else graph.guards), *limits)  # a script checks its own
         names = tuple(sorted(symbol.name for symbol in symbols))
         used = set(buffers_of(steps))
-        views = tuple(view for view in schedule.views if view.buffer in used)
+        views = tuple(x for x in tensor_locations(kernels.tensors) if x.buffer in used)
         return Stage(inputs, outputs, names, guards, steps, place_activations(steps), views)
 
     return Program(
@@ -43,9 +46,9 @@ def assemble(
             {name: span for name, span in profile.items() if name in whole.symbols}
             for profile in profiles
         ),
-        literals=schedules[0].literals if schedules else {},
+        literals=literals,
         code=code,
-        stages=tuple(map(stage, model.stages, schedules, code.stages)),
+        stages=tuple(map(stage, model.stages, stages, code.stages)),
         script=model.script,
         pinned=tuple(sorted(whole.pinned)),
     )

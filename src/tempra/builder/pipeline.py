@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from types import ModuleType
 from typing import Any
 
-from tempra.backends.interface import Bench, Dump, Progress, Request, no_dump
+from tempra.backends.interface import Backend, Bench, Dump, Progress, Request, no_dump
 from tempra.builder.assembly import assemble
 from tempra.builder.plugin_finishing import with_expansions, with_plugins_finished
 from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.errors import InputError, choose_from
 from tempra.importer.model import declared_inputs, import_graph
 from tempra.importer.source import ModelSource, flat_model
-from tempra.lowering.fusion import lower
-from tempra.lowering.schedule import Schedule
+from tempra.lowering import fusion
+from tempra.lowering.kernel_graph import KernelGraph, SharedBuffers
 from tempra.passes.attention import fuse_attention
 from tempra.passes.merge import merge_projections
 from tempra.passes.rewrite import apply_rules
@@ -29,6 +29,7 @@ from tempra.precision.rewrites import QUANTIZING_PASSES
 from tempra.program.engine_file import Durable
 from tempra.program.records import Program, Target
 from tempra.program.settings import BuildSettings
+from tempra.scheduling import passes as scheduling
 
 log = logging.getLogger("tempra")
 
@@ -72,7 +73,8 @@ def compile_program(
     progress("importing", 0, 1)
     model = optimized_model(durable, dump)
     progress("importing", 1, 1)
-    durable, schedules = schedules_for(model, durable, target, narrows, dump)
+    buffers = SharedBuffers()
+    durable, stages = kernel_graphs(model, durable, target, buffers, narrows, dump)
     symbols = model.whole.symbols.items()
     optima = [
         {s: profile[name][1] if name in profile else s.typical for name, s in symbols}
@@ -81,8 +83,8 @@ def compile_program(
     bench = _gpu_bench(ordinal) if target.device == "cuda" and ordinal is not None else None
     level = durable.settings.optimization_level
     request = Request(target, optima, level, timings, progress, bench, dump)
-    code = backend(target.device).compile_schedules(schedules, request)
-    program = assemble(model, schedules, code, durable.settings.profiles, target)
+    code = backend(target.device).compile(stages, request)
+    program = assemble(model, stages, buffers.literals, code, durable.settings.profiles, target)
     return durable, with_plugins_finished(program, request, ordinal)
 
 
@@ -95,15 +97,31 @@ def optimized_model(durable: Durable, dump: Dump = no_dump) -> Staged:
     return model
 
 
-def schedules_for(
-    model: Staged, durable: Durable, target: Target, narrows: bool, dump: Dump = no_dump
-) -> tuple[Durable, list[Schedule]]:
-    """The durable half with each layer's precision and weights, and a schedule for each stage."""
+def kernel_graphs(
+    model: Staged,
+    durable: Durable,
+    target: Target,
+    buffers: SharedBuffers,
+    narrows: bool,
+    dump: Dump = no_dump,
+) -> tuple[Durable, Sequence[KernelGraph]]:
+    """The durable half with each layer's precision and weights, and each stage's kernels."""
     durable, stages = _planned(model, durable, target, narrows, dump)
-    schedules: list[Schedule] = []
-    for stage in stages:
-        schedules.append(lower(stage.graph, stage.stored, stage.products, *schedules[-1:]))
-    return durable, schedules
+    templates, skipped = backend(target.device).templates(target), durable.settings.skipped_rewrites
+
+    turns = itertools.count()
+
+    def report(name: str, graphs: Sequence[KernelGraph]) -> None:
+        if dump is not no_dump:
+            text = "".join(f"stage {number}\n{graph}" for number, graph in enumerate(graphs))
+            dump(f"kernels-{next(turns):02}-{name}.txt", text)
+
+    lowered = [
+        fusion.lower(x.graph, x.stored, x.products, templates.constraints, buffers, skipped)
+        for x in stages
+    ]
+    report("lower", lowered)
+    return durable, scheduling.schedule(lowered, templates, buffers, skipped, report)
 
 
 def _planned(
@@ -129,7 +147,8 @@ class Trials:
 
 def rewrite_names() -> list[str]:
     """All that `skip_rewrites` can leave out, in the order in which they first run."""
-    return list(dict.fromkeys(rule.name for rules in PASSES.values() for rule in rules))
+    rules = dict.fromkeys(rule.name for rules in PASSES.values() for rule in rules)
+    return [*rules, *fusion.OPTIONAL, *scheduling.OPTIONAL]
 
 
 def _rewrites_named(names: Sequence[str]) -> tuple[str, ...]:
@@ -150,9 +169,10 @@ def _rewrite(model: Staged, passes: Passes, settings: BuildSettings, dump: Dump)
             dump(f"stage{number}-{name}" if model.script else name, stage)
 
 
-def backend(device: str) -> ModuleType:
-    """The package that has `find_target` and `compile_schedules` for a kind of device."""
-    return importlib.import_module(f"tempra.backends.{device}")
+def backend(device: str) -> Backend:
+    """The back end for a kind of device, which is imported only when it is first needed."""
+    found: Backend = importlib.import_module(f"tempra.backends.{device}.backend").BACKEND
+    return found
 
 
 def _gpu_bench(ordinal: int) -> Bench:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from tempra.graph.value import Value
 from tempra.lowering.kernels import Kernel
 from tempra.lowering.lazy import Lazy, offset_of, position_in
 from tempra.program.records import TensorLocation, Work
@@ -15,34 +14,34 @@ from tempra.symbolic.dims import Dim
 
 def work_of(kernel: Kernel) -> Work:
     """A product counts its multiplications and additions, and a loop its arithmetic."""
-    result = kernel.result
-    size = dims.product(result.shape)
-    arithmetic = (x for x in result.values.parts if isinstance(x, (scalar.Apply, scalar.Reduction)))
+    parts = scalar.walk(*(store.values.value for store in kernel.results))
     flops = 2 * kernel.multiplications
     if flops == 0:
         flops = dims.total(
             _evaluations(x.body if isinstance(x, scalar.Reduction) else x)
-            for x in arithmetic
+            for x in parts
+            if isinstance(x, (scalar.Apply, scalar.Reduction))
             if x.dtype.kind == "f" and x.function != "cast"
         )
     read: dict[Buffer, Dim] = {}
-    for formula in (*kernel.operands, result.values):
-        for load in formula.loads:
-            read[load.buffer] = read.get(load.buffer, 0) + _evaluations(load)
+    for load in dict.fromkeys(load for formula in kernel.formulas for load in formula.loads):
+        read[load.buffer] = read.get(load.buffer, 0) + _evaluations(load)
     moved = [dims.minimum(count, b.size) * b.dtype.itemsize for b, count in read.items()]
-    written = size * result.buffer.dtype.itemsize
-    return Work(result.buffer, kernel.arithmetic, flops, dims.total([written, *moved]))
+    moved += [dims.product(x.shape) * x.buffer.dtype.itemsize for x in kernel.results]
+    first, *others = kernel.writes
+    return Work(first, kernel.arithmetic, flops, dims.total(moved), tuple(others))
 
 
-def stored_tensors(formulas: Mapping[Value, Lazy]) -> Iterator[TensorLocation]:
+def tensor_locations(tensors: Mapping[str, Lazy]) -> Iterator[TensorLocation]:
     """The named tensors that are evenly strided views of what some kernel writes."""
-    for value, lazy in formulas.items():
+    for name, lazy in tensors.items():
         access = lazy.access
-        if value.name and access and access.buffer.role in (Role.ACTIVATION, Role.OUTPUT):
-            strides = tuple(0 if x is None else x for x in map(lazy.stride, range(value.rank)))
+        if access and access.buffer.role in (Role.ACTIVATION, Role.OUTPUT):
+            axes = range(len(lazy.shape))
+            strides = tuple(0 if x is None else x for x in map(lazy.stride, axes))
             start = access.offset - offset_of(position_in(lazy.shape), strides)
             if _is_a_size([start, *strides]):
-                yield TensorLocation(value.name, access.buffer, start, value.shape, strides)
+                yield TensorLocation(name, access.buffer, start, lazy.shape, strides)
 
 
 def _evaluations(part: scalar.Scalar) -> Dim:

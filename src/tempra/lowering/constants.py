@@ -6,13 +6,13 @@ import numpy as np
 
 from tempra.graph.folding import elements_of
 from tempra.graph.primitives import Constant
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.lazy import Lazy, Position, flatten, offset_of, pointwise
-from tempra.lowering.schedule import Schedule
 from tempra.symbolic import scalar
 from tempra.symbolic.dtypes import Array
 
 
-def constant_formula(constant: Constant, schedule: Schedule) -> Lazy:
+def constant_formula(constant: Constant, builder: KernelBuilder) -> Lazy:
     values, dtype = elements_of(constant), constant.type.dtype
 
     def symbolic(at: Position) -> scalar.Scalar:
@@ -32,7 +32,7 @@ def constant_formula(constant: Constant, schedule: Schedule) -> Lazy:
         return pointwise(
             values.shape, lambda at: scalar.index(int(first) + offset_of(at, steps)).to(dtype)
         )
-    return schedule.literal(values)
+    return builder.literal(values)
 
 
 def _progression(values: Array) -> tuple[int, ...] | None:

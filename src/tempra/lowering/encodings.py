@@ -12,7 +12,7 @@ import numpy as np
 
 from tempra.precision.formats import BF16
 from tempra.symbolic import scalar
-from tempra.symbolic.dtypes import F32, I32, DType, is_added, is_float, limits
+from tempra.symbolic.dtypes import F16, F32, F64, I32, I64, DType, is_added, is_float, limits
 from tempra.symbolic.scalar import Apply, Scalar, apply, select
 
 _WORD = np.dtype(np.uint32)
@@ -23,8 +23,11 @@ def bits_type(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 
 
-def spelled_out(conversion: Apply) -> Scalar | None:
-    """A saturation, or a cast from or to an added type, in terms of plainer conversions."""
+def spelled_out(conversion: Apply, converts_fp16: bool = True) -> Scalar | None:
+    """A saturation, or a cast from or to an added type, in terms of plainer conversions.
+
+    On a processor that cannot convert FP16, that counts as an added type too.
+    """
     x, target = conversion.arguments[0], conversion.dtype
     if conversion.function == "saturate":
         low, high = limits(target)
@@ -33,10 +36,10 @@ def spelled_out(conversion: Apply) -> Scalar | None:
         return apply("min", apply("max", x, low), high).to(target)
     if conversion.function != "cast":
         return None
-    if is_added(x.dtype):
+    if is_added(x.dtype) or (x.dtype == F16 and not converts_fp16):
         code = scalar.bitcast(x, bits_type(x.dtype)).to(_WORD)
         return (_float_of if is_float(x.dtype) else _integer_of)(code, x.dtype).to(target)
-    if is_added(target):
+    if is_added(target) or (target == F16 and not converts_fp16):
         code = _code_of(x.to(F32), target) if is_float(target) else _low_bits(x, target)
         return scalar.bitcast(code.to(bits_type(target)), target)
     return None
@@ -46,6 +49,13 @@ def rounded_to_tf32(x: Scalar) -> Scalar:
     """Tensor cores ignore a float's last 13 bits, which would make every product too small."""
     rounded = apply("and", scalar.bitcast(x, _WORD) + 2**12, 2**32 - 2**13)
     return select(apply("eq", x, x), scalar.bitcast(rounded, F32), x)
+
+
+def rounded_to_odd(x: Scalar) -> Scalar:
+    """A double as a float whose last bit records any loss, so that rounding it again is right."""
+    bits, dropped = scalar.bitcast(x, I64), 2**29 - 1
+    sticky = apply("and", bits, dropped) + dropped
+    return scalar.bitcast(apply("and", apply("or", bits, sticky), ~dropped), F64).to(F32)
 
 
 def _integer_of(code: Scalar, dtype: DType) -> Scalar:

@@ -6,7 +6,7 @@ Each product is emitted at the end of its epilogue.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -15,16 +15,19 @@ from tempra.graph.graph import Graph
 from tempra.graph.serial import Serial
 from tempra.graph.value import Value
 from tempra.lowering import quantized  # noqa: F401 - importing it registers its bodies
-from tempra.lowering.accounts import stored_tensors
 from tempra.lowering.bodies import body_of
+from tempra.lowering.concat import concat_in_place
 from tempra.lowering.constants import constant_formula
+from tempra.lowering.constraints import Constraints
+from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph, SharedBuffers
 from tempra.lowering.kernels import LoopKernel, Store
 from tempra.lowering.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.products import has_template, product_kernel, result_order
+from tempra.lowering.reductions import LANES, LONGEST_ROW, split_reduction
 from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
-from tempra.lowering.schedule import Schedule
 from tempra.lowering.serial import emit_serial
 from tempra.precision.formats import TYPES
+from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dtypes import I32, DType, computed_as
 from tempra.symbolic.scalar import Argument
@@ -32,18 +35,20 @@ from tempra.symbolic.scalar import Argument
 CHEAP = 5  # up to this cost, computing an element again beats storing it and loading it
 CHEAP_FOR_A_ROW = 16  # normalizations read a row three times, but from the cache
 MOST_PARTS = 160  # of an inlined formula; it bounds compile time and the depth of recursion
+OPTIONAL = ("fuse_epilogues", "split_reductions")  # the names under which they can be skipped
 
 
 def lower(
     graph: Graph,
     narrow: Mapping[Value, DType] = MappingProxyType({}),
     precisions: Mapping[Value, str] = MappingProxyType({}),
-    earlier: Schedule | None = None,
-) -> Schedule:
-    """`narrow` has the types to store some float32 values as, and `precisions` is for products."""
-    schedule = Schedule(earlier)
-    schedule.guards = graph.guards
-    return _Fusion(graph, narrow, precisions, schedule).run()
+    constraints: Constraints | None = None,
+    buffers: SharedBuffers | None = None,
+    skipped: Collection[str] = (),
+) -> KernelGraph:
+    """`narrow` has the types to store some values as, and `precisions` is for products."""
+    blocks = constraints.blocks if constraints and "split_reductions" not in skipped else 0
+    return _Fusion(graph, narrow, precisions, KernelBuilder(buffers), blocks, skipped).run()
 
 
 def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
@@ -56,15 +61,21 @@ class _Fusion:
         graph: Graph,
         narrow: Mapping[Value, DType],
         precisions: Mapping[Value, str],
-        schedule: Schedule,
+        builder: KernelBuilder,
+        blocks: int,
+        skipped: Collection[str],
     ) -> None:
         self.graph, self.narrow, self.precisions = graph, narrow, precisions
-        self.schedule = schedule
+        self.builder, self.blocks, self.skipped = builder, blocks, skipped
         self.position = {value: place for place, value in enumerate(graph)}
         self.formulas: dict[Value, Lazy] = {}
 
-    def run(self) -> Schedule:
-        epilogues = find_epilogues([v for v in self.position if has_template(v)], self.position)
+    def run(self) -> KernelGraph:
+        products = [value for value in self.position if has_template(value)]
+        if "fuse_epilogues" in self.skipped:
+            epilogues = [Epilogue({product: ()}) for product in products]
+        else:
+            epilogues = find_epilogues(products, self.position)
         ends = {epilogue.end: epilogue for epilogue in epilogues}
         absorbed = {member for epilogue in epilogues for member in epilogue.routes}
         for value in self.position:
@@ -73,15 +84,15 @@ class _Fusion:
                 self.formulas[value] = self.emit_product(ends[value], outputs)
             elif isinstance(value.op, Serial):
                 operands = [self.without_reductions(value, x) for x in value.inputs]
-                self.formulas[value] = emit_serial(value, operands, self.schedule)
+                self.formulas[value] = emit_serial(value, operands, self.builder)
             elif value not in absorbed:
                 self.formulas[value] = self.inline(value)
                 if not outputs and self.is_worth_storing(value):
                     self.store(value)
             for buffer in outputs:
                 self.write_output(value, buffer)
-        self.schedule.views += stored_tensors(self.formulas)
-        return self.schedule
+        tensors = {x.name: lazy for x, lazy in self.formulas.items() if x.name and lazy.access}
+        return KernelGraph(tuple(self.builder.kernels), tensors, self.graph.guards)
 
     # Loops
 
@@ -93,11 +104,25 @@ class _Fusion:
                 buffer = Buffer(Role.WEIGHT, name, self.graph.weights[name].dtype, value.size)
                 return stored_in(buffer, value.shape)
             case p.Constant():
-                return constant_formula(value.op, self.schedule)
-        lazy = self.body(value, [self.operand(value, x) for x in value.inputs])
+                return constant_formula(value.op, self.builder)
+        operands = [self.operand(value, x) for x in value.inputs]
+        if special := self.in_several_kernels(value, operands):
+            return special
+        lazy = self.body(value, operands)
         if lazy.repeats_reductions:
             lazy = self.body(value, [self.without_reductions(value, x) for x in value.inputs])
         return lazy
+
+    def in_several_kernels(self, value: Value, operands: list[Lazy]) -> Lazy | None:
+        """The formula of a value for which kernels of its own beat one fused formula."""
+        if isinstance(value.op, p.Concat) and "write_in_place" not in self.skipped:
+            return concat_in_place(value, operands, self.builder)
+        if not isinstance(value.op, (p.Reduce, p.Softmax, p.Normalize)):
+            return None
+        if lazy := split_reduction(value, operands[0], self.builder, self.blocks):
+            nodes = _joined(lazy.nodes, value.nodes)
+            return replace(lazy, nodes=nodes, dtype=self.narrow.get(value, lazy.dtype))
+        return None
 
     def body(self, value: Value, operands: list[Lazy]) -> Lazy:
         if isinstance(value.op, (p.MatMul, p.Conv)) and value.dtype == I32:
@@ -119,13 +144,18 @@ class _Fusion:
             case p.Softmax() | p.Normalize():
                 repeats = lazy.cost > CHEAP_FOR_A_ROW
             case p.Map() | p.Broadcast() | p.Quantize() | p.Dequantize():
-                # A reduction's results are shared by hoisting.
-                repeats = value.size != user.size and not lazy.reductions and not _is_cheap(lazy)
+                repeats = value.size != user.size and not _is_cheap(lazy)
+                repeats &= not lazy.reductions or self.has_too_few_rows(value, user)
             case p.Concat() | p.Pad():
                 repeats = bool(lazy.reductions)
             case _:
                 repeats = False
         return self.store(value) if repeats else lazy
+
+    def has_too_few_rows(self, value: Value, user: Value) -> bool:
+        """A kernel computes a reduction once for all that it is broadcast to, but in one block."""
+        rows, size = dims.typical(value.size), dims.typical(user.size)
+        return rows < self.blocks * LANES and size > rows * LONGEST_ROW
 
     def without_reductions(self, user: Value, value: Value) -> Lazy:
         return self.store(value) if self.formulas[value].reductions else self.operand(user, value)
@@ -140,7 +170,7 @@ class _Fusion:
         return next(meets_again, None) is None
 
     def store(self, value: Value) -> Lazy:
-        self.formulas[value] = self.schedule.store(self.formulas[value])
+        self.formulas[value] = self.builder.store(self.formulas[value])
         return self.formulas[value]
 
     # Outputs
@@ -152,7 +182,7 @@ class _Fusion:
     def write_output(self, value: Value, buffer: Buffer) -> None:
         lazy, written = self.formulas[value], stored_in(buffer, value.shape)
         if lazy.value is not written.value:
-            self.schedule.add(LoopKernel(Store.strided(buffer, strides_of(value.shape), lazy)))
+            self.builder.add(LoopKernel(Store.strided(buffer, strides_of(value.shape), lazy)))
         if not lazy.access and not value.is_constant:
             self.formulas[value] = written
 
@@ -170,7 +200,7 @@ class _Fusion:
             result = stored_in(outputs[0], end.shape)
             store = store.viewed(lambda lazy: _back_along(route, lazy))
         else:
-            buffer = self.schedule.buffer(values.dtype, product.size, constant=end.is_constant)
+            buffer = self.builder.buffer(values.dtype, product.size, constant=end.is_constant)
             strides = strides_of(product.shape, result_order(product))
             store = Store.strided(buffer, strides, _back_along(route, values))
             result = stored_in(buffer, product.shape, strides)
@@ -182,7 +212,7 @@ class _Fusion:
         if any(x.repeats_reductions for x in kernel.operands):  # joining axes can hide sharing
             operands = [self.without_reductions(product, x) for x in product.inputs]
             kernel = product_kernel(product.op, operands, store, precision)
-        self.schedule.add(replace(kernel, tf32=chosen == "tf32"))
+        self.builder.add(replace(kernel, tf32=chosen == "tf32"))
         return result
 
     def epilogue_formula(self, epilogue: Epilogue) -> Lazy:

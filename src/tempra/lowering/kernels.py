@@ -8,7 +8,9 @@ its template. Epilogues and scores never hold reductions.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 from tempra.graph.primitives import Window
 from tempra.lowering.lazy import Lazy, offset_of, position_in
@@ -22,21 +24,35 @@ TOTAL = scalar.Argument(F32, 0)  # in an epilogue or a score, the sum of product
 
 
 @dataclass(frozen=True)
+class OverflowCheck:
+    """The fault to report when a finite value becomes infinite as it is rounded to float16."""
+
+    fault: scalar.Fault
+    allows_minus_infinity: bool = False
+
+
+@dataclass(frozen=True)
 class Store:
     """buffer[offset] = value, at each position of a shape. No two positions share an offset."""
 
     buffer: Buffer
     offsets: Lazy
     values: Lazy
+    overflow: OverflowCheck | None = None
 
     @staticmethod
-    def strided(buffer: Buffer, strides: Shape, values: Lazy) -> Store:
-        offset = scalar.index(offset_of(position_in(values.shape), strides))
+    def strided(buffer: Buffer, strides: Shape, values: Lazy, start: Dim = 0) -> Store:
+        offset = scalar.index(start + offset_of(position_in(values.shape), strides))
         return Store(buffer, Lazy(values.shape, offset, I64), values)
 
     @property
     def shape(self) -> Shape:
         return self.values.shape
+
+    @property
+    def offset(self) -> Dim:
+        """In terms of the axes of `values`."""
+        return self.at(position_in(self.shape))[0]
 
     def at(self, position: Sequence[Dim]) -> tuple[Dim, Scalar]:
         """The offset and the value, already of the buffer's type."""
@@ -45,26 +61,67 @@ class Store:
         return offset.dim, self.values[position].to(self.buffer.dtype)
 
     def stride(self, axis: int) -> Dim | None:
-        return dims.stride(self.at(position_in(self.shape))[0], self.values.axes[axis])
+        return dims.stride(self.offset, self.values.axes[axis])
 
     def viewed(self, view: Callable[[Lazy], Lazy]) -> Store:
         """The same work over another shape: `view` reshapes or transposes."""
-        return Store(self.buffer, view(self.offsets), view(self.values))
+        return replace(self, offsets=view(self.offsets), values=view(self.values))
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """One launch. All its results have one shape, and are computed together at each position."""
+
+    # Whether it changes some elements of a buffer that an earlier kernel has filled.
+    is_update: ClassVar[bool] = False
+
     result: Store
+    other_results: tuple[Store, ...] = field(default=(), kw_only=True)
+
+    @property
+    def results(self) -> tuple[Store, ...]:
+        return self.result, *self.other_results
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
-        """What it reads, besides whatever the result's own formula reads."""
+        """The formulas that it evaluates, besides those of its results."""
         return ()
 
     @property
+    def formulas(self) -> tuple[Lazy, ...]:
+        return *self.operands, *(store.values for store in self.results)
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.buffer for x in self.formulas for load in x.loads))
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(store.buffer for store in self.results))
+
+    @property
     def nodes(self) -> tuple[str, ...]:
-        formulas = (*self.operands, self.result.values)
-        return tuple(dict.fromkeys(node for formula in formulas for node in formula.nodes))
+        return tuple(dict.fromkeys(node for formula in self.formulas for node in formula.nodes))
+
+    def with_results(self, stores: Sequence[Store]) -> Self:
+        return replace(self, result=stores[0], other_results=tuple(stores[1:]))
+
+    def mapped(
+        self, formula: Callable[[Lazy], Lazy], store: Callable[[Store], Store] = lambda x: x
+    ) -> Self:
+        """The same kernel, with each of its formulas and stores passed through a function."""
+
+        def visit(item: Any) -> Any:
+            if isinstance(item, Lazy):
+                return formula(item)
+            if isinstance(item, Store):
+                return store(replace(item, values=formula(item.values)))
+            if isinstance(item, (Kernel, KeyRanges)):
+                return replace(item, **{f.name: visit(getattr(item, f.name)) for f in fields(item)})
+            return tuple(map(visit, item)) if type(item) is tuple else item
+
+        kernel: Self = visit(self)
+        return kernel
 
     @property
     def multiplications(self) -> Dim:
@@ -113,10 +170,15 @@ class ProductKernel(Kernel):
 
 @dataclass(frozen=True)
 class MatmulKernel(ProductKernel):
-    """result[b, m, n] = epilogue(sum(a[b, m, k] * b[b, k, n] for k))."""
+    """result[b, m, n] = epilogue(sum(a[b, m, k] * b[b, k, n] for k)).
+
+    With several `gates`, the columns of `b` are that many equal slices, and the epilogue combines
+    the n-th sum of each. Argument g then stands for the sum in slice g.
+    """
 
     a: Lazy
     b: Lazy
+    gates: int = field(default=1, kw_only=True)
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
@@ -124,7 +186,7 @@ class MatmulKernel(ProductKernel):
 
     @property
     def multiplications(self) -> Dim:
-        return dims.product([*self.result.shape, self.a.shape[-1]])
+        return dims.product([*self.a.shape, self.b.shape[-1]])
 
 
 @dataclass(frozen=True)
@@ -154,12 +216,26 @@ class ConvKernel(ProductKernel):
 
 
 @dataclass(frozen=True)
+class KeyRanges:
+    """For each query [b, i], the keys that its mask leaves. Each bound is an int32 in memory."""
+
+    start: Lazy  # the first key that counts
+    stop: Lazy  # one past the last key that counts
+    clear: Lazy  # before this key, the mask changes nothing
+    unmasked: Lazy  # the scores of the keys before `clear`
+
+    @property
+    def bounds(self) -> tuple[Lazy, ...]:
+        return self.start, self.stop, self.clear
+
+
+@dataclass(frozen=True)
 class AttentionKernel(ProductKernel):
     """result[b, i, e] = epilogue(sum(softmax(scores[b, i, :])[j] * v[b, j, e] for j)).
 
     In `scores[b, i, j]`, TOTAL is sum(q[b, i, d] * k[b, j, d] for d). Head sizes are static.
     Scores may be -inf, or as low as the lowest float32. A row of -inf alone gives NaN, as softmax
-    does; with `zero_if_undefined`, any row whose softmax is NaN gives zeros.
+    does, or zeros with `zero_if_masked`. With `zero_if_undefined`, so does a row that has a NaN.
     """
 
     q: Lazy
@@ -167,10 +243,12 @@ class AttentionKernel(ProductKernel):
     v: Lazy
     scores: Lazy
     zero_if_undefined: bool
+    zero_if_masked: bool
+    ranges: KeyRanges | None = None
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
-        return self.q, self.k, self.v, self.scores
+        return self.q, self.k, self.v, self.scores, *(self.ranges.bounds if self.ranges else ())
 
     @property
     def multiplications(self) -> Dim:

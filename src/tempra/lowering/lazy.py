@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
@@ -72,6 +72,11 @@ class Lazy:
         for index, size in zip(position, self.shape, strict=True):
             within &= scalar.inside(index, size)
         return scalar.guarded(within, self[position], fill)
+
+    def with_loads(self, change: Callable[[Load], Scalar]) -> Lazy:
+        """The same formula, with something else in the place of each load."""
+        value = scalar.transform(self.value, lambda x: change(x) if isinstance(x, Load) else x)
+        return replace(self, value=value)
 
     # What it takes to compute
 
@@ -182,6 +187,45 @@ def typical_stride(offset: Dim, axis: Axis) -> int:
         return 0
     # At a size of 1, two axes would tie.
     return abs(dims.evaluate(stride, lambda symbol: max(symbol.typical, 2)))
+
+
+def natural_order(lazy: Lazy) -> tuple[int, ...]:
+    """The order of axes in memory of the first activation that the formula reads in full."""
+    axes = range(len(lazy.shape))
+    moving = [axis for axis in axes if lazy.shape[axis] != 1]
+    for load in lazy.loads:
+        strides = {axis: typical_stride(load.offset, lazy.axes[axis]) for axis in moving}
+        if not load.buffer.is_constant and all(strides.values()):
+            return tuple(sorted(axes, key=lambda axis: -strides.get(axis, 0)))
+    return tuple(axes)
+
+
+def digits_of(lazy: Lazy, axis: int) -> Shape:
+    """The sizes that an axis is made of, as the formula's divisions of its index reveal them.
+
+    An axis that joins batch and heads gives those two. Reshaped so, a view has even strides again.
+    """
+    index, size = lazy.axes[axis].dim, lazy.shape[axis]
+    indices = (part.dim for part in lazy.parts if isinstance(part, scalar.Index))
+    divisors = {call.right for dim in indices for call in divisions(dim) if call.left is index}
+    digits: list[Dim] = []
+    for divisor in sorted(divisors, key=lambda dim: (-dims.typical(dim), str(dim))):
+        if size % divisor == 0 and size != divisor:
+            digits.append(size // divisor)
+            size = divisor
+    return *digits, size
+
+
+@lru_cache(maxsize=2**14)
+def divisions(dim: Dim) -> frozenset[dims.Call]:
+    """The quotients and remainders in an index, at any depth, besides those of sizes alone."""
+    found: set[dims.Call] = set()
+    for atom in dims.atoms(dim):
+        is_size = all(isinstance(variable, dims.Symbol) for variable in atom.variables)
+        if isinstance(atom, dims.Call) and not is_size:
+            found.update([atom] * (atom.function in ("//", "%")))
+            found.update(divisions(atom.left), divisions(atom.right))
+    return frozenset(found)
 
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:

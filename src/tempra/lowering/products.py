@@ -118,7 +118,7 @@ def _convolution(
     result = result.viewed(lambda lazy: lazy.transposed(*perm))
     x, weights = x.transposed(*perm), weights.transposed(*perm)
     conv = ConvKernel(result, x, weights, op.windows, op.groups, precision=precision)
-    # A GPU's copy engine can pick every other pixel, but only while it is known as an image.
+    # TMA can pick every other pixel, but only while it is known as an image.
     stays_image = precision != F32 and any(window.stride > 1 for window in op.windows)
     return as_matmul(conv) if is_pointwise(conv) and not stays_image else conv
 
@@ -145,6 +145,7 @@ def _attention(op: p.Attention, operands: Sequence[Lazy], result: Store) -> Atte
         flat(v),
         flat(scores),
         op.zero_if_undefined,
+        op.zero_if_masked,
     )
 
 

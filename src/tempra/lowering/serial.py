@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from tempra.graph import serial as ops
 from tempra.graph.value import Value
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
 from tempra.lowering.lazy import Lazy, pointwise, stored_in, strides_of
-from tempra.lowering.schedule import Schedule
 from tempra.symbolic import scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import BOOL, I64, is_float
@@ -48,6 +48,8 @@ class ScatterKernel(Kernel):
     The buffer is filled beforehand, and the result's formula reads it.
     """
 
+    is_update = True
+
     targets: Lazy
     updates: Lazy
     function: str | None
@@ -64,6 +66,8 @@ class ScatterKernel(Kernel):
 @dataclass(frozen=True)
 class NmsKernel(Kernel):
     """See `graph.serial.Suppress`. Rows are classes of images, and hold -1 beforehand."""
+
+    is_update = True
 
     boxes: Lazy  # [rows, boxes, 4]
     candidates: Lazy
@@ -94,9 +98,9 @@ def within(index: Scalar, extent: Dim) -> tuple[Scalar, Dim]:
     return is_inside, scalar.indirect(scalar.select(is_inside, index, 0), extent)
 
 
-def emit_serial(value: Value, operands: Sequence[Lazy], schedule: Schedule) -> Lazy:
+def emit_serial(value: Value, operands: Sequence[Lazy], builder: KernelBuilder) -> Lazy:
     """Add the kernels of a serial primitive, whose operands hold no reductions."""
-    buffer = schedule.buffer(value.dtype, value.size, constant=value.is_constant)
+    buffer = builder.buffer(value.dtype, value.size, constant=value.is_constant)
     result = stored_in(buffer, value.shape)
 
     def store(values: Lazy) -> Store:
@@ -105,22 +109,22 @@ def emit_serial(value: Value, operands: Sequence[Lazy], schedule: Schedule) -> L
 
     match value.op, operands:
         case ops.Accumulate(function), [x]:
-            schedule.add(ScanKernel(store(x), function))
+            builder.add(ScanKernel(store(x), function))
         case ops.Order(descending=descending), [x]:
-            schedule.add(SortKernel(store(result), schedule.dense(x, x.dtype), descending))
+            builder.add(SortKernel(store(result), builder.dense(x, x.dtype), descending))
         case ops.Scatter(function), [x, targets, updates]:
-            targets = schedule.dense(targets, I64)
-            schedule.add(LoopKernel(store(x)))
+            targets = builder.dense(targets, I64)
+            builder.add(LoopKernel(store(x)))
             if 0 not in updates.shape:
-                schedule.add(ScatterKernel(store(result), targets, updates, function))
+                builder.add(ScatterKernel(store(result), targets, updates, function))
         case ops.Suppress(limit, margin), [boxes, candidates, allowed]:
             (images, classes, count), (_, *box) = candidates.shape, boxes.shape
             rows = images * classes
-            boxes = schedule.dense(boxes, boxes.dtype).reshaped(images, 1, *box)
+            boxes = builder.dense(boxes, boxes.dtype).reshaped(images, 1, *box)
             boxes = boxes.broadcast_to(images, classes, *box).reshaped(rows, *box)
-            candidates = schedule.dense(candidates, I64).reshaped(rows, count)
-            schedule.add(LoopKernel(store(pointwise((rows, limit), lambda at: scalar.index(-1)))))
-            schedule.add(
+            candidates = builder.dense(candidates, I64).reshaped(rows, count)
+            builder.add(LoopKernel(store(pointwise((rows, limit), lambda at: scalar.index(-1)))))
+            builder.add(
                 NmsKernel(store(result.reshaped(rows, limit)), boxes, candidates, allowed, margin)
             )
     return result

@@ -46,12 +46,12 @@ class EntryPoint:
     threads: int = 1
     shared_bytes: int = 0
     scratch_pointers: int = 0  # null pointers that Triton expects after the arguments
-    is_dependent_launch: bool = False  # it may start before the kernel before it has finished
+    is_dependent_launch: bool = False  # it may start before the previous kernel has finished
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A descriptor through which a GPU's copy engine moves boxes of a strided tensor."""
+    """A descriptor through which a GPU's TMA moves boxes of a strided tensor."""
 
     buffer: Buffer
     offset: Dim
@@ -78,10 +78,15 @@ class Launch:
 class Work:
     """What a step does, for people who time it or look into it."""
 
-    result: Buffer
+    result: Buffer  # It may write only a slice of this, as a piece of a Concat does.
     precision: str  # of its arithmetic
     flops: Dim
     bytes: Dim  # that it reads and writes, each counted once
+    other_results: tuple[Buffer, ...] = ()
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
+        return self.result, *self.other_results
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ def buffers_of(steps: Iterable[Step]) -> list[Buffer]:
 
 @dataclass(frozen=True)
 class Code:
-    """What a back end makes of the schedules of a model's stages."""
+    """What a back end makes of the kernel graphs of a model's stages."""
 
     binaries: tuple[bytes, ...]
     prepare: tuple[Step, ...]  # run once, at load; these use no activations and no free dimensions

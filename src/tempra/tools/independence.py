@@ -20,8 +20,8 @@ from tempra.graph.value import Value
 from tempra.lowering.bodies import body_of
 from tempra.lowering.constants import constant_formula
 from tempra.lowering.fusion import MOST_PARTS
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.lazy import Lazy, Position, flatten, pointwise, position_in, stored_in
-from tempra.lowering.schedule import Schedule
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Axis, Dim, Symbol
@@ -85,7 +85,7 @@ class _Proof:
             case p.Input() | p.Weight():
                 return self.stored(value, next(self.layouts(value), None))
             case p.Constant():
-                return constant_formula(value.op, Schedule())
+                return constant_formula(value.op, KernelBuilder())
             case p.Attention(score):
                 return None if score.variables else _reads_of_attention(value, *operands)
             case Accumulate() | Order():

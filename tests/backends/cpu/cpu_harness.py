@@ -9,7 +9,7 @@ import numpy as np
 
 import tempra
 from support.cases import assert_close, onnx_runtime
-from tempra.backends import cpu
+from tempra.backends.cpu import machines
 from tempra.backends.cpu.machines import MACHINES
 from tempra.runtime.drivers.cpu import runs_here
 
@@ -21,10 +21,10 @@ _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 def build_like(target, model, **options):
     """With the target's vectors and tiles. Where the host lacks them, LLVM uses the host's own."""
-    wanted = cpu.find_target(target)
+    wanted = machines.find_target(target)
     if not runs_here(wanted):
-        wanted = replace(wanted, features=cpu.find_target(None).features)
-    with mock.patch.object(cpu, "find_target", return_value=wanted):
+        wanted = replace(wanted, features=machines.find_target(None).features)
+    with mock.patch.object(machines, "find_target", return_value=wanted):
         return tempra.build(model, device="cpu", **options)
 
 

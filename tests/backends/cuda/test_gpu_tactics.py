@@ -12,8 +12,8 @@ from tempra.backends.cuda.kernels.attention import Flash
 from tempra.backends.cuda.kernels.depthwise import Patches
 from tempra.backends.cuda.kernels.loops import ByRows, Flat
 from tempra.backends.cuda.kernels.matmul import Tiled
-from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, can_window
-from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_stream
+from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, can_gather_with_tma
+from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_use_tma
 
 ROWS = [{"S": 70}, {"S": 1}]
 IMAGES = [{"N": 2, "H": 5, "W": 7}, {"N": 1, "H": 3, "W": 2}]
@@ -87,9 +87,9 @@ def forcing(tactic, used):
     def tactics(self, kernel, point):
         offered = ranked(self, kernel, point)
         if isinstance(tactic, TmaConvolution):
-            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_window(kernel)
+            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_gather_with_tma(kernel)
         elif isinstance(tactic, TmaMatmul):
-            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_stream(kernel)
+            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_use_tma(kernel)
         else:
             fits = any(type(other) is type(tactic) for other in offered)
         if fits and not kernel.runs_at_load:
@@ -107,7 +107,7 @@ def forcing(tactic, used):
 )
 def test_tactic_is_right(case, tactic, precision, backend):
     if isinstance(tactic, TmaMatmul) and precision == "fp32":
-        pytest.skip("the copy engine is not used for float32")
+        pytest.skip("TMA is not used for float32")
     used = []
     with forcing(tactic, used):
         # Splitting needs the variant that is specialized for the optimum.
@@ -148,7 +148,7 @@ NARROW_TACTICS = [
     ids=[f"{precision} {type(t).__name__}{astuple(t)}" for precision, t in NARROW_TACTICS],
 )
 def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
-    monkeypatch.setattr("tempra.backends.cuda.forms.LEAST_INTERLEAVED", 0)
+    monkeypatch.setattr("tempra.backends.cuda.templates.LEAST_INTERLEAVED", 0)
     model, feeds, used = BOTTLENECK.model(symbolic=False), BOTTLENECK.feeds(), []
     options = (
         {} if precision == "fp16" else {"calibration": [feeds], "calibration_method": "minmax"}

@@ -1,4 +1,4 @@
-"""From a schedule to object code and the steps that call it."""
+"""From scheduled kernels to object code and the steps that call it."""
 
 from __future__ import annotations
 
@@ -6,28 +6,30 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tempra.backends.cpu.kernels.loops import Loops
 from tempra.backends.cpu.llvm.objects import compile_object
 from tempra.backends.cpu.llvm.routine import ENTRY, Routine, Task
 from tempra.backends.cpu.machines import Machine, machine_of
-from tempra.backends.cpu.renaming import anonymous
-from tempra.backends.cpu.tactics import choose_tasks
 from tempra.backends.cpu.thread_pool import team_module
 from tempra.backends.interface import Dump, Request
 from tempra.lowering.accounts import work_of
-from tempra.lowering.schedule import Schedule
+from tempra.lowering.kernel_graph import KernelGraph
+from tempra.lowering.kernels import Store
+from tempra.lowering.lazy import Lazy
 from tempra.program.records import Code, EntryPoint, Launch, Step
-from tempra.symbolic.buffer import Buffer
+from tempra.symbolic import scalar
+from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.scalar import Fault
 
 
-def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
-    """Binary 0 is the thread team, and each other one is a kernel."""
+def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
+    """Binary 0 is the thread pool, and each other one is a kernel."""
     compiler = _Compiler(machine_of(request.target), request.dump)
-    stages: list[list[Step]] = [[] for _ in schedules]
+    stages: list[list[Step]] = [[] for _ in graphs]
     tasks = [
-        (task, steps)
-        for schedule, steps in zip(schedules, stages, strict=True)
-        for task in choose_tasks(schedule, compiler.machine)
+        (kernel if isinstance(kernel, Task) else Loops(kernel.result), steps)
+        for graph, steps in zip(graphs, stages, strict=True)
+        for kernel in graph.kernels
     ]
     prepare: list[Step] = []
     for done, (task, steps) in enumerate(tasks):
@@ -49,7 +51,7 @@ class _Compiler:
         self._functions: dict[str, EntryPoint] = {}
 
     def step(self, task: Task) -> Step:
-        form, buffers = anonymous(task)
+        form, buffers = _anonymous(task)
         if form not in self._launches:
             self._launches[form] = self._launch(form)
         launch = self._launches[form]
@@ -71,3 +73,22 @@ class _Compiler:
             self._functions[name] = EntryPoint(len(self.binaries), name)
             self.binaries.append(compile_object(source.replace(ENTRY, f"@{name}"), self.machine))
         return self._functions[name]
+
+
+def _anonymous(task: Task) -> tuple[Task, dict[Buffer, Buffer]]:
+    """A form shared by kernels that differ only in names, and what its buffers stand for."""
+    stand_ins: dict[Buffer, Buffer] = {}
+
+    def stand_in(buffer: Buffer) -> Buffer:
+        numbered = Buffer(Role.INPUT, str(len(stand_ins)), buffer.dtype, 0)
+        return stand_ins.setdefault(buffer, numbered)
+
+    def formula(lazy: Lazy) -> Lazy:
+        renamed = lazy.with_loads(lambda x: scalar.load(stand_in(x.buffer), x.offset, x.mask))
+        return replace(renamed, nodes=())
+
+    def store(result: Store) -> Store:
+        return replace(result, buffer=stand_in(result.buffer))
+
+    form = task.mapped(formula, store)
+    return form, {new: old for old, new in stand_ins.items()}

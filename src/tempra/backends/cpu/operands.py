@@ -8,9 +8,10 @@ from dataclasses import replace
 from tempra.backends.cpu.kernels.tiles import Depth, Left
 from tempra.backends.cpu.llvm.emitter import Write
 from tempra.backends.cpu.llvm.multipliers import FLOATS, QUADS, Multiplier
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ProductKernel, Store
-from tempra.lowering.lazy import Lazy, Position, pointwise, position_in
-from tempra.lowering.schedule import Schedule
+from tempra.lowering.lazy import Lazy, Position, pointwise
+from tempra.scheduling import staging
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim, Symbol
@@ -18,23 +19,11 @@ from tempra.symbolic.dtypes import I32, U8
 from tempra.symbolic.scalar import Scalar
 
 
-def as_view(schedule: Schedule, lazy: Lazy) -> Lazy:
-    """A formula that is cheap to read in any order: it is stored if it holds reductions."""
-    return schedule.store(lazy) if lazy.reductions else lazy
-
-
-def packed(schedule: Schedule, right: Lazy, columns: int, multiplier: Multiplier = FLOATS) -> Lazy:
-    """right[..., k, n] as [..., panel, k, column] in a buffer of its own, padded with zeros.
-
-    For a multiplier that takes groups along k, each column is such a group.
-    """
-    right, group = as_view(schedule, right), multiplier.group
-    *batch, depth, total = right.shape
-    shape = (*batch, dims.ceildiv(total, columns), dims.ceildiv(depth, group), columns, group)
-    *at, panel, k, column, member = position_in(shape)
-    value = right.at_or([*at, k * group + member, panel * columns + column], 0)
-    panels = replace(right, shape=shape, value=value).reshaped(*shape[:-2], columns * group)
-    return schedule.store(panels, range(len(panels.shape)), multiplier.right)
+def packed(
+    builder: KernelBuilder, right: Lazy, columns: int, multiplier: Multiplier = FLOATS
+) -> Lazy:
+    """right[..., k, n] in panels of that many columns, in the groups that the multiplier takes."""
+    return staging.packed(builder, right, columns, multiplier.group, multiplier.right)
 
 
 def as_left(x: Lazy, multiplier: Multiplier) -> Lazy:
@@ -45,17 +34,21 @@ def as_left(x: Lazy, multiplier: Multiplier) -> Lazy:
 
 
 def with_sign_restored(
-    schedule: Schedule, kernel: ProductKernel, result: Store, right: Lazy, multiplier: Multiplier
+    builder: KernelBuilder,
+    kernel: ProductKernel,
+    result: Store,
+    right: Lazy,
+    multiplier: Multiplier,
 ) -> Store:
     """Take back from result[b, m, n] what `as_left` added to its sum with right[b, k, n]."""
     if multiplier != QUADS or kernel.precision == U8:
         return result
-    right, (count, depth, columns) = as_view(schedule, right), right.shape
+    right, (count, depth, columns) = staging.without_reductions(builder, right), right.shape
 
     def excess(at: Position) -> Scalar:
         return scalar.reduce("add", depth, lambda k: right[at[0], k, at[2]].to(I32)) * 128
 
-    stored = schedule.store(pointwise((count, 1, columns), excess)).broadcast_to(*result.shape)
+    stored = builder.store(pointwise((count, 1, columns), excess)).broadcast_to(*result.shape)
     value = scalar.replace(result.values.value, {kernel.total: kernel.total - stored.value})
     return replace(result, values=replace(result.values, value=value))
 

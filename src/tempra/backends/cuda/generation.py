@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from tempra.backends.cuda.kernels.attention import attention_tactics
 from tempra.backends.cuda.kernels.depthwise import depthwise_tactics
 from tempra.backends.cuda.kernels.loops import RowLoop, flat_tactics, row_tactics
-from tempra.backends.cuda.kernels.matmul import Packed
+from tempra.backends.cuda.kernels.matmul import PackedMatmul
 from tempra.backends.cuda.kernels.serial import (
     running_tactics,
     scatter_tactics,
@@ -39,7 +39,7 @@ _AHEAD, _LINES, _BACKWARDS = (Axis(name, 0).dim for name in ("ahead", "lines", "
 _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     LoopKernel: ("pointwise", flat_tactics),
     RowLoop: ("reduction", row_tactics),
-    Packed: ("matmul", matmul_tactics),
+    PackedMatmul: ("matmul", matmul_tactics),
     ConvKernel: ("depthwise", depthwise_tactics),
     AttentionKernel: ("attention", attention_tactics),
     ScanKernel: ("scan", running_tactics),
@@ -108,7 +108,7 @@ class Generator:
     ) -> PendingLaunch:
         """The kernel, specialized for the `fixed` sizes."""
         for wide in (False, True):
-            out = Writer(self.gpu, fixed, self.faults, wide)
+            out = Writer(self.gpu, fixed, self.faults, wide, tactic.warps)
             first = self._placed(out, kernel, place)
             blocks = out.size(tactic.write(kernel, out))
             if not any(map(_may_be_huge, out.magnitudes)):

@@ -24,7 +24,7 @@ class Architecture:
 
     @property
     def is_hopper_or_later(self) -> bool:
-        """Whether it has the tensor copy engine, and can overlap a kernel with the one before."""
+        """Whether it has TMA and programmatic dependent launch."""
         return self.number >= 90
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,13 +19,14 @@ from tempra.backends.cpu.kernels.tiles import (
 from tempra.backends.cpu.llvm.approximations import normal_exp
 from tempra.backends.cpu.llvm.emitter import Write, computed
 from tempra.backends.cpu.llvm.routine import Routine, Task
-from tempra.backends.cpu.operands import as_view, depth_loops, finished, rows_in_place
+from tempra.backends.cpu.operands import depth_loops, finished, rows_in_place
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import TOTAL, AttentionKernel
 from tempra.lowering.lazy import Lazy
-from tempra.lowering.schedule import Schedule
+from tempra.scheduling.staging import without_reductions
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F32
+from tempra.symbolic.dtypes import F32, I64
 from tempra.symbolic.scalar import Scalar, apply, select
 
 _QUERIES = 24  # in a block: whole tiles of any height, whose scores stay in the nearest caches
@@ -46,7 +48,7 @@ class FusedAttention(AttentionKernel, Task):
     def emit(self, f: Routine) -> None:
         (heads, queries, depth), (_, length, width) = self.q.shape, self.v.shape
         keys, values = _Panels(f, self.k.transposed(0, 2, 1)), _Panels(f, self.v)
-        weights = _Weights(f, length)
+        weights = _Weights(f, length, self.zero_if_masked)
         count = dims.ceildiv(queries, _QUERIES)
         cycles = _QUERIES * length * (depth + width + 32) // (2 * f.machine.lanes)
 
@@ -64,9 +66,19 @@ class FusedAttention(AttentionKernel, Task):
                     score, output = (
                         partial(x, weights, head, first) for x in (self._score, self._output)
                     )
-                    keys.multiply(rows_in_place(self.q, head, first), first, height, queries, score)
-                    weights.exponentiate(height)
-                    values.multiply(weights.as_left, first, height, queries, output)
+                    rows, seen = (first, height, queries), self._keys_seen(f, head, first, height)
+                    keys.multiply(rows_in_place(self.q, head, first), *rows, score, seen)
+                    weights.exponentiate(height, length if seen is None else seen)
+                    values.multiply(
+                        weights.as_left(length if seen is None else seen), *rows, output
+                    )
+
+    def _keys_seen(self, f: Routine, head: Dim, first: Dim, height: Dim) -> Dim | None:
+        """How many keys a block of queries must visit, if its mask may hide the last ones."""
+        if (ranges := self.ranges) is None:
+            return None
+        stop = scalar.reduce("max", height, lambda row: ranges.stop[head, first + row])
+        return f.named(f.value(stop.to(I64)))
 
     def _emit_query(self, f: Routine, weights: _Weights, head: Dim, query: Dim) -> None:
         """One query, as in decoding, with keys and values read in place."""
@@ -84,7 +96,7 @@ class FusedAttention(AttentionKernel, Task):
             f.store(weights.buffer, j, dot(j))
         for j in f.vectors(length):
             f.store(*self._score(weights, head, query, 0, j, weights.at(0, j)))
-        weights.exponentiate(1)
+        weights.exponentiate(1, length)
         for e in f.vectors(width, width=4 * f.machine.lanes):
             f.store(*self._output(weights, head, query, 0, e, computed(f.value(weighted(e)), e)))
 
@@ -124,9 +136,19 @@ class _Panels:
                     value = scalar.guarded(scalar.less(n, width), value, 0)
                     f.store(self.buffer, panel * self.size + k * columns + n, value)
 
-    def multiply(self, left: Left, first: Dim, height: Dim, queries: Dim, finish: Finish) -> None:
+    def multiply(
+        self,
+        left: Left,
+        first: Dim,
+        height: Dim,
+        queries: Dim,
+        finish: Finish,
+        columns: Dim | None = None,
+    ) -> None:
+        """With `columns`, only the panels that hold that many."""
+        stop = None if columns is None else self.f.let(self.tile.panels(columns))
         f, rows = self.f, Rows(first, height, RowBlocks(queries, _QUERIES, self.tile))
-        for panel, width in f.pieces(self.columns, self.tile.columns):
+        for panel, width in f.pieces(self.columns, self.tile.columns, 0, stop):
             start = f.address(self.buffer, panel * self.size)
             right = Right(start, panel * self.tile.columns, width, is_far=False)
             multiply(f, left, rows, right, finish)
@@ -135,21 +157,25 @@ class _Panels:
 class _Weights:
     """A block's scores, and then their exponentials with the reciprocal of each row's sum."""
 
-    def __init__(self, f: Routine, length: Dim) -> None:
-        self.f, self.length = f, length
+    def __init__(self, f: Routine, length: Dim, zero_if_masked: bool) -> None:
+        self.f, self.zero_if_masked = f, zero_if_masked
         self.stride = (dims.ceildiv(length, _SKEW) + 1) * _SKEW
         self.buffer = f.scratch(_QUERIES * self.stride)
         self.peaks, self.scales = f.scratch(_QUERIES), f.scratch(_QUERIES)
-        self.as_left = Left(self.buffer, lambda row: row * self.stride, ((length, 1),))
 
-    def exponentiate(self, height: Dim) -> None:
+    def as_left(self, length: Dim) -> Left:
+        return Left(self.buffer, lambda row: row * self.stride, ((length, 1),))
+
+    def exponentiate(self, height: Dim, length: Dim) -> None:
         """In two loops over the rows, so that no exponential waits for its row's maximum."""
         f = self.f
         for row in f.loop(height):
-            peak = f.fold("max", F32, self.length, partial(self.at, row))
-            f.store(self.peaks, row, computed(peak))
+            peak = computed(f.fold("max", F32, length, partial(self.at, row)))
+            if self.zero_if_masked:  # Shifted by 0, a row of -inf has weights of zero, not NaN.
+                peak = select(apply("eq", peak, -math.inf), 0, peak)
+            f.store(self.peaks, row, peak)
         for row in f.loop(height):
-            total = computed(f.fold("add", F32, self.length, partial(self._exponential, row)))
+            total = computed(f.fold("add", F32, length, partial(self._exponential, row)))
             f.store(self.scales, row, select(apply("eq", total, 0), 0, apply("div", 1, total)))
 
     def at(self, row: Dim, j: Dim) -> Scalar:
@@ -162,8 +188,10 @@ class _Weights:
         return weight
 
 
-def add_attention(schedule: Schedule, attention: AttentionKernel) -> None:
-    q = attention.q if depth_loops(attention.q) else schedule.store(attention.q, range(3), F32)
-    k, v = as_view(schedule, attention.k), as_view(schedule, attention.v)
-    scores, zeroes = attention.scores, attention.zero_if_undefined
-    schedule.add(FusedAttention(attention.result, q, k, v, scores, zeroes))
+def add_attention(builder: KernelBuilder, attention: AttentionKernel) -> None:
+    q = attention.q if depth_loops(attention.q) else builder.store(attention.q, range(3), F32)
+    k, v = (without_reductions(builder, x) for x in (attention.k, attention.v))
+    zeros = attention.zero_if_undefined, attention.zero_if_masked
+    builder.add(
+        FusedAttention(attention.result, q, k, v, attention.scores, *zeros, attention.ranges)
+    )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tempra.backends.cpu.kernels.depthwise import Depthwise
@@ -11,6 +9,7 @@ from tempra.backends.cpu.kernels.matmul import TiledProduct
 from tempra.backends.cpu.kernels.tiles import RowBlocks
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
+from tempra.lowering.kernel_graph import KernelGraph
 from tempra.lowering.kernels import Kernel, Store
 from tempra.lowering.lazy import Lazy, flatten, position_in, stored_in
 from tempra.symbolic import dims, scalar
@@ -93,11 +92,10 @@ def _emit_pixels(f: Routine, product: TiledProduct, first: Dim, count: Dim) -> N
         product.emit_block(f, 0, replace(rows, first=f.let(first + rows.first)), 0, None)
 
 
-def chained(tasks: Sequence[Task], machine: Machine) -> list[Task]:
+def chained(graph: KernelGraph, machine: Machine) -> list[Kernel]:
     """Join neighbours around each depthwise convolution whose image would overflow the cache."""
-    readers = Counter(buffer for task in tasks for buffer in _reads(task))
 
-    def feeds(source: Task, view: Lazy, reader: Task, product: Task) -> bool:
+    def feeds(source: Kernel, view: Lazy, reader: Kernel, product: Kernel) -> bool:
         """Whether all that reads the source's result is `view`, which takes it as it lies."""
         buffer = source.result.buffer
         return (
@@ -105,7 +103,8 @@ def chained(tasks: Sequence[Task], machine: Machine) -> list[Task]:
             and product.fits_cache(machine)
             and not product.staged
             and product.result.shape[0] == 1
-            and (buffer.role, buffer.dtype, readers[buffer]) == (Role.ACTIVATION, F32, 1)
+            and (buffer.role, buffer.dtype) == (Role.ACTIVATION, F32)
+            and len(graph.readers.get(buffer, ())) == 1
             and view.value is stored_in(buffer, view.shape).value
             and buffer.size == dims.product(view.shape)
             and view.shape[-1] == source.result.shape[-1]
@@ -113,8 +112,8 @@ def chained(tasks: Sequence[Task], machine: Machine) -> list[Task]:
             and all(load.buffer != buffer for load in reader.result.values.loads)
         )
 
-    done: list[Task] = []
-    for task in tasks:
+    done: list[Kernel] = []
+    for task in (kernel for kernel in graph.kernels if not kernel.runs_at_load):
         last = done[-1] if done else None
         if isinstance(last, TiledProduct) and isinstance(task, Depthwise):
             if _is_large(task.x.shape, machine) and feeds(last, task.x, task, last):
@@ -127,11 +126,7 @@ def chained(tasks: Sequence[Task], machine: Machine) -> list[Task]:
                 done.pop()
                 task = replace(chain, result=task.result, project=task)
         done.append(task)
-    return done
-
-
-def _reads(kernel: Kernel) -> set[Buffer]:
-    return {load.buffer for x in (*kernel.operands, kernel.result.values) for load in x.loads}
+    return [*(kernel for kernel in graph.kernels if kernel.runs_at_load), *done]
 
 
 def _is_dense(store: Store) -> bool:

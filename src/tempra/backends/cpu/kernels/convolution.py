@@ -10,11 +10,12 @@ from tempra.backends.cpu.kernels.matmul import TiledProduct
 from tempra.backends.cpu.kernels.tiles import best_tile
 from tempra.backends.cpu.llvm.multipliers import multiplier_for
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import as_left, as_view, depth_loops, packed, with_sign_restored
+from tempra.backends.cpu.operands import as_left, depth_loops, packed, with_sign_restored
 from tempra.lowering.bodies import under_window
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel
-from tempra.lowering.lazy import Lazy, Position, unflatten
-from tempra.lowering.schedule import Schedule, natural_order
+from tempra.lowering.lazy import Lazy, Position, natural_order, unflatten
+from tempra.scheduling.staging import with_padding, with_stored_image, without_reductions
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 
@@ -33,9 +34,9 @@ class DirectConvolution(TiledProduct):
     interleaves_batch = True
 
 
-def add_convolution(schedule: Schedule, machine: Machine, conv: ConvKernel) -> None:
+def add_convolution(builder: KernelBuilder, machine: Machine, conv: ConvKernel) -> None:
     multiplier = multiplier_for(machine, conv)
-    conv = _in_whole_groups(replace(conv, x=as_view(schedule, conv.x)), multiplier.group)
+    conv = _in_whole_groups(replace(conv, x=without_reductions(builder, conv.x)), multiplier.group)
     x, groups = conv.x, conv.groups
     filters, *taps, channels = conv.weights.shape
     rank = len(x.shape)
@@ -47,23 +48,22 @@ def add_convolution(schedule: Schedule, machine: Machine, conv: ConvKernel) -> N
     left = _windows(as_left(x, multiplier), conv, depth_order)
     is_contiguous = by_planes or x.stride(rank - 1) == 1
     if _pads(conv) or not is_contiguous or depth_loops(left, multiplier) is None:
-        before = (0, *(window.before for window in conv.windows), 0)
-        space = (dims.maximum(window.reach + window.before, 0) for window in conv.windows)
-        x = as_left(x.padded(before, (x.shape[0], *space, x.shape[-1])), multiplier)
-        x = schedule.store(x, order, multiplier.left)
-        left = _windows(x, conv, depth_order, shift=before[1:-1])
+        conv = with_padding(conv)
+        conv = replace(conv, x=as_left(conv.x, multiplier))
+        conv = with_stored_image(builder, conv, multiplier.left, order)
+        left = _windows(conv.x, conv, depth_order)
 
     each = filters // groups
     weights = conv.weights.reshaped(groups, each, *taps, channels)
     weights = weights.transposed(0, *(2 + axis for axis in depth_order), 1)
     weights = weights.reshaped(groups, dims.product(taps) * channels, each)
     tile = best_tile(machine, each, multiplier)
-    right = packed(schedule, weights, tile.columns, multiplier)
+    right = packed(builder, weights, tile.columns, multiplier)
     result = conv.result.viewed(
         lambda y: y.reshaped(left.shape[1], groups, each).transposed(1, 0, 2)
     )
-    result = with_sign_restored(schedule, conv, result, weights, multiplier)
-    schedule.add(DirectConvolution(result, left, right, tile))
+    result = with_sign_restored(builder, conv, result, weights, multiplier)
+    builder.add(DirectConvolution(result, left, right, tile))
 
 
 def _in_whole_groups(conv: ConvKernel, size: int) -> ConvKernel:
@@ -94,9 +94,7 @@ def _pads(conv: ConvKernel) -> bool:
     )
 
 
-def _windows(
-    x: Lazy, conv: ConvKernel, depth_order: Sequence[int], shift: Sequence[Dim] | None = None
-) -> Lazy:
+def _windows(x: Lazy, conv: ConvKernel, depth_order: Sequence[int]) -> Lazy:
     """x as [group, pixel, *depth]. The depth is the taps and the channel, in the given order."""
     sizes, pixels = conv.weights.shape[1:], conv.result.shape[:-1]
 
@@ -104,8 +102,6 @@ def _windows(
         group, row, *depth = at
         image, *pixel = unflatten(row, pixels)
         *tap, channel = (depth[depth_order.index(axis)] for axis in range(len(sizes)))
-        space = under_window(conv.windows, pixel, tap)
-        moved = [a + b for a, b in zip(space, shift, strict=True)] if shift else space
-        return [image, *moved, group * sizes[-1] + channel]
+        return [image, *under_window(conv.windows, pixel, tap), group * sizes[-1] + channel]
 
     return x.view((conv.groups, dims.product(pixels), *(sizes[n] for n in depth_order)), source)

@@ -13,10 +13,10 @@ from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed
 from tempra.graph.primitives import Window
 from tempra.lowering.bodies import under_window
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel
 from tempra.lowering.lazy import Lazy, Position, flatten
 from tempra.lowering.products import is_dequantized
-from tempra.lowering.schedule import Schedule
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32
@@ -122,9 +122,9 @@ class Depthwise(Task):
             f.store_together(writes[start : start + _TOGETHER])
 
 
-def add_depthwise(schedule: Schedule, machine: Machine, conv: ConvKernel) -> None:
+def add_depthwise(builder: KernelBuilder, machine: Machine, conv: ConvKernel) -> None:
     x, (channels, *taps, _) = conv.x, conv.weights.shape
     if x.stride(len(x.shape) - 1) != 1 and not is_dequantized(x):
-        x = schedule.store(x, range(len(x.shape)), F32)
+        x = builder.store(x, range(len(x.shape)), F32)
     weights = conv.weights.reshaped(channels, dims.product(taps)).transposed(1, 0)
-    schedule.add(Depthwise(conv.result, x, packed(schedule, weights, machine.lanes), conv.windows))
+    builder.add(Depthwise(conv.result, x, packed(builder, weights, machine.lanes), conv.windows))

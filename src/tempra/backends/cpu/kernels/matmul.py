@@ -30,9 +30,9 @@ from tempra.backends.cpu.operands import (
     start_of,
     with_sign_restored,
 )
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import MatmulKernel
 from tempra.lowering.lazy import Lazy, position_in
-from tempra.lowering.schedule import Schedule
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.scalar import Scalar
@@ -131,22 +131,22 @@ class TiledProduct(Task):
         return -(-rows // self.tile.rows) * self.tile.rows
 
 
-def add_matmul(schedule: Schedule, machine: Machine, matmul: MatmulKernel) -> None:
+def add_matmul(builder: KernelBuilder, machine: Machine, matmul: MatmulKernel) -> None:
     a, b, multiplier = matmul.a, matmul.b, multiplier_for(machine, matmul)
     _, rows, columns = matmul.result.shape
     is_scattered = any(dims.stride(load.offset, a.axes[2]) not in (0, 1) for load in a.loads)
     if a.reductions or a.cost > _CHEAP or (is_scattered and not dims.at_most(a.shape[2], _SHALLOW)):
-        a = schedule.store(a, range(3), a.value.dtype)
+        a = builder.store(a, range(3), a.value.dtype)
     # Packing pays only if each weight is used again, and tiles only if there are columns to fill.
     if columns == 1 or (rows == 1 and not b.is_constant):
-        schedule.add(_as_reduction(matmul, a, schedule.store(b) if b.reductions else b))
+        builder.add(_as_reduction(matmul, a, builder.store(b) if b.reductions else b))
         return
     tile, group = best_tile(machine, columns, multiplier), multiplier.group
-    right = packed(schedule, b, tile.columns, multiplier)
-    result = with_sign_restored(schedule, matmul, matmul.result, b, multiplier)
+    right = packed(builder, b, tile.columns, multiplier)
+    result = with_sign_restored(builder, matmul, matmul.result, b, multiplier)
     a = a.padded((0, 0, 0), (*a.shape[:2], dims.ceildiv(a.shape[2], group) * group))
     a = as_left(a, multiplier)
-    schedule.add(TiledProduct(result, a, right, tile, staged=depth_loops(a, multiplier) is None))
+    builder.add(TiledProduct(result, a, right, tile, staged=depth_loops(a, multiplier) is None))
 
 
 def _as_reduction(matmul: MatmulKernel, a: Lazy, b: Lazy) -> Loops:

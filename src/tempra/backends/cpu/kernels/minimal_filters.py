@@ -26,6 +26,16 @@ class MinimalFilter:
     def size(self) -> int:
         return len(self.weights) - 2
 
+    @property
+    def recovery(self) -> tuple[dict[int, float], ...]:
+        """Each of the three taps as a sum of transformed weights: their rows and their factors.
+
+        The first row of G has only the first tap, the last only the last, and the next two differ
+        only in the sign of the middle one.
+        """
+        (first, _, _), (_, middle, _), *_, (_, _, last) = self.weights
+        return {0: 1 / first}, {1: 0.5 / middle, 2: -0.5 / middle}, {self.size + 1: 1 / last}
+
 
 def _weights_at(*points: float) -> Matrix:
     rows = (

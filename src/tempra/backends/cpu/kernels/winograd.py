@@ -4,6 +4,9 @@ A patch of n by n outputs is At [(G w Gt) * (Bt x B)] A, summed over channels: (
 where direct convolution takes 9 n**2. One kernel transforms the input. Another does a matrix
 product for each point of the patch, and transforms the sums while they are still in the cache.
 
+The transforms mix all the pixels of a patch. So one that is NaN, infinite or huge would spoil
+outputs whose windows do not hold it, and such a patch is computed again by direct convolution.
+
 Without VNNI, bytes take the same way as 16-bit integers, and their sums are exact.
 """
 
@@ -32,17 +35,20 @@ from tempra.backends.cpu.kernels.tiles import (
     best_tile,
     sum_tiles,
 )
-from tempra.backends.cpu.llvm.multipliers import FLOATS, PAIRS, QUADS, Multiplier, multiplier_for
+from tempra.backends.cpu.llvm.emitter import computed
+from tempra.backends.cpu.llvm.indices import lane_among
+from tempra.backends.cpu.llvm.ir import IrValue, constant
+from tempra.backends.cpu.llvm.multipliers import FLOATS, PAIRS, Multiplier, multiplier_for
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed, start_of
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, Store
 from tempra.lowering.lazy import Lazy, position_in, stored_in, unflatten
-from tempra.lowering.schedule import Schedule
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim, Shape
-from tempra.symbolic.dtypes import I32
+from tempra.symbolic.dtypes import F32, I32
 from tempra.symbolic.scalar import Scalar
 
 _LEAST_CHANNELS = 16
@@ -51,6 +57,10 @@ _FUSED_PATCHES = 128  # from here on there are enough blocks for each thread to 
 _SHORT_TILE = 4
 _SKEW = 16  # words between patches, so that a tile's rows fall into different cache sets
 _MOST_EXACT_CHANNELS = 2**29 // (9 * 255 * 128)  # the gain takes two of a sum's 32 bits
+
+# A patch has an outlier if its outputs' magnitudes add up to this many times the least of them,
+# plus the floor. Below that, the error that spreads is at most about 0.1% of that.
+_OUTLIER_RATIO, _OUTLIER_FLOOR = 2**13, 0.125
 
 # For choosing a size, in the time of one vector FMA:
 _TRANSFORM_COST = 8  # one point of one vector, on the way in or out
@@ -134,7 +144,7 @@ class WinogradProduct(Task):
     @property
     def operands(self) -> tuple[Lazy, ...]:
         transformed = stored_in(self.source.result.buffer, (self.source.result.buffer.size,))
-        return self.source.x if self.fused else transformed, self.right
+        return self.source.x, self.right, *[transformed] * (not self.fused)
 
     @property
     def multiplications(self) -> Dim:
@@ -173,7 +183,12 @@ class WinogradProduct(Task):
                 for row in f.loop(rows.count):
                     corner = self.source.corner(f, rows.first + row)
                     for column in f.vectors(width):
-                        self._emit_patch(f, sums, row * stride + column, corner, first + column)
+                        spread = self._emit_patch(
+                            f, sums, row * stride + column, corner, first + column
+                        )
+                        if spread is not None:
+                            with f.when(spread):
+                                self._emit_directly(f, corner, panel, column)
 
     def _transformed(self, f: Routine, rows: Rows) -> Callable[[Dim], Left]:
         """The left operand for each point."""
@@ -197,7 +212,11 @@ class WinogradProduct(Task):
             position = image, top + pixel // size, left + pixel % size, column
             prefetch_epilogue(f, self.result, position, self.tile.columns)
 
-    def _emit_patch(self, f: Routine, sums: Buffer, offset: Dim, corner: Shape, k: Dim) -> None:
+    def _emit_patch(
+        self, f: Routine, sums: Buffer, offset: Dim, corner: Shape, k: Dim
+    ) -> IrValue | None:
+        """Store a patch's outputs. For floats, gives whether the patch has an outlier."""
+        sizes = _Magnitudes(f, k) if sums.dtype == F32 else None
         (image, top, left), (_, height, width, _) = corner, self.result.shape
         size, gain = self.source.filter.size, self.source.filter.gain**2
 
@@ -214,6 +233,61 @@ class WinogradProduct(Task):
                     with f.when(f.value(inside(left, x, width))):
                         position = image, top + y, left + x, k
                         f.store(*finished(self.result, position, _divided(total, gain)))
+                        if sizes:
+                            sizes.include(total)
+        return sizes.has_outlier() if sizes else None
+
+    def _emit_directly(self, f: Routine, corner: Shape, panel: Dim, column: Dim) -> None:
+        """A patch's outputs from their own windows, with the taps recovered from `right`."""
+        (image, top, left), (_, height, width, _) = corner, self.result.shape
+        x, method = self.source.x, self.source.filter
+
+        def window(y: Dim, across: Dim, c: Dim) -> Scalar:
+            terms = []
+            for (dy, rows), (dx, columns) in itertools.product(
+                enumerate(method.recovery), repeat=2
+            ):
+                parts = [
+                    self.right[panel, a * (method.size + 2) + b, c, column] * (rows[a] * columns[b])
+                    for a, b in itertools.product(rows, columns)
+                ]
+                terms.append(x[image, y + dy, across + dx, c].to(F32) * sum(parts[1:], parts[0]))
+            return sum(terms[1:], terms[0])
+
+        for y in f.loop(dims.minimum(top + method.size, height), top):
+            for across in f.loop(dims.minimum(left + method.size, width), left):
+                total = f.variable(f.splat(constant(0, "float"), f.machine.lanes))
+                for c in f.loop(x.shape[3]):
+                    total.set(f.value(computed(total.get(), column) + window(y, across, c)))
+                position = image, y, across, panel * self.tile.columns + column
+                f.store(*finished(self.result, position, computed(total.get(), column)))
+
+
+class _Magnitudes:
+    """The sum and the least of the magnitudes of a patch's outputs, for a vector of filters."""
+
+    def __init__(self, f: Routine, filters: Dim) -> None:
+        self.f, self.filters = f, filters
+        self.sum, self.least = (
+            f.variable(f.splat(constant(start, "float"), f.machine.lanes)) for start in (0, 3e38)
+        )
+
+    def include(self, total: Scalar) -> None:
+        f, size, least = self.f, self.f.value(scalar.apply("abs", total)), self.least.get()
+        self.sum.set(f.binary("fadd", self.sum.get(), size))
+        is_less = f.value(scalar.apply("lt", *(computed(x, self.filters) for x in (size, least))))
+        self.least.set(f.select(is_less, size, least))
+
+    def has_outlier(self) -> IrValue:
+        """All the filters vote, since any one of them may have an output near zero by chance."""
+        f, (total, least) = (
+            self.f,
+            (computed(x.get(), self.filters) for x in (self.sum, self.least)),
+        )
+        excess = f.value(total * (1 / _OUTLIER_RATIO) - least - _OUTLIER_FLOOR)
+        if live := f.live_mask(lane_among(dims.variables(self.filters))):
+            excess = f.select(live, excess, f.splat(constant(0, "float"), excess.lanes))
+        return f.value(~scalar.apply("le", computed(f.across_lanes("add", F32, excess)), 0))
 
 
 def _divided(total: Scalar, gain: int) -> Scalar:
@@ -234,7 +308,7 @@ def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
     if not conv.weights.is_constant or conv.runs_at_load:
         return None
     is_unfit = channels % 2 or channels > _MOST_EXACT_CHANNELS
-    if conv.is_integer and (is_unfit or multiplier_for(machine, conv) == QUADS):
+    if conv.is_integer and (is_unfit or multiplier_for(machine, conv).group == 4):
         return None
 
     def cost(method: MinimalFilter | None) -> float:
@@ -247,29 +321,29 @@ def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
 
 
 def add_winograd(
-    schedule: Schedule, machine: Machine, conv: ConvKernel, method: MinimalFilter
+    builder: KernelBuilder, machine: Machine, conv: ConvKernel, method: MinimalFilter
 ) -> None:
     x, (filters, _, _, channels), size = conv.x, conv.weights.shape, method.size
     multiplier = PAIRS if conv.is_integer else FLOATS
     if x.stride(3) != 1:
-        x = schedule.store(x, range(4), multiplier.left)
+        x = builder.store(x, range(4), multiplier.left)
     grid, points = _grid(conv, size), (size + 2) ** 2
     before = (0, *(window.before for window in conv.windows), 0)
     x = x.padded(before, (grid[0], grid[1] * size + 2, grid[2] * size + 2, channels))
 
     shape, dtype = (dims.product(grid), points, channels), multiplier.left
     strides = (points * channels + _SKEW * multiplier.group, channels, 1)
-    buffer = schedule.buffer(dtype, shape[0] * strides[0])
+    buffer = builder.buffer(dtype, shape[0] * strides[0])
     nothing = Lazy(shape, scalar.const(0, dtype), dtype)
     source = WinogradInput(Store.strided(buffer, strides, nothing), x, method, grid, multiplier)
     fused = dims.typical(shape[0]) >= _FUSED_PATCHES
     if not fused:
-        schedule.add(source)
+        builder.add(source)
     tile = best_tile(machine, filters, multiplier)
     if conv.is_integer:  # with no latency to hide, short tiles cost nothing, and fit few patches
         tile = replace(tile, rows=min(tile.rows, _SHORT_TILE))
-    right = _transformed_weights(schedule, conv.weights, method, tile)
-    schedule.add(WinogradProduct(conv.result, source, fused, right, tile))
+    right = _transformed_weights(builder, conv.weights, method, tile)
+    builder.add(WinogradProduct(conv.result, source, fused, right, tile))
 
 
 def _grid(conv: ConvKernel, size: int) -> Shape:
@@ -277,15 +351,15 @@ def _grid(conv: ConvKernel, size: int) -> Shape:
 
 
 def _transformed_weights(
-    schedule: Schedule, weights: Lazy, method: MinimalFilter, tile: Tile
+    builder: KernelBuilder, weights: Lazy, method: MinimalFilter, tile: Tile
 ) -> Lazy:
     """G w Gt as [panel, point, c, column]. Packing comes first, so that this reads in order."""
     (filters, _, _, channels), dtype = weights.shape, tile.multiplier.right
     matrix = weights.reshaped(filters, 9 * channels).transposed(1, 0)
-    w = packed(schedule, matrix, tile.columns, tile.multiplier)
+    w = packed(builder, matrix, tile.columns, tile.multiplier)
     depth = channels // tile.multiplier.group
-    factors = schedule.literal(np.kron(method.weights, method.weights).astype(dtype))
+    factors = builder.literal(np.kron(method.weights, method.weights).astype(dtype))
     shape = (w.shape[0], factors.shape[0], depth, w.shape[2])
     panel, point, c, column = position_in(shape)
     terms = [factors[point, tap] * w[panel, tap * depth + c, column] for tap in range(9)]
-    return schedule.store(replace(w, shape=shape, value=sum(terms[1:], terms[0])), range(4), dtype)
+    return builder.store(replace(w, shape=shape, value=sum(terms[1:], terms[0])), range(4), dtype)

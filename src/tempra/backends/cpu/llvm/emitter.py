@@ -13,12 +13,12 @@ from tempra.backends.cpu.llvm.casts import cast, element_of, saturated_byte, sto
 from tempra.backends.cpu.llvm.indices import Indexer, Lane, is_bound, lane_among
 from tempra.backends.cpu.llvm.ir import IrValue, Variable, constant
 from tempra.backends.cpu.machines import Machine
-from tempra.lowering.encodings import spelled_out
+from tempra.lowering.encodings import rounded_to_odd, spelled_out
 from tempra.program.records import STATUS
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Atom, Dim
-from tempra.symbolic.dtypes import BOOL, F32, F64, I8, U8, DType
+from tempra.symbolic.dtypes import BOOL, F16, F32, F64, I8, U8, DType
 from tempra.symbolic.scalar import (
     Apply,
     Check,
@@ -29,6 +29,7 @@ from tempra.symbolic.scalar import (
     Load,
     Reduction,
     Scalar,
+    apply,
 )
 
 Write = tuple[Buffer, Dim, Scalar]  # where a value is to be stored, and the value
@@ -165,12 +166,20 @@ class Emitter(Indexer):
                 return self.is_less(a, b)
             case Apply(function="saturate", arguments=(x,), dtype=dtype) if dtype in (I8, U8):
                 return saturated_byte(self, self.value(x), dtype)
-            case Apply() if plainer := spelled_out(expression):
+            case Apply(function="cast", arguments=(x,)) if (x.dtype, expression.dtype) == (
+                F64,
+                F16,
+            ):
+                return self.value(rounded_to_odd(x).to(F16))
+            case Apply() if plainer := spelled_out(expression, self.machine.converts_halves):
                 return self.value(plainer)
             case Apply(function="bitcast", arguments=(x,)):
                 return self.convert("bitcast", self.value(x), element_of(expression.dtype))
             case Apply(function="cast", arguments=(x,)):
                 return cast(self, self.value(x), x.dtype, expression.dtype)
+            case Apply(function=name, arguments=(*_, x)) if x.dtype == F16 and name != "select":
+                wide = apply(name, *(argument.to(F32) for argument in expression.arguments))
+                return self.value(wide.to(expression.dtype))
         assert isinstance(expression, Apply), expression
         operands = [self.value(argument) for argument in expression.arguments]
         dtype = expression.arguments[-1].dtype
@@ -233,6 +242,11 @@ class Emitter(Indexer):
             value = self.value(element(extent // width * width + at))
             live = self.live_mask(lane_among(dims.variables(at)))
             total.include(self.select(live, value, total.nothing) if live else value)
+        return total.narrowed(1)
+
+    def across_lanes(self, function: str, dtype: DType, vector: IrValue) -> IrValue:
+        total = _Total(self, function, dtype, vector.lanes)
+        total.variable.set(vector)
         return total.narrowed(1)
 
 

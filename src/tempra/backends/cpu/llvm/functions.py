@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from tempra.backends.cpu.llvm.approximations import APPROXIMATIONS
-from tempra.backends.cpu.llvm.casts import cast
 from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue
-from tempra.symbolic.dtypes import F16, F32, DType, is_float
-from tempra.symbolic.functions import result_type
+from tempra.symbolic.dtypes import F32, DType, is_float
 
 _INTRINSICS = {
     "abs": "fabs",
@@ -26,9 +24,6 @@ def apply(
     """`dtype` is the operands'. With `fuses`, a product and a sum may be rounded just once."""
     if name == "select":
         return b.select(*operands)
-    if dtype == F16:
-        result = apply(b, name, F32, [cast(b, x, F16, F32) for x in operands])
-        return cast(b, result, result_type(name, F32), result_type(name, F16))
     if not is_float(dtype):
         return _on_integers(b, name, "s" if dtype.kind == "i" else "u", *operands)
     if name in ("add", "sub", "mul"):

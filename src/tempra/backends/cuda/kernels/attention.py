@@ -1,4 +1,4 @@
-"""Fused attention: scores stay in registers, and softmax is kept up to date as keys go by."""
+"""FlashAttention: scores stay in registers, and softmax is kept up to date as keys go by."""
 
 from __future__ import annotations
 
@@ -8,119 +8,284 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.matmul import dot
-from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
+from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above, power_of_two_below
+from tempra.backends.cuda.kernels.tma_matmul import descriptor, tensor_map
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import elements
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.encodings import rounded_to_tf32
-from tempra.lowering.kernels import TOTAL, AttentionKernel
-from tempra.lowering.lazy import Lazy
+from tempra.lowering.kernels import TOTAL, AttentionKernel, KeyRanges
+from tempra.lowering.lazy import Lazy, digits_of, unflatten
+from tempra.program.records import TensorMap
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32
+from tempra.symbolic.scalar import Apply, Scalar
 
-_PRODUCT = scalar.Argument(TOTAL.dtype, 1)
+LOG2_E = math.log2(math.e)
+MOST_CACHED_BYTES = 24 * 2**20  # of keys and values that stay in the L2 cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flash(Tactic):
-    """Each block takes `queries` rows of one head through all the keys, `keys` at a time.
+    """Each block takes `queries` rows of one head through its keys, `keys` at a time.
 
-    The peak is taken away before the change of base: masks may be as low as -3.4e38, and those
-    would overflow if they were multiplied by log2(e) first.
+    Tiles that need no mask, for raggedness or from the model, have a loop of their own. With `tma`,
+    keys and values arrive through TMA descriptors.
     """
 
     queries: int
     keys: int
+    tma: bool = False
 
     def write(self, kernel: AttentionKernel, out: Writer) -> Dim:
         batch, queries, keys = kernel.scores.shape
-        depth, width = (_padded(x) for x in (kernel.q, kernel.v))
-        down = dims.ceildiv(queries, self.queries)
-        b = out.bind("b", batch, f"{out.program} // {out.dim(down)}")
-        i = out.tile(
-            "i", queries, f"{out.program} % {out.dim(down)} * {self.queries}", self.queries, "rows"
-        )
-        dq, dk = (
-            out.tile("dq", depth, "0", depth, "columns"),
-            out.tile("dk", depth, "0", depth, "rows"),
-        )
-        e = out.tile("e", kernel.v.shape[2], "0", width, "columns")
-
-        def tile(x: Lazy, row: Dim, column: Dim, shape: tuple[int, int]) -> str:
-            value = scalar.guarded(scalar.less(column, x.shape[2]), x[b, row, column], 0)
-            value = rounded_to_tf32(value) if kernel.tf32 else value.to(kernel.precision)
-            return out.let(f"tl.broadcast_to({out.value(value)}, {shape})")
-
-        def weigh(start: str) -> None:
-            """Load a tile of keys and values, and leave their `scores` and `values`."""
-            ragged = not isinstance(out.size(keys), int) or out.size(keys) == 0
-            j = out.tile("j", keys, start, self.keys, "columns", ragged=ragged)
-            jv = out.tile("jv", keys, start, self.keys, "rows", ragged=ragged)
-            k = tile(kernel.k, j, dk, (depth, self.keys))
-            v = tile(kernel.v, jv, e, (self.keys, width))
-            for mask in out.live(jv) * (kernel.v.shape[1] == 1):  # its formula ignores the key
-                v = f"tl.where({mask}, {v}, 0)"
-            scores = scalar.replace(kernel.scores[b, i, j], {TOTAL: _PRODUCT})
-            out.preload(scores, weights_only=False)
-            out.define(_PRODUCT, out.let(dot(q, k, "None", kernel)))
-            out.line(f"values = {v}\nscores = {out.value(scores)}")
-            for mask in out.live(j):
-                out.line(f'scores = tl.where({mask}, scores, -float("inf"))')
-
-        out.wait_for_previous_kernel()
-        q = tile(kernel.q, i, dq, (self.queries, depth))
-        weights = f"weights.to({elements.names(kernel.precision, out.gpu)[0]})"
-        exponentials = f"""
-            shift = tl.where(peak == -float("inf"), 0, peak)
-            weights = tl.exp2((scores - shift) * {math.log2(math.e)})
-        """
-        if dims.at_most(out.size(keys), self.keys):
-            weigh("0")
-            out.line("peak = tl.max(scores, 1, keep_dims=True)" + exponentials)
-            out.line("mass = tl.sum(weights, 1, keep_dims=True)")
-            out.line(f"total = {dot(weights, 'values', 'None', kernel)}")
+        block = _QueryBlock(self, kernel, out)
+        if kernel.ranges and not dims.at_most(out.size(keys), self.keys):
+            self._visit_ranges(block, kernel.ranges)
         else:
-            out.line(f"""
-                peak = tl.full(({self.queries}, 1), -float("inf"), tl.float32)
-                mass = tl.zeros(({self.queries}, 1), tl.float32)
-                total = tl.zeros(({self.queries}, {width}), tl.float32)
-            """)
-            with out.block(f"for start in range(0, {out.dim(keys)}, {self.keys})"):
-                weigh("start")
-                out.line(
-                    "before = peak\npeak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))"
-                    + exponentials
-                )
-                out.line(f"""
-                    fade = tl.exp2((before - shift) * {math.log2(math.e)})
-                    mass = mass * fade + tl.sum(weights, 1, keep_dims=True)
-                    total = {dot(weights, "values", "total * fade", kernel)}
-                """)
+            self._visit_all(block)
         out.launch_dependents()
-        mean = "total * (1 / mass)"
-        out.define(
-            TOTAL, out.let(f"tl.where(mass > 0, {mean}, 0)" if kernel.zero_if_undefined else mean)
+        block.store()
+        return batch * dims.ceildiv(queries, self.queries)
+
+    def _visit_all(self, block: _QueryBlock) -> None:
+        """The last tile may be short. It goes first, where its load overlaps with the queries'."""
+        out, scores = block.out, block.kernel.scores
+        keys = out.size(scores.shape[2])
+        whole = dims.maximum(keys - 1, 0) // self.keys * self.keys
+        if whole != 0 and keys % self.keys == 0:
+            block.start_sums()
+            whole = keys
+        else:
+            block.visit(out.dim(whole), scores, is_whole=False, is_first=True)
+        if whole != 0:
+            with out.block(f"for start in range(0, {out.dim(whole)}, {self.keys})"):
+                block.visit("start", scores, is_whole=True)
+
+    def _visit_ranges(self, block: _QueryBlock, ranges: KeyRanges) -> None:
+        out, size = block.out, self.keys
+        keys = out.dim(block.kernel.scores.shape[2])
+        out.line(f"""
+            clear = tl.maximum({block.over_rows("min", ranges.clear, keys)}, 0) // {size} * {size}
+            first = tl.maximum({block.over_rows("min", ranges.start, keys)}, 0) // {size} * {size}
+            stop = tl.minimum({block.over_rows("max", ranges.stop, "0")}, {keys})
+        """)
+        block.start_sums()
+        with out.block(
+            f"for start in range(0, tl.minimum(clear, {keys} // {size} * {size}), {size})"
+        ):
+            block.visit("start", ranges.unmasked, is_whole=True)
+        with out.block(f"for start in range(tl.maximum(clear, first), stop, {size})"):
+            block.visit("start", block.kernel.scores, is_whole=False)
+
+
+class _QueryBlock:
+    """Writes the steps of one block. A head's size is cut into pieces that are powers of two."""
+
+    def __init__(self, tactic: Flash, kernel: AttentionKernel, out: Writer) -> None:
+        self.tactic, self.kernel, self.out = tactic, kernel, out
+        self.depths, self.widths = _pieces(kernel.q), _pieces(kernel.v)
+        self.head, self.query = self._position()
+        out.wait_for_previous_kernel()
+        self.q = [
+            self._loaded(kernel.q, self.query, f"dq{n}", piece, "columns", tactic.queries)
+            for n, piece in enumerate(self.depths)
+        ]
+
+    def _position(self) -> tuple[Dim, Dim]:
+        """Under a causal mask the last queries take longest, so they start first."""
+        out, kernel, rows = self.out, self.kernel, self.tactic.queries
+        batch, queries, _ = kernel.scores.shape
+        tiles, heads = out.dim(dims.ceildiv(queries, rows)), out.dim(batch)
+        number = out.let(out.program_id if kernel.ranges else out.program)
+        head, tile = f"{number} // {tiles}", f"{number} % {tiles}"
+        if kernel.ranges:
+            sources = {load.buffer for load in (*kernel.k.loads, *kernel.v.loads)}
+            if sum(dims.typical(buffer.bytes) for buffer in sources) <= MOST_CACHED_BYTES:
+                head, tile = f"{number} % {heads}", f"{number} // {heads}"
+            tile = f"({tiles} - 1 - {tile})"
+        return out.bind("b", batch, head), out.tile("i", queries, f"{tile} * {rows}", rows, "rows")
+
+    def over_rows(self, function: str, bound: Lazy, neutral: str) -> str:
+        """The least or the greatest of a bound over the block's queries."""
+        out = self.out
+        code = out.value(bound[self.head, self.query])
+        for mask in out.live(self.query):
+            code = f"tl.where({mask}, {code}, {neutral})"
+        return f"tl.{function}(tl.broadcast_to({code}, ({self.tactic.queries}, 1)))"
+
+    def start_sums(self) -> None:
+        rows = self.tactic.queries
+        self.out.line(f"""
+            peak = tl.full(({rows}, 1), -float("inf"), tl.float32)
+            mass = tl.zeros(({rows}, 1), tl.float32)
+        """)
+        for n, (_, width) in enumerate(self.widths):
+            self.out.line(f"total{n} = tl.zeros(({rows}, {width}), tl.float32)")
+
+    def visit(self, start: str, scores: Lazy, *, is_whole: bool, is_first: bool = False) -> None:
+        """Take in the tile of keys that begins at `start`."""
+        out, kernel = self.out, self.kernel
+        j, row = (self._keys(side, start, is_whole) for side in ("columns", "rows"))
+        keys = [self._key_tile(start, j, n) for n in range(len(self.depths))]
+        values = [self._value_tile(start, row, n) for n in range(len(self.widths))]
+        product = out.placeholder(F32)
+        formula = scalar.replace(scores[self.head, self.query, j], {TOTAL: product})
+        out.preload(formula, weights_only=False)
+        dots = "None"
+        for q, k in zip(self.q, keys, strict=True):
+            dots = out.let(dot(q, k, dots, kernel))
+        out.define(product, dots)
+        scale = _positive_scale(formula, product) if is_whole and kernel.precision != F32 else None
+        if scale is not None:  # Scaling, shifting and the change of base are then one instruction.
+            factor = out.value(scale)
+            highest = f"tl.max({dots}, 1, keep_dims=True) * {factor}"
+            exponent = f"{dots} * ({factor} * {LOG2_E}) - shift * {LOG2_E}"
+        else:  # A mask may be as low as -3.4e38, which would overflow before the shift.
+            masked = out.value(formula)
+            for mask in out.live(j):
+                masked = out.let(f'tl.where({mask}, {masked}, -float("inf"))')
+            highest = f"tl.max({masked}, 1, keep_dims=True)"
+            exponent = f"({masked} - shift) * {LOG2_E}"
+        self._accumulate(highest, exponent, values, is_first)
+
+    def _accumulate(self, highest: str, exponent: str, values: list[str], is_first: bool) -> None:
+        out, kernel = self.out, self.kernel
+        out.line(
+            f"peak = {highest}"
+            if is_first
+            else f"before = peak\npeak = tl.maximum(peak, {highest})"
         )
-        out.store(kernel.result, [b, i, e], out.result(kernel.result.at([b, i, e])[1]))
-        return batch * down
+        shift, fade, weights = out.name(), out.name(), out.name()
+        out.line(f"""
+            {shift} = tl.where(peak == -float("inf"), 0, peak)
+            {weights} = tl.exp2({exponent.replace("shift", shift)})
+        """)
+        added = f"tl.sum({weights}, 1, keep_dims=True)"
+        if not is_first:
+            out.line(f"{fade} = tl.exp2((before - {shift}) * {LOG2_E})")
+        out.line(f"mass = {added}" if is_first else f"mass = mass * {fade} + {added}")
+        narrow = out.let(f"{weights}.to({elements.names(kernel.precision, out.gpu)[0]})")
+        for n, tile in enumerate(values):
+            earlier = "None" if is_first else f"total{n} * {fade}"
+            out.line(f"total{n} = {dot(narrow, tile, earlier, kernel)}")
+
+    def store(self) -> None:
+        out, kernel = self.out, self.kernel
+        for n, (first, width) in enumerate(self.widths):
+            mean = f"total{n} * (1 / mass)"
+            if kernel.zero_if_undefined or kernel.zero_if_masked:
+                is_defined = "mass > 0" if kernel.zero_if_undefined else "~(mass == 0)"
+                mean = f"tl.where({is_defined}, {mean}, 0)"
+            out.define(total := out.placeholder(F32), out.let(mean))
+            position = [self.head, self.query, self._columns(f"e{n}", kernel.v, (first, width))]
+            value = scalar.replace(kernel.result.at(position)[1], {TOTAL: total})
+            code = out.result(kernel.result, position, value, (self.tactic.queries, width))
+            out.store(kernel.result, position, code)
+
+    # Tiles
+
+    def _keys(self, side: str, start: str, is_whole: bool) -> Dim:
+        out, keys, length = self.out, self.kernel.scores.shape[2], self.tactic.keys
+        ragged = False if is_whole else (out.size(keys) == 0 or None)
+        if not is_whole and not isinstance(out.size(keys), int):
+            ragged = True
+        return out.tile(out.name(), keys, start, length, side, ragged=ragged)
+
+    def _columns(self, name: str, x: Lazy, piece: tuple[int, int], side: str = "columns") -> Dim:
+        first, length = piece
+        ragged = first + length > dims.typical(x.shape[2])
+        return self.out.tile(name, x.shape[2], str(first), length, side, ragged=ragged)
+
+    def _loaded(
+        self, x: Lazy, row: Dim, name: str, piece: tuple[int, int], side: str, rows: int
+    ) -> str:
+        """A tile of x[head, row, piece], which has zeros beyond the tensor."""
+        out, column = self.out, self._columns(name, x, piece, side)
+        element = x[self.head, row, column]
+        value = rounded_to_tf32(element) if self.kernel.tf32 else element.to(self.kernel.precision)
+        code = out.value(value)
+        for index in (row, column):
+            if dims.variables(index).isdisjoint(value.variables):  # Its load has no such mask.
+                for mask in out.live(index):
+                    code = f"tl.where({mask}, {code}, 0)"
+        shape = (rows, piece[1]) if side == "columns" else (piece[1], rows)
+        return out.let(f"tl.broadcast_to({code}, {shape})")
+
+    def _key_tile(self, start: str, j: Dim, n: int) -> str:
+        k, piece = self.kernel.k, self.depths[n]
+        if self.tactic.tma:
+            return self._through_tma(k, start, piece) + ".T"
+        return self._loaded(k, j, self.out.name(), piece, "rows", self.tactic.keys)
+
+    def _value_tile(self, start: str, j: Dim, n: int) -> str:
+        v, piece = self.kernel.v, self.widths[n]
+        if self.tactic.tma:
+            return self._through_tma(v, start, piece)
+        return self._loaded(v, j, self.out.name(), piece, "columns", self.tactic.keys)
+
+    def _through_tma(self, x: Lazy, start: str, piece: tuple[int, int]) -> str:
+        out, (first, length), keys = self.out, piece, self.tactic.keys
+        described, digits = _head_map(x, (keys, length))
+        head = unflatten(self.head, digits_of(x, 0))
+        place = [*(f"tl.cast({out.dim(head[n])}, tl.int32)" for n in digits), start, str(first)]
+        box = descriptor(out, described)
+        return out.let(f"{box}.load([{', '.join(place)}]).reshape({keys}, {length})")
+
+
+def _head_map(x: Lazy, box: tuple[int, ...]) -> tuple[TensorMap | None, list[int]]:
+    """A descriptor of x[head, key, d], and which digits of the head are its leading axes.
+
+    Query heads that share their keys differ only in a digit that is left out.
+    """
+    sizes = digits_of(x, 0)
+    fine = x.reshaped(*sizes, *x.shape[1:])
+    digits = [n for n in range(len(sizes)) if fine.axes[n] in fine.value.variables]
+
+    def source(at: tuple[Dim, ...]) -> list[Dim]:
+        return [*(at[digits.index(n)] if n in digits else 0 for n in range(len(sizes))), *at[-2:]]
+
+    view = fine.view((*(sizes[n] for n in digits), *x.shape[1:]), source)
+    return tensor_map(view, (*[1] * len(digits), *box)) if len(digits) <= 3 else None, digits
+
+
+def _positive_scale(score: Scalar, product: Scalar) -> Scalar | None:
+    """The number that a score is the product times, if it is no more than that."""
+    if score is product:
+        return scalar.const(1, F32)
+    if isinstance(score, Apply) and score.function in ("mul", "div"):
+        inner, factor = score.arguments
+        number = scalar.known(factor)
+        if number is not None and 0 < number < 1e6 and (scale := _positive_scale(inner, product)):
+            return scalar.apply(score.function, scale, factor)
+    return None
+
+
+def _pieces(x: Lazy) -> list[tuple[int, int]]:
+    """The start and the length of one or two tiles that cover a head, such as 32 + 16 for 40."""
+    size = dims.typical(x.shape[2])
+    first = max(power_of_two_below(size), 16)
+    second = max(power_of_two_above(size - first), 16)
+    if size <= first:
+        return [(0, first)]
+    return [(0, 2 * first)] if second == first else [(0, first), (first, second)]
 
 
 def attention_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     batch, queries, keys = map(size, kernel.scores.shape)
-    depth, width, item = _padded(kernel.q), _padded(kernel.v), kernel.precision.itemsize
-    lengths = (
-        (16, 32, 64, 128, 256)
-        if kernel.precision != F32
-        else (16, 32, 64)
-        if kernel.tf32
-        else (16, 32)
-    )
+    depth, width = (sum(length for _, length in _pieces(x)) for x in (kernel.q, kernel.v))
+    item = kernel.precision.itemsize
+    longest = 256 if kernel.precision != F32 else 64 if kernel.tf32 else 32
+    lengths = [n for n in (16, 32, 64, 128, 256) if n <= longest]
+    has_maps = all(_head_map(x, (16, 16))[0] for x in (kernel.k, kernel.v))
+    can_use_tma = gpu.is_hopper_or_later and has_maps and dims.at_most(1, kernel.k.shape[1])
     tactics = [
-        Flash(queries=rows, keys=columns, warps=warps, stages=1 if columns >= keys else stages)
+        Flash(queries=rows, keys=columns, warps=warps, stages=stages, tma=tma)
         for rows, columns in itertools.product(lengths[:4], lengths)
         for warps in {16: (2, 4), 32: (2, 4), 64: (4,), 128: (8, 4)}[rows]
-        for stages in (3, 2)
+        for stages in ((1,) if columns >= keys else (3, 2))
+        for tma in [can_use_tma and rows >= 64 and keys >= 4 * columns]
         if rows <= max(power_of_two_above(queries), 16)
         and columns <= max(power_of_two_above(keys), 16)
         if rows * (columns + width) <= 32 * warps * 200 or rows == columns == 16
@@ -135,7 +300,3 @@ def attention_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) ->
         return turns * (steps * (softmax + loads + 400 / min(turns, 3)) + 1500 / min(turns, 3))
 
     return sorted(dict.fromkeys(tactics), key=cycles)
-
-
-def _padded(x: Lazy) -> int:
-    return max(power_of_two_above(dims.typical(x.shape[2])), 16)

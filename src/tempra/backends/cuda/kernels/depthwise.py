@@ -67,7 +67,8 @@ class Patches(Tactic):
             total = scalar.Argument(TOTAL.dtype, number)
             out.define(total, out.value(sums[number]))
             value = scalar.replace(scalar.masked(value, inside), {TOTAL: total})
-            out.store(kernel.result, position, out.result(value), inside)
+            code = out.result(kernel.result, position, value, (length,))
+            out.store(kernel.result, position, code, inside)
         return dims.ceildiv(count, length)
 
 

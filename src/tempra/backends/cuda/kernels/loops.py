@@ -11,7 +11,7 @@ from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import spelling
 from tempra.backends.cuda.triton.writer import Writer
-from tempra.lowering.kernels import Kernel, LoopKernel, Store
+from tempra.lowering.kernels import Kernel, LoopKernel
 from tempra.lowering.loops import loop_nest
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Axis, Dim
@@ -29,14 +29,15 @@ class RowLoop(Kernel):
 
 def loop_form(kernel: LoopKernel) -> Kernel:
     """A loop as one flat axis, or as rows if it has reductions."""
-    nest = loop_nest(kernel.result)
-    store, inner = nest.store, nest.store.shape[nest.outer :]
+    nest = loop_nest(*kernel.results)
+    rows, inner = dims.product(nest.store.shape[: nest.outer]), nest.store.shape[nest.outer :]
+    merged = kernel.with_results(nest.stores)
     if not inner:
-        store = replace(store, values=replace(store.values, value=unrolled(store.values.value)))
-    rows = dims.product(store.shape[: nest.outer])
-    if store.values.reductions:
-        return RowLoop(store.viewed(lambda lazy: lazy.reshaped(rows, dims.product(inner))))
-    return LoopKernel(store.viewed(lambda lazy: lazy.reshaped(rows)))
+        merged = merged.mapped(lambda lazy: replace(lazy, value=unrolled(lazy.value)))
+    has_reductions = any(formula.reductions for formula in merged.formulas)
+    shape = (rows, dims.product(inner)) if has_reductions else (rows,)
+    first, *others = (x.viewed(lambda lazy: lazy.reshaped(*shape)) for x in merged.results)
+    return (RowLoop if has_reductions else LoopKernel)(first, other_results=tuple(others))
 
 
 def unrolled(value: Scalar) -> Scalar:
@@ -66,10 +67,9 @@ class Flat(Tactic):
     def write(self, kernel: LoopKernel, out: Writer) -> Dim:
         (size,) = kernel.result.shape
         index = out.tile("x", size, f"{out.program} * {self.length}", self.length)
-        _, value = kernel.result.at([index])
         out.wait_for_previous_kernel()
         out.launch_dependents()
-        out.store(kernel.result, [index], out.value(value))
+        _store_all(out, kernel, [index], (self.length,))
         return dims.ceildiv(size, self.length)
 
 
@@ -86,8 +86,9 @@ class ByRows(Tactic):
     def write(self, kernel: RowLoop, out: Writer) -> Dim:
         rows, columns = kernel.result.shape
         row = out.tile("x", rows, f"{out.program} * {self.rows}", self.rows, "rows")
-        value = out.specialized(kernel.result.values[row, Axis("column", columns).dim])
-        reductions = [part for part in scalar.walk(value) if isinstance(part, Reduction)]
+        column: Dim = Axis("column", columns).dim
+        values = [out.specialized(formula[row, column]) for formula in kernel.formulas]
+        reductions = [part for part in scalar.walk(*values) if isinstance(part, Reduction)]
         extents = [columns, *(reduction.axis.extent for reduction in reductions)]
         whole = {
             extent: out.tile(
@@ -105,45 +106,58 @@ class ByRows(Tactic):
             out.preload(kernel.result.values[row, whole[columns]], weights_only=True)
         out.wait_for_previous_kernel()
         out.launch_dependents()
-        for reduction in reductions:
-            out.define(reduction, self._reduce(out, reduction, whole.get(reduction.axis.extent)))
+        for group in _independent(reductions):
+            self._reduce(out, group, whole.get(group[0].axis.extent))
+        shape = (self.rows, 1 if columns == 1 else self.columns)
         if columns == 1 or columns in whole:
-            self._store(out, kernel.result, row, whole.get(columns, 0))
+            _store_all(out, kernel, [row, whole.get(columns, 0)], shape)
         else:
             with out.block(f"for start in range(0, {out.dim(columns)}, {self.columns})"):
-                self._store(
-                    out,
-                    kernel.result,
-                    row,
-                    out.tile("y", columns, "start", self.columns, "columns"),
-                )
+                column = out.tile("y", columns, "start", self.columns, "columns")
+                _store_all(out, kernel, [row, column], shape)
         return dims.ceildiv(rows, self.rows)
 
-    def _reduce(self, out: Writer, reduction: Reduction, whole: Dim | None) -> str:
-        nothing = out.value(scalar.identity(reduction.function, reduction.dtype))
-        shape = f"({self.rows}, {self.columns})"
+    def _reduce(self, out: Writer, group: Sequence[Reduction], whole: Dim | None) -> None:
+        """Define some reductions of one length, in one walk along the row."""
+        shape, extent = f"({self.rows}, {self.columns})", group[0].axis.extent
+        nothing = {x: out.value(scalar.identity(x.function, x.dtype)) for x in group}
 
-        def items(index: Dim) -> str:
+        def items(reduction: Reduction, index: Dim) -> str:
             code = out.value(scalar.substitute(reduction.body, {reduction.axis: index}))
             for mask in out.live(index):
-                code = f"tl.where({mask}, {code}, {nothing})"
+                code = f"tl.where({mask}, {code}, {nothing[reduction]})"
             return out.let(f"tl.broadcast_to({code}, {shape})")
 
         if whole is not None:
-            total = items(whole)
+            totals = {x: items(x, whole) for x in group}
         else:
-            total, extent = out.let(f"tl.broadcast_to({nothing}, {shape})"), reduction.axis.extent
+            totals = {x: out.let(f"tl.broadcast_to({nothing[x]}, {shape})") for x in group}
             with out.block(f"for start in range(0, {out.dim(extent)}, {self.columns})"):
-                more = items(out.tile("y", extent, "start", self.columns, "columns"))
-                combined = spelling.function(reduction.function, reduction.dtype)
-                out.line(f"{total} = {combined.format(total, more)}")
-        if reduction.dtype == BOOL:
-            return out.let(f"intrinsics.row_{reduction.function}({total}.to(tl.int32)) != 0")
-        return out.let(f"intrinsics.row_{reduction.function}({total})")
+                index = out.tile("y", extent, "start", self.columns, "columns")
+                for x, total in totals.items():
+                    combined = spelling.function(x.function, x.dtype)
+                    out.line(f"{total} = {combined.format(total, items(x, index))}")
+        for x, total in totals.items():
+            code = f"intrinsics.row_{x.function}({total})"
+            if x.dtype == BOOL:
+                code = f"intrinsics.row_{x.function}({total}.to(tl.int32)) != 0"
+            out.define(x, out.let(code))
 
-    @staticmethod
-    def _store(out: Writer, result: Store, row: Dim, column: Dim) -> None:
-        out.store(result, [row, column], out.value(result.at([row, column])[1]))
+
+def _independent(reductions: Sequence[Reduction]) -> list[list[Reduction]]:
+    """Groups of one length, in which each reduction needs only those of earlier groups."""
+    groups: dict[tuple[int, Dim], list[Reduction]] = {}
+    depths: dict[Scalar, int] = {}
+    for x in reductions:
+        depths[x] = 1 + max(depths.get(part, 0) for part in scalar.walk(x.body))
+        groups.setdefault((depths[x], x.axis.extent), []).append(x)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+
+
+def _store_all(out: Writer, kernel: Kernel, position: list[Dim], shape: tuple[int, ...]) -> None:
+    for store in kernel.results:
+        code = out.result(store, position, store.at(position)[1], shape, may_be_rough=False)
+        out.store(store, position, code)
 
 
 def flat_tactics(kernel: LoopKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
@@ -160,7 +174,8 @@ def flat_tactics(kernel: LoopKernel, size: Size, gpu: Architecture) -> Sequence[
 
 def row_tactics(kernel: RowLoop, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     values = kernel.result.values
-    rows, reductions = size(values.shape[0]), values.reductions
+    rows = size(values.shape[0])
+    reductions = [x for formula in kernel.formulas for x in formula.reductions]
     length = max(size(reduction.axis.extent) for reduction in reductions)
     across = any(
         isinstance(part, scalar.Load)
@@ -173,6 +188,7 @@ def row_tactics(kernel: RowLoop, size: Size, gpu: Architecture) -> Sequence[Tact
     columns = power_of_two_above(max(length, 2))
     if across:  # neighbouring rows are neighbours in memory, as the channels of a pixel are
         shapes = [(r, min(columns, total // r)) for total in (4096, 1024) for r in (8, 16, 32, 64)]
+        shapes += [(128, min(columns, 16))] * (rows >= 64 * gpu.processors)
     else:
         columns = min(columns, MOST_IN_REGISTERS // 2)
         shapes = [(r, columns) for r in (1, 2, 4, 8, 16, 32) if r * columns <= MOST_IN_REGISTERS]

@@ -8,20 +8,22 @@ from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.triton.spelling import type_name
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.encodings import rounded_to_tf32
-from tempra.lowering.kernels import ConvKernel, MatmulKernel, ProductKernel
+from tempra.lowering.kernels import ConvKernel, MatmulKernel, OverflowCheck, ProductKernel, Store
+from tempra.scheduling.gates import GATE_COLUMNS
+from tempra.scheduling.overflow import can_overflow, overflow_fault
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F32, I8, I32, U8
+from tempra.symbolic.dtypes import F16, F32, I8, I32, U8
 
 MOST_SPLIT_TILES = 512
-SPLIT_K_COUNTERS = Buffer(Role.STATE, "tickets", I32, MOST_SPLIT_TILES)
+SPLIT_K_COUNTERS = Buffer(Role.STATE, "split-K counters", I32, MOST_SPLIT_TILES)
 BAND = 64
 SMALL_TILE = 32  # results for each thread, up to which the epilogue's loads can wait in registers
 
 
 @dataclass(frozen=True)
-class Packed(MatmulKernel):
+class PackedMatmul(MatmulKernel):
     """A product with its operands where the templates want them.
 
     Tensor cores leave each thread with pairs of columns, too few bytes to store or load at once in
@@ -36,6 +38,17 @@ class Packed(MatmulKernel):
 def interleaved_column(place: Dim) -> Dim:
     """Which column of the weights is multiplied at a place."""
     return place // BAND * BAND + place // 2 % 4 * 16 + place // 8 % 8 * 2 + place % 2
+
+
+def gate_column(place: Dim, kernel: MatmulKernel) -> Dim:
+    """Which column of the weights is multiplied at a place, when gates take turns.
+
+    A thread has the same place in every group of 8 columns, so it gets all gates of its results.
+    """
+    group, size = place // GATE_COLUMNS, GATE_COLUMNS
+    return (
+        group % kernel.gates * kernel.result.shape[2] + group // kernel.gates * size + place % size
+    )
 
 
 def dot(a: str, b: str, total: str, kernel: ProductKernel) -> str:
@@ -54,16 +67,19 @@ def start_sums(out: Writer, kernel: ProductKernel, rows: int, columns: int) -> N
 def column_pieces(
     out: Writer, kernel: MatmulKernel, start: str, columns: int, count: int
 ) -> list[Dim]:
-    """An axis for each of the equal slices of a tile's columns."""
-    extent, width = kernel.result.shape[2], columns // count
-    ragged = dims.multiple(out.size(extent)) % columns != 0
+    """An axis of the result for each of the equal slices of a tile that begins at `start`."""
+    extent, width = kernel.result.shape[2], columns // count // kernel.gates
+    ragged = extent == 0 or dims.multiple(out.size(kernel.b.shape[2])) % columns != 0
+    first = f"{start} // {kernel.gates}" if kernel.gates > 1 else start
     return [
-        out.tile(f"n{n}", extent, f"{start} + {n * width}", width, "columns", ragged=ragged)
+        out.tile(f"n{n}", extent, f"{first} + {n * width}", width, "columns", ragged=ragged)
         for n in range(count)
     ]
 
 
-def sums_in_pieces(out: Writer, kernel: Packed, rows: int, columns: int, count: int) -> list[str]:
+def sums_in_pieces(
+    out: Writer, kernel: PackedMatmul, rows: int, columns: int, count: int
+) -> list[str]:
     """The slices of `total`, with their columns in order. None of this moves a register."""
     totals, width = ["total"], columns
     if kernel.interleaved:
@@ -79,11 +95,29 @@ def sums_in_pieces(out: Writer, kernel: Packed, rows: int, columns: int, count: 
     return totals
 
 
-def finished(out: Writer, kernel: MatmulKernel, position: list[Dim], sums: str, piece: int) -> str:
-    """The epilogue of one piece."""
-    summed = scalar.Argument(kernel.total.dtype, piece)
-    out.define(summed, sums)
-    return out.result(scalar.replace(kernel.result.at(position)[1], {kernel.total: summed}))
+def finished(
+    out: Writer, kernel: MatmulKernel, position: list[Dim], sums: str, rows: int, columns: int
+) -> list[tuple[Store, str]]:
+    """What one piece of a tile, whose sums have that shape, stores in each result."""
+    width = columns // kernel.gates
+    gates = [sums]
+    if kernel.gates > 1:
+        groups = f"{rows}, {width // GATE_COLUMNS}"
+        pairs = ", 2" * (levels := kernel.gates.bit_length() - 1)
+        order = ", ".join(map(str, [0, 1, 2 + levels, *range(levels + 1, 1, -1)]))
+        gates = [out.let(f"{sums}.reshape({groups}{pairs}, {GATE_COLUMNS}).permute({order})")]
+        while len(gates) < kernel.gates:
+            halves = [(out.name(), out.name()) for _ in gates]
+            for (first, second), whole in zip(halves, gates, strict=True):
+                out.line(f"{first}, {second} = {whole}.split()")
+            gates = [half for pair in halves for half in pair]
+        gates = [out.let(f"{gate}.reshape({rows}, {width})") for gate in gates]
+    stand_ins: dict[scalar.Scalar, scalar.Scalar] = {}
+    for number, code in enumerate(gates):
+        out.define(stand_in := out.placeholder(kernel.total.dtype), code)
+        stand_ins[scalar.Argument(kernel.total.dtype, number)] = stand_in
+    values = ((x, scalar.replace(x.at(position)[1], stand_ins)) for x in kernel.results)
+    return [(x, out.result(x, position, value, (rows, width))) for x, value in values]
 
 
 def _operand(
@@ -97,7 +131,10 @@ def _operand(
     )
     if kernel.tf32 and not (side and x.is_constant):  # weights were rounded as they were packed
         value = rounded_to_tf32(value)
-    return out.let(f"tl.broadcast_to({out.value(value)}, {shape})")
+    is_wide = any(load.dtype.itemsize > 2 and not load.buffer.is_constant for load in x.loads)
+    may_overflow = value.dtype == F16 and is_wide and can_overflow(x.value)
+    check = OverflowCheck(overflow_fault(kernel.result.values.nodes[:1])) if may_overflow else None
+    return out.let(f"tl.broadcast_to({out.rounded(value, check, shape)}, {shape})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,8 +144,8 @@ class Tiled(Tactic):
     A convolution is the product of its patches, so its operand's formula does the gathering: once
     `depth` divides the channels, the tap is one number for a whole step.
 
-    With `split`, that many blocks share a tile's depth. Each stores its partial sums and takes a
-    ticket. The last adds them up, always in the same order, and runs the epilogue.
+    With `split`, this is split-K: that many blocks share a tile's depth. Each stores its partial
+    sums and counts itself in. The last adds them up in a fixed order, and runs the epilogue.
     """
 
     rows: int
@@ -116,8 +153,8 @@ class Tiled(Tactic):
     depth: int
     split: int = 1
 
-    def write(self, kernel: Packed, out: Writer) -> Dim:
-        batch, rows, columns = kernel.result.shape
+    def write(self, kernel: PackedMatmul, out: Writer) -> Dim:
+        (batch, rows, _), columns = kernel.result.shape, kernel.b.shape[2]
         down, across = dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
         steps = dims.ceildiv(out.size(kernel.a.shape[2]), self.depth * self.split)
         out.line(f"tile = {out.program} // {self.split}\npart = {out.program} % {self.split}")
@@ -130,11 +167,12 @@ class Tiled(Tactic):
         out.line(f"start = tile % {out.dim(across)} * {self.columns}")
         n = out.tile("n", columns, "start", self.columns, "columns")
         pieces = [n]
-        if kernel.interleaved:
-            pieces = column_pieces(out, kernel, "start", self.columns, self.columns // BAND)
+        if kernel.interleaved or kernel.gates > 1:
+            count = self.columns // BAND if kernel.interleaved else 1
+            pieces = column_pieces(out, kernel, "start", self.columns, count)
         ka = out.tile("ka", self.depth, "0", self.depth, "columns")
         kb = out.tile("kb", self.depth, "0", self.depth, "rows")
-        values = [kernel.result.at([b, m, piece])[1] for piece in pieces]
+        values = [x.at([b, m, piece])[1] for piece in pieces for x in kernel.results]
         is_small = self.rows * self.columns <= SMALL_TILE * 32 * self.warps
         for value in values * is_small:
             out.preload(value, weights_only=True)
@@ -157,17 +195,16 @@ class Tiled(Tactic):
 
         def finish() -> None:
             sums = sums_in_pieces(out, kernel, self.rows, self.columns, len(pieces))
-            for number, piece in enumerate(pieces):
-                position = [b, m, piece]
-                out.store(
-                    kernel.result, position, finished(out, kernel, position, sums[number], number)
-                )
+            for piece, part in zip(pieces, sums, strict=True):
+                at, width = [b, m, piece], self.columns // len(pieces)
+                for store, code in finished(out, kernel, at, part, self.rows, width):
+                    out.store(store, at, code)
 
         if self.split == 1:
             finish()
         else:
             partials = self._store_split_k_partials(out, kernel, tiles)
-            with out.block(f"if ticket == {self.split - 1}"):
+            with out.block(f"if arrived == {self.split - 1}"):
                 out.line(f"tl.store({out.pointer(SPLIT_K_COUNTERS)} + tile, 0)")
                 area = self.rows * self.columns
                 loads = (
@@ -179,7 +216,7 @@ class Tiled(Tactic):
         return tiles * self.split
 
     def _store_split_k_partials(self, out: Writer, kernel: MatmulKernel, tiles: Dim) -> str:
-        """Store this block's sums and take a ticket. Gives where the tile's first part lies."""
+        """Store this block's sums and count it in. Gives where the tile's first part lies."""
         area, most = (
             self.rows * self.columns,
             min(MOST_SPLIT_TILES, 2 * dims.typical(out.size(tiles)) + 16),
@@ -187,7 +224,10 @@ class Tiled(Tactic):
         out.conditions.append(dims.is_at_most(out.size(tiles), most))
         size = dims.minimum(out.size(tiles), most) * self.split * area
         buffer = Buffer(
-            Role.ACTIVATION, f"partial {kernel.result.buffer.name}", kernel.total.dtype, size
+            Role.ACTIVATION,
+            f"partial {kernel.result.buffer.name} {kernel.result.offset}",
+            kernel.total.dtype,
+            size,
         )
         rows, columns = (f"tl.arange(0, {side})" for side in (self.rows, self.columns))
         within = f"{rows}[:, None] * {self.columns} + {columns}[None, :]"
@@ -195,6 +235,6 @@ class Tiled(Tactic):
         out.line(f"""
             tl.store({partials} + part * {area}, total)
             tl.debug_barrier()
-            ticket = tl.atomic_add({out.pointer(SPLIT_K_COUNTERS)} + tile, 1, sem="acq_rel")
+            arrived = tl.atomic_add({out.pointer(SPLIT_K_COUNTERS)} + tile, 1, sem="acq_rel")
         """)
         return partials

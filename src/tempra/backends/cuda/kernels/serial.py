@@ -40,7 +40,9 @@ class RunningRows(Tactic):
             scan = "cumsum" if kernel.function == "add" else "cumprod"
             running = f"tl.{scan}({items}, 1).to({spelling.type_name(dtype)})"
             out.define(total := Argument(dtype, 0), out.let(combined.format(carried, running)))
-            out.store(kernel.result, [row, column], out.value(total.to(kernel.result.buffer.dtype)))
+            value, at = total.to(kernel.result.buffer.dtype), [row, column]
+            code = out.result(kernel.result, at, value, (self.rows, self.columns))
+            out.store(kernel.result, at, code)
             whole = f"intrinsics.row_{kernel.function}({items})"
             out.line(f"{carried} = {combined.format(carried, whole)}")
         return dims.ceildiv(rows, self.rows)
@@ -69,7 +71,8 @@ class ScatterFlat(Tactic):
         offset, _ = result.at([row, column])
         masks = " & ".join([out.value(stores), *out.live(flat)])
         address = f"{out.pointer(result.buffer)} + {out.dim(offset)} + x * 0"
-        out.line(f"tl.store({address}, {out.value(value.to(result.buffer.dtype))}, {masks})")
+        code = out.rounded(value.to(result.buffer.dtype), result.overflow, (BLOCK,), [masks])
+        out.line(f"tl.store({address}, {code}, {masks})")
         return dims.ceildiv(count * width, BLOCK)
 
     @staticmethod

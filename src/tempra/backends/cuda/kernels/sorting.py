@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
 from tempra.lowering.lazy import stored_in, strides_of
-from tempra.lowering.schedule import Schedule
 from tempra.lowering.serial import ScatterKernel, SortKernel, within
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
@@ -31,17 +31,17 @@ class Merging(SortKernel):
     number: int
 
 
-def add_sorting(kernel: SortKernel, schedule: Schedule) -> None:
+def add_sorting(kernel: SortKernel, builder: KernelBuilder) -> None:
     shape = (2, *kernel.keys.shape)
-    buffer = schedule.buffer(I64, dims.product(shape), constant=kernel.runs_at_load)
+    buffer = builder.buffer(I64, dims.product(shape), constant=kernel.runs_at_load)
     halves = replace(stored_in(buffer, shape), nodes=kernel.nodes)
     result = Store.strided(buffer, strides_of(shape), halves)
     needed = [_is_needed(number, shape[2]) for number in range(PASSES)]
     for number in (number for number in range(PASSES) if needed[number] != 0):
-        schedule.add(Merging(result, kernel.keys, kernel.descending, number))
+        builder.add(Merging(result, kernel.keys, kernel.descending, number))
     last = dims.total(needed[1:]) % 2
     first = halves.view(kernel.result.shape, lambda at: (last, *at))
-    schedule.add(LoopKernel(replace(kernel.result, values=first)))
+    builder.add(LoopKernel(replace(kernel.result, values=first)))
 
 
 def _is_needed(number: int, length: Dim) -> Dim:
@@ -90,13 +90,13 @@ def merging_tactics(kernel: Merging, size: Size, gpu: Architecture) -> Sequence[
     return [SearchRuns(warps=8)]
 
 
-def in_order_of_targets(kernel: ScatterKernel, schedule: Schedule) -> Kernel:
+def in_order_of_targets(kernel: ScatterKernel, builder: KernelBuilder) -> Kernel:
     """The same scatter with equal targets side by side, for one thread to combine in turn."""
     count, width = kernel.updates.shape
-    buffer = schedule.buffer(I64, count, constant=kernel.runs_at_load)
+    buffer = builder.buffer(I64, count, constant=kernel.runs_at_load)
     order = stored_in(buffer, (1, count))
     result = Store.strided(buffer, strides_of(order.shape), replace(order, nodes=kernel.nodes))
-    add_sorting(SortKernel(result, kernel.targets.reshaped(1, count), descending=False), schedule)
+    add_sorting(SortKernel(result, kernel.targets.reshaped(1, count), descending=False), builder)
 
     def source(number: Dim) -> Dim:
         return within(order[0, number], count)[1]
@@ -104,5 +104,5 @@ def in_order_of_targets(kernel: ScatterKernel, schedule: Schedule) -> Kernel:
     targets = kernel.targets.view((count,), lambda at: [source(at[0])])
     updates = kernel.updates.view((count, width), lambda at: [source(at[0]), at[1]])
     return replace(
-        kernel, targets=schedule.store(targets, [0]), updates=schedule.store(updates, [0, 1])
+        kernel, targets=builder.store(targets, [0]), updates=builder.store(updates, [0, 1])
     )

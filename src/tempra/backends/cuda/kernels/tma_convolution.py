@@ -1,4 +1,4 @@
-"""Convolutions whose patches the tensor copy engine gathers, padding and all."""
+"""Convolutions whose patches TMA gathers, padding and all."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from tempra.backends.cuda.kernels.matmul import Packed
+from tempra.backends.cuda.kernels.matmul import PackedMatmul
 from tempra.backends.cuda.kernels.tma_matmul import (
     TmaMatmul,
     descriptor,
     matrix_map,
-    streamed_addends,
     tensor_map,
+    tma_addends,
     written_by,
 )
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.kernels import ConvKernel
-from tempra.lowering.lazy import Lazy, unflatten
+from tempra.lowering.lazy import Lazy, pointwise, unflatten
 from tempra.program.records import TensorMap
-from tempra.symbolic import dims
+from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.scalar import Apply, Index, Scalar
 
@@ -30,10 +30,10 @@ class TmaConvolution(TmaMatmul):
 
     box: tuple[int, ...]
 
-    def row_tiles(self, kernel: Packed) -> Dim:
+    def row_tiles(self, kernel: PackedMatmul) -> Dim:
         return dims.product(self._grid(kernel))
 
-    def corner(self, out: Writer, kernel: Packed, number: str) -> list[str]:
+    def corner(self, out: Writer, kernel: PackedMatmul, number: str) -> list[str]:
         (_, down, across), number = map(out.dim, self._grid(kernel)), out.let(number)
         places = (
             f"{number} // {across} // {down}",
@@ -42,41 +42,44 @@ class TmaConvolution(TmaMatmul):
         )
         return [out.let(f"{at} * {side}") for at, side in zip(places, self.box, strict=True)]
 
-    def rows_map(self, kernel: Packed, matrices: Lazy, width: int) -> TensorMap | None:
+    def rows_map(self, kernel: PackedMatmul, matrices: Lazy, width: int) -> TensorMap | None:
         return tensor_map(matrices.reshaped(*_image(kernel).result.shape), (*self.box, width))
 
-    def row_axis(self, out: Writer, kernel: Packed, corner: list[str]) -> Dim:
+    def row_axis(self, out: Writer, kernel: PackedMatmul, corner: list[str]) -> Dim:
         """Only descriptors depend on the row, so it is never computed."""
         return out.bind("m", kernel.result.shape[1])
 
-    def left(self, out: Writer, kernel: Packed, corner: list[str], step: Dim) -> str:
+    def left(self, out: Writer, kernel: PackedMatmul, corner: list[str], step: Dim) -> str:
         conv, (images, height, width) = _image(kernel), self.box
         (down, across), channels = conv.windows, conv.x.shape[3]
         *tap, part = unflatten(step, (down.size, across.size, channels // self.depth))
         y, x = down.source(0, tap[0]), across.source(0, tap[1])
+        pixel = _pixel_stride(conv)
         phase = [out.dim(y % down.stride)] if down.stride > 1 else []
         place = [
             corner[0],
             f"{corner[1]} + {out.dim(y // down.stride)}",
             *phase,
             f"{corner[2]} + {out.dim(x // across.stride)}",
-            out.dim(x % across.stride * channels + part * self.depth),
+            out.dim(x % across.stride * pixel + part * self.depth),
         ]
         box = (images, height, *[1] * len(phase), width, self.depth)
         a = descriptor(out, tensor_map(_by_phases(conv), box))
         return f"{a}.load([{', '.join(place)}]).reshape({self.rows}, {self.depth})"
 
-    def _grid(self, kernel: Packed) -> Shape:
+    def _grid(self, kernel: PackedMatmul) -> Shape:
         return tuple(map(dims.ceildiv, _image(kernel).result.shape, self.box))
 
 
-def can_window(kernel: Packed) -> bool:
+def can_gather_with_tma(kernel: PackedMatmul) -> bool:
     conv = kernel.image
     if not conv or conv.groups > 1 or len(conv.windows) != 2 or conv.x.shape[3] % 32 != 0:
         return False
+    if not conv.x.access or not isinstance(conv.x.stride(2), int) or conv.x.stride(3) != 1:
+        return False
     if any(size % w.stride != 0 for size, w in zip(conv.x.shape[1:], conv.windows, strict=False)):
         return False
-    addends, (_, rows, _) = streamed_addends(kernel), kernel.result.values.axes
+    addends, (_, rows, _) = tma_addends(kernel), kernel.result.values.axes
     by_rows = [load for load in kernel.result.values.loads if rows in load.variables]
     images = (x.reshaped(*conv.result.shape) for x in (written_by(kernel), *addends))
     return (
@@ -100,7 +103,7 @@ def best_box(pixels: list[int], rows: int) -> tuple[tuple[int, ...], int]:
     return box, tiles(box)
 
 
-def _beside_loads(kernel: Packed) -> list[Scalar]:
+def _beside_loads(kernel: PackedMatmul) -> list[Scalar]:
     """The indices that the epilogue uses as numbers."""
     parts = kernel.result.values.parts
     return [
@@ -112,13 +115,28 @@ def _beside_loads(kernel: Packed) -> list[Scalar]:
     ]
 
 
-def _image(kernel: Packed) -> ConvKernel:
+def _image(kernel: PackedMatmul) -> ConvKernel:
     assert kernel.image is not None
     return kernel.image
 
 
+def _pixel_stride(conv: ConvKernel) -> int:
+    return dims.typical(conv.x.stride(2) or conv.x.shape[3])
+
+
 def _by_phases(conv: ConvKernel) -> Lazy:
-    """The input with each stride as an axis of its own, so that a box takes every other pixel."""
+    """The input with each stride as an axis of its own, so that a box takes every other pixel.
+
+    The last axis runs through the pixels of one stride, and through any gaps between them.
+    """
     (images, height, width, channels), (down, across) = conv.x.shape, conv.windows
     rows = (height // down.stride, down.stride) if down.stride > 1 else (height,)
-    return conv.x.reshaped(images, *rows, width // across.stride, across.stride * channels)
+    x = conv.x.reshaped(images, *rows, width // across.stride, across.stride, channels)
+    span = (across.stride - 1) * _pixel_stride(conv) + channels
+    (access,) = x.loads
+
+    def element(at: tuple[Dim, ...]) -> Scalar:
+        start: dims.Substitution = dict(zip(x.axes, (*at[:-1], 0, 0), strict=True))
+        return scalar.load(access.buffer, dims.substitute(access.offset, start) + at[-1])
+
+    return pointwise((*x.shape[:-2], span), element)

@@ -1,11 +1,11 @@
-"""Large products of 16 or 8 bits, fed by the tensor copy engine of Hopper and later GPUs."""
+"""Large products of 16 or 8 bits, fed by TMA, the Tensor Memory Accelerator, from Hopper on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.matmul import (
-    Packed,
+    PackedMatmul,
     column_pieces,
     dot,
     finished,
@@ -25,7 +25,7 @@ from tempra.symbolic.dtypes import BOOL, computed_as
 
 
 def tensor_map(view: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
-    """A descriptor of a view, if the copy engine can move it.
+    """A descriptor of a view, if TMA can move it.
 
     Its last axis must be contiguous, and the others evenly spaced on 16-byte boundaries. The
     caller's own tensors are left out, since a descriptor would have to be encoded again for each
@@ -57,13 +57,13 @@ def matrix_map(matrices: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
     )
 
 
-def can_stream(kernel: MatmulKernel) -> bool:
+def can_use_tma(kernel: MatmulKernel) -> bool:
     a, b = matrix_map(kernel.a), matrix_map(kernel.b.transposed(0, 2, 1))
-    return bool(a and b and a.buffer.dtype == kernel.precision)
+    return bool(a and b and a.buffer.dtype == kernel.precision) and not kernel.other_results
 
 
-def streamed_addends(kernel: MatmulKernel) -> list[Lazy]:
-    """The matrices that the epilogue reads, such as a residual, which can be streamed too."""
+def tma_addends(kernel: MatmulKernel) -> list[Lazy]:
+    """The matrices that the epilogue reads, such as a residual, which TMA can bring too."""
     values = kernel.result.values
     views = (Lazy(values.shape, x.to(computed_as(x.dtype)), x.dtype) for x in values.loads)
     return [view for view in views if matrix_map(view)]
@@ -92,8 +92,8 @@ class TmaMatmul(Tactic):
     pieces: int
     unrolled: bool = False
 
-    def write(self, kernel: Packed, out: Writer) -> Dim:
-        across = dims.ceildiv(kernel.result.shape[2], self.columns)
+    def write(self, kernel: PackedMatmul, out: Writer) -> Dim:
+        across = dims.ceildiv(kernel.b.shape[2], self.columns)
         tiles = self.row_tiles(kernel) * across
         steps = out.size(dims.ceildiv(kernel.a.shape[2], self.depth))
         weights = matrix_map(kernel.b.transposed(0, 2, 1), (self.columns, self.depth))
@@ -138,55 +138,72 @@ class TmaMatmul(Tactic):
 
     # How rows are cut into tiles
 
-    def row_tiles(self, kernel: Packed) -> Dim:
+    def row_tiles(self, kernel: PackedMatmul) -> Dim:
         return dims.ceildiv(kernel.result.shape[1], self.rows)
 
-    def corner(self, out: Writer, kernel: Packed, number: str) -> list[str]:
+    def corner(self, out: Writer, kernel: PackedMatmul, number: str) -> list[str]:
         """Where a tile of rows starts, in the coordinates of `rows_map`."""
         return [out.let(f"{number} * {self.rows}")]
 
-    def rows_map(self, kernel: Packed, matrices: Lazy, width: int) -> TensorMap | None:
+    def rows_map(self, kernel: PackedMatmul, matrices: Lazy, width: int) -> TensorMap | None:
         return matrix_map(matrices, (self.rows, width))
 
-    def row_axis(self, out: Writer, kernel: Packed, corner: list[str]) -> Dim:
+    def row_axis(self, out: Writer, kernel: PackedMatmul, corner: list[str]) -> Dim:
         return out.tile("m", kernel.result.shape[1], corner[0], self.rows, "rows")
 
-    def left(self, out: Writer, kernel: Packed, corner: list[str], step: Dim) -> str:
+    def left(self, out: Writer, kernel: PackedMatmul, corner: list[str], step: Dim) -> str:
         a = descriptor(out, self.rows_map(kernel, kernel.a, self.depth))
         return f"{a}.load([{corner[0]}, {out.dim(step * self.depth)}])"
 
     # The epilogue
 
     def _positions(
-        self, out: Writer, kernel: Packed, corner: list[str], start: str
+        self, out: Writer, kernel: PackedMatmul, corner: list[str], start: str
     ) -> list[list[Dim]]:
         m = self.row_axis(out, kernel, corner)
         return [[0, m, n] for n in column_pieces(out, kernel, start, self.columns, self.pieces)]
 
-    def _place(self, corner: list[str], start: str, piece: int) -> str:
-        return f"[{', '.join(corner)}, {start} + {piece * self.columns // self.pieces}]"
+    def _width(self, kernel: PackedMatmul) -> int:
+        """The columns of the result in one piece."""
+        return self.columns // self.pieces // kernel.gates
+
+    def _place(self, kernel: PackedMatmul, corner: list[str], start: str, piece: int) -> str:
+        first = f"{start} // {kernel.gates}" if kernel.gates > 1 else start
+        return f"[{', '.join(corner)}, {first} + {piece * self._width(kernel)}]"
 
     def _fetch(
-        self, out: Writer, kernel: Packed, corner: list[str], start: str, piece: int, at: list[Dim]
+        self,
+        out: Writer,
+        kernel: PackedMatmul,
+        corner: list[str],
+        start: str,
+        piece: int,
+        at: list[Dim],
     ) -> None:
-        width = self.columns // self.pieces
-        for addend in streamed_addends(kernel):
+        width, place = self._width(kernel), self._place(kernel, corner, start, piece)
+        for addend in tma_addends(kernel):
             box = descriptor(out, self.rows_map(kernel, addend, width))
-            tile = f"{box}.load({self._place(corner, start, piece)}).reshape({self.rows}, {width})"
+            tile = f"{box}.load({place}).reshape({self.rows}, {width})"
             out.define(addend[at].to(addend.dtype), out.let(tile))
 
     def _finish(
-        self, out: Writer, kernel: Packed, corner: list[str], start: str, positions: list[list[Dim]]
+        self,
+        out: Writer,
+        kernel: PackedMatmul,
+        corner: list[str],
+        start: str,
+        positions: list[list[Dim]],
     ) -> None:
         sums = sums_in_pieces(out, kernel, self.rows, self.columns, self.pieces)
-        written = self.rows_map(kernel, written_by(kernel), self.columns // self.pieces)
+        written = self.rows_map(kernel, written_by(kernel), self._width(kernel))
         for piece, position in enumerate(positions):
             if not self.unrolled:
                 self._fetch(out, kernel, corner, start, piece, position)
-            code = finished(out, kernel, position, sums[piece], piece)
+            columns = self.columns // self.pieces
+            ((_, code),) = finished(out, kernel, position, sums[piece], self.rows, columns)
             if written:
                 box = descriptor(out, written)
-                place = self._place(corner, start, piece)
+                place = self._place(kernel, corner, start, piece)
                 out.line(f"{box}.store({place}, {code}.reshape({box}.block_shape))")
             else:
                 out.store(kernel.result, position, code)

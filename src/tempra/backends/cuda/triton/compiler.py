@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import importlib.metadata
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.workers import Worker
 from tempra.backends.interface import Progress
 from tempra.errors import DeviceError, install
+from tempra.host import usable_cores
 from tempra.program.records import EntryPoint, Launch, TensorMap
 
 MOST_WORKERS = 32
@@ -41,7 +41,7 @@ class Compiler(ExitStack):
         self.failures: dict[KernelSource, str] = {}
         self._compiled: dict[KernelSource, _Compiled] = {}
         self._busy: set[Worker] = set()
-        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_WORKERS))
+        self._threads = ThreadPoolExecutor(min(usable_cores(), MOST_WORKERS))
         self.callback(self._stop)
 
     def compile(self, drafts: Iterable[PendingLaunch]) -> None:

@@ -89,6 +89,13 @@ def to_uint8(x):
     return tl.inline_asm_elementwise(_TO_UINT8, "=r,f,f,f,f", [x], tl.uint8, True, 4)
 
 
+@triton.jit
+def to_half(x, status, number, ASM: tl.constexpr, CONSTRAINTS: tl.constexpr, PACK: tl.constexpr):
+    """Round to float16, and write a fault's number to `status` if a finite value overflows."""
+    operands = [x, status.to(tl.int64), number]
+    return tl.inline_asm_elementwise(ASM, CONSTRAINTS, operands, tl.float16, True, PACK)
+
+
 @tl.core.builtin
 def _relabelled(x, _semantic=None):
     """As int8, with no operation. Even a bitcast would send a tile through the registers."""

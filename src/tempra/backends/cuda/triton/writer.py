@@ -13,30 +13,36 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from tempra.backends.cuda.targets import Architecture
-from tempra.backends.cuda.triton import elements, spelling
+from tempra.backends.cuda.triton import elements, overflow, spelling
 from tempra.lowering.encodings import bits_type, spelled_out
-from tempra.lowering.kernels import Store
+from tempra.lowering.kernels import OverflowCheck, Store
 from tempra.lowering.lazy import unflatten
 from tempra.program.records import STATUS, TensorMap
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Atom, Axis, Call, Dim, Shape, Symbol
-from tempra.symbolic.dtypes import BOOL, F32, is_added, is_float
+from tempra.symbolic.dtypes import BOOL, F32, DType, is_added, is_float
 from tempra.symbolic.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Scalar
 
 Parameter: TypeAlias = "Buffer | TensorMap | Dim"
 NARROW_LIMIT = 2**31 - 2**16  # of 32-bit indices, with room for a ragged tile
 _SAFE_AFTER_ROUGH = {"add", "sub", "mul", "min", "max", "neg", "select"}
 _SAFE_AFTER_ROUGH |= {*spelling.ROUGH, *scalar.CONVERSIONS}
-_IN_64_BITS = Call("max", 1, 1).dim  # a factor of 1 that sets a parameter apart from its twin
+# Parameters are keyed by their values. Multiplied by this 1, a value gets a key of its own.
+_OWN_KEY = Call("max", 1, 1).dim
 
 
 class Writer:
     def __init__(
-        self, gpu: Architecture, fixed: Mapping[Symbol, int], faults: list[Fault], wide: bool
+        self,
+        gpu: Architecture,
+        fixed: Mapping[Symbol, int],
+        faults: list[Fault],
+        wide: bool,
+        warps: int,
     ) -> None:
         """`fixed` are the sizes that the kernel is specialized for; `wide` indexes in 64 bits."""
-        self.gpu, self.faults, self.wide = gpu, faults, wide
+        self.gpu, self.faults, self.wide, self.warps = gpu, faults, wide, warps
         self.fixed: dict[Atom, Dim] = dict(fixed.items())
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # each with its name and type
         self.magnitudes: dict[Dim, None] = {}  # what must stay below NARROW_LIMIT
@@ -59,9 +65,11 @@ class Writer:
     def line(self, text: str) -> None:
         self._lines += ["    " * self._depth + line.strip() for line in text.strip().splitlines()]
 
+    def name(self) -> str:
+        return f"v{next(self._names)}"
+
     def let(self, code: str) -> str:
-        name = f"v{next(self._names)}"
-        self.line(f"{name} = {code}")
+        self.line(f"{(name := self.name())} = {code}")
         return name
 
     @contextmanager
@@ -89,9 +97,13 @@ class Writer:
     # Axes
 
     @property
+    def program_id(self) -> str:
+        return "tl.program_id(0).to(tl.int64)" if self.wide else "tl.program_id(0)"
+
+    @property
     def program(self) -> str:
-        number = "tl.program_id(0).to(tl.int64)" if self.wide else "tl.program_id(0)"
-        return self.in_turn(number, "tl.num_programs(0)")
+        """The piece of work that this block does."""
+        return self.in_turn(self.program_id, "tl.num_programs(0)")
 
     def in_turn(self, number: str, count: str) -> str:
         """Which of `count` pieces of work comes at that turn."""
@@ -121,16 +133,18 @@ class Writer:
         length: int,
         side: str = "",
         *,
-        ragged: bool = False,
+        ragged: bool | None = None,
     ) -> Dim:
         """An axis over `length` indices from `start`, which is a multiple of `length`.
 
-        `side` is "rows" or "columns" in a two-dimensional block. Indices past the end are masked,
-        where the last tile may be short or `ragged` says that whole tiles may lie beyond it.
+        `side` is "rows" or "columns" in a two-dimensional block. Indices past the end are masked
+        if the tile is `ragged`, which by default it is unless `length` divides the extent.
         """
         spread = {"": "", "rows": "[:, None]", "columns": "[None, :]"}[side]
         axis = self.bind(name, extent, f"{start} + tl.arange(0, {length}){spread}")
-        if ragged or extent == 0 or dims.multiple(self.size(extent)) % length:
+        if ragged is None:
+            ragged = extent == 0 or dims.multiple(self.size(extent)) % length != 0
+        if ragged:
             self._live[Axis(name, extent)] = self.let(f"{name} < {self.dim(extent)}")
         return axis
 
@@ -149,6 +163,10 @@ class Writer:
 
     # Formulas
 
+    def placeholder(self, dtype: DType) -> Scalar:
+        """A new stand-in for a value that the template will `define`."""
+        return scalar.Argument(dtype, -1 - next(self._names))
+
     def define(self, value: Scalar, code: str) -> None:
         """Say where a value is that the template has computed itself."""
         self._known[self.specialized(value)] = code
@@ -159,18 +177,53 @@ class Writer:
     def value(self, value: Scalar) -> str:
         return self._scalar(self.specialized(value))
 
-    def result(self, value: Scalar) -> str:
-        """An epilogue, with rough activations if it ends in a narrow type and is not sensitive."""
+    def result(
+        self,
+        store: Store,
+        position: Sequence[Dim],
+        value: Scalar,
+        shape: tuple[int, ...],
+        *,
+        may_be_rough: bool = True,
+    ) -> str:
+        """What a tile of that shape stores, with the store's check for overflow.
+
+        Activations are rough if the result is narrow and nothing sensitive follows them.
+        """
         parts = (
             part for part in scalar.walk(value) if isinstance(part, Apply) and is_float(part.dtype)
         )
+        is_tame = all(part.function in _SAFE_AFTER_ROUGH for part in parts)
         is_rounded = value.dtype.itemsize <= 2 and is_float(value.dtype)
         is_quantized = isinstance(value, Apply) and value.function == "saturate"
-        self._rough = (is_rounded or (is_quantized and value.dtype.itemsize == 1)) and all(
-            part.function in _SAFE_AFTER_ROUGH for part in parts
-        )
-        code, self._rough = self.value(value), False
+        is_narrow = is_rounded or (is_quantized and value.dtype.itemsize == 1)
+        self._rough = may_be_rough and is_narrow and is_tame
+        # Beyond the tensor's edge loads give zero, of which only a division makes a large number.
+        code = self.rounded(value, store.overflow, shape, [] if is_tame else self.live(*position))
+        self._rough = False
         return code
+
+    def rounded(
+        self,
+        value: Scalar,
+        check: OverflowCheck | None,
+        shape: tuple[int, ...],
+        masks: Sequence[str] = (),
+    ) -> str:
+        """A value that ends in a cast to float16, which reports any overflow inside the masks."""
+        if check is None or not isinstance(value, Apply) or value.function != "cast":
+            return self.value(value)
+        code = self.value(value.arguments[0].to(F32))
+        if masks:
+            code = f"tl.where({' & '.join(masks)}, {code}, 0)"
+        pack = min(max(math.prod(shape) // (32 * self.warps), 1), overflow.MOST_PACKED)
+        assembly = overflow.checked_rounding(pack, not check.allows_minus_infinity, self.gpu)
+        # As a parameter, the fault's number lets layers share code.
+        number = self.parameter(self._number_of(check.fault) * _OWN_KEY, "i32")
+        return self.let(
+            f"intrinsics.to_half(tl.broadcast_to({code}, {shape}), {self.pointer(STATUS)}, "
+            f"{number}, {assembly[0]!r}, {assembly[1]!r}, {pack})"
+        )
 
     def preload(self, value: Scalar, *, weights_only: bool) -> None:
         """Issue a formula's loads now, to hide their latency behind what comes next."""
@@ -223,7 +276,7 @@ class Writer:
     def _atom(self, atom: Atom, wide: bool) -> str:
         if _is_from_raw_data(atom):  # the host works it out, as it may lie anywhere in int64
             if wide and not self.wide:
-                return self.parameter(atom.dim * _IN_64_BITS, "i64")
+                return self.parameter(atom.dim * _OWN_KEY, "i64")
             self.magnitudes[dims.maximum(atom.dim, -atom.dim)] = None
             return self.parameter(atom.dim, "i64" if self.wide else "i32")
         if isinstance(atom, Call):
@@ -243,10 +296,19 @@ class Writer:
         a, b = self.dim(call.left, wide=wide), self.dim(call.right, wide=wide)
         if call.function in ("min", "max"):
             return f"tl.{call.function}imum({a}, {b})"
+        if not wide:
+            self._note_reach(call.left)
         if dims.at_most(0, call.left):
             return f"{a} {call.function} {b}"
         rest = f"({a} % {b} + {b}) % {b}"  # Triton rounds towards zero, and dimensions round down
         return rest if call.function == "%" else f"({a} - {rest}) // {b}"
+
+    def _note_reach(self, dividend: Dim) -> None:
+        """A dividend may exceed every offset, as the 441 * n in a size of 441 * n // 160 does."""
+        reach = dims.ceiling(dividend)
+        is_size = all(isinstance(v, Symbol) for v in dims.variables(reach))
+        if is_size and dims.typical(reach) > max(map(dims.typical, self.magnitudes), default=0):
+            self.magnitudes[reach] = None
 
     def _scalar(self, value: Scalar) -> str:
         if value not in self._known:
@@ -327,9 +389,7 @@ class Writer:
         return f"{code} != 0" if load.dtype == BOOL else code
 
     def _check(self, check: Check) -> str:
-        if check.fault not in self.faults:
-            self.faults.append(check.fault)
-        number, status = self.faults.index(check.fault) + 1, self.pointer(STATUS)
+        number, status = self._number_of(check.fault), self.pointer(STATUS)
         value = self._scalar(check.value)
         masks = [mask for axis, mask in self._live.items() if mask and axis in check.variables]
         failed = self.let(" & ".join([self._scalar(check.failed), *masks]))
@@ -338,6 +398,11 @@ class Writer:
             f"tl.store({here} + {number}, {value}, {failed})\ntl.store({here}, {number}, {failed})"
         )
         return value
+
+    def _number_of(self, fault: Fault) -> int:
+        if fault not in self.faults:
+            self.faults.append(fault)
+        return self.faults.index(fault) + 1
 
     @staticmethod
     def _mask(masks: Sequence[str]) -> str:

@@ -13,11 +13,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tempra.backends.cuda.kernels.matmul import BAND, MOST_SPLIT_TILES, Packed, Tiled
+from tempra.backends.cuda.kernels.matmul import BAND, MOST_SPLIT_TILES, PackedMatmul, Tiled
 from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
-from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, best_box, can_window
-from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_stream, streamed_addends
+from tempra.backends.cuda.kernels.tma_convolution import (
+    TmaConvolution,
+    best_box,
+    can_gather_with_tma,
+)
+from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_use_tma, tma_addends
 from tempra.backends.cuda.targets import Architecture
+from tempra.scheduling.gates import GATE_COLUMNS
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply
@@ -25,13 +30,13 @@ from tempra.symbolic.scalar import Apply
 # What one processor does in a cycle: bytes from the L2 cache, and products.
 BYTES, WARPGROUP_PRODUCTS, WARP_PRODUCTS, FP32_PRODUCTS = 42, 5800, 770, 80
 # Cycles: for a block, a step, a step whose loads are not ahead of it, and one that computes its
-# operand; to set up the copy engine; to meet the other parts of a split tile.
+# operand; to set up TMA descriptors; to add up the parts of a split-K tile.
 BLOCK, STEP, STALL, PROLOGUE, DESCRIPTORS, SPLIT_K = 220, 35, 150, 300, 1250, 1200
 
 MOST_UNROLLED = 4  # steps
 
 # Rows, columns, warps, and the most blocks that share a processor.
-_STREAMED_TILES = (
+_TMA_TILES = (
     *((128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (128, 128, 4, 2), (128, 128, 8, 2)),
     *((64, 256, 4, 2), (256, 64, 8, 2), (128, 64, 4, 3), (128, 64, 4, 2), (64, 128, 4, 3)),
     (64, 64, 4, 4),
@@ -52,17 +57,17 @@ class _Problem(NamedTuple):
         return self.batch * -(-self.rows // rows) * -(-self.columns // columns)
 
 
-def matmul_tactics(kernel: Packed, size: Size, gpu: Architecture) -> Sequence[Tactic]:
-    batch, rows, columns = map(size, kernel.result.shape)
+def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+    batch, rows, columns = map(size, (*kernel.result.shape[:2], kernel.b.shape[2]))
     computes = any(isinstance(x, Apply) and x.function in ("add", "mul") for x in kernel.a.parts)
     depth, item = size(kernel.a.shape[2]), kernel.precision.itemsize
     pixels = [*map(size, kernel.image.result.shape[:-1])] if kernel.image else []
     problem = _Problem(batch, rows, columns, depth, item, computes, item < 4 or kernel.tf32, pixels)
     found: list[Tiled | TmaMatmul] = list(_tiled(kernel, problem, gpu))
-    if gpu.is_hopper_or_later and can_stream(kernel):
-        found += _streamed(kernel, problem, [], gpu)
-    elif gpu.is_hopper_or_later and can_window(kernel):
-        found += _streamed(kernel, problem, pixels, gpu)
+    if gpu.is_hopper_or_later and can_use_tma(kernel):
+        found += _with_tma(kernel, problem, [], gpu)
+    elif gpu.is_hopper_or_later and can_gather_with_tma(kernel):
+        found += _with_tma(kernel, problem, pixels, gpu)
     cycles = {tactic: _cycles(tactic, problem, gpu) for tactic in found}
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.
     seen: Counter[object] = Counter()
@@ -73,15 +78,16 @@ def matmul_tactics(kernel: Packed, size: Size, gpu: Architecture) -> Sequence[Ta
     return sorted(cycles, key=cycles.__getitem__)
 
 
-def _tiled(kernel: Packed, problem: _Problem, gpu: Architecture) -> Iterator[Tiled]:
+def _tiled(kernel: PackedMatmul, problem: _Problem, gpu: Architecture) -> Iterator[Tiled]:
     lengths, largest = (
         (16, 32, 64, 128, 256),
         128 * 256 if kernel.precision != F32 else 64 * 128 * (1 + kernel.tf32),
     )
     least = BAND if kernel.interleaved else 16
+    narrowest = max(least, GATE_COLUMNS * kernel.gates)
     sides = (
-        [n for n in lengths if least <= n <= max(power_of_two_above(side), least)]
-        for side in (problem.rows, problem.columns)
+        [n for n in lengths if low <= n <= max(power_of_two_above(side), low)]
+        for side, low in ((problem.rows, least), (problem.columns, narrowest))
     )
     for rows, columns, depth in itertools.product(*sides, _depths(kernel, problem.depth)):
         area, tiles, steps = (
@@ -110,7 +116,7 @@ def _tiled(kernel: Packed, problem: _Problem, gpu: Architecture) -> Iterator[Til
                 )
 
 
-def _depths(kernel: Packed, depth: int) -> list[int]:
+def _depths(kernel: PackedMatmul, depth: int) -> list[int]:
     """The step sizes that waste little, and that keep a convolution's steps within one tap."""
     lengths = {1: (32, 64, 128, 256), 2: (16, 32, 64, 128, 256), 4: (16, 32)}[
         kernel.precision.itemsize
@@ -120,7 +126,8 @@ def _depths(kernel: Packed, depth: int) -> list[int]:
         atom.right
         for load in kernel.a.loads
         for atom in dims.atoms(load.offset)
-        if isinstance(atom, dims.Call) and inner in atom.variables and isinstance(atom.right, int)
+        if isinstance(atom, dims.Call) and isinstance(atom.right, int)
+        if atom.left is inner.dim
     ]
     within_a_tap = [n for n in lengths if all(run % n == 0 for run in runs)]
     usable = [
@@ -131,8 +138,8 @@ def _depths(kernel: Packed, depth: int) -> list[int]:
     return usable[-3:]
 
 
-def _streamed(
-    kernel: Packed, problem: _Problem, pixels: list[int], gpu: Architecture
+def _with_tma(
+    kernel: PackedMatmul, problem: _Problem, pixels: list[int], gpu: Architecture
 ) -> Iterator[TmaMatmul]:
     """With `pixels`, the left operand is the patches of that many images, rows and columns."""
     run = dims.typical(kernel.image.x.shape[3]) if kernel.image and pixels else 0
@@ -140,9 +147,9 @@ def _streamed(
     depth = math.gcd(longest, run)
     steps = -(-problem.depth // depth)
     is_shallow = isinstance(kernel.a.shape[2], int) and steps <= MOST_UNROLLED
-    addends = sum(x.dtype.itemsize for x in streamed_addends(kernel))
+    addends = sum(x.dtype.itemsize for x in tma_addends(kernel))
     written = min(kernel.result.buffer.dtype.itemsize, 2)
-    for rows, columns, warps, most in _STREAMED_TILES:
+    for rows, columns, warps, most in _TMA_TILES:
         tiles = problem.tiles(rows, columns)
         if problem.depth < 40 or columns >= 2 * problem.columns or tiles * 2 < gpu.processors:
             continue
@@ -150,8 +157,12 @@ def _streamed(
         tile |= {"box": best_box(pixels, rows)[0]} if pixels else {}
         blocks_per_sm = min(most, max(-(-tiles // gpu.processors), 2))
         counts = (columns // BAND,) if kernel.interleaved else (2, 4) if columns >= 128 else (1, 2)
-        for pieces, unrolled in itertools.product(counts, [False, True][: 1 + is_shallow]):
-            piece, stage = rows * columns // pieces, (rows + columns) * depth * problem.item
+        divided = dict.fromkeys(max(count // kernel.gates, 1) for count in counts)
+        for pieces, unrolled in itertools.product(divided, [False, True][: 1 + is_shallow]):
+            piece, stage = (
+                rows * columns // pieces // kernel.gates,
+                (rows + columns) * depth * problem.item,
+            )
             room = gpu.shared_bytes_each(blocks_per_sm) - piece * (
                 written + addends * (not unrolled)
             )

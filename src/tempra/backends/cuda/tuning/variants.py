@@ -32,7 +32,7 @@ def variants_of(
     specializes: bool,
 ) -> list[Variant]:
     """`tuned` has the ranked tactics at each optimum. The last variant takes every shape."""
-    formulas = (*kernel.operands, kernel.result.values, kernel.result.offsets)
+    formulas = (*kernel.formulas, *(store.offsets for store in kernel.results))
     used = frozenset().union(
         *(x.value.variables.union(*map(dims.variables, x.shape)) for x in formulas)
     )

@@ -1,11 +1,10 @@
-"""From a schedule to a GPU's code: forms, tuning, variants, binaries."""
+"""From scheduled kernels to a GPU's code: tuning, variants, binaries."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tempra.backends.cuda.forms import gpu_forms
 from tempra.backends.cuda.generation import (
     NO_HINTS,
     CacheHints,
@@ -15,6 +14,7 @@ from tempra.backends.cuda.generation import (
     kind_of,
     size_at,
 )
+from tempra.backends.cuda.kernels.loops import loop_form
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import ARCHITECTURES
 from tempra.backends.cuda.triton.compiler import Compiler
@@ -24,8 +24,8 @@ from tempra.backends.cuda.tuning.variants import Variant, variants_of
 from tempra.backends.interface import Dump, Request
 from tempra.errors import DeviceError
 from tempra.lowering.accounts import work_of
-from tempra.lowering.kernels import Kernel
-from tempra.lowering.schedule import Schedule
+from tempra.lowering.kernel_graph import KernelGraph
+from tempra.lowering.kernels import Kernel, LoopKernel
 from tempra.program.records import Code, Launch, Step
 from tempra.symbolic import dims
 from tempra.symbolic.types import Guard
@@ -34,21 +34,21 @@ MOST_TRIES = 6  # tactics that may fail to compile before a kernel does
 _TOO_LARGE = "at these sizes it needs 64-bit indices; give the profile a maximum that covers them"
 
 
-def compile_schedules(schedules: Sequence[Schedule], request: Request) -> Code:
+def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
     gpu = ARCHITECTURES[request.target.name]
     generator = Generator(gpu)
     at_load: list[_Plan] = []
     stages: list[list[_Plan]] = []
     with Compiler(gpu, request.progress) as compiler:
-        for schedule in schedules:
-            kernels = gpu_forms(schedule)
+        for graph in graphs:
+            kernels = [loop_form(x) if isinstance(x, LoopKernel) else x for x in graph.kernels]
             at_load += [
                 _Plan(kernel, NO_HINTS, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
                 for kernel in kernels
                 if kernel.runs_at_load
             ]
             at_run = [kernel for kernel in kernels if not kernel.runs_at_load]
-            stages.append(list(_tuned(at_run, schedule.guards, generator, compiler, request)))
+            stages.append(list(_tuned(at_run, graph.guards, generator, compiler, request)))
         unsettled = [*at_load, *(plan for stage in stages for plan in stage)]
         while unsettled:
             compiler.compile(draft for plan in unsettled for draft in plan.drafts)

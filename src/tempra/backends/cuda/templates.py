@@ -1,0 +1,138 @@
+"""Which of the GPU's templates writes each kernel, and the copies that they need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tempra.backends.cuda.images import VECTOR_BYTES, aligned_patches
+from tempra.backends.cuda.kernels.depthwise import MOST_TAPS
+from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, gate_column, interleaved_column
+from tempra.backends.cuda.kernels.sorting import add_sorting, in_order_of_targets
+from tempra.backends.cuda.targets import Architecture
+from tempra.lowering.constraints import Constraints
+from tempra.lowering.encodings import rounded_to_tf32
+from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
+from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, MatmulKernel
+from tempra.lowering.lazy import Lazy
+from tempra.lowering.products import as_matmul, is_dequantized
+from tempra.lowering.serial import ScatterKernel, SortKernel
+from tempra.scheduling.staging import packed, with_stored_image
+from tempra.symbolic import dims
+from tempra.symbolic.dtypes import F32, DType
+
+MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
+MOST_PROLOGUE_COLUMNS = 512
+LEAST_INTERLEAVED = 2**20  # results; fewer are better served by tiles narrower than a band
+
+
+@dataclass(frozen=True)
+class CudaTemplates:
+    gpu: Architecture
+
+    @property
+    def constraints(self) -> Constraints:
+        return Constraints(
+            blocks=2 * self.gpu.processors,
+            merges_kernels=True,
+            prologue_cost=MOST_PROLOGUE_COST,
+            patches_inputs=True,
+            checks_overflow=True,
+        )
+
+    def stage(self, kernel: Kernel, builder: KernelBuilder) -> None:
+        match kernel:
+            case MatmulKernel():
+                builder.add(_matmul(kernel, builder))
+            case ConvKernel():
+                builder.add(_convolution(kernel, builder))
+            case AttentionKernel():
+                q, k, v = (_in_memory(x, kernel.precision, builder) for x in kernel.operands[:3])
+                builder.add(replace(kernel, q=q, k=k, v=v))
+            case SortKernel():
+                add_sorting(kernel, builder)
+            case ScatterKernel(function=str()):
+                builder.add(in_order_of_targets(kernel, builder))
+            case _:
+                builder.add(kernel)
+
+    def chained(self, graph: KernelGraph) -> Sequence[Kernel]:
+        """No template here runs two products."""
+        return graph.kernels
+
+
+def _matmul(kernel: MatmulKernel, builder: KernelBuilder) -> PackedMatmul:
+    a, rows, columns = kernel.a, dims.typical(kernel.a.shape[1]), dims.typical(kernel.b.shape[2])
+    is_simple = not a.reductions and not any(load.position.operands for load in a.loads)
+    is_read_rarely = columns <= MOST_PROLOGUE_COLUMNS or rows <= 16 or kernel.gates > 2
+    if not (is_simple and is_read_rarely and a.cost <= MOST_PROLOGUE_COST):
+        a = _in_memory(a, kernel.precision, builder)
+    return _packed(replace(kernel, a=a), builder)
+
+
+def _in_memory(x: Lazy, precision: DType, builder: KernelBuilder) -> Lazy:
+    """An operand as a view of the right type, which is contiguous along one of its matrix axes."""
+    is_ready = x.access and x.access.dtype == precision and 1 in (x.stride(1), x.stride(2))
+    return x if is_ready else builder.store(x, range(3), precision)
+
+
+def _packed(
+    kernel: MatmulKernel, builder: KernelBuilder, image: ConvKernel | None = None
+) -> PackedMatmul:
+    """Weights are packed with each column's products together, starting on a 16-byte boundary."""
+    b, dtype, result = kernel.b, kernel.right_type, kernel.result
+    batch, _, columns = b.shape
+    interleaved = (
+        b.is_constant
+        and result.buffer.dtype.itemsize == 1
+        and kernel.precision != F32
+        and kernel.gates == 1
+        and columns % BAND == 0
+        and dims.typical(dims.product(result.shape)) >= LEAST_INTERLEAVED
+    )
+    if interleaved:
+        b = b.view(b.shape, lambda at: (*at[:2], interleaved_column(at[2])))
+    if kernel.gates > 1:
+        b = b.view(b.shape, lambda at: (*at[:2], gate_column(at[2], kernel)))
+    if b.is_constant:
+        b = replace(b, value=rounded_to_tf32(b.value)) if kernel.tf32 else b
+        panels = packed(builder, b, 1, VECTOR_BYTES // dtype.itemsize, dtype)
+        rows = panels.reshaped(batch, columns, dims.product(panels.shape[2:]))
+        b = rows.view(b.shape, lambda at: (at[0], at[2], at[1]))
+    else:
+        b = _in_memory(b, dtype, builder)
+    return PackedMatmul(
+        result,
+        kernel.a,
+        b,
+        interleaved,
+        image,
+        other_results=kernel.other_results,
+        gates=kernel.gates,
+        precision=kernel.precision,
+        tf32=kernel.tf32,
+    )
+
+
+def _convolution(conv: ConvKernel, builder: KernelBuilder) -> Kernel:
+    if conv.x.reductions:  # In a patch, each pixel's reductions would be computed again and again.
+        conv = with_stored_image(builder, conv, conv.precision)
+    x, rank = conv.x, len(conv.x.shape)
+    is_ready = x.access and x.access.dtype == conv.precision and x.stride(rank - 1) == 1
+    is_aligned = dims.multiple(x.shape[-1]) * conv.precision.itemsize % VECTOR_BYTES == 0
+    is_direct = conv.is_depthwise and math.prod(w.size for w in conv.windows) <= MOST_TAPS
+    overlaps = any(window.stride < window.size for window in conv.windows)
+    if conv.groups == 1 and not overlaps and not is_ready:  # Each input is in just one patch.
+        matmul = as_matmul(conv)
+        patches = builder.store(matmul.a, range(3), conv.precision)
+        return _matmul(replace(matmul, a=patches), builder)
+    if conv.groups == 1 and not is_aligned:
+        matmul, image = aligned_patches(conv, builder)
+        return _packed(matmul, builder, image)
+    if not is_ready and not (is_direct and is_dequantized(x)):
+        conv = with_stored_image(builder, conv, conv.precision)
+    if is_direct:
+        weights = builder.store(conv.weights, [*range(1, rank), 0], conv.precision)
+        return replace(conv, weights=weights)
+    return _packed(as_matmul(conv), builder, conv)
