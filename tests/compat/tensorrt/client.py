@@ -78,7 +78,7 @@ def wait():
     if current_device() != "cpu":
         from cuda.bindings import driver
 
-        with tempra.runtime.devices.FIRST_GPU.gpu():
+        with tempra.runtime.devices.FIRST_GPU.driver:
             driver.cuCtxSynchronize()
 
 

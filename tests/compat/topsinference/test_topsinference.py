@@ -61,7 +61,7 @@ def test_the_three_ways_to_run(folder):
 
 def test_two_threads_claim_separate_clusters(folder):
     device, both = Device.named(current_device()), threading.Barrier(2, timeout=60)
-    if len(device.cluster_sizes()) < 2:
+    if len(device.driver.cluster_sizes()) < 2:
         pytest.skip("needs two cores")
 
     def work(cluster):

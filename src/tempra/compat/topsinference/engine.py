@@ -184,8 +184,9 @@ class PyRefitter:
     def set_named_weights(self, name: str, weights: Any) -> None:
         self._given[self._engine.weights[name].name] = weights
 
-    def refit_engine(self) -> None:
-        self._engine.refit(self._given)
+    def refit_engine(self, keep_ranges: bool = False) -> None:
+        """`keep_ranges` is Tempra's own, for a calibrated engine whose ranges still hold."""
+        self._engine.refit(self._given, keep_ranges=keep_ranges)
 
 
 def load(path: str | os.PathLike[str]) -> PyEngine:

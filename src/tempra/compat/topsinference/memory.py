@@ -8,8 +8,7 @@ import numpy as np
 
 import tempra
 from tempra.compat.topsinference.devices import claimed_device
-from tempra.errors import InputError
-from tempra.tools.facades.machine import bytes_of
+from tempra.errors import InputError, located
 
 
 def mem_alloc(size: int) -> tempra.Tensor:
@@ -24,9 +23,15 @@ def create_tensor(shape: Any, dtype: Any) -> tempra.Tensor:
     return tempra.Tensor(shape, dtype, claimed_device())
 
 
+def _start_of(name: str, memory: Any, size: int) -> tempra.Tensor:
+    """The first `size` bytes of any contiguous tensor, without a copy."""
+    with located(name):
+        return tempra.Tensor.from_dlpack(memory).view(size, "uint8")
+
+
 def copy(src: Any, dst: Any, size: int) -> None:
     source = np.ascontiguousarray(src) if isinstance(src, np.ndarray) else src
-    tempra.copy(bytes_of("the target", dst, size), bytes_of("the source", source, size))
+    tempra.copy(_start_of("the target", dst, size), _start_of("the source", source, size))
 
 
 def copy_async(src: Any, dst: Any, size: int, stream: tempra.Stream) -> Any:

@@ -9,6 +9,8 @@ from tempfile import TemporaryDirectory
 
 import onnx
 
+from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.builder.timing_cache import timing_cache
 from tempra.importer.source import read_source
 from tempra.precision.calibration.cache import as_text, from_text
@@ -39,6 +41,11 @@ def cache_of_peaks(peaks: Mapping[str, float]) -> bytes:
     """A calibration cache in which each tensor lies between its peak and the negative of that."""
     ranges = {name: Range(peak, -peak, peak, ()) for name, peak in peaks.items()}
     return as_text(ranges, "entropy").encode()
+
+
+def calibrated_peaks(engine: Engine) -> dict[str, float]:
+    """The largest magnitude that calibration allowed for each tensor."""
+    return {name: x.peak for name, x in EngineView(engine).settings.ranges.items()}
 
 
 def stale_weights(cache: bytes, model: onnx.ModelProto) -> list[str]:

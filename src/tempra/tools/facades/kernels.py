@@ -53,7 +53,7 @@ def connections(engine: Engine) -> Iterator[KernelConnections]:
             )
             for buffer in (x for x in step.buffers if x.role is Role.ACTIVATION or x in layouts):
                 name, shape, strides = layouts.get(buffer, (buffer.name, (buffer.size,), (1,)))
-                side = kernel.writes if step.work and buffer == step.work.result else kernel.reads
+                side = kernel.writes if step.work and buffer in step.work.results else kernel.reads
                 side.append(KernelTensor(name, buffer.dtype, shape, strides))
             yield kernel
 

@@ -8,13 +8,11 @@ from tempra.api import Engine
 from tempra.api.view import EngineView
 from tempra.program.cache import cache_folder
 from tempra.program.records import ALIGNMENT
-from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.devices import FIRST_GPU, Device
 from tempra.runtime.recorder import recorded
-from tempra.runtime.tensors.tensor import Tensor, view_of
 
 __all__ = [
     "ALIGNMENT",
-    "bytes_of",
     "cache_folder",
     "check_gpu",
     "check_runnable",
@@ -25,7 +23,7 @@ __all__ = [
 
 def check_gpu() -> None:
     """Raise the reason if Tempra cannot use the first GPU."""
-    FIRST_GPU.gpu()
+    FIRST_GPU.driver  # noqa: B018 - getting it is the check
 
 
 def check_runnable(engine: Engine) -> None:
@@ -35,10 +33,4 @@ def check_runnable(engine: Engine) -> None:
 
 def wait_for_stream(device: str, stream: Any) -> None:
     """Wait for all that is queued on a CUDA stream. On the CPU there is nothing to wait for."""
-    if (place := Device.named(device)) != CPU:
-        place.gpu().mark(int(stream or 0))()
-
-
-def bytes_of(name: str, memory: Any, size: int) -> Tensor:
-    """The first `size` bytes of any contiguous tensor, without a copy."""
-    return Tensor._over(view_of(name, memory)).view(size, "uint8")
+    Device.named(device).driver.record(int(stream or 0)).synchronize()

@@ -16,8 +16,8 @@ from tempra.compat import tensorrt as trt
 
 
 def test_calibration_from_data_from_a_cache_and_from_ranges(client):
-    def ranges():
-        return client.engine()._engine._file.durable.settings.ranges
+    def peak():
+        return trt.Refitter(client.engine(), client.log).get_dynamic_range("x")[1]
 
     client.config.set_flag(trt.BuilderFlag.INT8)
     assert "needs an int8_calibrator" in client.refusal()
@@ -29,10 +29,10 @@ def test_calibration_from_data_from_a_cache_and_from_ranges(client):
     assert (header, line[:3]) == ("TRT-101600-MinMaxCalibration", "x: ")
     assert np.frombuffer(bytes.fromhex(line[3:]), ">f4") * 127 == pytest.approx(2 * abs(X).max())
     client.config.int8_calibrator = second = Calibrator([X], first.cache)
-    assert (ranges()["x"].peak, len(second.batches)) == (pytest.approx(2 * abs(X).max()), 1)
+    assert (peak(), len(second.batches)) == (pytest.approx(2 * abs(X).max()), 1)
     client.config.int8_calibrator = None
     client.network.get_input(0).set_dynamic_range(-3, 2)
-    assert ranges()["x"].peak == pytest.approx(3)
+    assert peak() == pytest.approx(3)
 
 
 def test_a_calibrator_is_read_though_no_layer_needs_a_range():

@@ -1,10 +1,13 @@
 """Refitting, stripped engines and weight streaming."""
 
 import numpy as np
+import pytest
 
 from compat.tensorrt.client import (
+    Calibrator,
     Client,
     W,
+    X,
     assert_dense,
     dense,
     infer,
@@ -51,3 +54,20 @@ def test_a_built_layer_is_refitted_by_its_role():
     assert refitter.set_named_weights("offset", np.float32([5]))
     assert refitter.refit_cuda_engine()
     np.testing.assert_allclose(infer(engine, x=x)["y"][0, 0], x[0, 0] - x[0, 1] + 5, 1e-5)
+
+
+@pytest.mark.parametrize("way", ["keep_ranges", "set_dynamic_range"])
+def test_a_calibrated_engine_is_refitted_only_on_the_clients_word(client, way):
+    client.config.set_flag(trt.BuilderFlag.INT8)
+    client.config.int8_calibrator = Calibrator([X])
+    refitter = trt.Refitter(engine := client.engine(), client.log)
+    assert refitter.set_named_weights("w", -W)
+    assert not refitter.refit_cuda_engine()
+    assert refitter.get_dynamic_range("x")[1] == pytest.approx(abs(X).max())
+    assert not refitter.set_dynamic_range("x", (-99, 99))
+    refitter.keep_ranges = way == "keep_ranges"
+    for name in refitter.get_tensors_with_dynamic_range() if way == "set_dynamic_range" else ():
+        assert refitter.set_dynamic_range(name, refitter.get_dynamic_range(name))
+    assert refitter.refit_cuda_engine()
+    y, expected = infer(engine, x=X)["y"], (X @ -W).clip(0)
+    assert np.linalg.norm(y - expected) < 0.05 * np.linalg.norm(expected)

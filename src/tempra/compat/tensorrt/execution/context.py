@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tempra
-from tempra.compat.devices import record_event
+from tempra.compat.devices import has_other_context, record_event, wait_in_client_context
 from tempra.compat.tensorrt.execution.allocators import IOutputAllocator, allocate_for
 from tempra.compat.tensorrt.execution.bindings import ContextBindings
 from tempra.compat.tensorrt.execution.observers import ObservedContext
@@ -23,7 +23,7 @@ from tempra.compat.tensorrt.foundation.reporting import IgnoredSetting, Scoped, 
 from tempra.compat.tensorrt.foundation.unsupported import ONE_DEVICE, Unsupported
 from tempra.compat.tensorrt.foundation.values import Dims
 from tempra.errors import InputError
-from tempra.tools.facades.machine import ALIGNMENT
+from tempra.tools.facades.machine import ALIGNMENT, wait_for_stream
 
 if TYPE_CHECKING:
     from tempra.compat.tensorrt.execution.engine import ICudaEngine
@@ -203,6 +203,16 @@ class IExecutionContext(ContextBindings, ObservedContext):
         return has_begun
 
     def _run(self, feeds: Tensors, outputs: Tensors, stream: int) -> None:
+        assert self._context
+        if has_other_context(self._device):
+            wait_in_client_context(stream)
+            self._queue(feeds, outputs, 0)
+            self._context.synchronize()
+            wait_for_stream(self._device, 0)
+        else:
+            self._queue(feeds, outputs, stream)
+
+    def _queue(self, feeds: Tensors, outputs: Tensors, stream: int) -> None:
         assert self._context
         queue = None if self._device == "cpu" else stream
         for target, source in self._uploads:

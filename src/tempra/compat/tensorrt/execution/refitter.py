@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from tempra.compat.devices import has_other_context, wait_in_client_context
 from tempra.compat.tensorrt.execution.engine import ICudaEngine
 from tempra.compat.tensorrt.execution.runtime import max_threads_setting
 from tempra.compat.tensorrt.foundation.enums import ErrorCode, TensorLocation, WeightsRole
 from tempra.compat.tensorrt.foundation.reporting import ILogger, Reporter, failing_with
-from tempra.compat.tensorrt.foundation.unsupported import Unsupported
 from tempra.compat.tensorrt.foundation.values import Dims, Weights, data_type
 from tempra.compat.tensorrt.network.model_reader import ModelReader, read_model
 from tempra.errors import Error, InputError, choose_from
+from tempra.tools.facades.caches import calibrated_peaks
 from tempra.tools.facades.machine import wait_for_stream
 from tempra.tools.models import Model
-
-_RANGES_ARE_FIXED = "an engine's ranges are compiled in, so build it again to change them"
 
 
 class Refitter(Reporter):
     max_threads = max_threads_setting()
     weights_validation = True  # Weights are checked whatever this is set to.
-    get_dynamic_range = Unsupported(_RANGES_ARE_FIXED)
-    set_dynamic_range = Unsupported(_RANGES_ARE_FIXED)
-    get_tensors_with_dynamic_range = Unsupported(_RANGES_ARE_FIXED)
+    # Tempra's own setting. It says that a calibrated engine's ranges suit the new weights too.
+    keep_ranges = False
 
     def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
         super().__init__(logger)
@@ -44,6 +43,7 @@ class Refitter(Reporter):
             if name in self._shapes
         }
         self._given: dict[str, tuple[Weights, Any]] = {}
+        self._peaks, self._confirmed = calibrated_peaks(self._engine), set[str]()
 
     # By name
 
@@ -104,6 +104,30 @@ class Refitter(Reporter):
             )
         return bool(self.set_named_weights(name, weights))
 
+    # Dynamic ranges
+
+    def get_tensors_with_dynamic_range(self) -> list[str]:
+        return list(self._peaks)
+
+    @failing_with(None)
+    def get_dynamic_range(self, tensor_name: str) -> tuple[float, float]:
+        if tensor_name not in self._peaks:
+            raise InputError(f"the engine has no range for {tensor_name!r}")
+        return -self._peaks[tensor_name], self._peaks[tensor_name]
+
+    @failing_with(False)
+    def set_dynamic_range(self, tensor_name: str, range: Sequence[float]) -> bool:
+        """Ranges are compiled in, so this can only confirm one. Confirming all is `keep_ranges`."""
+        if (known := self.get_dynamic_range(tensor_name)) is None:
+            return False
+        if not math.isclose(max(map(abs, range)), known[1], rel_tol=1e-6):
+            raise InputError(
+                f"the range of {tensor_name!r} is compiled in as {known}",
+                hint="build a new engine to change it",
+            )
+        self._confirmed.add(tensor_name)
+        return True
+
     # The refit
 
     @failing_with(False)
@@ -115,13 +139,17 @@ class Refitter(Reporter):
             name: weights.numpy(places[location]).reshape(self._shapes[name])
             for name, (weights, location) in self._given.items()
         }
+        keep_ranges = self.keep_ranges or self._confirmed >= self._peaks.keys()
         with self._relaying():
-            self._engine.refit(arrays)
+            self._engine.refit(arrays, keep_ranges=bool(self._peaks) and keep_ranges)
         return True
 
     def refit_cuda_engine_async(self, stream_handle: Any) -> bool:
         """It waits for the stream, whose work may be making the weights, and then for the refit."""
-        wait_for_stream(self._engine.device, stream_handle)
+        if has_other_context(self._engine.device):
+            wait_in_client_context(int(stream_handle or 0))
+        else:
+            wait_for_stream(self._engine.device, stream_handle)
         return bool(self.refit_cuda_engine())
 
 

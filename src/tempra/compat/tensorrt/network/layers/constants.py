@@ -57,7 +57,7 @@ class IFillLayer(ILayer):
         dtype = DataType(chosen).dtype if chosen is not None else F32
         dtype = writer.type_of(alpha).dtype if alpha and chosen is None else dtype
         wide = I64 if dtype.kind == "i" else F32
-        shape = writer.cast(shape, I64) if shape else writer.constant(self.shape)
+        shape = writer.cast(writer.op("Reshape", shape or self.shape, [-1]), I64)
         alpha = writer.scalar(alpha, wide) if alpha else writer.constant(wide.type(self.alpha))
         beta = writer.cast(beta, wide) if beta else writer.constant(wide.type(self.beta))
         if self.operation == FillOperation.LINSPACE:
