@@ -1,14 +1,12 @@
 """Tempra and PyTorch, ready to be timed on a GPU. Each lives in a process of its own."""
 
-import fcntl
 import os
-import time
 from abc import ABC, abstractmethod
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import tempra
+from benchmarks.gpu.turns import GpuTurns
 from benchmarks.measuring import machine, rounds
 from benchmarks.measuring.cases import Case
 from benchmarks.measuring.reference import Reference
@@ -77,8 +75,8 @@ class TorchRunner(GpuRunner):
         torch._inductor.config.freezing = True
         self._module = torch.compile(self._module.half(), mode=self._mode, dynamic=False)
         self._inputs = [x.half() if x.is_floating_point() else x for x in self._inputs]
-        with Path(lock_path).open() as lock:
-            torch._dynamo.on_compile_end(lambda *_: fcntl.flock(lock, fcntl.LOCK_EX))
+        with GpuTurns(lock_path) as turns:
+            torch._dynamo.on_compile_end(lambda *_: turns.take())
             torch.cuda.synchronize()
             with torch.cuda.stream(self.stream):
                 for _ in range(3):
@@ -87,7 +85,6 @@ class TorchRunner(GpuRunner):
             with torch.cuda.graph(self._graph, stream=self.stream):
                 self._outputs = self._module(*self._inputs)
             torch.cuda.synchronize()
-            fcntl.flock(lock, fcntl.LOCK_UN)
 
     def replay(self) -> None:
         self._graph.replay()
@@ -97,8 +94,8 @@ class EagerRunner(TorchRunner):
     """For a model that goes back to the host in the middle of a run."""
 
     def build(self, lock_path: str) -> None:
-        with Path(lock_path).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with GpuTurns(lock_path) as turns:
+            turns.take()
             self.replay()
 
     def replay(self) -> None:
@@ -135,21 +132,12 @@ class TempraRunner(GpuRunner):
 
         Returns the build's seconds on this shared machine, without its waits for the lock.
         """
-        waits = []
-        with Path(lock_path).open() as lock:
-
-            def take_turns(phase: str, done: int, total: int) -> None:
-                is_last, began = done == total, time.perf_counter()
-                uses_gpu = {"compiling": is_last, "timing": True, "timing the network": not is_last}
-                fcntl.flock(lock, fcntl.LOCK_EX if uses_gpu.get(phase) else fcntl.LOCK_UN)
-                waits.append(time.perf_counter() - began)
-
-            self._engine, seconds = self._case.build(progress=take_turns)
+        with GpuTurns(lock_path) as turns:
+            self._engine, seconds = self._case.build(progress=turns.progress)
             self._context = self._engine.context()
             self.replay()
             self._context.synchronize()
-            fcntl.flock(lock, fcntl.LOCK_UN)
-        return seconds - sum(waits)
+        return seconds - turns.seconds_waited
 
     def replay(self) -> None:
         if self._case.model.capturable:

@@ -103,7 +103,7 @@ def measure(
     entries: Sequence[tuple[Case, Runners]], rounds: int, timeout: float, *, profile: bool = False
 ) -> Iterator[Result]:
     """`timeout` counts from the start for the builds, so that one slow build cannot lose all."""
-    with ExitStack() as stack, tempfile.NamedTemporaryFile() as lock:
+    with ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
         deadline = time.monotonic() + timeout
         contests = [Contest(case, runners, stack) for case, runners in entries]
         jobs = [(contest, name) for contest in contests for name in contest.workers]
@@ -111,7 +111,7 @@ def measure(
         for autotuned in True, False:
             with ThreadPoolExecutor(len(jobs)) as pool:
                 wave = [job for job in jobs if (job[1] == AUTOTUNED) == autotuned]
-                list(pool.map(lambda job: job[0].prepare(job[1], lock.name, deadline), wave))
+                list(pool.map(lambda job: job[0].prepare(job[1], f"{folder}/lock", deadline), wave))
 
         for contest in contests:
             contest.time(rounds, timeout)

@@ -84,7 +84,7 @@ class _Fusion:
                 self.formulas[value] = self.emit_product(ends[value], outputs)
             elif isinstance(value.op, Serial):
                 operands = [self.without_reductions(value, x) for x in value.inputs]
-                self.formulas[value] = emit_serial(value, operands, self.builder)
+                self.formulas[value] = emit_serial(value, operands, self.builder, self.blocks)
             elif value not in absorbed:
                 self.formulas[value] = self.inline(value)
                 if not outputs and self.is_worth_storing(value):

@@ -9,11 +9,13 @@ from tempra.graph import serial as ops
 from tempra.graph.value import Value
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
-from tempra.lowering.lazy import Lazy, pointwise, stored_in, strides_of
-from tempra.symbolic import scalar
+from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in, strides_of
+from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import BOOL, I64, is_float
 from tempra.symbolic.scalar import Scalar, apply
+
+SCAN_CHUNK = 4096
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,18 @@ def within(index: Scalar, extent: Dim) -> tuple[Scalar, Dim]:
     return is_inside, scalar.indirect(scalar.select(is_inside, index, 0), extent)
 
 
-def emit_serial(value: Value, operands: Sequence[Lazy], builder: KernelBuilder) -> Lazy:
-    """Add the kernels of a serial primitive, whose operands hold no reductions."""
+def emit_serial(
+    value: Value, operands: Sequence[Lazy], builder: KernelBuilder, blocks: int
+) -> Lazy:
+    """Add the kernels of a serial primitive, whose operands hold no reductions.
+
+    A scan of fewer long rows than `blocks` is done in chunks.
+    """
+    if isinstance(value.op, ops.Accumulate) and not value.is_constant:
+        rows, length = map(dims.typical, value.shape)
+        if rows < blocks and length > 4 * SCAN_CHUNK:
+            x = replace(operands[0], nodes=operands[0].nodes + value.nodes, dtype=value.dtype)
+            return _scan_in_chunks(x, value.op.function, builder)
     buffer = builder.buffer(value.dtype, value.size, constant=value.is_constant)
     result = stored_in(buffer, value.shape)
 
@@ -128,6 +140,32 @@ def emit_serial(value: Value, operands: Sequence[Lazy], builder: KernelBuilder) 
                 NmsKernel(store(result.reshaped(rows, limit)), boxes, candidates, allowed, margin)
             )
     return result
+
+
+def _scan_in_chunks(x: Lazy, function: str, builder: KernelBuilder) -> Lazy:
+    """Reduce each chunk, scan those totals, and scan each chunk from the total before it."""
+    (rows, length), nothing = x.shape, scalar.identity(function, x.value.dtype)
+    count = dims.ceildiv(length, SCAN_CHUNK)
+    chunks = x.padded((0, 0), (rows, count * SCAN_CHUNK), nothing).reshaped(rows, count, SCAN_CHUNK)
+
+    def scanned(values: Lazy) -> Lazy:
+        buffer = builder.buffer(values.dtype, dims.product(values.shape))
+        store = Store.strided(buffer, strides_of(values.shape), replace(values, nodes=x.nodes))
+        builder.add(ScanKernel(store, function))
+        return stored_in(buffer, values.shape)
+
+    def total(at: Position) -> Scalar:
+        return scalar.reduce(function, SCAN_CHUNK, lambda n: chunks[*at, n])
+
+    totals = replace(pointwise((rows, count), total), nodes=x.nodes)
+    running = scanned(builder.store(totals, range(2)))
+
+    def seeded(at: Position) -> Scalar:
+        before = running.at_or([at[0], at[1] - 1], nothing)
+        return apply(function, scalar.select(scalar.less(at[2], 1), before, nothing), chunks[at])
+
+    whole = scanned(pointwise(chunks.shape, seeded, x.dtype).reshaped(rows * count, SCAN_CHUNK))
+    return whole.reshaped(rows, count * SCAN_CHUNK).view(x.shape, lambda at: at)
 
 
 def _is_below(x: Scalar, y: Scalar) -> Scalar:

@@ -10,7 +10,7 @@ import pytest
 import tempra
 from support.cases import Case, boolean, f32, i64
 from support.interpreter import InterpretedEngine
-from tempra.backends.cuda.targets import ARCHITECTURES
+from tempra.backends.cuda.targets import architecture_of
 from tempra.runtime.devices import FIRST_GPU
 from tempra.runtime.execution.shapes import Sizes, check_stage
 
@@ -59,7 +59,7 @@ def assembly(precision, monkeypatch):
     return found
 
 
-def test_fp16_uses_tensor_cores_and_the_copy_engine(monkeypatch):
+def test_fp16_uses_tensor_cores_and_tma(monkeypatch):
     ptx = assembly("fp16", monkeypatch)
     assert "wgmma" in ptx["matmul"]
     assert "cp.async.bulk.tensor" in ptx["matmul"]
@@ -75,7 +75,7 @@ def test_fp32_is_not_rounded_to_tf32(monkeypatch):
         assert "tanh.approx" not in text
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize("target", [f"sm_{n}" for n in (75, 80, 86, 90, 100, 120)])
 def test_builds_for_each_architecture_within_its_shared_memory(target):
     engine = tempra.build(
         EVERY_FAMILY, target=target, precision="fp16", profiles=LARGE, optimization_level=0
@@ -83,7 +83,7 @@ def test_builds_for_each_architecture_within_its_shared_memory(target):
     code = engine._program.code
     assert all(binary.startswith(b"\x7fELF") for binary in code.binaries)
     used = [launch.function.shared_bytes for step in code.steps for launch in step.launches]
-    assert 0 < max(used) <= ARCHITECTURES[target].shared_bytes
+    assert 0 < max(used) <= architecture_of(target).shared_bytes
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class CudaBackend(Backend):
         return targets.why_slower(target, product, otherwise)
 
     def templates(self, target: Target) -> CudaTemplates:
-        return CudaTemplates(targets.ARCHITECTURES[target.name])
+        return CudaTemplates(targets.architecture_of(target.name))
 
     def compile(self, stages: Sequence[KernelGraph], request: Request) -> Code:
         return compile_stages(stages, request)

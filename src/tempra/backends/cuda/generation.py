@@ -12,12 +12,10 @@ from tempra.backends.cuda.kernels.attention import attention_tactics
 from tempra.backends.cuda.kernels.depthwise import depthwise_tactics
 from tempra.backends.cuda.kernels.loops import RowLoop, flat_tactics, row_tactics
 from tempra.backends.cuda.kernels.matmul import PackedMatmul
-from tempra.backends.cuda.kernels.serial import (
-    running_tactics,
-    scatter_tactics,
-    suppression_tactics,
-)
-from tempra.backends.cuda.kernels.sorting import Merging, merging_tactics
+from tempra.backends.cuda.kernels.nms import nms_tactics
+from tempra.backends.cuda.kernels.scan import scan_tactics
+from tempra.backends.cuda.kernels.scatter import SortedScatter, scatter_tactics
+from tempra.backends.cuda.kernels.sorting import SortPass, sorting_tactics
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import NARROW_LIMIT, Parameter, Writer
@@ -42,10 +40,11 @@ _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     PackedMatmul: ("matmul", matmul_tactics),
     ConvKernel: ("depthwise", depthwise_tactics),
     AttentionKernel: ("attention", attention_tactics),
-    ScanKernel: ("scan", running_tactics),
-    Merging: ("sort", merging_tactics),
+    ScanKernel: ("scan", scan_tactics),
+    SortPass: ("sort", sorting_tactics),
     ScatterKernel: ("scatter", scatter_tactics),
-    NmsKernel: ("suppression", suppression_tactics),
+    SortedScatter: ("scatter", scatter_tactics),
+    NmsKernel: ("suppression", nms_tactics),
 }
 
 

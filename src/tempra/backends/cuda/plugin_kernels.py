@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tempra.backends.cuda.targets import ARCHITECTURES, Architecture
+from tempra.backends.cuda.targets import Architecture, architecture_of
 from tempra.backends.cuda.triton import adapter
 from tempra.plugins.failures import PluginError, blaming
 from tempra.plugins.specs import KernelLaunch, Spec
@@ -53,7 +53,7 @@ def compile_launches(
         (x, y, z), arguments, variants = call.grid, tuple(bound.arguments), []
         blocks = x * dims.is_at_most(1, y) * dims.is_at_most(1, z)
         for when, multiples in _alignments(bound.integers).items():
-            binary, details = _compiled(bound, multiples, ARCHITECTURES[target.name])
+            binary, details = _compiled(bound, multiples, architecture_of(target.name))
             if binary not in binaries:
                 binaries.append(binary)
             function = EntryPoint(binaries.index(binary), **details)

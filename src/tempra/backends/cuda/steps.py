@@ -16,7 +16,7 @@ from tempra.backends.cuda.generation import (
 )
 from tempra.backends.cuda.kernels.loops import loop_form
 from tempra.backends.cuda.kernels.tactic import Tactic
-from tempra.backends.cuda.targets import ARCHITECTURES
+from tempra.backends.cuda.targets import architecture_of
 from tempra.backends.cuda.triton.compiler import Compiler
 from tempra.backends.cuda.triton.writer import NARROW_LIMIT
 from tempra.backends.cuda.tuning.tuner import Tuner, cache_hints_for
@@ -35,7 +35,7 @@ _TOO_LARGE = "at these sizes it needs 64-bit indices; give the profile a maximum
 
 
 def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
-    gpu = ARCHITECTURES[request.target.name]
+    gpu = architecture_of(request.target.name)
     generator = Generator(gpu)
     at_load: list[_Plan] = []
     stages: list[list[_Plan]] = []

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tempra.errors import InputError, choose_from
+from tempra.errors import InputError
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.program.records import Target
@@ -22,6 +23,13 @@ class Architecture:
         """For the tiles of blocks that share a processor. The driver keeps 1 KiB for each."""
         return (self.shared_bytes + 1024) // blocks_per_sm - 1024 - 256
 
+    def least_seconds(self, flops: int, moved_bytes: int, precision: str) -> float:
+        """Roughly what the best card of this generation takes, bound by arithmetic or by memory."""
+        is_narrow = precision not in ("float32", "float64")
+        each_flops, each_bytes = (5e12, 22e9) if self.is_hopper_or_later else (2e12, 12e9)
+        each_flops = each_flops if is_narrow else 3e11
+        return max(flops / each_flops, moved_bytes / each_bytes) / self.processors
+
     @property
     def is_hopper_or_later(self) -> bool:
         """Whether it has TMA and programmatic dependent launch."""
@@ -31,30 +39,41 @@ class Architecture:
     def has_fp8(self) -> bool:
         return self.number >= 89
 
+    @property
+    def has_wide_tensor_cores(self) -> bool:
+        """Whether Triton can multiply TF32, BF16 and INT8 on its tensor cores."""
+        return self.number >= 80
 
-ARCHITECTURES = {
-    f"sm_{architecture.number}": architecture
-    for architecture in (
-        Architecture(80, 108, 163 * 1024),
-        Architecture(86, 82, 99 * 1024),
-        Architecture(89, 128, 99 * 1024),
-        Architecture(90, 132, 227 * 1024),
-        Architecture(100, 148, 227 * 1024),
-        Architecture(120, 170, 99 * 1024),
-    )
-}
+
+OLDEST = 75
+# The number of processors on the best-known card of some generations.
+_PROCESSORS = {75: 40, 80: 108, 86: 82, 87: 16, 89: 128, 90: 132, 110: 20, 120: 170, 121: 48}
+
+
+def architecture_of(name: str) -> Architecture:
+    """What follows from a compute capability. One that is new gets the limits of the smallest."""
+    if not (found := re.fullmatch(r"sm_([0-9]{2,3})", name)) or (number := int(found[1])) < OLDEST:
+        raise InputError(
+            f"Tempra cannot compile for the GPU {name!r}",
+            hint=f"a target is a compute capability from sm_{OLDEST} on, such as sm_86 or sm_90",
+        )
+    if number < 80:
+        shared = 64
+    elif number in (80, 87):
+        shared = 163
+    else:
+        shared = 227 if 90 <= number < 120 else 99
+    return Architecture(number, _PROCESSORS.get(number, 148), shared * 1024)
 
 
 def find_target(name: str) -> Target:
-    if name not in ARCHITECTURES:
-        raise InputError(
-            f"Tempra cannot compile for the GPU {name!r}", hint=choose_from("", ARCHITECTURES)
-        )
-    return Target("cuda", name)
+    return Target("cuda", f"sm_{architecture_of(name).number}")
 
 
 def precisions_of(target: Target) -> tuple[str, ...]:
-    return "fp32", "tf32", "fp16", "bf16", "int8", *["fp8"] * ARCHITECTURES[target.name].has_fp8
+    gpu = architecture_of(target.name)
+    wide = ["tf32", "bf16", "int8"] * gpu.has_wide_tensor_cores
+    return "fp32", "fp16", *wide, *["fp8"] * gpu.has_fp8
 
 
 def packs_tightly(windows: Sequence[p.Window], channels: int) -> bool:

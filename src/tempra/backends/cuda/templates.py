@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from tempra.backends.cuda.images import VECTOR_BYTES, aligned_patches
 from tempra.backends.cuda.kernels.depthwise import MOST_TAPS
 from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, gate_column, interleaved_column
-from tempra.backends.cuda.kernels.sorting import add_sorting, in_order_of_targets
+from tempra.backends.cuda.kernels.scatter import add_sorted_scatter
+from tempra.backends.cuda.kernels.sorting import add_sorting
 from tempra.backends.cuda.targets import Architecture
 from tempra.lowering.constraints import Constraints
 from tempra.lowering.encodings import rounded_to_tf32
@@ -53,7 +54,7 @@ class CudaTemplates:
             case SortKernel():
                 add_sorting(kernel, builder)
             case ScatterKernel(function=str()):
-                builder.add(in_order_of_targets(kernel, builder))
+                add_sorted_scatter(kernel, builder)
             case _:
                 builder.add(kernel)
 

@@ -1,108 +1,201 @@
-"""Sorting by merging many runs at a time: a key's place is the number of keys that precede it.
+"""A stable merge sort by ranks: a key's place is the number of keys that precede it.
 
-Every pass is the same binary, and one that a row is too short to need launches nothing.
+Each key is packed with its column into one 64-bit word, so no two are equal. Short runs are ranked
+by comparing all pairs, and then merged many at a time by binary searches. When only the first k
+are wanted, every run keeps just its first k.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tempra.backends.cuda.kernels.tactic import Size, Tactic
+from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
-from tempra.lowering.lazy import stored_in, strides_of
-from tempra.lowering.serial import ScatterKernel, SortKernel, within
-from tempra.symbolic import dims
+from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in, strides_of
+from tempra.lowering.serial import SortKernel, within
+from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import I64
+from tempra.symbolic.dtypes import I32, I64, is_float
+from tempra.symbolic.scalar import Scalar, apply, select
 
-BITS = 6  # a pass merges 2^BITS runs
-PASSES = 6
-KEYS = 16  # in a block
+FIRST_RUN = 256
+FAN_IN = 16  # runs that one pass merges
+PASSES = 6  # enough for rows of 2^32 keys
+_LOW = 2**32 - 1
 
 
 @dataclass(frozen=True)
-class Merging(SortKernel):
-    """Pass `number` writes half `number % 2` of its result, and reads the other half."""
+class SortPass(Kernel):
+    """Reads sorted runs of `run` words from one half of its result, and writes the other half.
 
+    The first pass, with runs of 1, reads `words` instead.
+    """
+
+    words: Lazy
     number: int
+    wanted: Dim
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return (self.words,) * (self.number == 0)
+
+    @property
+    def run(self) -> int:
+        return FIRST_RUN * FAN_IN ** (self.number - 1) if self.number else 1
+
+    @property
+    def is_needed(self) -> Dim:
+        return dims.is_at_most(self.run + 1, self.words.shape[1]) if self.number else 1
 
 
 def add_sorting(kernel: SortKernel, builder: KernelBuilder) -> None:
-    shape = (2, *kernel.keys.shape)
-    buffer = builder.buffer(I64, dims.product(shape), constant=kernel.runs_at_load)
-    halves = replace(stored_in(buffer, shape), nodes=kernel.nodes)
+    columns = sorted_columns(
+        kernel.keys, kernel.result.shape[1], kernel.descending, builder, kernel
+    )
+    builder.add(LoopKernel(replace(kernel.result, values=columns)))
+
+
+def sorted_columns(
+    keys: Lazy, wanted: Dim, descending: bool, builder: KernelBuilder, owner: Kernel
+) -> Lazy:
+    """For each row of keys, the columns of the first `wanted` in order."""
+    length = keys.shape[1]
+
+    def key(row: Dim, column: Dim) -> Scalar:
+        ordered = _as_ordered_integer(keys[row, column])
+        return apply("xor", ordered, -1) if descending else ordered
+
+    def by(digit: Callable[[Position], Scalar], count: Dim) -> Lazy:
+        words = pointwise(keys.shape, lambda at: apply("shl", digit(at), 32) + scalar.index(at[1]))
+        return _sorted_words(replace(words, nodes=owner.nodes), count, builder)
+
+    if keys.value.dtype.itemsize <= 4:
+        return by(lambda at: key(*at), wanted)
+    # Keys of 64 bits are sorted by their low halves, and then, stably, by their high ones.
+    first = by(lambda at: apply("and", key(*at), _LOW) - 2**31, length)
+
+    def earlier(row: Dim, place: Scalar) -> Scalar:
+        return first[row, within(place, length)[1]]
+
+    def high(at: Position) -> Scalar:
+        return apply("shr", key(at[0], within(first[at], length)[1]), 32)
+
+    second = by(high, wanted)
+    return replace(
+        second, value=pointwise(second.shape, lambda at: earlier(at[0], second[at])).value
+    )
+
+
+def _as_ordered_integer(x: Scalar) -> Scalar:
+    """An int64 with the same order, within int32 if `x` has 32 bits. NaN is above all numbers."""
+    bits = 64 if x.dtype.itemsize == 8 else 32
+    highest = 2 ** (bits - 1) - 1
+    if not is_float(x.dtype):
+        is_unsigned = x.dtype.kind == "u" and x.dtype.itemsize >= 4
+        return x.to(I64) + (-highest - 1) if is_unsigned else x.to(I64)
+    word = scalar.bitcast(x, I64 if bits == 64 else I32).to(I64)
+    magnitude = apply("and", word, highest)
+    signed = select(apply("lt", word, 0), apply("neg", magnitude), magnitude)  # so -0 equals 0
+    return select(apply("eq", x, x), signed, highest)
+
+
+def _sorted_words(words: Lazy, wanted: Dim, builder: KernelBuilder) -> Lazy:
+    """The low halves of each row's first words, in order."""
+    shape, stored = (2, *words.shape), builder.store(words, range(2))
+    buffer = builder.buffer(I64, dims.product(shape), constant=words.is_constant)
+    halves = replace(stored_in(buffer, shape), nodes=words.nodes)
     result = Store.strided(buffer, strides_of(shape), halves)
-    needed = [_is_needed(number, shape[2]) for number in range(PASSES)]
-    for number in (number for number in range(PASSES) if needed[number] != 0):
-        builder.add(Merging(result, kernel.keys, kernel.descending, number))
-    last = dims.total(needed[1:]) % 2
-    first = halves.view(kernel.result.shape, lambda at: (last, *at))
-    builder.add(LoopKernel(replace(kernel.result, values=first)))
+    passes = [SortPass(result, stored, number, wanted) for number in range(PASSES + 1)]
+    for each in passes:
+        if each.is_needed != 0:
+            builder.add(each)
+    last = dims.total(each.is_needed for each in passes[1:]) % 2
+    ranked = halves.view((words.shape[0], wanted), lambda at: (last, *at))
+    return replace(ranked, value=apply("and", ranked.value, _LOW))
 
 
-def _is_needed(number: int, length: Dim) -> Dim:
-    return dims.is_at_most(2 ** (BITS * number) + 1, length) if number else 1
+@dataclass(frozen=True, kw_only=True)
+class RankPairs(Tactic):
+    """Each of a block's `keys` words is compared with all the others of its first run."""
+
+    keys: int
+    others: int
+
+    def write(self, kernel: SortPass, out: Writer) -> Dim:
+        rows, length = kernel.words.shape
+        flat = out.tile("x", rows * length, f"{out.program} * {self.keys}", self.keys, "rows")
+        row, column = out.split(flat, (rows, length))
+        out.wait_for_previous_kernel()
+        out.launch_dependents()
+        start = column // FIRST_RUN * FIRST_RUN
+        own = out.value(kernel.words[row, column])
+        count = out.let(f"tl.zeros(({self.keys}, {self.others}), tl.int32)")
+        reach = out.dim(dims.minimum(length, FIRST_RUN))
+        with out.block(f"for start in range(0, {reach}, {self.others})"):
+            other = start + out.tile("y", FIRST_RUN, "start", self.others, "columns")
+            word = scalar.guarded(scalar.less(other, length), kernel.words[row, other], 2**63 - 1)
+            out.line(f"{count} += ({out.value(word)} < {own}).to(tl.int32)")
+        place = f"{out.dim(row * length + start)} + tl.sum({count}, 1, keep_dims=True)"
+        live = " & ".join(["(x >= 0)", *out.live(flat)])
+        out.line(f"tl.store({out.pointer(kernel.result.buffer)} + {place}, {own}, {live})")
+        return dims.ceildiv(rows * length, self.keys)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchRuns(Tactic):
-    """Each key is looked for in each of the runs that are merged, by a binary search."""
+    """Each of a block's `keys` words is looked for in each of the runs that are merged.
 
-    def write(self, kernel: Merging, out: Writer) -> Dim:
-        rows, length = kernel.keys.shape
-        flat = out.tile("x", rows * length, f"{out.program} * {KEYS}", KEYS, "rows")
-        row, column = out.split(flat, (rows, length))
-        number, size = out.parameter(kernel.number, "i64"), out.dim(length)
-        live, half = " & ".join(["(x >= 0)", *out.live(flat)]), out.dim(rows * length)
+    A pass's sizes are arguments, so that all passes are one binary.
+    """
+
+    keys: int
+
+    def write(self, kernel: SortPass, out: Writer) -> Dim:
+        (rows, length), half = kernel.words.shape, dims.product(kernel.words.shape)
+        kept, runs = dims.minimum(kernel.wanted, kernel.run), dims.ceildiv(length, kernel.run)
+        sizes = {"run": kernel.run, "kept": kept, "runs": runs, "length": length, "rows": rows}
+        sizes |= {"read": half * (1 - kernel.number % 2), "written": half * (kernel.number % 2)}
+        for name, size in sizes.items():
+            out.line(f"{name} = {out.argument(size)}")
+        words = out.pointer(kernel.result.buffer)
         out.wait_for_previous_kernel()
         out.launch_dependents()
         out.line(f"""
-            own = (x * 0 + {out.dim(column)}).to(tl.int64)
-            line = {out.pointer(kernel.result.buffer)} + (x - own)
-            run = tl.full((), 1, tl.int64) << {number} * {BITS}
-            start = own & -(run << {BITS})
-            first = start + tl.arange(0, {2**BITS})[None, :] * run
-            count, step = first * 0, run
+            x = {out.program} * {self.keys} + tl.arange(0, {self.keys})[:, None]
+            number = x // kept.to(x.dtype)
+            row = number // runs.to(x.dtype)
+            own_run = number - row * runs
+            column = own_run * run + (x - number * kept)
+            live = (row < rows) & (column < length)
+            line = {words} + row * length
+            own = tl.load(line + read + column, live, 0)
+            start = own_run // {FAN_IN} * {FAN_IN} * run
+            first = start + tl.arange(0, {FAN_IN})[None, :] * run
+            size = tl.where(live, tl.minimum(length - first, kept), 0).to(tl.int32)
+            count, step = size * 0, run.to(tl.int32)
         """)
+        with out.block("while step > kept"):
+            out.line("step = step >> 1")
         with out.block("while step > 0"):
-            out.line(f"""
-                probe = first + count + step - 1
-                inside = (probe < {size}) & (count + step <= run) & {live}
-                found = tl.load(line + (1 - {number} % 2) * {half} + probe, inside, 0)
-                found = tl.where(run > 1, found, probe)
-                found = tl.minimum(tl.maximum(found, 0), {size} - 1)
+            out.line("""
+                inside = count + step <= size
+                found = tl.load(line + read + first + (count + step - 1), inside, 0)
+                count += tl.where(inside & (found < own), step, 0)
+                step = step >> 1
             """)
-            other = out.bind("other", length, "found" if out.wide else "found.to(tl.int32)")
-            precedes = out.value(kernel.precedes(row, other, column))
-            out.line(f"count += tl.where(inside & {precedes}, step, 0)\nstep = step >> 1")
-        out.line(f"""
+        out.line("""
             place = start + tl.sum(count, 1, keep_dims=True)
-            tl.store(line + {number} % 2 * {half} + place, own, (place < {size}) & {live})
+            tl.store(line + written + place, own, live & (place < length))
         """)
-        return dims.ceildiv(rows * length, KEYS) * _is_needed(kernel.number, length)
+        return dims.ceildiv(rows * runs * kept, self.keys) * kernel.is_needed
 
 
-def merging_tactics(kernel: Merging, size: Size, gpu: Architecture) -> Sequence[Tactic]:
-    return [SearchRuns(warps=8)]
-
-
-def in_order_of_targets(kernel: ScatterKernel, builder: KernelBuilder) -> Kernel:
-    """The same scatter with equal targets side by side, for one thread to combine in turn."""
-    count, width = kernel.updates.shape
-    buffer = builder.buffer(I64, count, constant=kernel.runs_at_load)
-    order = stored_in(buffer, (1, count))
-    result = Store.strided(buffer, strides_of(order.shape), replace(order, nodes=kernel.nodes))
-    add_sorting(SortKernel(result, kernel.targets.reshaped(1, count), descending=False), builder)
-
-    def source(number: Dim) -> Dim:
-        return within(order[0, number], count)[1]
-
-    targets = kernel.targets.view((count,), lambda at: [source(at[0])])
-    updates = kernel.updates.view((count, width), lambda at: [source(at[0]), at[1]])
-    return replace(
-        kernel, targets=builder.store(targets, [0]), updates=builder.store(updates, [0, 1])
-    )
+def sorting_tactics(kernel: SortPass, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+    if kernel.number:
+        return [SearchRuns(keys=32, warps=4)]
+    others = min(power_of_two_above(max(size(kernel.words.shape[1]), 8)), 32)
+    return [RankPairs(keys=64, others=others, warps=4)]

@@ -90,6 +90,11 @@ class Writer:
     def parameter(self, parameter: Parameter, kind: str) -> str:
         return self.parameters.setdefault(parameter, (f"p{len(self.parameters)}", kind))[0]
 
+    def argument(self, size: Dim) -> str:
+        """A size as an int64 parameter of its own, so that its value never changes the source."""
+        key = size * _OWN_KEY + Call("min", len(self.parameters), 0).dim
+        return self.parameter(key, "i64")
+
     def pointer(self, buffer: Buffer) -> str:
         self.magnitudes[self.size(buffer.size)] = None
         return self.parameter(buffer, "*" + elements.names(buffer.dtype, self.gpu)[1])

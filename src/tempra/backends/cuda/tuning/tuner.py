@@ -22,11 +22,14 @@ from tempra.backends.cuda.generation import (
     KernelSource,
     PendingLaunch,
     Point,
+    kind_of,
+    size_at,
     weights_of,
 )
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.triton.compiler import Compiler
 from tempra.backends.interface import Request
+from tempra.lowering.accounts import work_of
 from tempra.lowering.kernels import Kernel, MatmulKernel
 from tempra.program.records import Step
 from tempra.scheduling.memory import place_activations
@@ -40,6 +43,9 @@ LARGE = 2**14  # results of a product that gets them all; any other kernel gets 
 RIVALS, CLOSE = 4, 1.25  # how many, and how near the best, are tried in the network
 GAIN = 0.999  # a rival must beat the network's time by more than noise
 TOLERANCE = 1e-2  # relative L2 error, far above any difference in rounding
+MOST_NETWORK_SECONDS = 2.0  # for one pass through the network with each rival
+# A kernel gets a warning if it is this many times its floor, by this much, and this share of a run.
+FAR_FROM_FLOOR, NOTICEABLE_SECONDS, LARGE_SHARE = 10, 1e-4, 0.2
 
 
 @dataclass
@@ -47,9 +53,9 @@ class _Group:
     """Kernels that have the same source."""
 
     members: list[int] = field(default_factory=list)
-    drafts: dict[Tactic, PendingLaunch] = field(
-        default_factory=dict
-    )  # of the first member, best first
+    # The candidates, best first, each with its launch of the first member.
+    drafts: dict[Tactic, PendingLaunch] = field(default_factory=dict)
+    seconds: float = math.inf  # of the best candidate, alone
 
 
 class Tuner:
@@ -80,7 +86,11 @@ class Tuner:
         for done, group in enumerate(groups, 1):
             self._time_alone(group)
             self.request.progress("timing", done, len(groups))
-        if self.request.optimization_level >= 3 and all(group.drafts for group in groups):
+        total = sum(group.seconds * len(group.members) for group in groups)
+        for group in groups:
+            self._warn_if_slow(group, total)
+        is_affordable = total * sum(len(group.drafts) for group in groups) <= MOST_NETWORK_SECONDS
+        if self.request.optimization_level >= 3 and is_affordable:
             self._time_together(groups)
         for group in groups:
             for member in group.members:
@@ -94,7 +104,7 @@ class Tuner:
             group.members.append(number)
             if not group.drafts:
                 count = CANDIDATES[self.request.optimization_level]
-                is_large = dims.typical(kernel.result.buffer.size) >= LARGE
+                is_large = dims.typical(dims.product(kernel.result.shape)) >= LARGE
                 chosen = tactics[
                     : count if isinstance(kernel, MatmulKernel) and is_large else count // 2 + 1
                 ]
@@ -115,9 +125,23 @@ class Tuner:
         }
         log.debug("%s: %s", kernel.nodes[:1], {t: round(s * 1e6, 2) for t, s in seconds.items()})
         best = sorted((t for t in seconds if seconds[t] < math.inf), key=seconds.__getitem__)
+        group.seconds = min(seconds.values())
         group.drafts = {
-            t: group.drafts[t] for t in best[:RIVALS] if seconds[t] <= CLOSE * seconds[best[0]]
+            t: group.drafts[t] for t in best[:RIVALS] if seconds[t] <= CLOSE * group.seconds
         }
+
+    def _warn_if_slow(self, group: _Group, total: float) -> None:
+        kernel, seconds = self.kernels[group.members[0]], group.seconds
+        work, share = work_of(kernel), seconds * len(group.members) / total
+        flops, moved = (size_at(amount, self.point) for amount in (work.flops, work.bytes))
+        floor = self.generator.gpu.least_seconds(flops, moved, work.precision)
+        if share >= LARGE_SHARE and seconds > FAR_FROM_FLOOR * floor + NOTICEABLE_SECONDS:
+            log.warning(
+                "%s: this %s kernel takes %.0f us, where its arithmetic and memory traffic need "
+                "%.0f us, and kernels like it are %.0f%% of a run",
+                ", ".join(kernel.nodes),
+                *(kind_of(kernel), seconds * 1e6, floor * 1e6, share * 100),
+            )
 
     def _majority(self, kernel: Kernel, drafts: list[PendingLaunch]) -> list[PendingLaunch]:
         """The candidates that run, and whose results agree with most of the others'."""

@@ -48,9 +48,6 @@ class GpuBench:
         with self._gpu:
             step = Step("", (), (launch,))
             addresses = self._apart(step.buffers, size)
-            call(
-                cu.cuMemsetD8Async, addresses[result], 0xFF, size.bytes(result), self._stream
-            )  # NaN
             self._replay([step], binaries, size, addresses, 1).start(self._stream)
             count = min(size(result.size), SAMPLE_ELEMENTS)
             sample = np.empty((3, count), result.dtype)
