@@ -512,8 +512,8 @@ CASES = {
     "fourier transforms": Case(
         "y0 = DFT(x); y1 = DFT<inverse=1>(z, , first); y2 = DFT<onesided=1>(x, length)\n"
         "y3 = DFT<inverse=1, onesided=1>(z, length)",
-        x=f32["N", "S", 1],
-        z=f32["W", 6, 2],
+        x=f32["N", 7, 1],
+        z=f32[5, 6, 2],
         first=0,
         length=10,
     ),

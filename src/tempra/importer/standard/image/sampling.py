@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from tempra.errors import ModelError
 from tempra.graph.value import Value
 from tempra.importer.registry import Ints, Sizes, importer, one_of
+from tempra.importer.standard.axes import are_numbers
 from tempra.importer.standard.image.interpolation import LINEAR, InterpolationFilter, cubic
-from tempra.importer.standard.nn.layers import with_bias
+from tempra.importer.standard.nn.layers import filtered, with_bias
 from tempra.importer.standard.nn.windows import sliding_windows, spread, tap_positions
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
@@ -130,7 +131,7 @@ def deformable_conv(
 ) -> Value:
     """The patches are sampled as [images, groups, channels, taps, pixels], and then multiplied."""
     kernel = weights.shape[2:]
-    if kernel_shape not in ((), kernel) or min(group, offset_group) < 1:
+    if not are_numbers(kernel) or kernel_shape not in ((), kernel) or min(group, offset_group) < 1:
         raise ModelError(f"the attributes do not fit weights of {weights.type}")
     windows, _ = sliding_windows(x, kernel, strides, dilations, pads, "NOTSET", ceil_mode=0)
     (images, channels, *_), rank, wide = x.shape, len(windows), computed_as(x.dtype)
@@ -148,10 +149,8 @@ def deformable_conv(
     if mask is not None:
         mask = mask.stretched(images, offset_group * count, *outputs)
         patches *= mask.reshape(images, offset_group, 1, count, pixels)
-    filters, depth = weights.shape[0], weights.shape[1] * count
-    matrices = weights.reshape(group, filters // group, depth)
-    result = matrices @ patches.reshape(images, group, depth, pixels)
-    return with_bias(result.reshape(images, filters, *outputs), bias)
+    columns = patches.reshape(images, channels, *kernel, *outputs)
+    return with_bias(filtered(columns, weights, group), bias)
 
 
 # Regions of interest. Their tensors end in the axes [regions, channels, rows, columns].

@@ -1,7 +1,6 @@
-"""Fourier transforms, as matrix products, and the windows and filters that go with them.
+"""DFT and STFT, and the windows and filters that go with them.
 
-A complex number is a last axis of size 2. A long transform of a fixed length is split into
-shorter ones by its factors. Any other takes time and memory in the square of its length.
+A complex number is a last axis of size 2.
 """
 
 from __future__ import annotations
@@ -15,11 +14,10 @@ from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer.registry import Dims, Sizes, element_type, importer
 from tempra.importer.standard.axes import chosen_size, marks
+from tempra.importer.standard.math.fourier import fourier
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F64, DType, computed_as
-
-_MOST_DIRECT = 512  # up to this length, one product beats two and the pass between them
+from tempra.symbolic.dtypes import F64, computed_as
 
 
 @importer("DFT", since=17)
@@ -87,43 +85,20 @@ def _transform(x: Value, length: Dim, inverse: bool, onesided: bool) -> Value:
     is_from_half = inverse and onesided
     points = dims.minimum(x.shape[-2], bins if is_from_half else length)
     x = x.slice(-2, 0, points).cast(computed_as(dtype))
-    if is_from_half:  # each bin stands for its mirror image too, unless it is its own
-        twice = graph.iota(points).along(0, 2) * 2
-        x = (twice.map("eq", 0) | twice.map("eq", length)).select(x, x * 2)
-    result = _fourier(x, length, bins if onesided and not inverse else length, 1 if inverse else -1)
-    result = result.slice(-1, 0, 1) if is_from_half else result
+    if is_from_half:  # Each bin stands for its mirror image too.
+        x = _is_own_mirror(x, length).select(x, x * 2)
+    result = fourier(x, length, bins if onesided and not inverse else length, 1 if inverse else -1)
+    if is_from_half:
+        result = result.slice(-1, 0, 1)
+    elif x.shape[-1] == 1:  # These bins are real. Rounding errors would decide their phase.
+        result = (_is_own_mirror(result, length) & (graph.iota(2) > 0)).select(0, result)
     return (result / length if inverse else result).cast(dtype)
 
 
-def _fourier(x: Value, length: Dim, bins: Dim, sign: int) -> Value:
-    """The first bins of a transform. Points that `x` lacks are zero."""
-    *batch, points, parts = x.shape
-    rows = _factor(length) if isinstance(length, int) and length > _MOST_DIRECT else 1
-    if rows == 1:
-        turns = x.graph.iota(points).along(0, 4) * x.graph.iota(bins).along(2, 4)
-        matrix = _rotations(turns, length, sign, parts, x.dtype).reshape(points * parts, bins * 2)
-        return (x.reshape(*batch, points * parts) @ matrix).reshape(*batch, bins, 2)
-    columns, order = length // rows, (*range(len(batch)), x.rank - 1, x.rank - 2, x.rank)
-    grid = x.padded(-2, 0, length - points).unflattened(-2, rows, columns)
-    down = _fourier(grid.transpose(*order), rows, rows, sign)
-    turns = x.graph.iota(columns).along(0, 4) * x.graph.iota(rows).along(2, 4)
-    of_real, of_imaginary = _rotations(turns, length, sign, 2, x.dtype).unstacked(1, 2)
-    twisted = down.slice(-1, 0, 1) * of_real + down.slice(-1, 1, 1) * of_imaginary
-    across = _fourier(twisted.transpose(*order), columns, columns, sign)
-    return across.transpose(*order).reshape(*batch, length, 2).slice(-2, 0, bins)
-
-
-def _factor(length: int) -> int:
-    return next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-
-
-def _rotations(turns: Value, length: Dim, sign: int, parts: Dim, dtype: DType) -> Value:
-    """exp(sign * 2 pi i * turns / length), times 1 or i along axis 1, and split along axis 3."""
-    quarters = turns.graph.iota(parts).along(1, 4) - turns.graph.iota(2)
-    phase = (turns * (4 * sign) + quarters * length).map("abs").map("rem", 4 * length)
-    # As the sine of an angle within a quarter turn, so that zeros and symmetries are exact.
-    folded = (phase - 2 * length).map("abs") - length
-    return (folded.cast(F64) * (math.pi / 2) / length).map("sin").cast(dtype)
+def _is_own_mirror(spectrum: Value, length: Dim) -> Value:
+    """True for the bin of frequency 0, and for the Nyquist frequency's."""
+    twice = spectrum.graph.iota(spectrum.shape[-2]).along(0, 2) * 2
+    return twice.map("eq", 0) | twice.map("eq", length)
 
 
 def _cosine_window(

@@ -2,16 +2,19 @@
 
 Output q * stride + r is the sum of x[q - j] * w[j * stride + r] over j. So each remainder r is a
 convolution by its own share of the taps, and no zero is ever multiplied between the inputs.
+Weights of a free size are multiplied by every input instead, and the products are overlap-added.
 """
 
 from __future__ import annotations
 
 import itertools
 
-from tempra.errors import ModelError, ShapeError
+from tempra.errors import ShapeError
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.importer.registry import Ints, importer, one_of
+from tempra.importer.standard.nn.columns import overlap_added
+from tempra.importer.standard.nn.layers import with_bias
 from tempra.importer.standard.nn.windows import per_axis
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
@@ -38,15 +41,15 @@ def conv_transpose(
     rank, kernel = x.rank - 2, weights.shape[2:]
     if rank < 1 or len(kernel) != rank or kernel_shape not in ((), kernel):
         raise ShapeError(f"weights of {weights.type} and the attributes do not fit {x.type}")
-    if not weights.type.is_static or group < 1 or 0 in kernel:
-        raise ModelError("the kernel and the group must be fixed and positive")
+    is_positive = dims.is_at_most(1, dims.product(kernel)) * (group > 0)
+    x.graph.require(is_positive, "the kernel {} and the group must be positive", kernel)
     strides, dilations = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
     pads, extra = (
         per_axis("pads", pads, 2 * rank, 0),
         per_axis("output_padding", output_padding, rank, 0),
     )
     wanted = per_axis("output_shape", output_shape[-rank:], rank, 0)
-    windows, crops = [], []
+    befores, image = [], []
     for n, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
         full = (size - 1) * stride + (kernel[n] - 1) * dilation + 1 + extra[n]
         before: Dim = pads[n]
@@ -55,6 +58,31 @@ def conv_transpose(
             outputs = wanted[n] if output_shape else size * stride
             before = (dims.maximum(full - outputs, 0) + (auto_pad != "SAME_UPPER")) // 2
         x.graph.require(dims.is_at_most(1, outputs), "the pads leave nothing of {}", x.shape)
+        befores.append(before)
+        image.append(outputs)
+    if weights.type.is_static:
+        return _by_phases(
+            x, weights, bias, group, [*zip(befores, image, strides, dilations, strict=True)]
+        )
+    columns = _columns(x, weights, group)
+    return with_bias(overlap_added(columns, tuple(image), befores, strides, dilations), bias)
+
+
+def _columns(x: Value, weights: Value, groups: int) -> Value:
+    """Each input's contribution to each tap, as [batch, filters, *kernel, *space]."""
+    (batch, channels, *space), (_, filters, *kernel) = x.shape, weights.shape
+    matrices = weights.reshape(groups, channels // groups, dims.product(weights.shape[1:]))
+    pixels = x.reshape(batch, groups, channels // groups, dims.product(space))
+    return (matrices.swap_last() @ pixels).reshape(batch, groups * filters, *kernel, *space)
+
+
+def _by_phases(
+    x: Value, weights: Value, bias: Value | None, group: int, axes: list[tuple[Dim, Dim, int, int]]
+) -> Value:
+    """`axes` has the padding before each spatial axis, its new size, its stride and dilation."""
+    rank, strides = len(axes), tuple(stride for _, _, stride, _ in axes)
+    windows, crops = [], []
+    for n, (before, outputs, stride, dilation) in enumerate(axes):
         if stride > 1:
             weights, dilation = _dilated(weights, n + 2, dilation), 1
         taps = dims.typical(dims.ceildiv(weights.shape[n + 2], stride))

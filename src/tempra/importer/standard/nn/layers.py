@@ -9,7 +9,10 @@ from tempra.errors import ShapeError
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.importer.registry import Ints, importer
+from tempra.importer.standard.axes import are_numbers
+from tempra.importer.standard.nn.columns import image_to_columns
 from tempra.importer.standard.nn.windows import sliding_windows
+from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F64, is_float
 
 
@@ -67,7 +70,21 @@ def conv(
     x.graph.require_equal(kernel, weights.shape[2:], message, kernel, weights.shape)
     x.graph.require(int(x.rank == weights.rank), "{} and {} differ in rank", x.shape, weights.shape)
     windows, _ = sliding_windows(x, kernel, strides, dilations, pads, auto_pad, ceil_mode=0)
-    return with_bias(x.apply(p.Conv(windows, group), weights), bias)
+    if are_numbers(kernel):
+        return with_bias(x.apply(p.Conv(windows, group), weights), bias)
+    return with_bias(filtered(image_to_columns(x, kernel, windows), weights, group), bias)
+
+
+def filtered(columns: Value, weights: Value, groups: int) -> Value:
+    """A convolution, given its patches as [batch, channels, *kernel, *outputs]."""
+    (batch, channels, *_), outputs = columns.shape, columns.shape[weights.rank :]
+    filters, depth = weights.shape[0], dims.product(weights.shape[1:])
+    fits = dims.is_equal(channels, weights.shape[1] * groups) * dims.is_equal(filters % groups, 0)
+    message = f"{{}} channels do not fit weights of {{}} in {groups} group(s)"
+    columns.graph.require(fits * (groups > 0), message, (channels,), weights.shape)
+    patches = columns.reshape(batch, groups, depth, dims.product(outputs))
+    result = weights.reshape(groups, filters // groups, depth) @ patches
+    return result.reshape(batch, filters, *outputs)
 
 
 def with_bias(x: Value, bias: Value | None) -> Value:

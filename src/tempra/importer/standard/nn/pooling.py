@@ -1,15 +1,74 @@
-"""Pools, and Col2Im, which adds windows back into an image."""
+"""Pools. A wide one is split into narrow ones, so its work grows slowly with its window."""
 
 from __future__ import annotations
 
+import functools
+import math
+from dataclasses import replace
+from typing import Literal
+
 from tempra.graph.primitives import Pool, Window
 from tempra.graph.value import Value
-from tempra.importer.registry import Ints, Sizes, importer
+from tempra.importer.registry import Ints, importer
 from tempra.importer.standard.math.reductions import lp_norm
-from tempra.importer.standard.nn.windows import per_axis, sliding_windows, spread, tap_positions
+from tempra.importer.standard.nn.windows import sliding_windows, spread, tap_positions
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import BOOL
+from tempra.symbolic.dtypes import computed_as
+
+_PASS_COST = 8  # Storing and loading an element costs about as much as this many taps.
+_MOST_BLOCK = 16
+
+
+def pooled(x: Value, function: Literal["add", "max"], windows: tuple[Window, ...]) -> Value:
+    """The sum or maximum of each window, one axis after another where that is less work."""
+    taps = [window.size / window.stride for window in windows]  # for each element of the input
+    if math.prod(taps) <= 2 * (sum(taps) + _PASS_COST * (len(taps) - 1)) and max(taps) < 20:
+        return x.apply(Pool(function, windows))
+    for axis, window in enumerate(windows, 2):
+        x = _pooled_along(x, function, axis, window)
+    return x
+
+
+def _pooled_along(x: Value, function: Literal["add", "max"], axis: int, window: Window) -> Value:
+    """Overlapping windows share the results of short blocks.
+
+    Unlike a running total, this loses no digits, and a NaN reaches only the windows that hold it.
+    """
+
+    def along(y: Value, narrow: Window) -> Value:
+        windows = [Window(1, 1, 1, 0, size) for size in y.shape[2:]]
+        is_identity, windows[axis - 2] = narrow == windows[axis - 2], narrow
+        return y if is_identity else y.apply(Pool(function, tuple(windows)))
+
+    block = min(
+        range(1, _MOST_BLOCK + 1),
+        key=functools.partial(_cost, replace(window, before=0, outputs=1)),
+    )
+    if block == 1:
+        return along(x, window)
+    inner, outer, rest = _split(window, block)
+    result = _pooled_along(along(x, inner), function, axis, outer)
+    return result.map(function, along(x, rest)) if rest.size else result
+
+
+def _split(window: Window, block: int) -> tuple[Window, Window, Window]:
+    """A window for each block, one over the blocks' results, and one for the taps left over."""
+    (count, rest), span = divmod(window.size, block), block * window.dilation
+    step = math.gcd(window.stride, span)  # Only blocks that start this far apart are needed.
+    outer = Window(count, window.stride // step, span // step, 0, window.outputs)
+    inner = replace(window, size=block, stride=step, outputs=outer.reach)
+    return inner, outer, replace(window, size=rest, before=window.before - count * span)
+
+
+@functools.cache
+def _cost(window: Window, block: int) -> float:
+    """Taps for each element of the input, if the window is first cut into blocks of that size."""
+    if block == 1 or 2 * block > window.size:
+        return window.size / window.stride if block == 1 else math.inf
+    inner, outer, rest = _split(window, block)
+    later = min(_cost(outer, size) for size in range(1, _MOST_BLOCK + 1))
+    return (block + _PASS_COST + later) / inner.stride + rest.size / window.stride
 
 
 @importer("MaxPool")
@@ -26,7 +85,7 @@ def max_pool(
     outputs: int,
 ) -> list[Value]:
     windows, _ = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    peaks = x.apply(Pool("max", windows))
+    peaks = pooled(x, "max", windows)
     return [peaks, _peak_indices(x, peaks, windows, storage_order)] if outputs > 1 else [peaks]
 
 
@@ -65,21 +124,27 @@ def average_pool(
     windows, pads_after = sliding_windows(
         x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
     )
-    count = x.like(1)
+    wide = x.cast(computed_as(x.dtype))
+    count = wide.like(1)
     for axis, (window, after) in enumerate(zip(windows, pads_after, strict=True), 2):
         low, high = (
             (-window.before, x.shape[axis] + after) if count_include_pad else (0, x.shape[axis])
         )
-        count = count * _taps_between(x, window, low, high).along(axis, x.rank)
-    return x.apply(Pool("add", windows)) / count
+        count = count * _taps_between(wide, window, low, high).along(axis, x.rank)
+    return (pooled(wide, "add", windows) / count).cast(x.dtype)
 
 
 def _taps_between(x: Value, window: Window, low: Dim, high: Dim) -> Value:
     """For each output, how many of its taps read positions from `low` up to `high`."""
     if dims.at_most(low, -window.before) and dims.at_most(window.reach, high):
         return x.like(window.size)
-    sources = tap_positions(x, window)
-    return ((sources < high) & ~(sources < low)).cast(x.dtype).reduce("add", [1])
+    starts = x.graph.iota(window.outputs) * window.stride - window.before
+
+    def taps_below(limit: Dim) -> Value:
+        distance = (starts.like(limit) - starts).map("max", 0)
+        return ((distance + (window.dilation - 1)) / window.dilation).map("min", window.size)
+
+    return (taps_below(high) - taps_below(low)).cast(x.dtype)
 
 
 @importer("LpPool")
@@ -95,36 +160,4 @@ def lp_pool(
     strides: Ints = (),
 ) -> Value:
     windows, _ = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return lp_norm(x, p, lambda terms: terms.apply(Pool("add", windows))).cast(x.dtype)
-
-
-@importer("Col2Im", since=18)
-def columns_to_image(
-    x: Value,
-    image: Sizes,
-    block: Sizes,
-    *,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    """Each pixel is the sum, over the taps, of the one block that would have read it there."""
-    x.require_rank(3)
-    rank, graph = len(image), x.graph
-    graph.require(int(len(block) == rank > 0), "blocks of {} do not fit {}", block, image)
-    strides, dilations = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
-    pads = per_axis("pads", pads, 2 * rank, 0)
-    counts, taps, blocks, reads = [], [], [], graph.constant(True)
-    for axis, (size, length, stride) in enumerate(zip(image, block, strides, strict=True)):
-        room = size + pads[axis] + pads[axis + rank] - (length - 1) * dilations[axis] - 1
-        fits = dims.is_at_most(0, room) * dims.is_at_most(1, length)
-        graph.require(fits, "blocks of {} do not fit {}", block, image)
-        counts.append(dims.maximum(room, 0) // stride + 1)
-        taps.append(graph.iota(length).along(rank + axis, 2 * rank))
-        start = graph.iota(size).along(axis, 2 * rank) + pads[axis] - taps[-1] * dilations[axis]
-        blocks.append((start / stride).clip(0, counts[-1] - 1))
-        reads &= (blocks[-1] * stride).map("eq", start)
-    channels = x.shape[1] // dims.product(block)
-    columns = x.unflattened(2, *counts).unflattened(1, channels, *block)
-    terms, axes = reads.select(columns.gather(2, *taps, *blocks), 0), range(-rank, 0)
-    return terms.reduce("max" if x.dtype == BOOL else "add", axes).without(axes)
+    return lp_norm(x, p, lambda terms: pooled(terms, "add", windows)).cast(x.dtype)

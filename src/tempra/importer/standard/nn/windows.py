@@ -19,12 +19,15 @@ def sliding_windows(
     auto_pad: str,
     ceil_mode: int,
 ) -> tuple[tuple[p.Window, ...], Shape]:
-    """The window along each spatial axis, and the padding after each."""
+    """The window along each spatial axis, and the padding after each.
+
+    For a free size of the kernel, the window's `size` is only the typical one.
+    """
     rank = x.rank - 2
     if rank < 1 or len(kernel) != rank:
         raise ShapeError(f"a kernel of {list(kernel)} does not fit the axes of {x.type}")
-    if not all(isinstance(taps, int) and taps > 0 for taps in kernel):
-        raise ModelError(f"kernel = {list(kernel)} must be fixed and positive")
+    for taps in kernel:
+        x.graph.require(dims.is_at_most(1, taps), "kernel = {} must be positive", kernel)
     strides, dilations = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
     pads = per_axis("pads", pads, 2 * rank, 0)
     odd_pad_first = one_of(
@@ -33,7 +36,7 @@ def sliding_windows(
     windows, pads_after = [], []
     for axis, size in enumerate(x.shape[2:]):
         taps, stride = dims.typical(kernel[axis]), strides[axis]
-        span = (taps - 1) * dilations[axis] + 1
+        span = (kernel[axis] - 1) * dilations[axis] + 1
         before: Dim
         after: Dim
         if odd_pad_first is None:
@@ -44,8 +47,8 @@ def sliding_windows(
                 outputs = dims.minimum(
                     dims.ceildiv(room, stride) + 1, dims.ceildiv(size + before, stride)
                 )
-            message = f"a window of {span} does not fit axis {axis + 2} of {{}}"
-            x.graph.require(dims.is_at_most(1, outputs), message, x.shape)
+            message = f"a window of {{}} does not fit axis {axis + 2} of {{}}"
+            x.graph.require(dims.is_at_most(1, outputs), message, (span,), x.shape)
         else:
             outputs = dims.ceildiv(size, stride)
             padding = dims.maximum((outputs - 1) * stride + span - size, 0)

@@ -52,7 +52,8 @@ def conv_integer(
         pads=pads,
         strides=strides,
     ).op
-    assert isinstance(op, p.Conv)
+    if not isinstance(op, p.Conv):
+        raise ModelError(f"the kernel of {weights.type} must have a fixed size")
     weights_zero = spread(weights_zero or weights.like(0), weights, 0)
     return integer_product(op, x, (x_zero or x.like(0)).reshape(), weights, weights_zero)
 
