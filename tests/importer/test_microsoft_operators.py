@@ -1,25 +1,12 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
 import numpy as np
-import onnx
 import pytest
+from microsoft_cases import Fused
 
 import tempra
-from support.cases import Case, assert_close, build, f32, i8, i32, i64, onnx_runtime, u8
+from support.cases import assert_close, build, f32, i8, i32, i64, onnx_runtime, u8
 from tempra.graph import primitives as p
-
-
-class Fused(Case):
-    """`ms.` stands for the domain."""
-
-    def __init__(self, text, /, **keywords):
-        super().__init__(text.replace("ms.", "com.microsoft."), **keywords)
-
-    def model(self, symbolic=True):
-        model = super().model(symbolic)
-        model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-        return model
-
 
 X, GAIN, BIAS = f32["N", "S", 16], f32[16].weight, f32[16].weight
 KEYS, PAST, FLAGS = f32["N", "T", 16], f32["N", 2, "T", 8], i32["N", "S"].between(0, 2)
@@ -194,6 +181,7 @@ GROUPED = {
         **ROTARY,
     ),
     "local and capped": grouped(", local_window_size=3, softcap=1.5"),
+    "no quantization": grouped(', k_quant_type="NONE", v_quant_type="NONE"'),
     "smooth": grouped(", smooth_softmax=1"),
     "biased, with sinks": grouped(
         extras=", , , , bias, sinks", bias=f32[1, 4, "S", "T"], sinks=f32[4].weight
@@ -223,3 +211,60 @@ def test_a_length_beyond_the_cache_is_an_error(last):
     feeds = decoding_feeds(case, 1) | {"last": np.int32([5, last])}
     with pytest.raises(tempra.Error, match=f"GroupQueryAttention 'node2'.*seqlens_k = {last} "):
         build(case.model(), "cpu").run(feeds)
+
+
+def test_queries_alone_attend_to_a_shared_cache(backend):
+    case = grouped(", do_rotary=1", "q, none, none", ", cos, sin", none=f32["N", 0, 32], **ROTARY)
+    case.sizes = [{"N": 1, "S": queries, "P": 5, "T": 5} for queries in (1, 3, 5)]
+    engine = build(case.model(), backend)
+    for feeds in (decoding_feeds(case, run) for run in range(3)):
+        assert_close(engine.run(feeds), onnx_runtime(case.model(), feeds))
+
+
+def test_queries_and_keys_are_normalized_before_they_are_rotated():
+    """ONNX Runtime does this only on a GPU, so it is given the norms as nodes of their own."""
+    tensors = {"gq": GAIN, "gk": GAIN, "heads": [0, 0, -1, 16], "flat": [0, 0, -1], **ROTARY}
+    fused = grouped(", do_rotary=1", extras=", cos, sin, , , , , , gq, gk", **tensors)
+    apart = grouped(", do_rotary=1", "q3, k3, v", ", cos, sin", **tensors)
+    for x in "qk":
+        apart.lines[:0] = [
+            f"{x}1 = Reshape({x}, heads)",
+            f"{x}2 = SimplifiedLayerNormalization<epsilon=0.000001>({x}1, g{x})",
+            f"{x}3 = Reshape({x}2, flat)",
+        ]
+    feeds = decoding_feeds(fused, 2)
+    assert_close(build(fused.model(), "cpu").run(feeds), onnx_runtime(apart.model(), feeds))
+
+
+@pytest.mark.parametrize("capacity", [3, 5])
+def test_a_sliding_cache_follows_onnx_runtime_from_step_to_step(capacity, backend):
+    case = grouped(
+        ", do_rotary=1, local_window_size=3, sliding_window_cache=1",
+        extras=", cos, sin, , bias",
+        bias=f32[1, 4, "S", "T"],
+        **ROTARY,
+    )
+    steps = [(7, 7), (1, 8), (1, 9), (4, 13)]
+    case.sizes = [{"N": 1, "S": new, "P": capacity, "T": total} for new, total in steps]
+    engine, caches = build(case.model(), backend), {}
+    for run, (_, total) in enumerate(steps):
+        feeds = decoding_feeds(case, run) | caches
+        found, wanted = engine.run(feeds), onnx_runtime(case.model(), feeds)
+        caches = {"old_k": found["y1"], "old_v": found["y2"]}
+        held = capacity - (capacity - total) % (capacity - 2)  # Later rows are unspecified.
+        assert_close(
+            *(
+                {**y, "y1": y["y1"][:, :, :held], "y2": y["y2"][:, :, :held]}
+                for y in (found, wanted)
+            )
+        )
+
+
+def test_padded_chunks_of_queries():
+    case = grouped(
+        ", do_rotary=1", extras=", cos, sin, , , , , , , , valid", valid=i32[2], **ROTARY
+    )
+    case.sizes = [{"N": 2, "S": 4, "P": 12, "T": 12}]
+    feeds = case.feeds() | {"last": np.int32([8, 1]), "valid": np.int32([3, 2])}
+    found, wanted = build(case.model(), "cpu").run(feeds), onnx_runtime(case.model(), feeds)
+    assert_close(*({"y": y["y0"][:, :2], "keys": y["y1"][0, :, :9]} for y in (found, wanted)))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from tempra.errors import ModelError
+from typing import Any
+
 from tempra.graph.value import Value
-from tempra.importer.registry import Ints, Sizes, importer, one_of
+from tempra.importer.registry import Ints, importer, one_of
 from tempra.importer.standard.nn.attention import (
     after,
     attend,
@@ -14,10 +15,9 @@ from tempra.importer.standard.nn.attention import (
     rotated,
 )
 from tempra.importer.standard.nn.layers import matmul
-from tempra.importer.standard.tensor.indexing import overwritten
 from tempra.importer.standard.tensor.movement import split
 from tempra.symbolic import dims
-from tempra.symbolic.dtypes import BOOL, F32, I64
+from tempra.symbolic.dtypes import F32, I64
 
 
 @importer("com.microsoft.Attention")
@@ -34,25 +34,38 @@ def projected_attention(
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,  # It has no effect without do_rotary.
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
     one_of("do_rotary", do_rotary, {0: None})
     one_of("past_present_share_buffer", past_present_share_buffer, {0: None})
-    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
-    q, k, v = split(projected, qkv_hidden_sizes or None, axis=2, outputs=3)
-    result, k, v, _ = multi_head_attention(
-        q,
-        k,
-        v,
-        None,
+    return self_attention(
+        matmul(x, weights) if bias is None else matmul(x, weights) + bias,
         mask,
+        past,
         attention_bias,
-        *([] if past is None else past.unstacked(0, 2)),
+        qkv_hidden_sizes,
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
         unidirectional=unidirectional,
+    )
+
+
+def self_attention(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None = None,
+    widths: Ints = (),
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """The result and the new cache, from queries, keys and values side by side."""
+    q, k, v = split(projected, widths or None, axis=2, outputs=3)
+    cache = [] if past is None else past.unstacked(0, 2)
+    result, k, v, _ = multi_head_attention(
+        q, k, v, None, mask, attention_bias, *cache, **attributes
     )
     if k.shape != v.shape and past is None:
         return (result,)
@@ -108,92 +121,6 @@ def _kept_keys(mask: Value, q: Value, k: Value) -> Value:
     limits = mask.cast(I64).padded(0, 0, 2 * batch - mask.size).reshape(2, batch, 1, 1, 1)
     ends, starts = limits.unstacked(0, 2)
     return (keys >= starts) & (keys < ends)
-
-
-@importer("com.microsoft.GroupQueryAttention")
-def group_query_attention(
-    query: Value,
-    key: Value | None = None,
-    value: Value | None = None,
-    past_key: Value | None = None,
-    past_value: Value | None = None,
-    last: Value | None = None,
-    total: Sizes = (),
-    cos: Value | None = None,
-    sin: Value | None = None,
-    positions: Value | None = None,
-    attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-    *,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    smooth_softmax: int = -1,
-    softcap: float = 0.0,
-) -> tuple[Value, Value, Value]:
-    """`last` is each sample's last position. The caches may have room to spare beyond it."""
-    one_of("qk_output", qk_output, {0: None})
-    if last is None or len(total) != 1:
-        raise ModelError("it needs seqlens_k, and one number as total_sequence_length")
-    if key is None or value is None:
-        packed = in_heads(query, num_heads + 2 * kv_num_heads)
-        q, k, v = split(packed, (num_heads, kv_num_heads, kv_num_heads), axis=1, outputs=3)
-    else:
-        q, k, v = in_heads(query, num_heads), *(in_heads(x, kv_num_heads) for x in (key, value))
-    for past in filter(None, (past_key, past_value)):
-        past.require_rank(4)
-    graph, (batch, _, length, _) = q.graph, q.shape
-    room = total[0] if past_key is None else dims.maximum(total[0], past_key.shape[2])
-    graph.require(dims.is_at_most(length, total[0]), "{} is longer than {}", q.shape, total)
-    is_prompt = graph.dimensions(total[0]).map("eq", length)  # which may be padded at its end
-    last = last.cast(I64).reshape(batch, 1, 1, 1)
-    first = is_prompt.select(0, last + 1 - length)
-    fits = (last >= 0) & (last < room) & (first >= 0)
-    fits &= first <= (0 if past_key is None else past_key.shape[2])
-    first = is_prompt.select(0, last.checked(fits, "seqlens_k = {value} does not fit") + 1 - length)
-    if do_rotary:
-        if cos is None or sin is None:
-            raise ModelError("do_rotary needs cos_cache and sin_cache")
-        at = first.reshape(batch, 1) + graph.iota(length) if positions is None else positions
-        q, k = (
-            rotated(x, cos.gather(0, at), sin.gather(0, at), rotary_interleaved) for x in (q, k)
-        )
-    k, v = (_cached(past, new, first, room) for past, new in ((past_key, k), (past_value, v)))
-    masks = [graph.iota(room) <= last]
-    masks += band(q, k, first, local_window_size - 1 if local_window_size > 0 else -1, causal - 1)
-    if attention_bias is not None:
-        missing = room - attention_bias.shape[attention_bias.axis(-1)]
-        masks.append(attention_bias.padded(-1, 0, missing))
-    keys, values = k, v
-    if head_sink is not None or smooth_softmax == 1:  # one more key, whose value is zero
-        keys, values = (x.padded(2, 0, 1) for x in (k, v))
-        masks = [mask.padded(-1, 0, 1, mask.dtype == BOOL) for mask in masks]
-        if head_sink is not None:
-            masks.append(graph.iota(room + 1).map("eq", room).select(head_sink.along(0, 3), 0))
-    found = attend(
-        q,
-        keys,
-        values,
-        masks,
-        scale=scale or None,
-        softcap=softcap,
-        may_mask_all=local_window_size > 0,
-    )
-    return heads_joined(found.result), k, v
-
-
-def _cached(past: Value | None, new: Value, first: Value, room: dims.Dim) -> Value:
-    """The past up to position `first`, then what is new, and then zeros."""
-    batch, heads, _, width = new.shape
-    offsets = new.graph.iota(room) - first.without([3])
-    old = new.like(0) if past is None else past.padded(2, 0, room - past.shape[2])
-    is_past = (offsets < 0).reshape(batch, 1, room, 1)
-    return overwritten(is_past.select(old.stretched(batch, heads, room, width), 0), new, offsets)
 
 
 @importer("com.microsoft.RotaryEmbedding")

@@ -83,9 +83,16 @@ def embed_layer_norm(
     total = words.gather(0, ids) + places.gather(0, positions)
     if segments is not None and segment_ids is not None:
         total += segments.gather(0, segment_ids)
-    flags = ids.like(0).stretched(*ids.shape) if mask is None else mask
+    return *normalized_embeddings(total, scale, shift, mask, epsilon), total
+
+
+def normalized_embeddings(
+    total: Value, scale: Value, shift: Value | None, mask: Value | None, epsilon: float
+) -> tuple[Value, Value]:
+    """The sum of the embeddings normalized, and the number of ones in each sample's mask."""
+    flags = total.graph.constant(0, I32).stretched(*total.shape[:2]) if mask is None else mask
     lengths = flags.map("eq", 1).cast(I32).reduce("add", [1]).without([1])
-    return layer_norm(total, scale, shift, epsilon=epsilon)[0], lengths, total
+    return layer_norm(total, scale, shift, epsilon=epsilon)[0], lengths
 
 
 # Activations

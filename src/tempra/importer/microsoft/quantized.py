@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from tempra.errors import ModelError, ShapeError
+from tempra.errors import ModelError
 from tempra.graph import primitives as p
 from tempra.graph.quantized import dequantize
 from tempra.graph.value import Value
-from tempra.importer.registry import Ints, importer, one_of
+from tempra.importer.registry import Ints, importer
 from tempra.importer.standard.math.pointwise import leaky_relu
-from tempra.importer.standard.nn.layers import gemm, matmul
+from tempra.importer.standard.nn.layers import gemm
 from tempra.importer.standard.nn.pooling import average_pool
 from tempra.importer.standard.quantized.conversions import (
     dequantize_linear,
     dynamic_quantize_linear,
-    spread,
 )
 from tempra.importer.standard.quantized.layers import (
     as_real,
@@ -23,8 +22,7 @@ from tempra.importer.standard.quantized.layers import (
     matmul_integer,
 )
 from tempra.symbolic import dims
-from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F32, U8
+from tempra.symbolic.dtypes import F32
 
 # Products of integers, with real results
 
@@ -171,9 +169,9 @@ def qlinear_average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    one_of("channels_last", channels_last, {0: None})
+    channels = -1 if channels_last else 1
     result = average_pool(
-        as_real(x, x_scale, x_zero),
+        as_real(x, x_scale, x_zero).moved(channels, 1),
         kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
@@ -181,51 +179,20 @@ def qlinear_average_pool(
         pads=pads,
         strides=strides,
     )
-    return as_steps(result, scale, zero, x)
+    return as_steps(result.moved(1, channels), scale, zero, x)
 
 
-# Quantized weights alone
-
-
-@importer("com.microsoft.MatMulNBits")
-def matmul_n_bits(
+@importer("com.microsoft.QLinearWhere")
+def qlinear_where(
+    condition: Value,
     a: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,  # noqa: N803
-    N: int,  # noqa: N803
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,  # permits rounding the activations, which Tempra never does here
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
 ) -> Value:
-    """Each column of weights is cut into blocks, whose codes are packed from the low bits up."""
-    one_of("bits", bits, dict.fromkeys((2, 4, 8)))
-    if min(K, N, block_size) < 1 or packed.dtype != U8:
-        raise ShapeError(f"K, N and block_size must be positive, and {packed.type} must be uint8")
-    blocks = dims.ceildiv(K, block_size)
-
-    def unpacked(x: Value, count: Dim) -> Value:
-        x = x.reshape(N, dims.ceildiv(count * bits, 8), 1)
-        shifts = x.graph.constant(range(0, 8, bits), U8)
-        codes = x.map("shr", shifts) & (2**bits - 1) if bits < 8 else x
-        return codes.reshape(N, codes.shape[1] * codes.shape[2]).slice(1, 0, count)
-
-    def for_each_weight(x: Value) -> Value:
-        x = x.reshape(N, blocks)
-        if groups is None:
-            return spread(x, q, 1, block_size)
-        x.graph.require(dims.is_at_most(K, groups.size), "g_idx of {} is too short", groups.shape)
-        return x.gather(1, groups.reshape(groups.size).slice(0, 0, K))
-
-    q = unpacked(packed, blocks * block_size).slice(1, 0, K)
-    if zeros is None:
-        weights = dequantize(q, for_each_weight(scales), q.like(2 ** (bits - 1)))
-    else:
-        zeros = for_each_weight(unpacked(zeros, blocks) if zeros.dtype == U8 else zeros)
-        weights = dequantize(q.cast(zeros.dtype), for_each_weight(scales), zeros)
-    result = matmul(a, weights.cast(a.dtype).swap_last())
-    return result + bias if bias else result
+    chosen = condition.select(as_real(a, a_scale, a_zero), as_real(b, b_scale, b_zero))
+    return as_steps(chosen, scale, zero, a)

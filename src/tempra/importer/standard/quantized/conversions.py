@@ -58,10 +58,17 @@ def dequantize_linear(
 
 @importer("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
+    return quantized_by_range(x, 0)
+
+
+def quantized_by_range(x: Value, batch_axes: int) -> tuple[Value, Value, Value]:
+    """As uint8, with a scale and a zero point for each index along the first `batch_axes` axes."""
+
     def extreme(function: str) -> Value:
-        """Of each row first, so that threads can share the work."""
+        """Each row is reduced first, so that threads can share the work."""
         rows = x.reduce(function, [-1]) if x.rank else x
-        return rows.reduce(function, range(x.rank)).reshape().map(function, 0)
+        result = rows.reduce(function, range(batch_axes, x.rank))
+        return (result if batch_axes else result.reshape()).map(function, 0)
 
     low = extreme("min")
     width = extreme("max") - low
