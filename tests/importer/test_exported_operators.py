@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tempra
-from support.cases import Case, assert_close, build, f16, f32, i64, onnx_runtime
+from support.cases import Case, assert_close, boolean, build, f16, f32, i64, onnx_runtime
 
 X, IMAGE = f32["N", "S"], f32["N", 3, "H", "W"]
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
@@ -120,3 +120,14 @@ def test_a_plugin_takes_a_number_written_as_a_list_of_one():
         return build(model, "cpu").run(case.feeds())
 
     assert_close(detections([1]), detections(1))
+
+
+def test_attention_gives_zeros_for_a_masked_row_and_nan_for_a_nan(backend):
+    heads = f32[1, 2, "S", 8]
+    case = Case("Attention(q, k, v, m)", q=heads, k=heads, v=heads, m=boolean["S", "S"], opset=23)
+    feeds = case.feeds() | {"m": np.arange(49).reshape(7, 7) >= 7}
+    feeds["k"][0, 0, 2, 1] = np.nan
+    y = build(case.model(), backend).run(feeds)["y"]
+    assert not y[:, :, 0].any()
+    assert np.isnan(y[0, 0, 1:]).all()
+    assert np.isfinite(y[0, 1]).all()

@@ -26,7 +26,8 @@ def current_page():
             group = "bodies" if has_body(name, domain, opset) else "missing"
             groups[group].append(f"{domain}.{name}" if domain else name)
     others = sorted(name for name in OPERATORS if ("", name) not in schemas)
-    groups["microsoft"] = [name.removeprefix("com.microsoft.") for name in others]
+    groups["unofficial"] = [name for name in others if "." not in name]
+    groups["microsoft"] = [name.removeprefix("com.microsoft.") for name in others if "." in name]
     groups["formats"] = [name.removeprefix("gguf:") for name in FORMATS]
 
     def listing(match):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 
 from tempra.graph import primitives as p
@@ -21,7 +22,7 @@ MOST_SCORE_STEPS = 12
 def fuse_attention(value: Value) -> Outcome:
     """softmax(f(q @ k.T, ...)) @ v is attention, for any chain `f` of pointwise steps."""
     weights, v = value.inputs
-    softmax, guard = _behind_nan_guard(weights)
+    softmax, guard = _behind_guards(weights)
     if softmax.op != p.Softmax(softmax.rank - 1) or not (chain := _chain_to(softmax.inputs[0])):
         return None
     inside = {value, *guard, softmax, *chain}
@@ -41,29 +42,50 @@ def fuse_attention(value: Value) -> Outcome:
     if inside.intersection(extras):
         return Declined("the scores are combined with themselves")
     q, k, v = (x.broadcast_to(*value.shape[:-2], *x.shape[-2:]) for x in (q, keys.swap_last(), v))
-    has_guard = any(x.is_map("select") for x in guard)
-    return q.apply(p.Attention(score, has_guard), k, v, *extras)
+    selects = [x for x in guard if x.is_map("select")]
+    op = p.Attention(score, any(map(_nan_test, selects)), any(map(_masked_row_test, selects)))
+    return q.apply(op, k, v, *extras)
 
 
-def _behind_nan_guard(weights: Value) -> tuple[Value, list[Value]]:
-    """x, and the values on the way, in any casts of `where(isnan(x), 0, x)` or of plain `x`."""
+def _behind_guards(weights: Value) -> tuple[Value, list[Value]]:
+    """What lies behind any casts and any `where(test, 0, x)`, and the values on the way."""
     passed = []
     while True:
         if isinstance(weights.op, p.Cast):
             passed.append(weights)
             (weights,) = weights.inputs
-        elif weights.is_map("select") and _is_nan_guard(*weights.inputs):
-            passed += [weights, weights.inputs[0], weights.inputs[0].inputs[0]]
+        elif _selects_zero(weights) and (test := _nan_test(weights) or _masked_row_test(weights)):
+            passed += [weights, *test]
             weights = weights.inputs[2]
         else:
             return weights, passed
 
 
-def _is_nan_guard(condition: Value, zero: Value, x: Value) -> bool:
-    if not condition.is_map("not") or zero.number != 0 or zero.rank > x.rank:
-        return False
+def _selects_zero(x: Value) -> bool:
+    return x.is_map("select") and x.inputs[1].number == 0 and x.inputs[1].rank <= x.inputs[2].rank
+
+
+def _nan_test(select: Value) -> list[Value]:
+    """The values of the condition in `where(isnan(x), 0, x)`, or nothing."""
+    condition, _, x = select.inputs
+    if not condition.is_map("not"):
+        return []
     (equal,) = condition.inputs
-    return equal.is_map("eq") and equal.inputs == (x, x)
+    return [condition, equal] if equal.is_map("eq") and equal.inputs == (x, x) else []
+
+
+def _masked_row_test(select: Value) -> list[Value]:
+    """The values of the condition in `where(max(s) == -inf, 0, softmax(s))`, or nothing."""
+    condition, _, softmax = select.inputs
+    if not condition.is_map("eq") or not isinstance(softmax.op, p.Softmax):
+        return []
+    (peak, lowest), (scores,), axis = condition.inputs, softmax.inputs, softmax.op.axis
+    if lowest.number != -math.inf or lowest.rank > scores.rank:
+        return []
+    if peak is scores:  # The maximum over a single key is the score itself.
+        return [condition] if scores.shape[axis] == 1 else []
+    is_peak = (peak.op, peak.inputs) == (p.Reduce("max", (axis,)), (scores,))
+    return [condition, peak] if is_peak else []
 
 
 def _chain_to(scores: Value, steps: int = MOST_SCORE_STEPS) -> list[Value]:

@@ -122,8 +122,9 @@ def mixture_of_experts(
     if w2 is None:
         raise ModelError("it needs fc2_experts_weights")
     layers = _Projection(w1, b1), _Projection(w2, b2), None if w3 is None else _Projection(w3, b3)
-    swiglu = swiglu_fusion, activation_alpha, activation_beta, swiglu_limit
-    network = _FeedForward(*layers, activation_type, *swiglu)
+    network = _FeedForward(
+        *layers, activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit
+    )
     return _mixed(x, logits, None, network, k, bool(normalize_routing_weights))
 
 
@@ -175,8 +176,9 @@ def quantized_mixture_of_experts(
         _Projection(w2, b2, scales2, zeros2, fc2_expert_weight_bits or expert_weight_bits),
         None if w3 is None else _Projection(w3, b3, scales3, zeros3, up_bits),
     )
-    swiglu = swiglu_fusion, activation_alpha, activation_beta, swiglu_limit
-    network = _FeedForward(*layers, activation_type, *swiglu)
+    network = _FeedForward(
+        *layers, activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit
+    )
     return _mixed(x, logits, router_weights, network, k, bool(normalize_routing_weights))
 
 

@@ -40,7 +40,7 @@ def attend(
     """For [batch, heads, positions, width]. A mask is a bias, or is true where a key counts.
 
     Consecutive heads of `q` share those of `k` and `v`. With `may_mask_all`, a query with no key
-    left gives zeros.
+    left gives zeros. A NaN among its scores still gives NaN.
     """
     for x in (q, k, v):
         x.require_rank(4)
@@ -55,9 +55,10 @@ def attend(
         fitted = mask.stretched(*[1 if size == 1 else whole for size, whole in sizes][::-1])
         is_choice = mask.dtype == BOOL
         masked = fitted.select(masked, -math.inf) if is_choice else masked + fitted.cast(wide.dtype)
-    weights = masked.cast(F64 if in_double else wide.dtype).apply(p.Softmax(3))
+    scores = masked.cast(F64 if in_double else wide.dtype)
+    weights = scores.apply(p.Softmax(3))
     if may_mask_all:
-        weights = (~weights.map("eq", weights)).select(0, weights)
+        weights = scores.reduce("max", [3]).map("eq", -math.inf).select(0, weights)
     result = weights.cast(v.dtype) @ values
     return Attended(*(x.cast(q.dtype) for x in (result, scaled, capped, masked, weights)))
 
