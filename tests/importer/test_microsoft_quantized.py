@@ -122,18 +122,18 @@ def quantized_experts(attributes, bits, blocks=(), inputs="", **tensors):
 
 
 SWIGLU = "activation_alpha=1.702, activation_beta=1.0, swiglu_limit=0.7"
-CASES["gated experts"] = experts(
-    f'k=2, normalize_routing_weights=1, activation_type="swiglu", swiglu_fusion=1, {SWIGLU}', 32
-)
-CASES["experts in blocks of 4 bits"] = quantized_experts(
-    f"k=2, normalize_routing_weights=1, block_size=16, {SWIGLU}",
-    4,
-    [2],
-    ", , , , , z1, z2",
-    z1=BYTES[4, 64, 1],
-    z2=BYTES[4, 32, 1],
-)
-VARIANTS = {
+MIXTURES = {
+    "gated experts": experts(
+        f'k=2, normalize_routing_weights=1, activation_type="swiglu", swiglu_fusion=1, {SWIGLU}', 32
+    ),
+    "blocks of 4 bits": quantized_experts(
+        f"k=2, normalize_routing_weights=1, block_size=16, {SWIGLU}",
+        4,
+        [2],
+        ", , , , , z1, z2",
+        z1=BYTES[4, 64, 1],
+        z2=BYTES[4, 32, 1],
+    ),
     "one expert": experts('activation_type="gelu"'),
     "all experts": experts('k=5, activation_type="silu"'),
     "a scale for each row": quantized_experts("k=3, normalize_routing_weights=1", 8),
@@ -152,6 +152,7 @@ def test_matches_onnx_runtime(case, backend):
     case.check(backend)
 
 
-@pytest.mark.parametrize("case", VARIANTS.values(), ids=VARIANTS)
-def test_other_mixtures_match_onnx_runtime(case):
-    case.check("cpu")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("case", MIXTURES.values(), ids=MIXTURES)
+def test_mixtures_of_experts_match_onnx_runtime(case, device):
+    case.check(device)
