@@ -59,7 +59,7 @@ def build(
     """An engine and its seconds, with nothing left in Triton's own cache of binaries."""
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
         began = time.perf_counter()
-        options = {"profiles": [ranges], "timing_cache": timing_cache}
+        options = {"profiles": [ranges], "timing_cache": timing_cache, "cache": False}
         return tempra.build(
             path, device="cuda", precision="fp16", **options
         ), time.perf_counter() - began

@@ -217,7 +217,7 @@ class ConvKernel(ProductKernel):
 
 @dataclass(frozen=True)
 class KeyRanges:
-    """For each query [b, i], the keys that its mask leaves. Each bound is an int32 in memory."""
+    """For each query [b, i], the keys that its mask leaves. Each bound is an int32."""
 
     start: Lazy  # the first key that counts
     stop: Lazy  # one past the last key that counts

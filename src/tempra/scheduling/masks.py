@@ -71,7 +71,13 @@ def _key_ranges(scores: Lazy, builder: KernelBuilder) -> KeyRanges | None:
     def stored(bound: Callable[[Position], Scalar]) -> Lazy:
         return builder.store(pointwise(shape[:-1], bound)).reshaped(heads, queries)
 
-    return KeyRanges(stored(start), stored(stop), stored(clear), replace(scores, value=unmasked))
+    def stored_from_the_end(bound: Callable[[Position], Scalar]) -> Lazy:
+        """So the small numbers that a tuner fills buffers with mean that nearly all keys count."""
+        margin = stored(lambda at: everything - bound(at))
+        return replace(margin, value=everything - margin.value)
+
+    bounds = stored(start), stored_from_the_end(stop), stored_from_the_end(clear)
+    return KeyRanges(*bounds, replace(scores, value=unmasked))
 
 
 def _taken_apart(score: Scalar) -> tuple[Scalar, Scalar, Scalar]:
