@@ -1,16 +1,32 @@
-"""How much of this machine's processors and memory the process may use, in a container too.
+"""This machine's processor, and how many cores and bytes the process may use, in a container too.
 
 psutil knows the machine as a whole. It does not read control groups, so that is done here.
 """
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")  # under which /proc and /sys are looked for
+_AT_HWCAP = 16
+_ARM_FEATURES = {"neon": 1 << 1, "dotprod": 1 << 20}  # their bits in AT_HWCAP
+
+
+@functools.cache
+def processor_features() -> frozenset[str]:
+    """By LLVM's names. On ARM, LLVM would read /proc/cpuinfo, which emulators get wrong."""
+    if platform.machine() == "aarch64":
+        present = ctypes.CDLL(None).getauxval(_AT_HWCAP)
+        return frozenset(name for name, bit in _ARM_FEATURES.items() if present & bit)
+    import llvmlite.binding as llvm
+
+    return frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
 
 
 def usable_cores() -> int:

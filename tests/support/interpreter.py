@@ -16,11 +16,12 @@ import ml_dtypes
 import numpy as np
 
 import tempra
+from tempra.api.view import EngineView
 from tempra.backends.cuda.triton.adapter import define
 from tempra.backends.cuda.triton.compiler import Compiler
 from tempra.program.records import STATUS, TensorMap
+from tempra.runtime.context import DeviceContext
 from tempra.runtime.devices import CPU, Device
-from tempra.runtime.drivers.cpu.context import CpuContext
 from tempra.runtime.drivers.cpu.runner import HostRunner
 from tempra.runtime.execution.shapes import Sizes, fault_error
 from tempra.symbolic.buffer import Buffer, Role
@@ -47,12 +48,12 @@ def build_sources(model, target="sm_90", **options):
 
 class InterpretedEngine(HostRunner):
     def __init__(self, model, prepares=True, **options):
-        engine = build_sources(model, **options)
-        super().__init__(program := engine._program)
+        view = EngineView(engine := build_sources(model, **options))
+        super().__init__(program := view.program)
         self.engine, self.layer_precisions = engine, engine.layer_precisions
         self.sources = [json.loads(binary) for binary in program.code.binaries]
         self.constants = {STATUS: np.zeros(len(program.code.faults) + 2, np.int64)}
-        stored = {Role.WEIGHT: engine._file.durable.weights, Role.LITERAL: program.literals}
+        stored = {Role.WEIGHT: view.durable.weights, Role.LITERAL: program.literals}
         for step in (*program.code.prepare, *program.code.steps):
             for buffer in step.buffers:
                 if buffer.role in stored:
@@ -65,10 +66,14 @@ class InterpretedEngine(HostRunner):
                     self.constants[buffer] = _poison(Sizes({}).bytes(buffer))
         if prepares:
             self._execute(program.code.prepare, Sizes({}), self.constants)
-        self.run = CpuContext(self, range(len(program.profiles))).run
+        self.run = DeviceContext(CPU, self, range(len(program.profiles))).run
 
-    def _bound(self, stage, sizes, offsets, rounds):
-        stage = self.program.stages[stage]
+    def bind(self, layout, rounds):
+        stage, sizes, offsets = (
+            self.program.stages[layout.table.stage],
+            layout.sizes,
+            layout.offsets,
+        )
 
         def start(addresses):
             for places in np.reshape(addresses, (rounds, -1)).tolist():

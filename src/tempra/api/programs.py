@@ -34,9 +34,10 @@ def fitting(file: EngineFile, device: Device) -> StoredProgram | None:
 
 def target_of(device: Device, name: str | None = None) -> Target:
     """The target of that name, or else the one that suits the device best."""
+    from tempra.backends import backend_for
+
     name = device.driver.target_name if name is None else _spelled(name)
-    found: Target = importlib.import_module(f"tempra.backends.{device.kind}").find_target(name)
-    return found
+    return backend_for(device.kind).find_target(name)
 
 
 def default_device() -> Device:

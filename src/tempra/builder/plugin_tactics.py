@@ -7,7 +7,6 @@ import logging
 import operator
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -43,12 +42,12 @@ def fastest_tactic(
     takes = [replace(x.desc, dims=x.opt) for x in inputs]
     gives = [replace(x.desc, dims=shape) for x, shape in zip(outputs, draft.room, strict=True)]
     timings = request.timings if plugin.timing_cache_id else {}
-    machine = request.target.name if device == CPU else device.gpu().name
+    machine = request.target.name if device == CPU else device.driver.model
     whose = f"plugin {recipe.name} {recipe.version} {recipe.namespace} {plugin.timing_cache_id}"
     tensors = " ".join(f"{x.type.name}{list(x.dims)}" for x in takes + gives)
     keys = {tactic: f"{whose} {machine} {tensors} {tactic}" for tactic in tactics}
     failure: PluginError | None = None
-    with nullcontext() if device == CPU else device.gpu():
+    with device.driver:
         trial = functools.cache(lambda: _trial(draft, takes, gives, device))
         for tactic in (x for x in tactics if keys[x] not in timings):
             try:
@@ -69,14 +68,13 @@ def _trial(
     for output, source in draft.recipe.aliases:
         tensors[0][source] = tensors[1][output]
     workspace = Tensor(draft.instance.exact_workspace_size(takes, gives), U8, str(device))
-    stream = 0 if device == CPU else device.gpu().intake
+    stream = device.driver.copy_stream
 
     def once(plugin: object) -> float:
         inputs, outputs = ([x.address for x in side] for side in tensors)
         began = time.perf_counter()
         tell(plugin, "enqueue", takes, gives, inputs, outputs, workspace.address, stream)
-        if device != CPU:
-            device.gpu().mark(stream)()
+        device.driver.record(stream).synchronize()
         return time.perf_counter() - began
 
     def seconds(tactic: int) -> float:

@@ -11,7 +11,7 @@ from support.cases import Case, f32
 # than a 32-bit reference from code to its constants can reach.
 IN_A_FRAGMENTED_PROCESS = """
 import ctypes, mmap, sys
-import numpy as np, tempra, tempra.runtime.drivers.cpu
+import numpy as np, tempra, tempra.runtime.drivers.cpu.driver
 load, libc, size = tempra.load, ctypes.CDLL(None), ctypes.c_size_t
 libc.mmap.restype = size
 def reserve(length):

@@ -10,8 +10,9 @@ from tempra import host
 from tempra.program.records import Target
 from tempra.runtime.drivers.cpu.executable import CpuExecutable
 from tempra.runtime.drivers.cpu.host import core_clusters, processor_name, runs_here
-from tempra.runtime.drivers.cpu.memory import address_of, allocate
+from tempra.runtime.drivers.cpu.memory import allocate
 from tempra.runtime.drivers.interface import MOST_CLUSTERS, Driver
+from tempra.runtime.execution.runner import address_of
 from tempra.runtime.execution.streaming import Residency
 from tempra.symbolic.dtypes import Array
 

@@ -9,18 +9,13 @@ import platform
 import sys
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
+from tempra.host import processor_features
 from tempra.program.records import Target
 
 
 def runs_here(target: Target) -> bool:
-    if platform.machine() in ("aarch64", "arm64"):
-        present = {"neon": True}
-    else:
-        present = llvm.get_host_cpu_features()
     is_alike = target.device == "cpu" and target.system == sys.platform
-    return is_alike and all(present.get(feature) for feature in target.features)
+    return is_alike and processor_features() >= set(target.features)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tempra.program.records import Program
-from tempra.runtime.drivers.cpu.memory import address_of, allocate, allocate_roomy
+from tempra.runtime.drivers.cpu.memory import allocate, allocate_roomy
 from tempra.runtime.drivers.cpu.paging import PagedWeights
 from tempra.runtime.drivers.cpu.steps import LinkedSteps
 from tempra.runtime.drivers.cpu.thread_pool import PoolShare
@@ -20,6 +20,7 @@ from tempra.runtime.execution.runner import (
     Runner,
     Start,
     TensorHandle,
+    address_of,
     new_array,
 )
 from tempra.runtime.execution.shapes import Sizes, fault_error

@@ -8,9 +8,9 @@ import numpy as np
 
 from tempra.program.records import STATUS, Launch, TensorMap
 from tempra.runtime.drivers.cpu.linking import LinkedCode
-from tempra.runtime.drivers.cpu.memory import address_of
 from tempra.runtime.drivers.cpu.thread_pool import Job, PoolShare
 from tempra.runtime.execution.arguments import WHOLE, ArgumentTable, StageLayout
+from tempra.runtime.execution.runner import address_of
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dtypes import Array
 
