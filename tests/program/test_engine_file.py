@@ -93,8 +93,7 @@ def test_a_released_stripped_engine_takes_its_weights():
     check(engine)
 
 
-@pytest.mark.parametrize("trust_code", [True, False], ids=["as stored", "rebuilt"])
-def test_a_released_engine_keeps_its_plugins(trust_code):
+def test_a_released_engine_is_rebuilt_with_its_plugins():
     """It is y = FixtureShift<by=2.5>(FixtureCube(x)): the first is fused, the second is called."""
 
     @plugins.function("FixtureShift")
@@ -102,7 +101,7 @@ def test_a_released_engine_keeps_its_plugins(trust_code):
         return x + by
 
     try:
-        engine = tempra.load(FIXTURES / "format1-avx2-plugins.engine", trust_code=trust_code)
+        engine = tempra.load(FIXTURES / "format1-avx2-plugins.engine")
         assert engine.run({"x": np.float32([1, 2, 3])})["y"].tolist() == [3.5, 10.5, 29.5]
     finally:
         registry = plugins.get_plugin_registry()
@@ -111,7 +110,9 @@ def test_a_released_engine_keeps_its_plugins(trust_code):
 
 @pytest.mark.parametrize("stale", ["release", "processor"])
 def test_a_program_that_does_not_fit_is_rebuilt_once(stale, saved, caplog, monkeypatch, tmp_path):
-    target = replace(tempra.load(saved)._program.target, name="future", features=("warp-drive",))
+    target = replace(
+        EngineView(tempra.load(saved)).program.target, name="future", features=("warp-drive",)
+    )
     changes = {"abi": 0} if stale == "release" else {"target": target}
     data = with_program(saved, blobs=(b"never looked at",), **changes)
     check(tempra.load(data))
@@ -290,7 +291,7 @@ def test_one_file_holds_programs_for_several_machines():
         engine.add_target(target)
     assert engine.targets == ("sse4", "neon", "avx2")
     loaded = tempra.load(engine.to_bytes(), rebuild=False)
-    assert loaded._program.target.name in ("neon", "avx2")
+    assert EngineView(loaded).program.target.name in ("neon", "avx2")
     check(loaded)
 
 
