@@ -132,3 +132,26 @@ def test_contexts_use_the_callers_memory_and_no_more_of_it(device, saved, budget
         context.run({"ids": np.ones((64, 64), int)})
     with pytest.raises(tempra.Error, match="multiple of 256"):
         engine.context(memory=memory.view(size, offset=16))
+
+
+def test_a_masked_array_is_refused_unless_nothing_is_masked(engine):
+    ids = np.ma.masked_greater(np.array([[1, 2, 250]]), 100)
+    for feed in (ids, list(ids)):
+        with pytest.raises(tempra.Error, match=r"(?s)input 'ids' is a masked array.*filled"):
+            engine.run({"ids": feed})
+    with pytest.raises(tempra.Error, match="masked"):
+        tempra.copy(np.empty_like(ids.data), ids)
+    np.testing.assert_equal(engine.run({"ids": ids[:, :2]}), engine.run({"ids": [[1, 2]]}))
+
+
+def test_a_tensor_can_lie_over_another_librarys_memory():
+    array = np.arange(6.0).reshape(2, 3)
+    for source in (array, array.__dlpack__()):
+        assert np.shares_memory(tempra.Tensor.from_dlpack(source).numpy(), array)
+    with pytest.raises(tempra.Error, match="contiguous"):
+        tempra.Tensor.from_dlpack(array.T.__dlpack__())
+
+
+def test_feeding_an_initializer_says_how_to(engine):
+    with pytest.raises(tempra.Error, match=r"(?s)no input 'gain'.*input_shapes"):
+        engine.run(LAYERS.feeds() | {"gain": np.ones(128, "f4")})

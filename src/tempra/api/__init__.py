@@ -9,6 +9,7 @@ from tempra.api.summary import Summary
 from tempra.api.system import devices, finish, init
 from tempra.runtime.claims import claim
 from tempra.runtime.recorder import ErrorRecorder
+from tempra.runtime.state import State
 from tempra.runtime.streams import Stream
 from tempra.runtime.tensors.tensor import Tensor, copy
 
@@ -17,6 +18,7 @@ __all__ = [
     "Context",
     "Engine",
     "ErrorRecorder",
+    "State",
     "Stream",
     "Summary",
     "Tensor",

@@ -14,6 +14,7 @@ from tempra.runtime.context import DeviceContext, LinkedProgram
 from tempra.runtime.drivers.interface import Share
 from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
+from tempra.runtime.state import State
 from tempra.runtime.streams import Future, RunQueue, Stream
 from tempra.runtime.tensors.dlpack import TensorView
 from tempra.runtime.tensors.feeds import check_names
@@ -56,15 +57,18 @@ class Context:
         feeds: Mapping[str, Any],
         outputs: Mapping[str, Any] | None = None,
         *,
+        state: State | None = None,
         output_names: Iterable[str] | None = None,
     ) -> dict[str, Any]:
         """Run the model and wait. Each output goes to its tensor in `outputs`, or a new one.
 
-        With `output_names`, only those outputs get a new one.
+        With `output_names`, only those outputs get a new one. `state` is as in `Engine.run`.
         """
         names = None if output_names is None else checked_output_names(self._program, output_names)
         with self._lock:
-            return self._current().run(feeds, outputs, names)
+            if state is None:
+                return self._current().run(feeds, outputs, names)
+            return checked_state(state)._run(self._current(), feeds, outputs, names, None)
 
     @recorded
     def run_async(
@@ -156,6 +160,14 @@ def checked_output_names(program: Program, names: Iterable[str]) -> list[str]:
         raise InputError(f"output_names must be a list of names, not {names!r}")
     check_names("output", [port.buffer.name for port in program.outputs], names := [*names])
     return names
+
+
+def checked_state(state: Any) -> State:
+    if not isinstance(state, State):
+        raise InputError(
+            f"state must come from engine.state(), and not be a {type(state).__name__}"
+        )
+    return state
 
 
 def checked_limit(argument: str, size: Any) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tempra.api import programs, stored_weights
 from tempra.api.bindings import Binding, Bindings, input_shapes, outputs_at
-from tempra.api.context import Context, checked_limit, checked_output_names
+from tempra.api.context import Context, checked_limit, checked_output_names, checked_state
 from tempra.api.options import Budget, checked_budget
 from tempra.api.summary import Summary, automatic_budget, check_profile, summarize
 from tempra.errors import DeviceError, InputError, listed
@@ -30,6 +30,7 @@ from tempra.runtime.execution.shapes import bind_inputs
 from tempra.runtime.execution.streaming import Residency, size_of
 from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
+from tempra.runtime.state import State
 from tempra.runtime.streams import Future, RunQueue, Stream
 from tempra.symbolic.buffer import Role
 
@@ -127,6 +128,7 @@ class Engine:
         self,
         feeds: Mapping[str, Any],
         *,
+        state: State | None = None,
         output_names: Iterable[str] | None = None,
         max_bytes: int | None = None,
     ) -> dict[str, Any]:
@@ -137,6 +139,7 @@ class Engine:
 
         Args:
             feeds: An array or a tensor for each input.
+            state: One from `engine.state`, which gives some inputs and keeps some outputs.
             output_names: Give only these outputs. The others are computed, but never leave a GPU.
             max_bytes: Refuse the run before its activations and outputs take more memory than this.
         """
@@ -149,9 +152,23 @@ class Engine:
         except IndexError:
             context = linked.executable.context(self._profiles, share)
         try:
-            return context.run(feeds, None, names, limit)
+            if state is None:
+                return context.run(feeds, None, names, limit)
+            return checked_state(state)._run(context, feeds, None, names, limit)
+        except InputError as error:
+            self._explain_weights_in(feeds, error)
+            raise
         finally:
             idle.append(context)
+
+    def _explain_weights_in(self, feeds: Any, error: InputError) -> None:
+        """Old exporters list weights as inputs, and other runtimes let callers feed those."""
+        for name in feeds if isinstance(feeds, Mapping) else ():
+            if name in self._file.durable.weights and f"no input {name!r}" in error.message:
+                error.hint = (
+                    "it is an initializer; "
+                    f"to feed it, build with input_shapes={{{name!r}: [its shape]}}"
+                )
 
     @recorded
     def run_async(
@@ -176,6 +193,26 @@ class Engine:
         context = Context(self, profile, memory)
         self._contexts[id(context)] = context
         return context
+
+    @recorded
+    def state(
+        self,
+        capacity: int | None = None,
+        *,
+        pairs: Mapping[str, str] | None = None,
+        sizes: Mapping[str, int] | None = None,
+    ) -> State:
+        """Tensors that stay on the device, and that each `run(feeds, state=state)` updates.
+
+        Caches start empty, and tensors of a fixed size as zeros.
+
+        Args:
+            capacity: The most entries that a cache can grow to.
+            pairs: For each input of the state, the output that it gets in the next run. By
+                default, they are found by names such as `past_key_values.*` and `present.*`.
+            sizes: By name, the free dimensions of those inputs that no other input has.
+        """
+        return State(self._program, self._device, capacity, pairs, sizes)
 
     # Memory
 

@@ -78,7 +78,7 @@ class DeviceContext:
     """Runs on one set of weights and one share of a device, for one thread at a time."""
 
     def __init__(self, device: Device, runner: Runner, profiles: Sequence[int]) -> None:
-        self.runner, self._device, self._driver = runner, device, device.driver
+        self.runner, self.device, self._driver = runner, device, device.driver
         self._program, self._profiles = runner.program, profiles
         program = runner.program
         self._ports = (*program.inputs, *program.outputs)
@@ -253,9 +253,9 @@ class DeviceContext:
         return view
 
     def _on_device(self, port: Port, tensor: Any, stream: int) -> TensorView:
-        if (device := device_of(tensor)) != self._device:
+        if (device := device_of(tensor)) != self.device:
             raise InputError(
-                f"{port.buffer.name!r} is not on the engine's device, {self._device}, "
+                f"{port.buffer.name!r} is not on the engine's device, {self.device}, "
                 f"but on {device}"
             )
         return view_of(repr(port.buffer.name), tensor, stream)
@@ -294,7 +294,7 @@ class DeviceContext:
                 results[name] = given[name]
             elif names is None or name in names:
                 results[name] = (
-                    Tensor._new(self._device, dtype, shape)
+                    Tensor._new(self.device, dtype, shape)
                     if is_on_device
                     else new_array(dtype, shape, f"output {name!r}")
                 )
