@@ -14,15 +14,20 @@ PASSED_ON = {"allow_interspersed_args": False}
 
 def compat(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND ...", show_default=False)],
+    onnxruntime: Annotated[
+        bool, typer.Option("--onnxruntime", help="Also stand in for the package onnxruntime.")
+    ] = False,
 ) -> None:
-    """Run a TensorRT, Polygraphy or TopsInference program on Tempra.
+    """Run an ONNX Runtime, TensorRT, Polygraphy or TopsInference program on Tempra.
 
     In the command, and in all that it starts, `import tensorrt` and `import TopsInference` give
-    Tempra's facades. For example: tempra compat python infer.py
+    Tempra's facades. With --onnxruntime, so does `import onnxruntime`.
+
+    For example: tempra compat --onnxruntime python app.py
     """
     from tempra.compat.launcher import environment
 
-    variables = environment()
+    variables = environment(onnxruntime=onnxruntime)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
     try:
         os.execvpe(command[0], command, variables)

@@ -1,4 +1,4 @@
-"""The environment in which `import tensorrt` and `import TopsInference` give the facades."""
+"""The environment in which other runtimes' packages are Tempra's facades."""
 
 from __future__ import annotations
 
@@ -6,25 +6,46 @@ import os
 import re
 import sys
 from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from tempra.tools.facades.machine import cache_folder
 
 SHIMS = Path(__file__).with_name("shims")
+ONNXRUNTIME_METADATA = SHIMS / "metadata"  # for `importlib.metadata`, where the real one is absent
 PLUGIN_LIBRARIES = ("libnvinfer_plugin.so", "libnvinfer_plugin.so.10")
 
 
-def environment() -> dict[str, str]:
+def environment(*, onnxruntime: bool = False) -> dict[str, str]:
+    """The shims are named twice, since a child process may replace PYTHONPATH.
+
+    In that case tempra_compat.pth, which is installed with Tempra, reads TEMPRA_COMPAT_PATH.
+    """
+
     def joined(*folders: object) -> str:
         return os.pathsep.join(str(folder) for folder in folders if folder)
 
-    given = os.environ.get
+    given, shims = os.environ.get, [SHIMS / "tensorrt"]
+    if onnxruntime:
+        shims.append(SHIMS / "onnxruntime")
+        if not find_real_onnxruntime():
+            shims.append(ONNXRUNTIME_METADATA)
     return {
         **os.environ,
-        "PYTHONPATH": joined(SHIMS, given("PYTHONPATH")),
+        "PYTHONPATH": joined(*shims, given("PYTHONPATH")),
+        "TEMPRA_COMPAT_PATH": joined(*shims, given("TEMPRA_COMPAT_PATH")),
         "LD_LIBRARY_PATH": joined(_plugin_libraries(), given("LD_LIBRARY_PATH")),
         "PATH": joined(given("PATH"), Path(sys.executable).parent),
     }
+
+
+def find_real_onnxruntime() -> ModuleSpec | None:
+    """It is a package with a `capi`, where the shim of the same name is a single module."""
+    for folder in sys.path:
+        spec = PathFinder.find_spec("onnxruntime", [folder])
+        if spec and spec.origin and Path(spec.origin).with_name("capi").is_dir():
+            return spec
+    return None
 
 
 def _plugin_libraries() -> Path:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tempra.api import Engine
+from tempra.api.view import EngineView
 from tempra.errors import InputError, ModelError
 from tempra.symbolic.dtypes import Array, is_float
 from tempra.tools.extras import require
@@ -36,7 +37,7 @@ class OnnxRuntime:
         if rival_of is None:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         else:
-            options.intra_op_num_threads = rival_of._most_threads()
+            options.intra_op_num_threads = EngineView(rival_of).threads
             has_cuda = "CUDAExecutionProvider" in runtime.get_available_providers()
             if rival_of.device != "cpu" and has_cuda:
                 ordinal = rival_of.device.partition(":")[2]
@@ -84,11 +85,13 @@ def original_model(engine: Engine) -> Model:
 
 
 def _imported() -> Any:
+    """The real package even behind the stand-in, since Tempra would always agree with itself."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     require("compare", "onnxruntime")
     import onnxruntime
 
-    return onnxruntime
+    real_package = getattr(onnxruntime, "__tempra_real_package__", None)
+    return real_package() if real_package else onnxruntime
 
 
 @contextmanager
