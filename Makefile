@@ -5,17 +5,22 @@ VENV := .venv
 BIN := $(VENV)/bin
 # PyTorch pins its own Triton, so the benchmark cannot share the tests' environment.
 BENCH_VENV := .venv-bench
+# The client libraries need PyTorch too, and an older transformers than the benchmark has.
+CLIENTS_VENV := .venv-clients
 
 export ORT_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test test-clients lint format bench clean
 
 demo: $(VENV)/installed-core
 	$(BIN)/python examples/digits/demo.py
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses auto $(ARGS)
+
+test-clients: $(CLIENTS_VENV)/installed
+	$(CLIENTS_VENV)/bin/pytest tests/clients $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -31,9 +36,9 @@ bench: $(BENCH_VENV)/installed
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(BENCH_VENV) build dist
+	rm -rf $(VENV) $(BENCH_VENV) $(CLIENTS_VENV) build dist
 
-$(VENV)/pyvenv.cfg $(BENCH_VENV)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(BENCH_VENV)/pyvenv.cfg $(CLIENTS_VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 $(VENV)/installed-core: pyproject.toml | $(VENV)/pyvenv.cfg
@@ -48,4 +53,8 @@ $(VENV)/installed-test $(VENV)/installed-dev: $(VENV)/installed-%: pyproject.tom
 $(BENCH_VENV)/installed: pyproject.toml | $(BENCH_VENV)/pyvenv.cfg
 	$(BENCH_VENV)/bin/pip install --quiet --editable '.[bench,cuda]'
 	$(BENCH_VENV)/bin/pip install --quiet --no-deps openvino
+	touch $@
+
+$(CLIENTS_VENV)/installed: pyproject.toml | $(CLIENTS_VENV)/pyvenv.cfg
+	$(CLIENTS_VENV)/bin/pip install --quiet torch==2.13.0 --editable '.[clients]'
 	touch $@

@@ -1,0 +1,259 @@
+"""Calls of a captured graph: finding an engine that fits, keeping it current, and running it."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tempra.api import Engine, load
+from tempra.compat.torch.captured import Alias, CapturedGraph, NewTensor, evaluated
+from tempra.compat.torch.exporting import exported
+from tempra.compat.torch.weights import WeightWatcher, bytes_of
+from tempra.errors import InputError
+
+MOST_PLANS = 4096
+
+
+class RefitRefusedError(Exception):
+    """Its arguments are the places of the changed weights that the engine has compiled in."""
+
+
+class Replica:
+    """An engine, and the weights of one module that it follows."""
+
+    def __init__(self, engine: Engine, watcher: WeightWatcher) -> None:
+        self.engine, self.context, self.watcher = engine, engine.context(), watcher
+
+
+class Specialization:
+    """One export of the graph.
+
+    Dynamo uses one graph for all modules of a class, so each set of weights has a replica.
+    """
+
+    def __init__(
+        self, graph: CapturedGraph, arguments: Sequence[Any], demoted: set[int], options: dict
+    ) -> None:
+        self._threads = options["threads"]
+        self.module, self.engine = exported(graph, arguments, demoted, options)
+        self.weights_in = _picker(self.module.weights)
+        self.replicas: dict[tuple[int, ...], Replica] = {}
+        if self.engine:
+            watcher = WeightWatcher(len(weights := self.weights_in(arguments)))
+            watcher.changed(weights)
+            self.replicas[tuple(map(id, weights))] = Replica(self.engine, watcher)
+
+    def refitted(self, weights: Sequence[torch.Tensor]) -> Replica:
+        """The replica for these weights, brought up to date."""
+        key = tuple(map(id, weights))
+        replica = self.replicas.pop(key, None) or self._spare()
+        names = self.module.weight_names
+        changed = [
+            n for n in replica.watcher.changed(weights) if names[n] in self.module.initializers
+        ]
+        if changed:
+            try:
+                replica.engine.refit({names[n]: _on_host(weights[n]) for n in changed})
+            except InputError as error:
+                refittable = {x.name for x in replica.engine.weights}
+                pinned = (self.module.weights[n] for n in changed if names[n] not in refittable)
+                raise RefitRefusedError(*pinned) from error
+        self.replicas[key], self.engine = replica, replica.engine
+        return replica
+
+    def _spare(self) -> Replica:
+        """That of a module which is gone, or else a new one."""
+        abandoned = [key for key, x in self.replicas.items() if x.watcher.is_abandoned]
+        if abandoned:
+            return [*map(self.replicas.pop, abandoned)][0]  # noqa: RUF015 - all are dropped
+        assert self.engine
+        engine = load(self.engine.to_bytes(), device=self.engine.device, threads=self._threads)
+        return Replica(engine, WeightWatcher(len(self.module.weights)))
+
+
+class CallPlan:
+    """All that follows from the sizes and numbers of a call."""
+
+    def __init__(
+        self, found: Specialization, graph: CapturedGraph, arguments: Sequence[Any]
+    ) -> None:
+        self.specialization, module, symbols = found, found.module, graph.symbols(arguments)
+        self.carriers = module.carriers(arguments)
+        self.outputs: list[tuple[str, tuple[int, ...] | None, torch.dtype]] = []
+        if found.engine:
+            inputs = (*(arguments[place] for place in module.fed), *self.carriers)
+            shapes = dict(zip(module.input_names, (x.shape for x in inputs), strict=True))
+            dtypes = [x.dtype for x in graph.computed.values()]
+            dtypes += [arguments[place].dtype for place in module.mutated]
+            for x, dtype in zip(found.engine.outputs_for(shapes), dtypes, strict=True):
+                self.outputs.append((x.name, None if x.nbytes is None else x.shape, dtype))
+        self.numbers = [
+            None if isinstance(x, (NewTensor, Alias)) else evaluated(x, symbols)
+            for x in graph.results
+        ]
+        aliases = ((n, x) for n, x in enumerate(graph.results) if isinstance(x, Alias))
+        self.aliases = [(n, x, *evaluated(x.layout, symbols)) for n, x in aliases]
+
+
+class CompiledGraph:
+    def __init__(self, graph: CapturedGraph, options: Mapping[str, Any]) -> None:
+        self._graph, self._device = graph, graph.device
+        self._options = {"threads": torch.get_num_threads(), **options}
+        self._is_on_gpu = graph.device.type == "cuda"
+        self._integers_in = _picker(list(graph.integers))
+        self._finishers = [(n, _finisher(x, graph.device)) for n, x in graph.computed.items()]
+        self._specializations: list[Specialization] = []
+        self._demoted: set[int] = set()
+        self._plans: dict[Any, CallPlan] = {}
+        self._lock = threading.Lock()
+
+    def run(self, *arguments: Any) -> list[Any]:
+        graph = self._graph
+        if graph.needs_gradients:
+            raise _gradient_error()
+        with self._lock:
+            plan, outputs = self._compute(arguments)
+        results = plan.numbers.copy()
+        for (place, finish), output in zip(self._finishers, outputs, strict=False):
+            results[place] = finish(output) if finish else output
+        if mutated := plan.specialization.module.mutated:
+            _write_back(arguments, mutated, outputs[len(self._finishers) :])
+        for place, alias, sizes, strides, offset in plan.aliases:
+            base = (arguments if alias.of_argument else results)[alias.base]
+            results[place] = base.as_strided(sizes, strides, base.storage_offset() + offset)
+        if graph.grad_mode_after is not None:
+            torch.set_grad_enabled(graph.grad_mode_after)
+        return results
+
+    def _compute(self, arguments: Sequence[Any]) -> tuple[CallPlan, list[torch.Tensor]]:
+        plan = self._plan(arguments)
+        found = plan.specialization
+        if not found.engine:
+            return plan, []
+        weights = found.weights_in(arguments)
+        if replica := found.replicas.get(tuple(map(id, weights))):
+            # A GPU starts at once, and the weights are checked while it works.
+            early = self._is_on_gpu and self._launch(replica, plan, arguments)
+            if replica.watcher.are_untouched(weights):
+                return plan, early or self._launch(replica, plan, arguments)
+        try:
+            replica = found.refitted(weights)
+        except BaseException as error:
+            # The engine may now differ from what its watcher remembers.
+            self._specializations.remove(found)
+            self._plans.clear()
+            if not isinstance(error, RefitRefusedError):
+                raise
+            self._demoted.update(error.args)
+            return self._compute(arguments)
+        return plan, self._launch(replica, plan, arguments)
+
+    def _launch(self, replica: Replica, plan: CallPlan, arguments: Sequence[Any]) -> list[Any]:
+        module, device = plan.specialization.module, self._device
+        inputs = [_as_feed(arguments[place], device) for place in module.fed] + plan.carriers
+        feeds, outputs = dict(zip(module.input_names, inputs, strict=True)), {}
+        targets: dict[str, Any] = {}
+        for name, shape, dtype in plan.outputs:
+            if shape is None:  # Its size comes from data.
+                targets[name] = _allocator(outputs, name, dtype, device)
+            else:
+                targets[name] = outputs[name] = torch.empty(shape, dtype=dtype, device=device)
+        if self._is_on_gpu:
+            replica.context.enqueue(
+                feeds, targets, stream=torch.cuda.current_stream(device).cuda_stream
+            )
+        else:
+            replica.context.run(feeds, targets)
+        return [outputs[name] for name in module.output_names]
+
+    def _plan(self, arguments: Sequence[Any]) -> CallPlan:
+        graph = self._graph
+        key = (
+            self._integers_in(arguments),
+            *[arguments[place].shape for place in graph.dynamic],
+            *[arguments[place].item().hex() for place in graph.floats],
+        )
+        if not (plan := self._plans.get(key)):
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = CallPlan(self._specialization(arguments), graph, arguments)
+        return plan
+
+    def _specialization(self, arguments: Sequence[Any]) -> Specialization:
+        for found in self._specializations:
+            if found.module.accepts(arguments):
+                return found
+        # A float is compiled in until it is seen to vary.
+        for found in self._specializations:
+            constants = found.module.constants
+            factors = self._graph.factors & constants.keys()
+            self._demoted |= {x for x in factors if constants[x] != arguments[x].item()}
+        found = Specialization(self._graph, arguments, self._demoted, self._options)
+        self._specializations.append(found)
+        return found
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """`itemgetter` is the quickest, but gives a tuple only for two items or more."""
+    return (
+        operator.itemgetter(*places) if len(places) > 1 else lambda x: tuple([x[n] for n in places])
+    )
+
+
+def _as_feed(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return (tensor if tensor.device == device else tensor.to(device)).contiguous()
+
+
+def _on_host(weight: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(bytes_of(weight)).view(weight.dtype).reshape(weight.shape)
+
+
+def _allocator(outputs: dict, name: str, dtype: torch.dtype, device: torch.device) -> Callable:
+    return lambda shape, _: outputs.setdefault(name, torch.empty(shape, dtype=dtype, device=device))
+
+
+def _finisher(result: NewTensor, device: torch.device) -> Callable | None:
+    """What puts an output's axes and device right, unless they already are."""
+    inverse = sorted(range(len(result.order)), key=result.order.__getitem__)
+    if inverse == sorted(inverse) and result.device == device:
+        return None
+    return lambda output: output.to(result.device).permute(inverse)
+
+
+def _write_back(arguments: Sequence[Any], places: Sequence[int], contents: Sequence[Any]) -> None:
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor) and x.numel()]
+    for place in places:
+        target = arguments[place]
+        if target.grad_fn and torch.is_grad_enabled():
+            raise _gradient_error()
+        if any(x is not target and _may_overlap(x, target) for x in tensors):
+            raise InputError(
+                "the graph changes a tensor in place that shares memory with another of its inputs",
+                hint="pass a clone of one of them",
+            )
+    with torch.no_grad():
+        for place, content in zip(places, contents, strict=True):
+            arguments[place].copy_(content)
+
+
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def span(x: torch.Tensor) -> range:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return range(x.storage_offset() * x.itemsize, (x.storage_offset() + last + 1) * x.itemsize)
+
+    if a.untyped_storage() is not b.untyped_storage():
+        return False
+    return span(a).start < span(b).stop and span(b).start < span(a).stop
+
+
+def _gradient_error() -> InputError:
+    return InputError(
+        "this call needs gradients, and Tempra runs only inference",
+        hint="call the model inside torch.inference_mode() or torch.no_grad()",
+    )
