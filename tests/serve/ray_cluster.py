@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tempra.serve import Scorer
-from tempra.serve.clusters import Share, private_ray
+from tempra.serve.clusters import OTHER_ACCELERATORS, ReplicaShare, private_ray
 
 
 def replicas():
@@ -42,17 +42,18 @@ def score(path, rows):
 
 def main():
     answers, sys.stdout = sys.stdout, sys.stderr
-    with private_ray(Share(cores=1, gpus=0), replicas=1) as address:
+    with private_ray(ReplicaShare(cores=1, gpus=0), replicas=1) as address:
         from ray._private.accelerators import get_all_accelerator_resource_names
         from ray._private.node import Node
         from ray._private.parameter import RayParams
 
+        assert get_all_accelerator_resource_names() == {"GPU", *OTHER_ACCELERATORS}
         # As ray.cluster_utils adds a node. Its own head would report that it keeps no statistics.
         second = RayParams(
             gcs_address=address,
             num_cpus=1,
             num_gpus=0,
-            resources=dict.fromkeys(get_all_accelerator_resource_names() - {"GPU"}, 0),
+            resources=dict.fromkeys(OTHER_ACCELERATORS, 0),
             object_store_memory=2**27,
             include_log_monitor=False,
             dashboard_agent_listen_port=0,

@@ -1,5 +1,7 @@
 """Which models' requests may be joined, and which requests."""
 
+import asyncio
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,7 +9,9 @@ from serving import LOOKUP, check_lookup
 
 import tempra
 from support.commands import model_of
-from tempra.serve.batcher import Batcher, BusyError
+from tempra.serve.batcher import Batcher
+from tempra.serve.memory import BoundedEngine
+from tempra.serve.refusals import RefusalError
 from tempra.serve.samples import find_samples
 from tempra.serve.settings import Settings
 
@@ -65,18 +69,25 @@ def test_the_proof_agrees_with_running_samples_apart(name):
     assert (samples is not None) == (name in INDEPENDENT), reason
 
 
-def run_together(engine, requests, declared=None, max_batch=None):
+def run_together(engine, requests, declared=None, max_batch=None, max_memory=2**30, outputs=None):
     """The answers to requests that all wait at once, and how many shared each run."""
     runs = []
     samples, _ = find_samples(engine, declared, max_batch)
     settings = Settings(max_wait_ms=60_000)
-    batcher = Batcher(engine, samples, settings, lambda count, seconds: runs.append(count))
-    with batcher._changed:
-        answers = [batcher.submit(feeds) for feeds in requests]
-    batcher.close()
-    with pytest.raises(BusyError):
-        batcher.submit(requests[0])
-    return answers, runs
+    bounded = BoundedEngine(engine, max_memory)
+    batcher = Batcher(bounded, samples, settings, lambda count, seconds: runs.append(count))
+    names = outputs or [[x.name for x in engine.outputs]] * len(requests)
+
+    async def submit_all():
+        with batcher._changed:
+            answers = [*map(batcher.submit, requests, names)]
+        batcher.close()
+        with pytest.raises(RefusalError, match="shutting down"):
+            batcher.submit(requests[0], names[0])
+        await asyncio.gather(*answers, return_exceptions=True)
+        return answers
+
+    return asyncio.run(submit_all()), runs
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +130,24 @@ def test_two_wrong_requests_do_not_make_a_right_one(lookup):
     check_lookup(requests[2], good.result())
 
 
+def test_joined_requests_get_only_the_outputs_that_each_names(lookup):
+    requests = [request(number, 1, 2) for number in range(2)]
+    (first, second), runs = run_together(lookup, requests, outputs=[["total"], ["rows", "total"]])
+    assert (runs, list(first.result())) == ([2], ["total"])
+    check_lookup(requests[1], second.result())
+
+
+def test_a_batch_is_cut_to_fit_the_memory_limit_and_a_request_above_it_is_refused():
+    engine = tempra.build(model_of(LOOKUP), device="cpu")
+    requests = [request(number, 1, 1000) for number in range(4)] + [request(4, 1, 9000)]
+    limit = engine.memory_for({"ids": (2, 1000), "gain": (2,)})
+    (*answers, large), runs = run_together(engine, requests, max_memory=limit)
+    assert runs == [2, 2]
+    assert (large.exception().status, f"{limit:,}" in large.exception().message) == (413, True)
+    for feeds, answer in zip(requests, answers, strict=False):
+        check_lookup(feeds, answer.result())
+
+
 def test_samples_may_lie_on_any_axis_and_inputs_without_any_must_be_equal():
     graph = "g (float[2, n] x, float k) => (float[n, 2] y) { t = Transpose(x)  y = Mul(t, k) }"
     engine = tempra.build(model_of(graph), device="cpu")
@@ -128,6 +157,18 @@ def test_samples_may_lie_on_any_axis_and_inputs_without_any_must_be_equal():
     assert runs == [2, 1]
     for feeds, answer in zip(requests, answers, strict=True):
         np.testing.assert_array_equal(answer.result()["y"], feeds["x"].T * feeds["k"])
+
+
+@pytest.mark.parametrize(("second", "expected"), [("Abs(b)", [2, 1]), ("Softmax(b)", [1, 1, 1])])
+def test_towers_that_nothing_ties_are_joined_together(second, expected):
+    graph = f"g (float[n] a, float[n] b) => (float[n] x, float[n] y) {{ x = Neg(a)  y = {second} }}"
+    engine = tempra.build(model_of(graph), device="cpu")
+    lists = [([1], [2]), ([3, 4], [5, 6]), ([7], [8, 9])]
+    requests = [{"a": np.float32(a), "b": np.float32(b)} for a, b in lists]
+    answers, runs = run_together(engine, requests)
+    assert runs == expected
+    for feeds, answer in zip(requests, answers, strict=True):
+        np.testing.assert_equal(answer.result(), engine.run(feeds))
 
 
 def test_a_declaration_stands_in_for_the_proof():

@@ -22,12 +22,12 @@ from serving import (
     check_with_nvidias_client,
     from_json,
     lookup_feeds,
+    posted,
     running,
 )
 
 import tempra
-from support.commands import environment, in_process, model_of, write_model
-from tempra.serve import Scorer
+from support.commands import COMMAND, environment, in_process, model_of, write_model
 
 INFER = "/v2/models/lookup/infer"
 
@@ -87,6 +87,9 @@ def test_a_bare_ray_starts_its_own_cluster_and_ships_plugins(tmp_path, offline):
         assert from_json(text)["y"].tolist() == [3, 6]
         assert server.ask(INFER, "{")[0] == 400
         assert server.ask(INFER, " " * 2000)[0] == 413
+        with server.send(posted("lookup", b"", announced=2**40)) as unsent:
+            assert b" 413 " in unsent.recv(100)
+        assert server.metric("tempra_requests_total", status="413") == 0  # The proxy refused them.
 
 
 def test_two_nodes_survive_a_killed_replica_and_score_a_data_set(tmp_path, offline):
@@ -118,6 +121,11 @@ def test_two_nodes_survive_a_killed_replica_and_score_a_data_set(tmp_path, offli
     with two_nodes(offline) as (address, variables, tell):
         options = ["--ray", address, "--replicas=2", "--max-wait-ms=50"]
         with running(path, *options, **variables) as server, ThreadPoolExecutor(4) as pool:
+            second = [*COMMAND, "serve", path, "--port=0", *options]
+            done = subprocess.run(
+                second, env=environment(**variables), capture_output=True, timeout=300
+            )
+            assert (done.returncode, b"another `tempra serve`" in done.stderr) == (2, True)
             path.unlink()
             check_with_nvidias_client(server)
             before = tell("nodes_of_replicas")
@@ -146,17 +154,3 @@ def test_an_address_with_no_cluster_is_refused_at_once(tmp_path):
         unused.bind(("127.0.0.1", 0))
         done = in_process("serve", model, "--ray", f"127.0.0.1:{unused.getsockname()[1]}")
     assert (done.returncode, "cannot join a Ray cluster" in done.stderr) == (2, True)
-
-
-def test_scoring_gives_each_row_what_it_would_get_alone(tmp_path):
-    graph = "g (float[batch, n] x) => (float[batch, n] y) { m = ReduceMax(x)  y = Div(x, m) }"
-    tempra.build(model_of(graph), device="cpu").save(tmp_path / "scaled.engine")
-    score = Scorer(tmp_path / "scaled.engine")
-
-    assert score({"x": np.float32([[1, 2], [2, 8]])})["y"].tolist() == [[0.5, 1], [0.25, 1]]
-    ragged = np.array([np.float32([3]), np.float32([1, 4])], object)
-    assert [row.tolist() for row in score({"x": ragged})["y"]] == [[1], [0.25, 1]]
-    with pytest.raises(tempra.Error, match="no column 'x'"):
-        score({"z": ragged})
-    with pytest.raises(tempra.Error, match="cannot be kept"):
-        Scorer(tmp_path / "scaled.engine", keep=["y"])

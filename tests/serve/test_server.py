@@ -8,14 +8,19 @@ import numpy as np
 import pytest
 from serving import (
     LOOKUP,
+    TYPES,
+    TYPES_FEEDS,
     as_json,
     at_once,
     check_lookup,
+    check_types,
     check_with_nvidias_client,
     from_json,
     infer,
     lookup_feeds,
+    posted,
     running,
+    until,
 )
 
 import tempra
@@ -29,11 +34,6 @@ CENTRE = """
 centre (float[batch, 2] x) => (float[batch, 2] y) <int64[1] axes = {0}>
 { mean = ReduceMean(x, axes)  y = Sub(x, mean) }"""
 
-TYPES = """
-types (bool[n] a, uint64[n] b, float16[n] c, double d, int8[n] e)
-    => (bool[n] v, uint64[n] w, float16[n] x, double y, int8[n] z)
-{ v = Not(a)  w = Identity(b)  x = Neg(c)  y = Neg(d)  z = Identity(e) }"""
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -43,13 +43,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def server(folder):
+@pytest.fixture(scope="module", params=[1, 2], ids=["one process", "two workers"])
+def server(folder, request):
     models = [
         write_model(folder / "centre.onnx", CENTRE),
         write_model(folder / "types.onnx", TYPES),
     ]
-    options = ["--device=cpu", "--max-wait-ms=5", "--max-body=64K"]
+    options = ["--device=cpu", "--max-wait-ms=5", "--max-body=64K", f"--workers={request.param}"]
     with running(folder / "lookup.engine", *models, *options) as server:
         yield server
 
@@ -61,18 +61,8 @@ def test_nvidias_client_gets_metadata_and_results(server):
 
 @pytest.mark.parametrize("binary", [True, False])
 def test_every_kind_of_number_survives(server, binary):
-    feeds = {
-        "a": np.array([True, False, True]),
-        "b": np.uint64([2**64 - 1, 0, 2**53 + 1]),
-        "c": np.float16([np.nan, np.inf, 0.1]),
-        "d": np.array(0.1),
-        "e": np.int8([-128, 127, 0]),
-    }
     with server.client() as client:
-        outputs = infer(client, "types", feeds, binary)
-    expected = [~feeds["a"], feeds["b"], -feeds["c"], np.array(-0.1), feeds["e"]]
-    for output, wanted in zip(outputs.values(), expected, strict=True):
-        np.testing.assert_array_equal(output, wanted, strict=True)
+        check_types(infer(client, "types", TYPES_FEEDS, binary).values())
 
 
 def test_each_of_many_clients_gets_its_own_answer_and_a_bad_one_fails_alone(server):
@@ -97,7 +87,7 @@ def test_each_of_many_clients_gets_its_own_answer_and_a_bad_one_fails_alone(serv
     at_once(client, range(32))
     requests, runs = counts() - before
     assert requests == 300 > runs
-    assert server.metric("tempra_requests_total", model="lookup", status="400") >= 20
+    until(lambda: server.metric("tempra_requests_total", model="lookup", status="400") >= 20)
 
 
 def test_a_model_that_mixes_samples_is_never_batched(server):
@@ -135,7 +125,7 @@ BAD_REQUESTS = {
     "wrong rank": (changed(shape=[2], data=[0, 1]), {}, 400, "rank 2"),
     "negative size": (changed(shape=[-1, 2]), {}, 400, "cannot have the shape"),
     "huge and empty": (changed(shape=[0, 2**39, 2**39], data=[]), {}, 400, "cannot have the shape"),
-    "too few numbers": (changed(data=[0]), {}, 400, "its data has [1]"),
+    "too few numbers": (changed(data=[100]), {}, 400, "its data has [1]"),
     "sizes disagree": (changed(shape=[2, 1], data=[0, 1]), {}, 400, "must agree"),
     "outside the profile": (
         as_json({"ids": np.zeros((9, 1), int), "gain": np.ones(9, "f4")}),
@@ -144,16 +134,24 @@ BAD_REQUESTS = {
         "1 to 8",
     ),
     "a fraction": (changed(data=[0, 1.5]), {}, 400, "has a float"),
+    "no number": (json.dumps(changed()).replace("[[0, 1]]", "[0, 1x]"), {}, 400, "not a list of"),
     "a string": (changed(data=[0, "1"]), {}, 400, "has a str"),
     "null for a float": (many("gain", "FP32", [None]), {}, 400, "None"),
     "overflow": (changed(data=[0, 2**70]), {}, 400, "does not fit INT64"),
     "float overflow": (many("gain", "FP32", [1e39]), {}, 400, "does not fit FP32"),
-    "ragged": (changed(data=[[0], [1, 2]]), {}, 400, "unequal"),
+    "nested in another shape": (changed(data=[[0], [1]]), {}, 400, "unequal"),
     "misspelt input": (changed(name="idz"), {}, 400, "did you mean 'ids'"),
     "missing input": (many("gain", "FP32", [1]), {}, 400, "lacks the input 'ids'"),
     "repeated input": (changed(name="gain"), {}, 400, "more than once"),
     "misspelt output": (changed() | {"outputs": [{"name": "row"}]}, {}, 400, "mean 'rows'"),
     "shared memory": (changed(parameters={"shared_memory_region": "r"}), {}, 400, "not supported"),
+    "classification": (
+        changed() | {"outputs": [{"name": "rows", "parameters": {"classification": 3}}]},
+        {},
+        400,
+        "not supported",
+    ),
+    "a time-out in words": (changed() | {"parameters": {"timeout": "1s"}}, {}, 400, "microseconds"),
     "short binary": (*in_binary(16, 8), 400, "8 came"),
     "long binary": (*in_binary(16, 24), 400, "8 bytes that belong to no input"),
     "header past the end": ("{}", {HEADER_LENGTH: "99"}, 400, "the body has 2 bytes"),
@@ -173,15 +171,24 @@ def test_a_bad_request_is_told_its_cause(server, body, headers, code, clue):
     assert server.ask(INFER, changed())[0] == 200
 
 
+def test_parameters_may_be_null_or_unknown(server):
+    body = changed(parameters={"content_type": "np"}) | {"id": None, "parameters": None}
+    body["inputs"][1]["parameters"] = None
+    body["outputs"] = [{"name": "total", "parameters": {"content_type": "np", "classification": 0}}]
+    status, text = server.ask(INFER, body)
+    assert (status, from_json(text)) == (200, {"total": [10]})
+
+
 def test_there_are_no_other_models_or_routes(server):
     assert "did you mean 'lookup'" in server.ask("/v2/models/lokup")[1]
     assert server.ask("/v2/models/lookup/versions/2/infer", changed())[0] == 404
     assert server.ask("/v2/repository/models/lookup/load", {})[0] == 404
 
 
-def test_a_token_a_full_queue_and_a_shutdown(folder):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_token_a_queue_that_clients_fill_and_leave_and_a_shutdown(folder, workers):
     key = {"Authorization": "Bearer sesame"}
-    options = ["--max-queue=2", "--max-wait-ms=60000"]
+    options = ["--max-queue=2", "--max-wait-ms=60000", f"--workers={workers}"]
     with running(folder / "lookup.engine", *options, TEMPRA_TOKEN="sesame\n") as server:
         assert server.ask("/v2/health/ready")[0] == 200
         for headers in [
@@ -191,6 +198,17 @@ def test_a_token_a_full_queue_and_a_shutdown(folder):
         ]:
             assert server.ask(INFER, changed(), headers)[0] == 401
             assert server.ask("/metrics", None, headers)[0] == 401
+
+        status, text = server.ask(INFER, changed() | {"parameters": {"timeout": 20_000}}, key)
+        assert (status, "timeout of 0.02 s" in text) == (504, True)
+        until(lambda: server.metric("tempra_queue", key) == 0)
+        with server.send(
+            posted("lookup", changed()).replace(b"Host", b"Authorization: Bearer sesame\r\nHost")
+        ):
+            until(lambda: server.metric("tempra_queue", key) == 1)
+        until(lambda: server.metric("tempra_queue", key) == 0)
+        until(lambda: server.metric("tempra_requests_total", key, status="499") == 1)
+        assert server.metric("tempra_run_seconds_count", key) == 0
 
         with ThreadPoolExecutor() as pool:
             accepted = [pool.submit(server.ask, INFER, changed(), key) for _ in range(2)]
@@ -209,8 +227,12 @@ def test_a_token_a_full_queue_and_a_shutdown(folder):
 def test_mistakes_in_starting_a_server(server, folder, monkeypatch):
     monkeypatch.chdir(folder)
     tempra.load("lookup.engine").save("stripped.engine", strip=True)
+    port = server.address.rpartition(":")[2]
     mistakes = {
-        f"--port={server.address.rpartition(':')[2]}": "cannot listen",
+        f"--port={port}": "cannot listen",
+        f"--port={port} --workers=2": "cannot listen",
+        f"--port=0 --grpc-port={port}": "--grpc-port",
+        "--ray --workers=2": "does not work with --ray",
         "centre.onnx lookup.engine": "would both be served as 'lookup'",
         "--batch-dimension=bacth": "did you mean 'batch'",
         "--batch-dimension=length": "one axis of every output",

@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 from tempra.cli.groups import flag, given, with_groups
 from tempra.cli.options import Building, Json, Loading, byte_count, option
 from tempra.errors import InputError
+from tempra.host import usable_cores
 from tempra.tools.extras import require
 
 if TYPE_CHECKING:
@@ -48,6 +49,43 @@ class Serving:
     ] = None
     max_body: Annotated[
         int | None, option("BYTES", "Answer 413 above this. Default: 64M.", parser=byte_count)
+    ] = None
+    max_in_flight: Annotated[
+        int | None,
+        option(
+            "BYTES",
+            "Answer 503 to a large request while others hold this much. Default: 256M.",
+            parser=byte_count,
+        ),
+    ] = None
+    max_memory: Annotated[
+        int | None,
+        option(
+            "BYTES",
+            "Refuse a request whose run needs more. Default: half of what is free, split "
+            "between the models.",
+            parser=byte_count,
+        ),
+    ] = None
+    transfer_timeout: Annotated[
+        float | None,
+        option(
+            "SECONDS",
+            "The time that a client has to send a request, or take an answer. Default: 60.",
+            min=0.1,
+            max=86_400,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class FrontEnds:
+    workers: Annotated[
+        int | None,
+        option("N", "Processes that handle requests, all for the same engines. Default: 1.", min=1),
+    ] = None
+    grpc_port: Annotated[
+        int | None, option("N", "Also serve gRPC, on this port. 0 takes any.", min=0, max=65535)
     ] = None
 
 
@@ -94,34 +132,42 @@ def serve(
     host: Annotated[str, option("ADDRESS", "Default: 127.0.0.1.")] = "127.0.0.1",
     port: Annotated[int, option("N", "Default: 8000. 0 takes any.", min=0, max=65535)] = 8000,
     serving: Serving,
+    front_ends: FrontEnds,
     replicating: Replicating,
     loading: Loading,
     building: Building,
     json: Json = False,
 ) -> None:
-    """Serve over HTTP, with the Open Inference Protocol (KServe v2)."""
+    """Serve over HTTP and gRPC, with the Open Inference Protocol (KServe v2)."""
     extra = "serve" if replicating.ray is None else "ray"
-    require(extra, "starlette", "uvicorn", "pydantic", "prometheus_client")
+    require(extra, "starlette", "uvicorn", "uvloop", "httptools", "pydantic", "prometheus_client")
+    if front_ends.grpc_port is not None:
+        require(extra, "grpc")
     from tempra.cli.session import Session
     from tempra.cli.terminal import say, show_json
     from tempra.serve.process import serve_here
 
-    def announce(url: str, batching: Mapping[str, str]) -> None:
+    def announce(url: str, grpc: str | None, batching: Mapping[str, str]) -> None:
         if json:
-            show_json({"url": url, "models": batching}, indent=None)
+            show_json({"url": url, "grpc": grpc, "models": batching}, indent=None)
             return
         for name, how in batching.items():
             say(f"{name}: {how}")
-        say(f"Listening on {url}")
+        say(f"Listening on {url}" + (f", and for gRPC on {grpc}" if grpc else ""))
 
     named, settings = _by_stem(sources), _settings(serving)
     if replicating.ray is not None:
+        if idle := [*given(front_ends)]:
+            raise InputError(
+                f"{flag(idle[0])} does not work with --ray, whose proxies take the requests",
+                hint="leave out one of the two",
+            )
         _on_ray(named, settings, host, port, announce, replicating, loading, building)
     elif idle := [*given(replicating)]:
         raise InputError(f"{flag(idle[0])} needs --ray")
     else:
         engines = {name: Session(path, loading, building).runnable for name, path in named.items()}
-        serve_here(engines, settings, host, port, announce)
+        serve_here(engines, settings, host, port, announce, **given(front_ends))
 
 
 def _settings(serving: Serving) -> "Settings":
@@ -146,7 +192,7 @@ def _on_ray(
 ) -> None:
     require("ray", "ray", "fastapi")
     from tempra.cli.session import Session, load_options
-    from tempra.serve.clusters import Share, joined_ray, private_ray
+    from tempra.serve.clusters import ReplicaShare, joined_ray, private_ray
 
     address, replicas = str(replicating.ray), replicating.replicas or 1
     options, gpus = load_options(loading), replicating.gpus_per_replica
@@ -157,24 +203,18 @@ def _on_ray(
             hint="give --device cuda for a GPU each, which Ray picks, or --device cpu",
         )
     is_private = address == _PRIVATE
-    even_share = max(len(os.sched_getaffinity(0)) // replicas, 1) if is_private else 1
-    share = Share(options.pop("threads", even_share), (gpus or 1) if device == "cuda" else 0)
+    even_share = max(usable_cores() // replicas, 1) if is_private else 1
+    share = ReplicaShare(options.pop("threads", even_share), (gpus or 1) if device == "cuda" else 0)
     engines = {
         name: Session(path, replace(loading, device=device), building).to_bytes()
         for name, path in sources.items()
     }
     with private_ray(share, replicas) if is_private else joined_ray(address):
-        from tempra.serve.replicas import Cargo, serve_on_ray
+        from tempra.serve.replicas import ReplicaFiles, serve_on_ray, sole_server
 
-        serve_on_ray(
-            Cargo.packed(engines, loading.plugins or (), options),
-            settings,
-            host,
-            port,
-            announce,
-            replicas=replicas,
-            share=share,
-        )
+        with sole_server():
+            files = ReplicaFiles.packed(engines, loading.plugins or (), options)
+            serve_on_ray(files, settings, host, port, announce, replicas=replicas, share=share)
 
 
 def _by_stem(sources: Sequence[Path]) -> dict[str, Path]:

@@ -16,10 +16,22 @@ from urllib.parse import urlsplit
 from tempra.errors import InputError
 
 _CONNECT_SECONDS = 5
+# Ray looks for any of these whose count it is not given, and may ask a cloud's metadata server.
+OTHER_ACCELERATORS = (
+    "FURIOSA",
+    "HPU",
+    "MBLT",
+    "MLU",
+    "NPU",
+    "RBLN",
+    "TPU",
+    "TTNPU",
+    "neuron_cores",
+)
 
 
 @dataclass(frozen=True)
-class Share:
+class ReplicaShare:
     """What each replica reserves: cores, and a GPU or a part of one."""
 
     cores: int
@@ -29,7 +41,7 @@ class Share:
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     try:
-        if address != "auto":  # Ray itself would go on trying for minutes
+        if address != "auto":  # Ray itself would go on trying for minutes.
             head = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
         import ray
@@ -47,7 +59,7 @@ def joined_ray(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def private_ray(share: Share, replicas: int) -> Iterator[str]:
+def private_ray(share: ReplicaShare, replicas: int) -> Iterator[str]:
     """Start a cluster that listens only on localhost and contacts nothing, and give its address.
 
     Ray reads the environment once, so it must not have been imported yet.
@@ -59,20 +71,19 @@ def private_ray(share: Share, replicas: int) -> Iterator[str]:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.update(
             HOME=home,
-            PYTHONUSERBASE=site.getuserbase(),  # packages that live under the real home
-            RAY_worker_niceness="0",  # or else replicas would yield to every other process
+            PYTHONUSERBASE=site.getuserbase(),  # Packages may live under the real home.
+            RAY_worker_niceness="0",  # By default, replicas yield to every other process.
             RAY_USAGE_STATS_ENABLED="0",
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this means loopback only
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this means loopback only.
         )
         import ray
-        from ray._private.accelerators import get_all_accelerator_resource_names
 
         try:
             ray.init(
                 "local",
                 num_cpus=share.cores * replicas,
                 num_gpus=None if share.gpus else 0,
-                resources=dict.fromkeys(get_all_accelerator_resource_names() - {"GPU"}, 0),
+                resources=dict.fromkeys(OTHER_ACCELERATORS, 0),
                 include_dashboard=False,
                 logging_level=logging.WARNING,
                 log_to_driver=False,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 _SECONDS = [digit * 10.0**power for power in range(-4, 2) for digit in (1, 2.5, 5)]
 _SIZES = [2**power for power in range(10)]
@@ -14,27 +16,31 @@ class Metrics:
     """Each replica counts for itself, so `replica` keeps their series apart."""
 
     def __init__(self, replica: str) -> None:
-        self.registry, self._replica = CollectorRegistry(), replica
-        labels = ["replica", "model"]
+        self._registry = CollectorRegistry()
 
-        def histogram(name: str, meaning: str, buckets: list) -> Histogram:
-            return Histogram(name, meaning, labels, buckets=buckets, registry=self.registry)
+        def metric(kind: type, name: str, meaning: str, *labels: str, **options: Any) -> Any:
+            """A function from the labels to their series. It is cached, as `labels` is slow."""
+            names = ["replica", "model", *labels]
+            family = kind(f"tempra_{name}", meaning, names, registry=self._registry, **options)
+            return functools.cache(functools.partial(family.labels, replica))
 
-        self._requests = Counter(
-            "tempra_requests", "Inferences by status.", [*labels, "status"], registry=self.registry
-        )
-        self._waiting = Gauge("tempra_queue", "Waiting requests.", labels, registry=self.registry)
-        self._latency = histogram("tempra_request_seconds", "From arrival to answer.", _SECONDS)
-        self._run_time = histogram("tempra_run_seconds", "In the engine, for a batch.", _SECONDS)
-        self._batch = histogram("tempra_batch_requests", "Requests that shared a run.", _SIZES)
+        self._requests = metric(Counter, "requests", "Inferences by status.", "status")
+        self._waiting = metric(Gauge, "queue", "Waiting requests.")
+        histogram = functools.partial(metric, Histogram, buckets=_SECONDS)
+        self._latency = histogram("request_seconds", "From arrival to answer.")
+        self._run_time = histogram("run_seconds", "In the engine, for a batch.")
+        self._batch = histogram("batch_requests", "Requests that shared a run.", buckets=_SIZES)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
 
     def watch_queue(self, model: str, length: Callable[[], int]) -> None:
-        self._waiting.labels(self._replica, model).set_function(length)
+        self._waiting(model).set_function(length)
 
     def answered(self, model: str, status: int, seconds: float) -> None:
-        self._requests.labels(self._replica, model, status).inc()
-        self._latency.labels(self._replica, model).observe(seconds)
+        self._requests(model, status).inc()
+        self._latency(model).observe(seconds)
 
     def ran(self, model: str, requests: int, seconds: float) -> None:
-        self._batch.labels(self._replica, model).observe(requests)
-        self._run_time.labels(self._replica, model).observe(seconds)
+        self._batch(model).observe(requests)
+        self._run_time(model).observe(seconds)

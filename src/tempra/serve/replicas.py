@@ -7,7 +7,8 @@ import math
 import signal
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,30 +19,37 @@ from starlette.types import ASGIApp
 
 import tempra
 from tempra import plugins
-from tempra.errors import DeviceError
-from tempra.serve.app import Service
-from tempra.serve.clusters import Share
-from tempra.serve.process import DRAIN_SECONDS, STOP_SIGNALS, Announce, listen, url_of
-from tempra.serve.settings import Settings
+from tempra.errors import DeviceError, InputError
+from tempra.host import usable_cores
+from tempra.serve.clusters import ReplicaShare
+from tempra.serve.frontend.http import application
+from tempra.serve.frontend.server import STOP_SIGNALS
+from tempra.serve.frontend.service import Service
+from tempra.serve.models import ModelHost
+from tempra.serve.process import Announce, address_of, free_port
+from tempra.serve.proxy import proxy_environment
+from tempra.serve.settings import DRAIN_SECONDS, Settings
 
 APPLICATION = "tempra"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 @dataclass(frozen=True)
-class Cargo:
+class ReplicaFiles:
     """All that a replica loads. It travels through Ray, so no disk need be shared."""
 
     engines: Mapping[str, ray.ObjectRef]
-    plugins: Sequence[tuple[str, bytes | None]]  # a file's name and contents, or a module's name
-    options: Mapping[str, Any]  # for `tempra.load`
+    plugins: Sequence[tuple[str, bytes | None]]  # A file's name and contents, or a module's name.
+    options: Mapping[str, Any]  # For `tempra.load`.
 
     @staticmethod
-    def packed(engines: Mapping[str, bytes], plugins: Sequence[str], options: dict) -> Cargo:
-        files = [(x.name, x.read_bytes() if x.is_file() else None) for x in map(Path, plugins)]
-        return Cargo({name: ray.put(data) for name, data in engines.items()}, files, options)
+    def packed(engines: Mapping[str, bytes], plugins: Sequence[str], options: dict) -> ReplicaFiles:
+        sources = [(x.name, x.read_bytes() if x.is_file() else None) for x in map(Path, plugins)]
+        return ReplicaFiles(
+            {name: ray.put(data) for name, data in engines.items()}, sources, options
+        )
 
-    def unpacked(self, folder: Path, share: Share) -> dict[str, tempra.Engine]:
+    def unpacked(self, folder: Path, share: ReplicaShare) -> dict[str, tempra.Engine]:
         for number, (name, contents) in enumerate(self.plugins):
             if contents is not None:
                 (path := folder / f"{number}-{name}").write_bytes(contents)
@@ -49,48 +57,76 @@ class Cargo:
         options = {
             **self.options,
             "device": "cuda" if share.gpus else "cpu",
-            "threads": share.cores,
+            "threads": min(share.cores, usable_cores()),
         }
         return {name: tempra.load(ray.get(x), **options) for name, x in self.engines.items()}
 
 
 class Replica:
-    def __init__(self, cargo: Cargo, settings: Settings, share: Share) -> None:
+    def __init__(self, files: ReplicaFiles, settings: Settings, share: ReplicaShare) -> None:
         self._folder = tempfile.TemporaryDirectory()
-        loaded = cargo.unpacked(Path(self._folder.name), share)
-        self._service = Service(loaded, settings, serve.get_replica_context().replica_id.unique_id)
+        loaded = files.unpacked(Path(self._folder.name), share)
+        name = serve.get_replica_context().replica_id.unique_id
+        part = share.gpus or min(share.cores / usable_cores(), 1)
+        self._models, self._settings = ModelHost(loaded, settings, name, part), settings
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._service.app()
+        @asynccontextmanager
+        async def lifespan(_: object) -> AsyncIterator[None]:
+            yield
+            await self._models.close()
+
+        return application(Service(self._models, self._settings), lifespan)
 
     def batching(self) -> dict[str, str]:
-        return self._service.batching
+        return self._models.batching
+
+
+class _ApplicationLock:
+    """An actor that holds a name, until the command that made it ends or is killed."""
+
+
+@contextmanager
+def sole_server() -> Iterator[None]:
+    """A second application would have the same routes, and so replace the first."""
+    options = {"name": "tempra serve", "namespace": APPLICATION, "num_cpus": 0}
+    try:
+        lock: Any = ray.remote(_ApplicationLock).options(**options).remote()
+    except ValueError:
+        raise InputError(
+            "another `tempra serve` is running on this Ray cluster",
+            hint="stop it first, or give all the models to one command",
+        ) from None
+    try:
+        yield
+    finally:
+        ray.kill(lock)
 
 
 def serve_on_ray(
-    cargo: Cargo,
+    files: ReplicaFiles,
     settings: Settings,
     host: str,
     port: int,
     announce: Announce,
     *,
     replicas: int,
-    share: Share,
+    share: ReplicaShare,
 ) -> None:
     """Serve on the cluster that this process has joined, until a stop signal."""
     _check_room(replicas, share)
     if host in _LOOPBACK or port == 0:
-        with listen(host, port) as listener:
-            port = listener.getsockname()[1]
+        port = free_port(host, port, "--port")
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     has_one_proxy = host in _LOOPBACK
     variables = {
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tempra.serve.proxy.middleware",
-        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # on a busy machine, 5 is too few
+        **proxy_environment(settings),
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # The default of 5 fails on a busy machine.
         # A proxy that preferred its own node would leave the others idle, if it is the only one.
         "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0" if has_one_proxy else "1",
     }
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    _check_running_serve()
     deployment = serve.deployment(
         serve.ingress()(Replica),
         num_replicas=replicas,
@@ -111,14 +147,14 @@ def serve_on_ray(
                 logging_config=quiet,
                 controller_options={"runtime_env": {"env_vars": variables}},
             )
-            handle = serve.run(deployment.bind(cargo, settings, share), name=APPLICATION)
+            handle = serve.run(deployment.bind(files, settings, share), name=APPLICATION)
         except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
             reason = str(error).rpartition("tempra.errors.")[2].strip()
             raise DeviceError(f"the replicas did not start: {reason}") from error
         stopped = threading.Event()
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: stopped.set())
-        announce(url_of(host, port), handle.batching.remote().result())
+        announce(f"http://{address_of(host, port)}", None, handle.batching.remote().result())
         stopped.wait()
     finally:
         serve.delete(APPLICATION)
@@ -126,7 +162,19 @@ def serve_on_ray(
             serve.shutdown()
 
 
-def _check_room(replicas: int, share: Share) -> None:
+def _check_running_serve() -> None:
+    """A Serve that is running keeps its own port and proxies, which lack this server's limits."""
+    status = serve.status()
+    if others := status.applications.keys() - {APPLICATION}:
+        logging.getLogger("tempra").warning(
+            "Ray Serve is already running %s, so it keeps its own host, port and proxies",
+            ", ".join(sorted(others)),
+        )
+    elif APPLICATION in status.applications:  # A command that was killed has left it behind.
+        serve.shutdown()
+
+
+def _check_room(replicas: int, share: ReplicaShare) -> None:
     """Only a warning, since a cluster may grow to meet the demand."""
     have = ray.cluster_resources()
     for resource, each in [("CPU", share.cores), ("GPU", share.gpus)]:

@@ -48,6 +48,9 @@ class Scorer:
                 f"column {hidden[0]!r} cannot be kept, since an output has its name",
                 hint="rename the column",
             )
+        # This follows from the model, since a size that comes from data may be 1 only by chance.
+        row_axes = {(1,), *(x.shape[:1] for x in self._engine.inputs)}
+        self._with_rows = {x.name for x in self._engine.outputs if x.shape[:1] in row_axes}
         samples, reason = find_samples(self._engine, batch_dimension, None)
         has_rows = (
             samples
@@ -77,7 +80,7 @@ class Scorer:
             size = next((n for n in sizes if fit and fit.allows(n)), 1)
             rows = {name: np.stack([*x[start : start + size]]) for name, x in columns.items()}
             outputs = self._engine.run(rows)
-            yield {name: x if x.shape[:1] == (size,) else x[None] for name, x in outputs.items()}
+            yield {name: x if name in self._with_rows else x[None] for name, x in outputs.items()}
             start += size
 
 

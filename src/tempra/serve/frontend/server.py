@@ -1,0 +1,65 @@
+"""One front end: uvicorn, and gRPC beside it if that was asked for."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import gc
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+
+from tempra.serve.frontend.connections import TimedConnection
+from tempra.serve.frontend.http import application
+from tempra.serve.frontend.service import Service
+from tempra.serve.settings import DRAIN_SECONDS
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class FrontEnd(uvicorn.Server):
+    """`serve` runs until a stop signal, and then finishes the requests that were accepted."""
+
+    def __init__(
+        self,
+        service: Service,
+        grpc_address: str | None,
+        on_ready: Callable[[], object],
+        on_stop: Callable[[], object] = lambda: None,
+    ) -> None:
+        connection: Any = functools.partial(TimedConnection, service.settings.transfer_timeout)
+        config = uvicorn.Config(
+            application(service),
+            http=connection,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        super().__init__(config)
+        self._service, self._grpc_address = service, grpc_address
+        self._on_ready, self._on_stop = on_ready, on_stop
+        self._grpc: Any = None
+        for number in STOP_SIGNALS:  # uvicorn raises the signal again when it has finished.
+            signal.signal(number, self.handle_exit)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self._grpc_address:
+            from tempra.serve.frontend.grpc_server import grpc_server
+
+            self._grpc = grpc_server(self._service, self._grpc_address)
+            await self._grpc.start()
+        gc.freeze()  # A full collection over all that was loaded would stall requests.
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_stop()
+        others = [self._grpc.stop(DRAIN_SECONDS)] if self._grpc else []
+        await asyncio.gather(super().shutdown(sockets), *others)

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol (KServe v2): from its messages to tensors, and back."""
