@@ -54,6 +54,7 @@ class Case:
             precision=self.precision,
             threads=self.threads,
             profiles=self.model.profiles(self.sizes),
+            cache=False,
             **self.build_options,
             **options,
         )
