@@ -1,4 +1,4 @@
-"""A caller's own way into an engine, which follows it through refits and changes of claim."""
+"""An execution context of the caller's own, which stays valid through refits and new claims."""
 
 from __future__ import annotations
 

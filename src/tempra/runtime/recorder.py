@@ -63,7 +63,7 @@ class ErrorRecorder:
     def _add(self, error: Error) -> None:
         with self._lock:
             if len(self._errors) < self.capacity:
-                self._errors.append(copy.copy(error))  # without the traceback, which holds tensors
+                self._errors.append(copy.copy(error))  # A copy has no traceback to hold tensors.
             else:
                 self.has_overflowed = True
 

@@ -192,21 +192,21 @@ class RunQueue:
 
 def _all_handed_over(tensors: Any, waits: list[Callable[[], None]]) -> Any:
     if not isinstance(tensors, Mapping):
-        return tensors  # the run refuses it
+        return tensors  # The run will refuse it.
     return {name: _handed_over(repr(name), x, waits) for name, x in tensors.items()}
 
 
 def _handed_over(name: str, tensor: Any, waits: list[Callable[[], None]]) -> Any:
     """A tensor for another thread, which must first call the `waits`.
 
-    Another library's is ready only in the order of the CUDA stream that is current in this thread.
+    Another library's tensor is ready only in the order of this thread's current CUDA stream.
     """
     if type(tensor) is Tensor or (device := device_of(tensor)) == CPU:
         return tensor
     try:
         ours = Tensor._over(view_of(name, tensor))
     except InputError:
-        return tensor  # so that the error comes again, and reaches the future
+        return tensor  # The work will raise the same error, which then reaches its future.
     waits.append(device.driver.record(device.driver.copy_stream).synchronize)
     return ours
 

@@ -10,16 +10,16 @@ from tempra.program.records import STATUS, Program, Step, buffers_of
 from tempra.runtime.execution.shapes import Sizes, aligned
 from tempra.symbolic.buffer import Buffer, Role
 
-SMALL_BYTES = 2**16  # below this, starting a transfer costs more than its bytes do
-MOST_AHEAD_BYTES = 2**24  # of room for weights that arrive before they are needed
-SEGMENT_BYTES = 2**23  # that a CPU reads before it lets go of them
-MOST_IDLE_STEPS = 4  # for which a weight keeps its room between two uses
+SMALL_BYTES = 2**16  # Below this, starting a transfer costs more than its bytes do.
+MOST_AHEAD_BYTES = 2**24  # The most scratch memory for weights that arrive before they are needed.
+SEGMENT_BYTES = 2**23  # A CPU unmaps streamed weights each time that it has read this many bytes.
+MOST_IDLE_STEPS = 4  # A weight stays in scratch memory if it is used again within this many steps.
 _LOOPS = ("loop", "pointwise", "reduction")  # the kinds of step that read an element at a time
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """A weight's stay in the scratch memory, from one step of a stage to another."""
+    """A copy of a weight to offset `start` of the scratch memory, for steps `first` to `last`."""
 
     buffer: Buffer
     first: int
@@ -43,7 +43,7 @@ class Residency:
     budget: int
     resident: tuple[Buffer, ...]
     streamed: tuple[Buffer, ...]  # in order of first use
-    transfers: tuple[tuple[Transfer, ...], ...]  # for each stage; tables are read where they lie
+    transfers: tuple[tuple[Transfer, ...], ...]  # by stage; embedding tables need none
 
     @staticmethod
     def of(program: Program, budget: int | None) -> Residency:
@@ -52,14 +52,14 @@ class Residency:
         everything = streamable_bytes(program)
         if budget is None or budget >= everything:
             return Residency(program, everything, tuple(constants), (), ((),) * len(program.stages))
-        tables = _tables(steps)
+        tables = _embedding_tables(steps)
         streamed = _over_budget(_streamable(program), tables, budget)
         return Residency(
             program,
             budget,
             tuple(buffer for buffer in constants if buffer not in streamed),
             tuple(buffer for buffer in constants if buffer in streamed),
-            tuple(_placed(_stays(stage.steps, streamed - tables)) for stage in program.stages),
+            tuple(_placed(_transfers(stage.steps, streamed - tables)) for stage in program.stages),
         )
 
     @property
@@ -71,7 +71,7 @@ class Residency:
         return max((sum(map(size_of, weights)) for _, weights in segments), default=0)
 
     def segments(self, stage: int) -> list[tuple[slice, list[Buffer]]]:
-        """A stage's steps in runs that read a few megabytes of streamed weights, and those."""
+        """A stage's steps in groups that read a few megabytes of streamed weights, with those."""
         moved, steps = {x.buffer for x in self.transfers[stage]}, self.program.stages[stage].steps
         segments, first, weights = [], 0, list[Buffer]()
         for time, step in enumerate(steps):
@@ -101,7 +101,7 @@ def _streamable(program: Program) -> list[Buffer]:
     return [b for b in buffers_of(program.code.steps) if b.role in (Role.WEIGHT, Role.PREPARED)]
 
 
-def _tables(steps: Sequence[Step]) -> set[Buffer]:
+def _embedding_tables(steps: Sequence[Step]) -> set[Buffer]:
     """Large weights that are only looked up by index, so that a run reads little of them."""
     lookups = [step for step in steps if step.kind in _LOOPS and STATUS in step.buffers]
     others = set(buffers_of(step for step in steps if step not in lookups))
@@ -111,8 +111,11 @@ def _tables(steps: Sequence[Step]) -> set[Buffer]:
 
 
 def _over_budget(weights: Sequence[Buffer], tables: Collection[Buffer], budget: int) -> set[Buffer]:
-    """Small weights stay first, and tables last. The rest stay at even intervals through the
-    program, so that there is always some computing for a transfer to hide behind."""
+    """The weights to stream.
+
+    The budget goes first to small weights, and last to embedding tables. Of the others, it keeps
+    some at even intervals through the program, so that each transfer overlaps some computing.
+    """
     large = [b for b in weights if size_of(b) >= SMALL_BYTES and b not in tables]
     small = [b for b in weights if size_of(b) < SMALL_BYTES]
     share = (budget - sum(map(size_of, small))) / max(sum(map(size_of, large)), 1)
@@ -131,29 +134,31 @@ def _over_budget(weights: Sequence[Buffer], tables: Collection[Buffer], budget: 
     return streamed
 
 
-def _stays(steps: Sequence[Step], streamed: Collection[Buffer]) -> list[Transfer]:
-    stays: list[Transfer] = []
+def _transfers(steps: Sequence[Step], streamed: Collection[Buffer]) -> list[Transfer]:
+    transfers: list[Transfer] = []
     latest: dict[Buffer, int] = {}
     for time, step in enumerate(steps):
         for buffer in (b for b in step.buffers if b in streamed):
-            if buffer in latest and time - stays[latest[buffer]].last <= MOST_IDLE_STEPS:
-                stays[latest[buffer]] = replace(stays[latest[buffer]], last=time)
+            if buffer in latest and time - transfers[latest[buffer]].last <= MOST_IDLE_STEPS:
+                transfers[latest[buffer]] = replace(transfers[latest[buffer]], last=time)
             else:
-                latest[buffer] = len(stays)
-                stays.append(Transfer(buffer, time, time))
-    return stays
+                latest[buffer] = len(transfers)
+                transfers.append(Transfer(buffer, time, time))
+    return transfers
 
 
-def _placed(stays: Sequence[Transfer]) -> tuple[Transfer, ...]:
-    """Each goes after the one before, round a ring, and steps over those that are still in use."""
-    in_use = (sum(x.end for x in stays if x.first <= at.first <= x.last) for at in stays)
+def _placed(transfers: Sequence[Transfer]) -> tuple[Transfer, ...]:
+    """Give each an offset in a ring buffer: after the previous one, and past any still in use."""
+    in_use = (sum(x.end for x in transfers if x.first <= at.first <= x.last) for at in transfers)
     needed = max(in_use, default=0)
     ring, placed, cursor = needed + min(needed, MOST_AHEAD_BYTES), list[Transfer](), 0
-    for stay in stays:
-        stay = replace(stay, start=cursor if cursor + stay.end <= ring else 0)
-        while clashes := [x.end for x in placed if x.last >= stay.first and x.overlaps(stay)]:
-            stay = replace(stay, start=max(clashes))
-        after = max((x.last for x in placed if x.overlaps(stay)), default=-1)
-        placed.append(replace(stay, after=after))
-        cursor = stay.end
+    for transfer in transfers:
+        transfer = replace(transfer, start=cursor if cursor + transfer.end <= ring else 0)
+        while clashes := [
+            x.end for x in placed if x.last >= transfer.first and x.overlaps(transfer)
+        ]:
+            transfer = replace(transfer, start=max(clashes))
+        after = max((x.last for x in placed if x.overlaps(transfer)), default=-1)
+        placed.append(replace(transfer, after=after))
+        cursor = transfer.end
     return tuple(placed)

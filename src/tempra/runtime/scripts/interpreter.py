@@ -47,7 +47,7 @@ class ScriptInterpreter:
 
     @property
     def sizes(self) -> Sizes:
-        """As they were at the end of the last run."""
+        """The sizes at the end of the last run."""
         return self._sizes
 
     def run(self, inputs: Sequence[TensorHandle]) -> list[TensorHandle]:
@@ -119,7 +119,7 @@ class ScriptInterpreter:
         return outputs
 
     def _repeat(self, action: c.Repeat[int], inputs: list[TensorHandle]) -> Sequence[TensorHandle]:
-        """States take turns between two tensors, and the last round writes the results."""
+        """Each state alternates between two tensors, such that the last round writes the result."""
         assert isinstance(action.body, int)
         rounds, states, empty = (
             self._sizes(action.rounds),

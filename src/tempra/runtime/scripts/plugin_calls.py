@@ -98,7 +98,7 @@ class _FunctionCaller(Caller):
 
     def _results(self, inputs: list[TensorHandle], sizes: Sizes) -> list[TensorHandle]:
         expected = self._call.results
-        self._place.wait(sizes)  # the function may use any stream
+        self._place.wait(sizes)  # The function may use any stream.
         with located(self._call.node):
             given = self._function.call([*map(self._argument, inputs)], self._keywords)
             if len(given) != len(expected):
@@ -106,7 +106,7 @@ class _FunctionCaller(Caller):
             views = [self._view(n, x) for n, x in enumerate(given)]
             for number, view in enumerate(views):
                 _check(number, view, expected[number], sizes)
-        results = [*map(self._copy, views)]  # the function may keep its own, or return an input
+        results = [*map(self._copy, views)]  # It may reuse its results, or return an input.
         self._place.wait(sizes)
         return results
 
@@ -157,7 +157,7 @@ class _ClassCaller(Caller):
         call = self._call
         largest = _with(sizes, call, [sizes(count.most) for count in call.counts])
         outputs = [self._place.empty(dtype, largest.shape(shape)) for dtype, shape in call.results]  # type: ignore[arg-type]
-        for output, source in call.plugin.aliases:  # others may still need the input as it was
+        for output, source in call.plugin.aliases:  # Others may need the input unchanged.
             inputs[source] = outputs[output] = self._copy(inputs[source])
         addresses = [[x.address for x in side] for side in (inputs, outputs)]
         with located(call.node):

@@ -101,7 +101,7 @@ def check_apart(
             break
         end = start + size
     else:
-        return  # nothing overlaps, not even the inputs
+        return  # Nothing overlaps, not even the inputs.
     for later in range(inputs, len(starts)):
         start, size = starts[later], sizes[later]
         for earlier in range(later):

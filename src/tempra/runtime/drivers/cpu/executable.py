@@ -51,7 +51,7 @@ class CpuExecutable:
         self._prepare(LinkedSteps(ArgumentTable(code.prepare), library, constants))
         self._residency, self._paged = residency, paged
         if paged:
-            paged.forget()
+            paged.drop_pages()
 
         self.tables: Sequence[ArgumentTable] = tables_of(program)
         self._stages = [LinkedSteps(table, library, constants) for table in self.tables]

@@ -11,7 +11,7 @@ from tempra.errors import DeviceError
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
-# One for the process, so that the garbage collector never frees it before a library of its own.
+# There is one linker for the process, so that it is never freed before a library that it linked.
 # JITLink keeps an object in one piece. The default linker may put code and its constants more than
 # 2 GiB apart in a large process, and then aborts.
 _LINKER = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

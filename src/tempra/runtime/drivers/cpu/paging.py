@@ -16,21 +16,21 @@ from tempra.symbolic.dtypes import Array
 
 
 class PagedWeights:
-    """The system may keep the file's pages while it has room, but takes them back at no cost."""
+    """Weights in a mapped file, whose pages the system can reclaim whenever it needs memory."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self._starts, size = side_by_side(buffers)
         with scratch_file() as file:
-            os.posix_fallocate(file.fileno(), 0, size + 1)  # or a full disk would be a crash later
+            os.posix_fallocate(file.fileno(), 0, size + 1)  # A full disk fails here, not as SIGBUS.
             self._pages = mmap.mmap(file.fileno(), 0)
         memory = np.frombuffer(self._pages, np.uint8)
         self.arrays: dict[Buffer, Array] = {b: memory[at:] for b, at in self._starts.items()}
 
-    def forget(self) -> None:
+    def drop_pages(self) -> None:
         self._pages.madvise(mmap.MADV_DONTNEED)
 
-    def paced(self, jobs: Sequence[tuple[Job, Sequence[Buffer]]]) -> Callable[[], None]:
-        """Runs jobs in turn. While one runs, the weights of the next are read from the disk."""
+    def with_readahead(self, jobs: Sequence[tuple[Job, Sequence[Buffer]]]) -> Callable[[], None]:
+        """A function that runs jobs in turn, and reads the next one's weights ahead meanwhile."""
         upcoming = [[*map(self._span, weights)] for _, weights in (*jobs[1:], *jobs[:1])]
 
         def run() -> None:
@@ -38,7 +38,7 @@ class PagedWeights:
                 for span in spans:
                     self._pages.madvise(mmap.MADV_WILLNEED, *span)
                 job.run()
-                self.forget()
+                self.drop_pages()
 
         return run
 

@@ -105,7 +105,7 @@ class CpuRunner(HostRunner):
         else:
             cells = np.concatenate([np.zeros((rounds - 1) * ports, np.int64), cells])
             jobs = [(steps.repeated_job(self._pool, layout, cells, rounds), [])]
-        run = self._paged.paced(jobs) if self._paged else jobs[0][0].run
+        run = self._paged.with_readahead(jobs) if self._paged else jobs[0][0].run
         places, program, sizes = cells[: rounds * ports], self.program, layout.sizes
 
         def start(addresses: Sequence[int]) -> None:
