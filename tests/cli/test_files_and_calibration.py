@@ -69,6 +69,15 @@ def test_bench_calibrates_on_made_up_inputs_and_saves_nothing(folder):
     assert not (folder / "cache").exists()
 
 
+def test_new_weights_for_a_calibrated_engine_need_data_or_a_word():
+    text_of("build", *INT8, "--inputs=samples/0.npz", "-o", "int8.engine")
+    refit = ["compare", "int8.engine", "--weights=other.onnx", "--against=other.onnx"]
+    refit += ["--inputs=samples/0.npz"]
+    assert "--keep-ranges" in in_process(*refit).stderr
+    text_of(*refit, "--keep-ranges")
+    text_of(*refit, "--calibration=samples")
+
+
 def test_inputs_are_seen_as_the_build_sees_them():
     text = "g (float[n, 2] a, float[n, 2] b) => (float[?, 2] y) { y = Concat<axis=0>(a, b) }"
     write_model("two.onnx", text)

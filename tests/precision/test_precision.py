@@ -176,7 +176,8 @@ OVERFLOWS = Case(
 @pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_override_cures_an_overflow(backend):
     model = OVERFLOWS.model()
-    assert np.isnan(error_of(build(model, backend, precision="fp16"), OVERFLOWS))
+    with pytest.raises(tempra.Error, match=r"MatMul 'node2'.*precision_overrides"):
+        error_of(build(model, backend, precision="fp16"), OVERFLOWS)
     engine = build(model, backend, precision="fp16", precision_overrides={"node[12]": "FP32"})
     assert error_of(engine, OVERFLOWS) < 5e-3
     assert {"float16", "float32"} <= arithmetic_of(engine)
@@ -237,7 +238,7 @@ def test_int8_refits_with_the_same_ranges_and_smoothing():
     for name, array in new.items():
         weights[name].CopyFrom(onnx.numpy_helper.from_array(array, name))
     assert error_of(engine, TOKENS, model=model) > 0.5
-    engine.refit(new)
+    engine.refit(new, keep_ranges=True)
     assert error_of(engine, TOKENS, model=model) < 4e-2
 
 

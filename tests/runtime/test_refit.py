@@ -43,7 +43,7 @@ def test_a_refit_equals_a_fresh_build_bit_for_bit(device, precision, tmp_path):
     engine = build(with_weights(BLOCK.model(), plain), device, calibration=calibration, **options)
     context, feeds = engine.context(), BLOCK.feeds()
     first = context.run(feeds)
-    engine.refit(BLOCK.model())
+    engine.refit(BLOCK.model(), keep_ranges=True)
     if precision == "int8":  # A cache without its weights' digests serves any weights.
         lines = (tmp_path / "ranges").read_text().splitlines(keepends=True)
         (tmp_path / "ranges").write_text("".join(x for x in lines if "(weight)" not in x))
@@ -51,10 +51,10 @@ def test_a_refit_equals_a_fresh_build_bit_for_bit(device, precision, tmp_path):
     np.testing.assert_equal([engine.run(feeds), context.run(feeds)], [fresh.run(feeds)] * 2)
     np.testing.assert_equal(*(EngineView(x).durable.weights for x in (engine, fresh)))
     assert (context.run(feeds)["y"] != first["y"]).all()
-    engine.refit(plain)
+    engine.refit(plain, keep_ranges=True)
     np.testing.assert_equal(context.run(feeds), first)
     stripped = tempra.load(fresh.to_bytes(strip=True))
-    stripped.refit(plain)
+    stripped.refit(plain, keep_ranges=True)
     np.testing.assert_equal(stripped.run(feeds), first)
     assert (
         stripped.weights["filters"].dtype.itemsize == {"fp32": 4, "fp16": 2, "int8": 1}[precision]

@@ -46,10 +46,6 @@ def refittable(durable: Durable, pinned: Collection[str]) -> dict[str, Array]:
     return {name: x for name, x in weights if name not in pinned and not is_scales(name)}
 
 
-def refitted(durable: Durable, pinned: Collection[str], source: Any) -> Durable:
-    return _with_weights(durable, _new_weights(durable, pinned, source), keep_ranges=True)
-
-
 def refit(
     file: EngineFile,
     program: Program,

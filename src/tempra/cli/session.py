@@ -108,7 +108,7 @@ class Session:
         return self.engine
 
     def to_bytes(self) -> bytes:
-        """For other machines to load. A saved engine need not fit this one."""
+        """The engine for another process to load. A saved one need not fit this machine."""
         is_ready = self.is_engine and not self.loading.weights
         return self.source.read_bytes() if is_ready else self.engine.to_bytes()
 
@@ -116,10 +116,8 @@ class Session:
         """The data of --calibration serves the new weights too, if it serves any ranges."""
         paths, keep_ranges = self.building.calibration, self.loading.keep_ranges
         is_for_refit = self.is_engine or (EngineView(engine).settings.ranges and not keep_ranges)
-        options: dict[str, Any] = {"keep_ranges": True} if keep_ranges else {}
-        if paths and is_for_refit:
-            options["calibration"] = Batches(paths, self.model)
-        engine.refit(self.loading.weights, **options)
+        data = Batches(paths, self.model) if paths and is_for_refit else None
+        engine.refit(self.loading.weights, calibration=data, keep_ranges=keep_ranges)
 
     def _built(self) -> tempra.Engine:
         options = given(self.building) | self._load_options
@@ -222,7 +220,7 @@ class Session:
 
     @property
     def _asked(self) -> dict[str, int]:
-        """All that the user gave of what a profile limits."""
+        """The sizes and the integer values that the user gave, and that a profile limits."""
         profile = seeding.profiles_of(self.engine)[0]
         return self._inputs.sizes | seeding.limited_values(profile, self._inputs.arrays)
 

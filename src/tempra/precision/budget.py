@@ -23,7 +23,7 @@ from tempra.precision import layers
 from tempra.precision.calibration.batches import Batch
 from tempra.precision.calibration.ranges import in_fp32, on_host
 from tempra.precision.formats import BYTES
-from tempra.precision.interface import TrialBuilder
+from tempra.precision.interface import Run, TrialBuilder
 from tempra.precision.quantizer import products_of
 from tempra.program.engine_file import Durable
 from tempra.program.settings import Layer
@@ -32,9 +32,9 @@ from tempra.symbolic.dtypes import Array, is_float
 
 log = logging.getLogger("tempra")
 
-MOST_BATCHES = 16  # they are held in memory, and run once or twice for each layer
+MOST_BATCHES = 16  # They are held in memory, and run once or twice for each layer.
 
-Nodes = tuple[str, ...]  # of one layer
+Nodes = tuple[str, ...]  # the ONNX nodes of one layer
 
 
 def within_budget(
@@ -46,7 +46,7 @@ def within_budget(
     settings = durable.settings
     reduced, higher = settings.precision, "fp16" if settings.precision in BYTES else "fp32"
     gains = _gains(durable, trials)
-    expected = _outputs(in_fp32(durable), samples, trials)
+    expected = _outputs(trials.compiled(in_fp32(durable)), samples)
 
     @functools.cache
     def error_keeping(kept: frozenset[Nodes]) -> float:
@@ -54,7 +54,11 @@ def within_budget(
         trial = replace(
             durable, settings=replace(settings, layers={**settings.layers, **requested})
         )
-        return _error(_outputs(trial, samples, trials), expected)
+        run = trials.compiled(trial)
+        try:
+            return _error(_outputs(run, samples), expected)
+        except InputError:  # The samples ran in FP32, so the precision is at fault: it overflowed.
+            return math.inf
 
     def meets(kept: Collection[Nodes]) -> bool:
         return error_keeping(frozenset(kept)) <= max_error
@@ -73,26 +77,27 @@ def within_budget(
                 f"the closest has an error of {error_keeping(frozenset(ranked[:-1])):.3g}{alone}",
                 hint=f"allow more, or build in {higher}",
             )
-        kept = ranked[
-            : bisect.bisect(range(len(ranked) - 1), False, key=lambda n: meets(ranked[:n]))
-        ]
+        enough = bisect.bisect(range(len(ranked) - 1), False, key=lambda n: meets(ranked[:n]))
+        kept = ranked[:enough]
         for done, nodes in enumerate(reversed(head := kept), 1):
             kept = fewer if meets(fewer := [other for other in kept if other != nodes]) else kept
             trials.report("choosing layers", done, len(head))
     error = error_keeping(frozenset(kept))
     log.info("the error is %.3g, with %d of %d layers in %s", error, len(kept), len(gains), higher)
-    lack = layers.layer_in(reduced, trials.hardware).reason
+    why_emulated = layers.layer_in(reduced, trials.hardware).reason
     record = dict(settings.layers)
     for nodes, gain in gains.items():
         verdict = (
-            (higher, f"max_error = {max_error:g} needs it") if nodes in kept else (reduced, lack)
+            (higher, f"max_error = {max_error:g} needs it")
+            if nodes in kept
+            else (reduced, why_emulated)
         )
         record |= dict.fromkeys(nodes, Layer(*verdict, errors[nodes], gain))
     return replace(durable, settings=replace(settings, layers=record))
 
 
-def held(batch: Batch) -> Batch:
-    """With copies of its arrays, since a loader may fill the same ones again."""
+def copied(batch: Batch) -> Batch:
+    """The batch with its own arrays, since a loader may fill the same ones again."""
     label, feeds = batch
     if not isinstance(feeds, Mapping):
         return batch
@@ -123,9 +128,9 @@ def _multiplications(product: Value) -> int:
     return dims.typical(product.size * depth)
 
 
-def _outputs(durable: Durable, samples: Sequence[Batch], trials: TrialBuilder) -> dict[str, Array]:
+def _outputs(run: Run, samples: Sequence[Batch]) -> dict[str, Array]:
     """Each output, over all the samples."""
-    run, found = trials.compiled(durable), dict[str, list[Array]]()
+    found: dict[str, list[Array]] = {}
     for label, feeds in samples:
         with located(label):
             for name, values in run(feeds).items():

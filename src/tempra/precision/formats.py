@@ -1,4 +1,7 @@
-"""The precisions that products multiply in. Only the compiler imports this, and so ml_dtypes."""
+"""The precisions that products multiply in.
+
+This imports ml_dtypes, which is slow, so loading an engine must not import it.
+"""
 
 from __future__ import annotations
 

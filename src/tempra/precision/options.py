@@ -23,6 +23,8 @@ from tempra.program.files import check_destination
 
 @dataclass(frozen=True)
 class PrecisionOptions:
+    """The arguments of `tempra.build` that refine its `precision`."""
+
     overrides: Mapping[str, str] | None
     data: Data | None
     cache: str | os.PathLike[str] | None
@@ -42,7 +44,7 @@ class PrecisionOptions:
         if self.max_error is not None:
             budget.check_budget(self.max_error, precision, bool(data), trials.runs_here)
             assert data is not None
-            samples = list(itertools.islice(map(budget.held, data), budget.MOST_BATCHES))
+            samples = list(itertools.islice(map(budget.copied, data), budget.MOST_BATCHES))
             data = itertools.chain(samples, data)
         if in_bytes:
             durable = calibrated(durable, data, self.cache, method, trials)
@@ -52,7 +54,7 @@ class PrecisionOptions:
         return durable
 
     def _checked_method(self, in_bytes: bool) -> str | None:
-        """An argument that would do nothing is refused."""
+        """The calibration method's name. An argument that would do nothing is refused."""
         given = {
             "calibration": None if self.max_error is not None else self.data,
             "calibration_cache": self.cache,

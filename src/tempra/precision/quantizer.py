@@ -1,6 +1,6 @@
 """Turn a float model and the ranges of its tensors into a model with Quantize and Dequantize.
 
-From there on it takes the same way as a model that came quantized.
+From there on it is compiled like a model that came quantized.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32, I8, U8, DType, computed_as, is_float, limits
 from tempra.symbolic.types import TensorType
 
-_SMALLEST_RANGE = 1e-20  # for a tensor that was all zeros
+_SMALLEST_SCALE = 1e-20  # Its reciprocal must be finite.
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A product of a named tensor, or a view of one, and weights of its own."""
+    """A product that can be in 8 bits: of a named tensor or its view, and of unshared weights."""
 
     product: Value
     source: Value
@@ -83,6 +83,7 @@ def candidate(product: Value) -> Candidate | str:
 
 
 def _weights_behind(x: Value, axis: int) -> dict[Value, int] | None:
+    """The weights that `x` is made of, each with its axis that becomes `axis`."""
     if len(x.users) > 1 or x.is_output:
         return None
     match x.op:
@@ -97,7 +98,7 @@ def _weights_behind(x: Value, axis: int) -> dict[Value, int] | None:
 
 
 def skip_connections(graph: Graph, products: Collection[Value]) -> Iterator[tuple[Value, Value]]:
-    """Each sum with a quantized convolution behind it, and the operand that waits in memory."""
+    """Each Add after a quantized convolution, with its other operand: the skip connection."""
     position = {value: place for place, value in enumerate(graph)}
 
     def follows_convolution(x: Value) -> bool:
@@ -126,7 +127,10 @@ def never_negative(x: Value) -> bool:
 
 @dataclass(frozen=True)
 class Quantizer:
-    """Weights that are stored in 8 bits stand for floats, whether or not their products follow."""
+    """Inserts Q/DQ around each layer that the target multiplies in 8 bits.
+
+    Any other weight that is stored in 8 bits is dequantized, and its product stays in floats.
+    """
 
     ranges: Mapping[str, Range]
     scalings: Mapping[str, Scaling]
@@ -141,12 +145,12 @@ class Quantizer:
         for total, side in skips:
             if (skip := total.inputs[side]).name in self.ranges:
                 with graph.crediting(()):
-                    rounded = self._about_zero(skip, skip, I8)
+                    rounded = self._symmetric(skip, skip, I8)
                 first, second = (rounded if x is skip else x for x in total.inputs)
                 with graph.crediting(total.nodes):
                     graph.replace(total, first + second)
         for product, dtype in layers.items():
-            layer = candidate(product)  # its input may have been replaced by now
+            layer = candidate(product)  # Its input may have been replaced by now.
             assert isinstance(layer, Candidate)
             graph.replace(product, self._quantized(layer, dtype))
         for value in graph:
@@ -177,18 +181,19 @@ class Quantizer:
             if layer.is_smoothable:
                 x = self._smoothed(x, dtype)
             else:
-                x = self._about_zero(x, layer.source, dtype)
+                x = self._symmetric(x, layer.source, dtype)
             weights = stored(weights)
         with graph.crediting(layer.product.nodes):
             return x.apply(layer.product.op, weights)
 
-    def _about_zero(self, x: Value, source: Value, dtype: DType) -> Value:
-        """With a zero point of 0, so that a convolution's padding needs no copy."""
+    def _symmetric(self, x: Value, source: Value, dtype: DType) -> Value:
+        """Q/DQ with a zero point of 0, so that a convolution's padding needs no copy."""
         range_ = self.ranges[source.name]
         dtype = U8 if dtype == I8 and (range_.low >= 0 or never_negative(source)) else dtype
         return _round_trip(x, range_.peak / limits(dtype)[1], 0, dtype)
 
     def _smoothed(self, x: Value, dtype: DType) -> Value:
+        """Q/DQ of a matrix product's input, with its outlier channels divided as in SmoothQuant."""
         range_ = self.ranges[x.name]
         low, high = 0 if never_negative(x) else min(range_.low, 0), max(range_.high, 0)
         if range_.outliers:
@@ -223,5 +228,5 @@ def _name(weight: Value) -> str:
 
 
 def _round_trip(x: Value, scale: float, zero: int, dtype: DType) -> Value:
-    step, origin = x.graph.constant(max(scale, _SMALLEST_RANGE), F32), x.graph.constant(zero, dtype)
+    step, origin = x.graph.constant(max(scale, _SMALLEST_SCALE), F32), x.graph.constant(zero, dtype)
     return dequantize(quantize(x, step, origin), step, origin).cast(x.dtype)

@@ -60,7 +60,7 @@ def quantize_before_pooling(value: Value) -> Outcome:
 
 @rule(p.Op)
 def multiply_bytes(value: Value) -> Outcome:
-    """The scales of both operands come out of a sum along which they do not change."""
+    """(s * a) @ (t * b) == s * t * (a @ b), if the scales do not vary along the summed axis."""
     if not isinstance(value.op, (p.MatMul, p.Conv)) or not (precision := quantized_in(value)):
         return None
     a, b = map(_parts, value.inputs)
@@ -76,7 +76,7 @@ def multiply_bytes(value: Value) -> Outcome:
 
 
 def quantized_in(product: Value) -> str | None:
-    """ "int8" or "fp8", if it multiplies a dequantized tensor by weights that allow that."""
+    """The 8-bit precision that a product of dequantized operands could multiply in, if any."""
     if isinstance(product.op, p.Attention) or computed_as(product.dtype) != F32:
         return None
     a, b = map(_parts, product.inputs)
@@ -94,6 +94,8 @@ def quantized_in(product: Value) -> str | None:
 
 
 def _parts(x: Value) -> _Parts | None:
+    """The integers, scale and zero point behind a Dequantize, or behind a view of one."""
+
     def ranked(q: Value, *others: Value) -> _Parts:
         return _Parts(q, *(y.reshape(*[1] * (q.rank - y.rank), *y.shape) for y in others))
 
@@ -131,7 +133,7 @@ def _joined(pieces: list[_Parts], axis: int) -> _Parts | None:
 def fold_scale(value: Value) -> Outcome:
     """x / s == x * (1 / s), to within rounding, and that factor can join one that x already has.
 
-    A tensor on its way to a product multiplies in any case. Any other is divided exactly.
+    Without such a factor, only a tensor that feeds a product is multiplied. Others are divided.
     """
     x, scale, zero = value.inputs
     if not _is_positive(scale) or scale.size != 1 or scale.number == 1 or value.is_output:
@@ -141,7 +143,9 @@ def fold_scale(value: Value) -> Outcome:
     if steps is None and not _reaches_product(value):
         return None
     steps = steps or x * factor
-    if zero.number and zero.number % 2 == 0:  # ties go the same way before and after
+    if (
+        zero.number and zero.number % 2 == 0
+    ):  # Adding an even number does not change how ties round.
         steps, zero = _plus(steps, zero.cast(F32)), zero.like(0).broadcast_to(*zero.shape)
     return quantize(steps, scale.like(1).broadcast_to(*scale.shape), zero)
 
@@ -172,7 +176,7 @@ def _times(x: Value, factor: Value, *, is_positive: bool) -> Value | None:
             for one, other in ((a, b), (b, a)):
                 if scaled := _times(one, factor, is_positive=is_positive):
                     return scaled * other
-        case p.Map("add"), [a, b]:  # a multiplication beside a sum costs nothing
+        case p.Map("add"), [a, b]:  # A fused multiply-add makes one multiplication free.
             first, second = (_times(y, factor, is_positive=is_positive) for y in (a, b))
             if first or second:
                 return (first or a * factor) + (second or b * factor)

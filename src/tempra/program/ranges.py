@@ -8,7 +8,7 @@ import numpy as np
 
 from tempra.symbolic.dtypes import F32, Array
 
-SCALES = " (scales)"  # after the name of a weight that is stored in 8 bits
+SCALES = " (scales)"  # An 8-bit weight's scales are stored under its name plus this.
 
 
 class Range(NamedTuple):
@@ -31,7 +31,7 @@ class Range(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """A weight has one scale for each output channel, and is smoothed if it meets a `tensor`."""
+    """How a weight is quantized: by output channel, and smoothed for the input `tensor`, if any."""
 
     axis: int  # of the output channels
     tensor: str = ""

@@ -28,7 +28,7 @@ class Layer:
 @dataclass(frozen=True)
 class BuildSettings:
     precision: str
-    profiles: tuple[Profile, ...]  # each gives every free dimension of the model its range
+    profiles: tuple[Profile, ...]  # Each gives a range to every free dimension.
     optimization_level: int
     skipped_rewrites: tuple[str, ...] = ()
     layers: Mapping[str, Layer] = field(default_factory=dict)  # by node

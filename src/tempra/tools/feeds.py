@@ -17,7 +17,7 @@ from tempra.runtime.tensors.feeds import host_input
 from tempra.symbolic.dtypes import Array, is_float
 from tempra.tools.models import Model
 
-_FEW = 8  # so few integers are more likely sizes or counts than data
+_FEW = 8  # Up to this many integers are more likely sizes or counts than data.
 
 
 def completed_feeds(
@@ -33,7 +33,7 @@ def completed_feeds(
 
 
 def as_declared(engine: Engine, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """Converted as a run would, once, so that every runner gets the same arrays."""
+    """The feeds in the model's types, so that the engine and its reference get the same arrays."""
     ports = EngineView(engine).program.inputs
     return {x.buffer.name: host_input(x, feeds[x.buffer.name]) for x in ports}
 
@@ -58,7 +58,7 @@ def limited_values(profile: Profile, feeds: Mapping[str, Array]) -> dict[str, in
 
 
 def first_that_fits(profiles: Sequence[Profile], sizes: Mapping[str, int]) -> int:
-    """Or else 0, whose limits a run will then report."""
+    """The number of the first profile that holds the sizes, or else 0, which a run will refuse."""
 
     def fits(profile: Profile) -> bool:
         spans = ((size, *profile[name]) for name, size in sizes.items() if name in profile)
@@ -103,15 +103,15 @@ def _values(
     name, count = binding.name, int(np.prod(shape, dtype=object))
     if count > 2**34:
         raise InputError(f"input {name!r} would have {count:,} elements", hint="ask for fewer")
-    if element_name(name, 0) in sizes:  # a profile gives its values
+    if element_name(name, 0) in sizes:  # A profile gives its values.
         return np.reshape([sizes[element_name(name, n)] for n in range(count)], shape)
     if "mask" in name.lower():
         return np.ones(shape)
     if is_float(binding.dtype):
-        return random.random(shape)  # not negative, so roots and logarithms stay real
+        return random.random(shape)  # None is negative, so roots and logarithms stay real.
     if table is not None:
         return random.integers(0, min(table, np.iinfo(binding.dtype).max), shape)
-    if "type" in name.lower() or "segment" in name.lower():  # the table may have a single row
+    if "type" in name.lower() or "segment" in name.lower():  # Its table may have a single row.
         return np.zeros(shape)
     if binding.dtype in (np.int8, np.uint8):
         return random.integers(0, 256, shape)

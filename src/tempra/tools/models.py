@@ -1,4 +1,4 @@
-"""An ONNX model as the tools see it: its tensors by name, and copies with other ends."""
+"""An ONNX model as the tools see it: its tensors by name, and parts cut out of it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _NOT_TENSORS = {"SplitToSequence", "Optional"} | {
 
 
 def stored_model(engine: Engine) -> onnx.ModelProto:
-    """Without its weights, and much quicker to get than `Model.inside`."""
+    """An engine's model without its weights, which is much quicker to get than `Model.inside`."""
     return onnx.load_from_string(EngineView(engine).durable.model)
 
 
@@ -54,7 +54,7 @@ class Model:
 
     @staticmethod
     def inside(engine: Engine | str | os.PathLike[str]) -> Model:
-        """Its weights are as the engine stores them, and so may have been narrowed."""
+        """The model in an engine, whose weights are as stored, and so may have been narrowed."""
         durable = (EngineView(engine) if isinstance(engine, Engine) else read_file(engine)).durable
         return Model(ModelSource(durable.model, dict(durable.weights)))
 
@@ -87,7 +87,7 @@ class Model:
         return [x for x in self.dimensions if x != dimension == declared_name(x)]
 
     def profiles(self, given: Sequence[Mapping] | None) -> tuple[Profile, ...]:
-        """As a build would complete them."""
+        """The profiles as a build would complete them."""
         return complete_profiles(given, declared_inputs(self.onnx))
 
     @cached_property

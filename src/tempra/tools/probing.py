@@ -27,7 +27,8 @@ def kernel_number(stages: Sequence[Stage], step: Finished) -> int:
 
 def views_by_step(stage: Stage) -> dict[int, list[TensorLocation]]:
     """A tensor is whole once the last step that writes its buffer has run."""
-    writers = {step.work.result: n for n, step in enumerate(stage.steps) if step.work}
+    works = ((n, step.work) for n, step in enumerate(stage.steps) if step.work)
+    writers = {result: n for n, work in works for result in work.results}
     views: dict[int, list[TensorLocation]] = {}
     for view in stage.views:
         if view.buffer in writers:

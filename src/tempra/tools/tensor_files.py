@@ -66,7 +66,7 @@ def read_tensor(path: Path, binding: Binding, sizes: Mapping[str, int]) -> Array
     if suffix in (*_HOLD_SEVERAL, *_NOT_RAW):
         raise InputError(f"{path} is not one tensor's file", hint=_FORMATS)
     shape = [sizes.get(dim, -1) if isinstance(dim, str) else dim for dim in binding.shape]
-    if (data := path.read_bytes()).startswith(MAGIC_PREFIX):  # its header would pass for elements
+    if (data := path.read_bytes()).startswith(MAGIC_PREFIX):  # Its header is no element.
         return _parsed(path, lambda: _from_npy(data))
     if shape.count(-1) > 1:
         raise ShapeError(f"the raw bytes in {path} have no shape", hint="give it with --shapes")

@@ -15,7 +15,7 @@ from tempra.errors import InputError, located
 
 Feeds: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = "Iterable[Feeds | str | os.PathLike[str]] | str | os.PathLike[str]"
-Batch: TypeAlias = tuple[str, Feeds]  # what errors call it, and its feeds
+Batch: TypeAlias = tuple[str, Feeds]  # a label for errors, and the feeds
 
 _FORMS = "give an iterable of feeds, or the path of a .npz or .npy file or of a folder of them"
 

@@ -11,10 +11,10 @@ from tempra.program.ranges import Range
 from tempra.symbolic.dtypes import F32, Array
 
 METHODS = ("entropy", "minmax", "percentile")
-BINS = 4096  # of magnitudes. They double in width as needed, so at least half are in use.
+BINS = 4096  # The histogram's bins double in width as needed, so at least half are in use.
 PERCENTILE = 99.999
-OUTLIER = 2  # a channel is smoothed from this many times the median channel's peak
-SMOOTHS_FROM = 4  # in a tensor where some channel has this many times
+SMOOTHS_FROM = 4  # A tensor is smoothed if a channel's peak is this many times the median one's.
+OUTLIER = 2  # In such a tensor, the channels from this many times the median are divided.
 STRENGTH = 0.5  # how much of a channel's excess, as an exponent, moves into the weights
 
 

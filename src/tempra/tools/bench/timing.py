@@ -23,8 +23,8 @@ Call = Callable[[], object]
 Progress = Callable[[str, int, int], object]
 T = TypeVar("T")
 
-ROUNDS = 5  # rivals take turns, so that a slow spell of the machine hits them alike
-SETTLE_SECONDS = 0.05  # for the last runner's threads to stop spinning
+ROUNDS = 5  # Rivals take turns, so that a slow spell of the machine hits them alike.
+SETTLE_SECONDS = 0.05  # The previous rival's threads need this long to stop spinning.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def latency_parts(
         return repeated(measure, schedule.seconds / (2 * ROUNDS), schedule.iterations)
 
     whole, compute = np.transpose(sampled(whole_and_compute))
-    if engine.device == "cpu":  # kernels read and write the caller's arrays
+    if engine.device == "cpu":  # Kernels read and write the caller's arrays.
         enqueue, copies = whole - compute, [0.0]
     else:
         enqueue, copies = map(sampled, _gpu_measures(engine, feeds, profile))

@@ -13,7 +13,7 @@ from tempra.symbolic.dtypes import Array, DType, is_float
 
 # Several times the worst error of a sound build of a deep network.
 DEFAULT_RTOL = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 3e-2, "bf16": 0.15, "int8": 0.3, "fp8": 0.3}
-MASK_MAGNITUDE = 1e30  # such numbers stand for infinity, and say nothing of a tensor's scale
+MASK_MAGNITUDE = 1e30  # Such numbers stand for infinity, and say nothing of a tensor's scale.
 
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}
 
@@ -95,7 +95,9 @@ def difference(name: str, actual: Array, expected: Array, tolerances: Tolerances
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf)
         errors[(got == wanted) | (np.isnan(got) & np.isnan(wanted))] = 0
-        if not is_float(actual.dtype) and not is_float(expected.dtype):  # beyond 2^53 too
+        if not is_float(actual.dtype) and not is_float(
+            expected.dtype
+        ):  # Doubles are exact to 2^53.
             errors = np.maximum(errors, (actual != expected).ravel())
         magnitudes = np.nan_to_num(np.abs(wanted), nan=0, posinf=0)
         excess = errors - rtol * magnitudes

@@ -107,7 +107,7 @@ class Debugger:
             self._finding(cause, tensor),
             step=step,
             first_stored=self._difference(step.tensor, actual, self.expected),
-            kernel=self._kernels[stored[step.tensor].kernel] if self._kernels else None,
+            kernel=self._kernel_of(step.tensor, stored[step.tensor].kernel),
         )
         if bisects and is_a_fault:
             progress("bisecting rewrites", 0, 1)
@@ -154,7 +154,8 @@ class Debugger:
     def _of_a_failed_run(self, failure: Error) -> tuple[Finding, ModelPart]:
         """A run that overflows raises an error, which names the nodes of the kernel."""
         named = [x for x in self.model.producers if self.model.node_of(x) in failure.message]
-        for name in (x for x in named if x in self.expected):
+        read = [x for name in named for x in self.model.operands_of(name)]
+        for name in (x for x in (*named, *read) if x in self.expected and x not in self.feeds):
             array = self.expected[name]
             if _peak(array) > LARGEST_FP16 or (array.dtype == F16 and np.isinf(array).any()):
                 known = [x for x in self.model.operands_of(name) if x in self.expected]
@@ -196,6 +197,11 @@ class Debugger:
     @property
     def _has_fp16(self) -> bool:
         return any(x.precision == "float16" for x in self._kernels)
+
+    def _kernel_of(self, tensor: str, last: int) -> KernelInfo | None:
+        """A piece of a Concat can only be read after kernel `last`, but an earlier one wrote it."""
+        node, kernels = self.model.node_of(tensor), self._kernels[: last + 1][::-1]
+        return next((x for x in kernels if node in x.nodes), kernels[0] if kernels else None)
 
     def _finding(self, cause: Cause, tensor: str) -> Finding:
         return Finding(cause, tensor, self.model.node_of(tensor), _peak(self.expected[tensor]))

@@ -76,7 +76,7 @@ def inspect_engine(engine: Engine) -> Facts:
 
 
 def fingerprint(program: Program) -> str:
-    """Ties saved times to the code that they are of."""
+    """A hash of the kernels, by which saved timings are matched to their engine."""
     return xxhash.xxh3_64_hexdigest(b"".join(program.code.binaries))
 
 
@@ -133,7 +133,7 @@ def _engine_facts(file: EngineFile, program: Program | None, threads: int) -> Fa
 
 
 def _declared(value: ir.Value) -> Facts:
-    """As the file says, which may be nothing."""
+    """The type and the shape that the file declares, if it does."""
     is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
     dtype = value.dtype.numpy().name if is_tensor and value.dtype else str(value.type or "?")
     sizes = (x if isinstance(x, int) else x.value or "?" for x in value.shape or ())

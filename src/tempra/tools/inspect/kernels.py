@@ -22,8 +22,8 @@ class KernelInfo:
     kind: str
     precision: str
     tactic: str
-    nodes: tuple[str, ...]  # those that do the most come first
-    tensors: tuple[str, ...]  # of the model, which can be read once it has run
+    nodes: tuple[str, ...]  # Those that do the most come first.
+    tensors: tuple[str, ...]  # those of the model that can be read once it has run
     after: tuple[int, ...]  # the kernels whose results it reads
     flops: int
     bytes: int
@@ -43,7 +43,7 @@ def kernels_of(program: Program, sizes: Mapping[str, int]) -> list[KernelInfo]:
         for number, step in enumerate(stage.steps):
             work = work_of(stage, number)
             launch = next((x for x in step.launches if size(x.when)), step.launches[-1])
-            reads = [buffer for buffer in step.buffers if buffer != work.result]
+            reads = [buffer for buffer in step.buffers if buffer not in work.results]
             kernel = KernelInfo(
                 len(kernels),
                 step.kind,
@@ -56,7 +56,8 @@ def kernels_of(program: Program, sizes: Mapping[str, int]) -> list[KernelInfo]:
                 size(work.bytes),
                 launch.function.binary,
             )
-            writers.setdefault(_key(work.result), []).append(kernel.number)
+            for result in work.results:
+                writers.setdefault(_key(result), []).append(kernel.number)
             kernels.append(kernel)
     return kernels
 
