@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,12 +37,21 @@ from tempra.runtime.tensors.tensor import (
     order_after_earlier_uses,
     view_of,
 )
-from tempra.symbolic.dtypes import Array
+from tempra.symbolic.dtypes import U8, Array
 
 MOST_LAYOUTS = 4096  # of tensors, which `enqueue` remembers having checked
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Operand: TypeAlias = "Array | TensorView"  # An array is on the host, and a view on the device.
+
+
+class _Mode(Enum):
+    WAITED = auto()  # `run`, which also takes tensors on the host
+    ON_OWN_STREAM = auto()  # `enqueue` with no stream
+    ON_CALLERS_STREAM = auto()  # `enqueue` on a stream in whose order the tensors are ready
+
+
+_WAITED, _ON_OWN_STREAM, _ON_CALLERS_STREAM = _Mode  # A global is found faster than a member.
 
 
 class LinkedProgram:
@@ -105,10 +115,12 @@ class DeviceContext:
         """Give the outputs of these `names`, by default all. Those in `outputs` are put there."""
         runner = self.runner
         runner.limit = None if max_bytes is None else MemoryLimit(max_bytes)
+        if not self._driver.has_streams:
+            return self._queue(feeds, outputs, names, _WAITED)[0]
         with self._driver:
             runner.use(None)
             try:
-                results = self._queue(feeds, outputs, names, is_enqueued=False)[0]
+                results = self._queue(feeds, outputs, names, _WAITED)[0]
             except BaseException:
                 runner.mark(self._sizes)  # Later work must follow whatever was queued.
                 raise
@@ -143,7 +155,8 @@ class DeviceContext:
                     plan.start(addresses)
                     return
                 checks.in_order(self._program.outputs, outputs, "output")
-                views = self._queue(feeds, outputs, None, True, stream is not None)[1]
+                mode = _ON_OWN_STREAM if stream is None else _ON_CALLERS_STREAM
+                views = self._queue(feeds, outputs, None, mode)[1]
                 if key and not self._interpreter and len(self._checked) < MOST_LAYOUTS:
                     self._checked[key] = tuple(view.shape for view in views[:inputs])
             finally:
@@ -168,18 +181,17 @@ class DeviceContext:
         feeds: Mapping[str, Any],
         given: Mapping[str, Any] | None,
         names: Collection[str] | None,
-        is_enqueued: bool,
-        is_callers_stream: bool = False,
+        mode: _Mode,
     ) -> tuple[dict[str, Any], list[Any]]:
         """Queue a run. It gives the outputs by name, and an operand or None for each port."""
-        inputs: list[Any] | None = None if is_enqueued else self._plain_arrays(feeds)
-        stream, is_on_device = NO_ORDERING if is_callers_stream else self.runner.stream, False
+        inputs: list[Any] | None = self._plain_arrays(feeds) if mode is _WAITED else None
+        is_on_device = False
         if inputs is None:
             ports = self._program.inputs
             pairs = zip(ports, checks.in_order(ports, feeds), strict=True)
-            inputs = [self._input(port, tensor, stream, is_enqueued) for port, tensor in pairs]
+            inputs = [self._input(port, tensor, mode) for port, tensor in pairs]
             if is_on_device := any(type(x) is TensorView for x in inputs):
-                self._order(inputs, len(inputs), not is_callers_stream)
+                self._order(inputs, len(inputs), mode is not _ON_CALLERS_STREAM)
 
         held: list[TensorHandle] | None = None
         if self._interpreter:
@@ -198,22 +210,28 @@ class DeviceContext:
         else:
             results = self._results(shapes, given, names, is_on_device)
             places = [
-                self._output(port, results[name], shape, stream, is_enqueued)
+                self._output(port, results[name], shape, mode)
                 if (name := port.buffer.name) in results
                 else None
                 for port, shape in zip(self._program.outputs, shapes, strict=True)
             ]
             if given:
                 checks.check_operands_apart(self._ports, inputs + places, len(inputs))
-                self._order(places, 0, not is_callers_stream)
+                self._order(places, 0, mode is not _ON_CALLERS_STREAM)
 
+        operands = inputs + places
         if held is None:
-            self.runner.launch(plan, inputs + places)
+            if names is not None:  # The kernels still need somewhere to write the other outputs.
+                sizes, allocate = plan.layout.port_bytes, self.runner.allocate
+                operands = [
+                    allocate(U8, (sizes[n],)) if x is None else x for n, x in enumerate(operands)
+                ]
+            self.runner.launch(plan, operands)
         else:
             for place, result in zip(places, held, strict=True):
                 if place is not None:
                     self.runner.copy(address_of(place), result.address, place.nbytes)
-        return results, inputs + places
+        return results, operands
 
     def _plan(self, shapes: Shapes) -> Plan:
         return self.runner.cached_plan(shapes) or self.runner.new_plan(
@@ -221,7 +239,8 @@ class DeviceContext:
         )
 
     def _order(self, operands: Sequence[Any], inputs: int, follows_caller: bool) -> None:
-        if not self.runner.is_capturing:  # The graph's work is ordered when it is replayed.
+        # A captured graph's work is ordered by the caller, who replays it.
+        if self._driver.has_streams and not self.runner.is_capturing:
             order_after_earlier_uses(operands, inputs, self.runner.stream, follows_caller)
 
     # Inputs
@@ -241,10 +260,10 @@ class DeviceContext:
             arrays.append(array)
         return arrays
 
-    def _input(self, port: Port, tensor: Any, stream: int, must_be_on_device: bool) -> Operand:
-        if not must_be_on_device and device_of(tensor) == CPU:
+    def _input(self, port: Port, tensor: Any, mode: _Mode) -> Operand:
+        if mode is _WAITED and (type(tensor) is np.ndarray or device_of(tensor) == CPU):
             return checks.host_input(port, tensor)
-        view = self._on_device(port, tensor, stream)
+        view = self._on_device(port, tensor, mode)
         if view.dtype != port.buffer.dtype:
             raise InputError(
                 f"input {port.buffer.name!r} must be {port.buffer.dtype}, not {view.dtype}",
@@ -252,12 +271,13 @@ class DeviceContext:
             )
         return view
 
-    def _on_device(self, port: Port, tensor: Any, stream: int) -> TensorView:
+    def _on_device(self, port: Port, tensor: Any, mode: _Mode) -> TensorView:
         if (device := device_of(tensor)) != self.device:
             raise InputError(
                 f"{port.buffer.name!r} is not on the engine's device, {self.device}, "
                 f"but on {device}"
             )
+        stream = NO_ORDERING if mode is _ON_CALLERS_STREAM else self.runner.stream
         return view_of(repr(port.buffer.name), tensor, stream)
 
     def _handle(self, operand: Operand) -> TensorHandle:
@@ -300,11 +320,9 @@ class DeviceContext:
                 )
         return results
 
-    def _output(
-        self, port: Port, tensor: Any, shape: tuple[int, ...], stream: int, must_be_on_device: bool
-    ) -> Operand:
-        if not must_be_on_device and device_of(tensor) == CPU:
+    def _output(self, port: Port, tensor: Any, shape: tuple[int, ...], mode: _Mode) -> Operand:
+        if mode is _WAITED and (type(tensor) is np.ndarray or device_of(tensor) == CPU):
             return checks.host_output(port, tensor, shape)
-        view = self._on_device(port, tensor, stream)
+        view = self._on_device(port, tensor, mode)
         checks.check_output(port, view.dtype, view.shape, shape)
         return view

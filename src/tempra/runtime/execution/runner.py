@@ -74,6 +74,9 @@ class TensorHandle:
     charge: Charge | None = None
 
 
+PortMemory: TypeAlias = Array | DeviceMemory | TensorHandle  # An array is in the host's memory.
+
+
 class Runner(ABC):
     """Each driver has a subclass. Its device must be current in all calls."""
 
@@ -149,8 +152,8 @@ class Runner(ABC):
         """Only a probe asks for a `part` of the steps."""
 
     @abstractmethod
-    def launch(self, plan: Plan, tensors: Sequence[Array | DeviceMemory | None]) -> None:
-        """Queue a plan on its inputs and outputs. An output that nobody wants is None."""
+    def launch(self, plan: Plan, tensors: Sequence[PortMemory]) -> None:
+        """Queue a plan on its inputs and outputs."""
 
     # Streams. A device without them has done its work by the time that it is queued.
 
@@ -182,14 +185,15 @@ class Runner(ABC):
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
         if not self.limit:
-            return self._empty(dtype, shape)
+            return self.allocate(dtype, shape)
         self.limit.require(size := math.prod(shape) * dtype.itemsize)
-        tensor = self._empty(dtype, shape)
+        tensor = self.allocate(dtype, shape)
         tensor.charge = Charge(self.limit, size)
         return tensor
 
     @abstractmethod
-    def _empty(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle: ...
+    def allocate(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
+        """Like `empty`, for memory that a limit has counted already."""
 
     @abstractmethod
     def upload(self, array: Array) -> TensorHandle: ...
@@ -206,7 +210,7 @@ class Runner(ABC):
         """Queue a copy. Either address may also be the host's."""
 
 
-def address_of(tensor: Array | DeviceMemory) -> int:
+def address_of(tensor: PortMemory) -> int:
     """For an array it is `array.ctypes.data`, in a tenth of the time."""
     if isinstance(tensor, np.ndarray):
         return _word_at(id(tensor) + _DATA_FIELD).value

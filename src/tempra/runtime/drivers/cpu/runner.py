@@ -16,6 +16,7 @@ from tempra.runtime.execution.arguments import WHOLE, ArgumentTable, StageLayout
 from tempra.runtime.execution.runner import (
     DeviceMemory,
     Plan,
+    PortMemory,
     Rows,
     Runner,
     Start,
@@ -25,7 +26,7 @@ from tempra.runtime.execution.runner import (
 )
 from tempra.runtime.execution.shapes import Sizes, fault_error
 from tempra.runtime.execution.streaming import Residency
-from tempra.symbolic.dtypes import U8, Array, DType
+from tempra.symbolic.dtypes import Array, DType
 
 
 class HostRunner(Runner):
@@ -51,16 +52,10 @@ class HostRunner(Runner):
     def bind(self, layout: StageLayout, rounds: int, part: slice = WHOLE) -> Start:
         raise AssertionError("only a subclass runs stages")
 
-    def launch(self, plan: Plan, tensors: Sequence[Array | DeviceMemory | None]) -> None:
-        addresses, unwanted = list[int](), []
-        for tensor in tensors:
-            if tensor is None:
-                size = plan.layout.port_bytes[len(addresses)]
-                unwanted.append(tensor := new_array(U8, (size,), "an output"))
-            addresses.append(address_of(tensor))
-        plan.start(addresses)
+    def launch(self, plan: Plan, tensors: Sequence[PortMemory]) -> None:
+        plan.start([*map(address_of, tensors)])
 
-    def _empty(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
+    def allocate(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
         return self.upload(new_array(dtype, shape, "a tensor"))
 
     def upload(self, array: Array) -> TensorHandle:

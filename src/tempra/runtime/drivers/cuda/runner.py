@@ -24,6 +24,7 @@ from tempra.runtime.execution.footprint import arena_bytes
 from tempra.runtime.execution.runner import (
     DeviceMemory,
     Plan,
+    PortMemory,
     Rows,
     Runner,
     Start,
@@ -125,14 +126,11 @@ class CudaRunner(Runner):
         replay = Replay(self._launchers[table.stage], layout, self._arena, rounds, part, prefetches)
         return lambda addresses: replay.start(queue.stream, addresses, queue.is_capturing)
 
-    def launch(self, plan: Plan, tensors: Sequence[Array | DeviceMemory | None]) -> None:
+    def launch(self, plan: Plan, tensors: Sequence[PortMemory]) -> None:
         """Tensors that are on the host or misaligned go through a copy."""
         sizes, addresses, results = plan.layout.port_bytes, [], []
         inputs = len(sizes) - len(plan.layout.output_shapes)
         for number, tensor in enumerate(tensors):
-            if tensor is None:
-                addresses.append(self._staged(number, sizes[number]))
-                continue
             address = address_of(tensor)
             if address % VECTOR_BYTES == 0 and not isinstance(tensor, np.ndarray):
                 addresses.append(address)
@@ -205,7 +203,7 @@ class CudaRunner(Runner):
 
     # The tensors between stages
 
-    def _empty(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
+    def allocate(self, dtype: DType, shape: tuple[int, ...]) -> TensorHandle:
         size = math.prod(shape) * dtype.itemsize
         memory: Allocation | PoolBlock
         if self.is_capturing:
