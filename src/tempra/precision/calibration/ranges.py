@@ -66,6 +66,8 @@ def calibrated(
         )
     else:
         ranges = {}
+        if path and not wanted.channels:  # With nothing to measure, an empty cache is complete.
+            cache.write(path, cache.as_text(ranges, "minmax", digests))
     # A tensor whose range is empty is left in floats, where it loses nothing.
     ranges = {name: range_ for name, range_ in ranges.items() if range_.peak}
     settings = replace(
