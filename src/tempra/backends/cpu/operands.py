@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tempra.backends.cpu.kernels.tiles import Depth, Left
 from tempra.backends.cpu.llvm.emitter import Write
-from tempra.backends.cpu.llvm.multipliers import FLOATS, QUADS, Multiplier
+from tempra.backends.cpu.llvm.multipliers import FLOATS, Multiplier
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ProductKernel, Store
 from tempra.lowering.lazy import Lazy, Position, pointwise
@@ -15,7 +15,7 @@ from tempra.scheduling import staging
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim, Symbol
-from tempra.symbolic.dtypes import I32, U8
+from tempra.symbolic.dtypes import I32, U8, DType
 from tempra.symbolic.scalar import Scalar
 
 
@@ -27,10 +27,17 @@ def packed(
 
 
 def as_left(x: Lazy, multiplier: Multiplier) -> Lazy:
-    """VNNI takes an unsigned left operand, so a signed one moves up by 128."""
-    if multiplier != QUADS or x.value.dtype == U8:
+    """VNNI takes unsigned bytes on the left and sdot signed ones, so the others move by 128."""
+    if not _shift(x.value.dtype, multiplier):
         return x
-    return replace(x, value=scalar.apply("xor", x.value.to(U8), 128), dtype=U8)
+    moved = scalar.apply("xor", x.value.to(U8), 128).to(multiplier.left)
+    return replace(x, value=moved, dtype=multiplier.left)
+
+
+def _shift(dtype: DType, multiplier: Multiplier) -> int:
+    if multiplier.left.itemsize > 1 or dtype == multiplier.left:
+        return 0
+    return 128 if multiplier.left == U8 else -128
 
 
 def with_sign_restored(
@@ -41,12 +48,12 @@ def with_sign_restored(
     multiplier: Multiplier,
 ) -> Store:
     """Take back from result[b, m, n] what `as_left` added to its sum with right[b, k, n]."""
-    if multiplier != QUADS or kernel.precision == U8:
+    if not (shift := _shift(kernel.precision, multiplier)):
         return result
     right, (count, depth, columns) = staging.without_reductions(builder, right), right.shape
 
     def excess(at: Position) -> Scalar:
-        return scalar.reduce("add", depth, lambda k: right[at[0], k, at[2]].to(I32)) * 128
+        return scalar.reduce("add", depth, lambda k: right[at[0], k, at[2]].to(I32)) * shift
 
     stored = builder.store(pointwise((count, 1, columns), excess)).broadcast_to(*result.shape)
     value = scalar.replace(result.values.value, {kernel.total: kernel.total - stored.value})

@@ -17,17 +17,20 @@ from tempra.symbolic.dtypes import F32, I8, I16, I32, U8, DType
 
 @dataclass(frozen=True)
 class Multiplier:
+    """The types of an instruction's two operands, and of the sums that it adds to."""
+
     left: DType
     right: DType
     total: DType
 
     @property
     def group(self) -> int:
+        """How many products go into each sum at once."""
         return 4 // self.left.itemsize
 
     @property
     def name(self) -> str:
-        """Of the precision, for people."""
+        """The precision, as reports show it."""
         return "int8" if self.total == I32 else self.left.name
 
     @property
@@ -39,9 +42,11 @@ class Multiplier:
         if self == FLOATS:
             return b.intrinsic("fmuladd", x, weights, total)
         if self == QUADS and ("avx512vnni" in features or ("avxvnni" in features and bits == 256)):
-            return _call(b, f"avx512.vpdpbusd.{bits}", total, [total], "i8", x, weights)
+            return _call(b, f"x86.avx512.vpdpbusd.{bits}", total, [total], "i8", x, weights)
+        if self == SIGNED_QUADS and "dotprod" in features:
+            return _call(b, "aarch64.neon.sdot.v4i32.v16i8", total, [total], "i8", x, weights)
         if self == BFLOATS and "avx512bf16" in features:
-            return _call(b, f"avx512bf16.dpbf16ps.{bits}", total, [total], "bfloat", x, weights)
+            return _call(b, f"x86.avx512bf16.dpbf16ps.{bits}", total, [total], "bfloat", x, weights)
         if self == PAIRS and _PAIR_PRODUCTS[bits][0] in features:
             return b.binary(
                 "add", total, _call(b, _PAIR_PRODUCTS[bits][1], total, [], "i16", x, weights)
@@ -56,33 +61,36 @@ class Multiplier:
 
 FLOATS = Multiplier(F32, F32, F32)
 BFLOATS = Multiplier(BF16, BF16, F32)
-QUADS = Multiplier(U8, I8, I32)
-# Before VNNI, the only instruction on bytes saturates at 16 bits. Widened ones are exact.
+QUADS = Multiplier(U8, I8, I32)  # VNNI's vpdpbusd
+SIGNED_QUADS = Multiplier(I8, I8, I32)  # ARM's sdot
+# Before VNNI, x86's only product of bytes saturates at 16 bits. Widening them first is exact.
 PAIRS = Multiplier(I16, I16, I32)
 
 _PAIR_PRODUCTS = {
-    128: ("sse4.2", "sse2.pmadd.wd"),
-    256: ("avx2", "avx2.pmadd.wd"),
-    512: ("avx512bw", "avx512.pmaddw.d.512"),
+    128: ("sse4.2", "x86.sse2.pmadd.wd"),
+    256: ("avx2", "x86.avx2.pmadd.wd"),
+    512: ("avx512bw", "x86.avx512.pmaddw.d.512"),
 }
 
 
 def multiplier_for(machine: Machine, kernel: ProductKernel) -> Multiplier:
     if kernel.is_integer:
-        return QUADS if machine.has_vnni else PAIRS
+        return QUADS if machine.has_vnni else SIGNED_QUADS if machine.has_sdot else PAIRS
     return BFLOATS if kernel.precision == BF16 and machine.has_bfloat16 else FLOATS
 
 
 def _call(
     b: IrBuilder, name: str, like: IrValue, first: list[IrValue], element: str, *words: IrValue
 ) -> IrValue:
+    """Call an intrinsic on `first`, and then on the `words` as vectors of their members."""
     lanes = like.lanes * (4 if element == "i8" else 2)
     groups = [b.compute(f"bitcast {x} to {type_of(element, lanes)}", element, lanes) for x in words]
     arguments = ", ".join(map(str, [*first, *groups]))
-    return b.compute(f"call {like.type} @llvm.x86.{name}({arguments})", like.element, like.lanes)
+    return b.compute(f"call {like.type} @llvm.{name}({arguments})", like.element, like.lanes)
 
 
 def _members(b: IrBuilder, words: IrValue, dtype: DType) -> Iterator[IrValue]:
+    """Each member of the groups in turn, widened to 32 bits."""
     bits = 8 * dtype.itemsize
     for above in range(0, 32, bits):
         top = b.binary("shl", words, above)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import lru_cache
 
 import llvmlite.binding as llvm
@@ -14,14 +13,13 @@ from tempra.backends.cpu.machines import Machine
 def compile_object(source: str, machine: Machine) -> bytes:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    architecture, processor = ("aarch64", "generic") if machine.is_arm else ("x86_64", "x86-64")
-    system = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
-    triple = f"{architecture}-{system}"
+    triple = f"{machine.architecture}-unknown-linux-gnu"
+    processor = "generic" if machine.is_arm else "x86-64"
     features = ",".join(f"+{feature}" for feature in machine.features)
     generator = llvm.Target.from_triple(triple).create_target_machine(
         processor, features, reloc="pic", codemodel="small"
     )
-    # A context of its own, since the global one would keep every type and constant for good.
+    # Each module has its own context, since the global one keeps every type and constant for good.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = triple, str(generator.target_data)
         module.verify()

@@ -1,4 +1,4 @@
-"""The process's thread team, whose code `backends.cpu.thread_pool` generates, and its jobs."""
+"""The process's thread pool, whose code `backends.cpu.thread_pool` generates, and its jobs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import ClassVar
 import numpy as np
 
 from tempra.runtime.drivers.cpu.linking import LinkedCode
-from tempra.runtime.drivers.cpu.memory import address_of, allocate, allocate_roomy
+from tempra.runtime.drivers.cpu.memory import allocate, allocate_roomy
+from tempra.runtime.execution.runner import address_of
 from tempra.runtime.execution.shapes import aligned
 from tempra.symbolic.dtypes import Array
 
 _LINE_BYTES = 128
-_LEAST_BLOCKS = 8  # a smaller job is over before a worker could join it
+_LEAST_BLOCKS = 8  # A smaller job is over before a worker could join it.
 
 
 class ThreadPool:
@@ -33,7 +34,8 @@ class ThreadPool:
         run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["tempra_run"])
         self.run = run if cores is None else functools.partial(_run_on, cores, run)
         forget = ctypes.CFUNCTYPE(None)(self._library["tempra_forget"])
-        os.register_at_fork(after_in_child=lambda kept=self: forget())  # even if it lost a race
+        # The handler keeps this code mapped, even if `shared` keeps another thread's pool instead.
+        os.register_at_fork(after_in_child=lambda kept=self: forget())
 
     @classmethod
     def shared(cls, binary: bytes, cores: frozenset[int] | None = None) -> ThreadPool:
@@ -50,10 +52,13 @@ def _run_on(cores: frozenset[int], run: Callable[[int], None], job: int) -> None
 
 
 class PoolShare:
-    """How many threads a caller may use, and the memory through which they work for it."""
+    """One context's use of the pool, with the counters and scratch space of its jobs.
 
-    def __init__(self, team: ThreadPool, threads: int, budget: int) -> None:
-        self.team, self.threads, self.budget = team, threads, budget
+    A job takes at most `threads`, and only as many as keep all running jobs within `budget` cores.
+    """
+
+    def __init__(self, pool: ThreadPool, threads: int, budget: int) -> None:
+        self.pool, self.threads, self.budget = pool, threads, budget
         self.counters = allocate((2 + threads) * _LINE_BYTES, "the threads")
         self.workspace = allocate(0, "scratch space")
 
@@ -64,7 +69,11 @@ class PoolShare:
 
 
 class Job:
-    """Steps that are ready to run: rows of a function, the address of its picks, and its blocks."""
+    """Steps that are ready to run.
+
+    Each row of `table` has a kernel's address, the address of its picks and its number of blocks.
+    `picks` is whatever owns those picks, and is only kept alive.
+    """
 
     def __init__(
         self,
@@ -86,8 +95,8 @@ class Job:
             np.int64,
         )
         self._memory = words, table, cells, picks, scratch, pool_share.counters
-        self._enter, self._address = pool_share.team.run, address_of(words)
+        self._enter, self._address = pool_share.pool.run, address_of(words)
 
     def run(self) -> None:
-        """One native call, with the GIL released."""
+        """It is one native call, with the GIL released."""
         self._enter(self._address)
