@@ -11,7 +11,7 @@ CLIENTS_VENV := .venv-clients
 export ORT_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-clients lint format bench clean
+.PHONY: demo test test-targets test-clients lint format bench clean
 
 demo: $(VENV)/installed-core
 	$(BIN)/python examples/digits/demo.py
@@ -21,6 +21,10 @@ test: $(VENV)/installed-test
 
 test-clients: $(CLIENTS_VENV)/installed
 	$(CLIENTS_VENV)/bin/pytest tests/clients $(ARGS)
+
+# AVX-512 under Bochs, ARM under qemu, and the C export under sanitizers. See docs/targets.md.
+test-targets: $(VENV)/installed-test build/aarch64/installed
+	$(BIN)/pytest --numprocesses auto tests/targets $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -47,6 +51,10 @@ $(VENV)/installed-core: pyproject.toml | $(VENV)/pyvenv.cfg
 
 $(VENV)/installed-test $(VENV)/installed-dev: $(VENV)/installed-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+build/aarch64/installed: pyproject.toml tests/targets/install_aarch64.sh | $(VENV)/installed-test
+	tests/targets/install_aarch64.sh $(@D) $(BIN)/python
 	touch $@
 
 # --no-deps keeps openvino-telemetry out.

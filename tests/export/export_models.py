@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from builder.test_random_graphs import random_case
+from builder.test_random_scripts import CONSTANTS, Author
 from support.cases import Case, f32, i64
 from support.flow import Flow
 
@@ -75,4 +77,16 @@ MODELS = {
         start=i64[1].between(-3, 3),
         stop=i64[1].between(2**63 - 2, 2**63 - 1),
     ),
+}
+
+
+def random_script(seed):
+    lines, last = Author(seed).block(["x", "z"], 4, depth=2)
+    tensors = {"x": f32["N", 3], "z": f32["S", 3], "row": f32[1, 3], "w": f32[3, 3].weight}
+    return Flow(f"{lines} y = Identity({last})", **tensors, **CONSTANTS)
+
+
+RANDOM_MODELS = {
+    **{f"graph {seed}": random_case(seed) for seed in range(12)},
+    **{f"script {seed}": random_script(seed) for seed in range(6)},
 }

@@ -1,0 +1,39 @@
+"""The C export under sanitizers, on the seeded random graphs and scripts.
+
+They see the runtime and the generated host code. Kernels and the thread pool are machine code
+already; `tests/backends/cpu` runs those against fenced memory.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from export.export_models import MODELS, NETWORK, RANDOM_MODELS
+from export.toolchain import NAME, Toolchain, all_feeds, engine_for, run
+from tempra.export import write_project
+
+SANITIZERS = {"address": "address,undefined", "thread": "thread"}
+CASES = MODELS | RANDOM_MODELS
+
+
+@pytest.fixture(scope="session")
+def toolchains(tmp_path_factory):
+    flags = ("-g", "-fno-sanitize-recover=all")
+    return [
+        Toolchain(tmp_path_factory.mktemp(name), (f"-fsanitize={kinds}", *flags))
+        for name, kinds in SANITIZERS.items()
+    ]
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_same_bits_and_no_report(case, toolchains, tmp_path):
+    engine = engine_for(case)
+    for toolchain in toolchains:
+        toolchain.check_same_bits(engine, all_feeds(case), tmp_path)
+
+
+def test_many_threads_with_good_and_bad_inputs(toolchains, tmp_path):
+    write_project(engine_for(NETWORK), tmp_path, name=NAME, samples=[])
+    for toolchain in toolchains:
+        program = toolchain.link(tmp_path, "threads", Path(__file__).with_name("threads.c"))
+        assert run(program, cwd=tmp_path) == "done\n"
