@@ -38,7 +38,8 @@ void open_engine(const char *weights) {
 }
 
 void run(const Input *inputs, int count) {
-    while (count-- && set_inputs(inputs) && tempra_run(context, &error) == TEMPRA_OK) {}
+    while (count-- && set_inputs(inputs) && tempra_run(context, &error) == TEMPRA_OK) {
+    }
 }
 
 /* The host's seconds for one enqueue, with its inputs set each time. */

@@ -1,11 +1,14 @@
 """C gives the same bits as Python. `make test-targets` does so for many more models."""
 
+import os
+import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
-from export.export_models import MODELS
-from export.toolchain import all_feeds, engine_for, run
+from export.export_models import MODELS, RANDOM_MODELS
+from export.toolchain import NAME, all_feeds, engine_for, run
 from support.cases import Case, f32
 from tempra import plugins
 from tempra.api.view import EngineView
@@ -43,6 +46,24 @@ def test_a_c_plugin_comes_along(device, toolchain, tmp_path):
     toolchain.check_same_bits(engine_for(case, device), all_feeds(case), project)
     said = run(project / "check", "weights.bin", "samples.bin", cwd=project, status=1)
     assert f"node1': no library has plugin 'On_{device}'" in said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["graph 0", "graph 1", "script 0", "script 1"])
+def test_random_models_on_a_gpu(name, toolchain, tmp_path):
+    case = RANDOM_MODELS[name]
+    toolchain.check_same_bits(engine_for(case, "cuda"), all_feeds(case), tmp_path)
+
+
+@pytest.mark.gpu
+def test_a_plugin_of_triton_kernels_comes_along(toolchain, tmp_path):
+    case = Case("h = Neg(x); Flipped<gain=-1.5, shift=-3>(h)", x=f32["S", "T"])
+    onnx.save(case.model(), tmp_path / "model.onnx")
+    options = ["--plugins", PLUGINS / "sample_kernels.py", "--shapes", "x:7x70", "--name", NAME]
+    command = [sys.executable, "-m", "tempra", "export", tmp_path / "model.onnx", "-o", tmp_path]
+    run(*command, *options, "--device", "cuda", env=os.environ | {"TRITON_INTERPRET": "0"})
+    said = run(toolchain.checker(tmp_path), "weights.bin", "samples.bin", cwd=tmp_path)
+    assert "the same bits" in said
 
 
 @pytest.mark.gpu

@@ -67,7 +67,8 @@ def _computed(engine: Engine, feeds: Sequence[Mapping[str, Any]]) -> list[Sample
     view = EngineView(engine)
     draws = list(_draws(view.program.script))
     if not view.device.runs(view.program.target):
-        log.warning("this machine is not %s, so its CPU computes the samples", engine.targets[0])
+        name = view.program.target.name
+        log.warning("this machine cannot run %s, so its CPU computes the test's samples", name)
         engine = load(engine.to_bytes(), device="cpu")
     elif draws:  # A new engine starts its random numbers where a new C context does.
         engine = view.with_program(view.durable, view.program)
