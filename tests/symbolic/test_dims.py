@@ -86,3 +86,21 @@ def test_the_usual_views_simplify_completely():
     assert flatten(unflatten(flat, shape), shape) == flat
     assert N.dim * S.dim * 768 // (N.dim * S.dim * 64) == 12
     assert ((S.dim - 1) // 2 + 1 - 1) // 2 + 1 == (S.dim + 3) // 4
+
+
+def test_a_formula_that_doubles_at_each_step_stays_cheap():
+    size, point, value = N.dim, {N: 7, S: 3}, 7
+    for step in range(400):
+        size = dims.minimum(dims.maximum(size, S.dim + step % 5), size * S.dim + 1)
+        value = min(max(value, 3 + step % 5), value * 3 + 1)
+    assert len(str(size)) < 200
+    assert dims.evaluate(size, point.__getitem__) == dims.substitute(size, point) == value
+
+
+def test_a_proof_gives_up_in_time_but_not_on_a_few_cases():
+    sizes = [Symbol(f"n{number}", 0, math.inf, 1).dim for number in range(90)]
+    kept = [dims.minimum(size, 300) for size in sizes]
+    assert not dims.at_most(dims.total(kept), 0)
+    assert dims.at_most(dims.total(kept[:8]), dims.total(sizes[:8]))
+    assert dims.at_most(dims.maximum(N.dim - 1, 0), N.dim)
+    assert dims.as_atom(dims.short_size(dims.total(kept)))

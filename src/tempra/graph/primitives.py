@@ -195,15 +195,13 @@ class Concat(Op):
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         first, *others = inputs
-        shape = list(first.shape)
+        shape, message = list(first.shape), f"cannot join {{}} and {{}} along axis {self.axis}"
         for x in others:
-            message = f"cannot join {{}} and {{}} along axis {self.axis}"
             require(int(x.rank == first.rank), message, first.shape, x.shape)
             for axis, size in enumerate(x.shape):
-                if axis == self.axis:
-                    shape[axis] += size
-                else:
+                if axis != self.axis:
                     shape[axis] = unify(shape[axis], size, require, message, first.shape, x.shape)
+        shape[self.axis] = dims.short_size(dims.total(x.shape[self.axis] for x in inputs))
         return TensorType(_common_type(*inputs), tuple(shape))
 
 
@@ -223,7 +221,7 @@ class Pad(Op):
             if self.mode != "constant":
                 has_source = dims.is_at_most(1, size) + dims.is_equal(padded, 0)
                 require(has_source, "cannot pad the empty {} with its own elements", x.shape)
-        return TensorType(_common_type(*inputs), shape)
+        return TensorType(_common_type(*inputs), tuple(map(dims.short_size, shape)))
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
 from tempra.graph.folding import elements_of
+from tempra.program.control import symbols_in
 from tempra.symbolic import dims
-from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dims import Dim, Shape, Symbol
 from tempra.symbolic.dtypes import DType, is_float
+from tempra.symbolic.interning import cached_property
 from tempra.symbolic.types import TensorType, normalized_axis
 
 if TYPE_CHECKING:
@@ -49,6 +51,11 @@ class Value:
     @property
     def size(self) -> Dim:
         return self.type.size
+
+    @cached_property
+    def symbols(self) -> set[Symbol]:
+        """Those in its shape and in its primitive."""
+        return symbols_in(self.op, self.type)
 
     @property
     def is_output(self) -> bool:
@@ -160,7 +167,11 @@ class Value:
     # Data movement
 
     def reshape(self, *shape: Dim) -> Value:
-        return self if shape == self.shape else self.apply(p.Reshape(shape))
+        return (
+            self
+            if shape == self.shape
+            else self.apply(p.Reshape(tuple(map(dims.short_size, shape))))
+        )
 
     def transpose(self, *perm: int) -> Value:
         return self if perm == tuple(range(self.rank)) else self.apply(p.Transpose(perm))
@@ -207,7 +218,7 @@ class Value:
     def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
         axis = self.axis(axis)
         whole = (start, count, step) == (0, self.shape[axis], 1)
-        return self if whole else self.apply(p.Slice(axis, start, count, step))
+        return self if whole else self.apply(p.Slice(axis, start, dims.short_size(count), step))
 
     def flipped(self, axis: int) -> Value:
         size = self.shape[self.axis(axis)]

@@ -7,7 +7,8 @@ still fuse with its users. Views and constants are never handed on: each stage m
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tempra.graph import primitives as p
@@ -51,26 +52,25 @@ class _Cutter:
 
     def block(self, block: Block[Value], wanted_after: Iterable[Symbol] = ()) -> Block[int]:
         needed = _needed(block, wanted_after)
-        guards = [
-            g for action in needed if isinstance(action, c.CheckGuards) for g in action.guards
-        ]
+        checks = (action for action in needed if isinstance(action, c.CheckGuards))
+        guards = [(guard, symbols_in(guard)) for action in checks for guard in action.guards]
         actions = [action for action in needed if not isinstance(action, c.CheckGuards)]
         operands = [*map(self._operands, actions), list(block.results)]
         parameters, done = self._new_slots(block.parameters), list[Action[int]]()
+        uses = _Uses(operands, self._unstored(x for group in operands for x in group))
+        reads = {a.inputs[0]: a.inputs[0] for a in actions if isinstance(a, c.Read)}
         for number, action in enumerate([*actions, None]):
-            done += self._requirements(guards)
+            done += self._checks(guards)
             if wanted := [x for x in operands[number] if x not in self.slots]:
-                reads = (a.inputs[0] for a in actions[number:] if isinstance(a, c.Read))
-                later = [x for group in operands[number + 1 :] for x in group]
-                done.append(self._run([*wanted, *filter(self._is_ready, reads)], later))
+                done.append(self._run([*wanted, *self._ready(reads)], uses, number))
             if action is not None:
                 done.append(self._action(action))
         return Block(parameters, tuple(done), self._slots_of(block.results))
 
-    def _requirements(self, waiting: list[Guard]) -> list[Action[int]]:
+    def _checks(self, waiting: list[tuple[Guard, set[Symbol]]]) -> list[Action[int]]:
         """Each guard is checked as soon as its symbols are known."""
-        ready = [guard for guard in waiting if symbols_in(guard) <= self.known]
-        waiting[:] = [guard for guard in waiting if guard not in ready]
+        ready = [guard for guard, symbols in waiting if symbols <= self.known]
+        waiting[:] = [(guard, symbols) for guard, symbols in waiting if not symbols <= self.known]
         self.checked += ready
         return [c.CheckGuards("", (), (), tuple(ready))] if ready else []
 
@@ -101,9 +101,10 @@ class _Cutter:
         captured = _frontier(inner, lambda x: x.depth <= self.depth and not _is_free(x))
         return [*action.inputs, *captured]
 
-    def _run(self, wanted: Sequence[Value], later: Sequence[Value]) -> c.Run[int]:
-        computed = {x for x in self._unstored(wanted) if not _is_free(x)}
-        kept = _frontier(later, lambda x: x in computed or x in self.slots)
+    def _run(self, wanted: Sequence[Value], uses: _Uses, number: int) -> c.Run[int]:
+        """The stage before an action, which also keeps what later actions need of its work."""
+        computed = dict.fromkeys(x for x in self._unstored(wanted) if not _is_free(x))
+        kept = [x for x in computed if uses.outlives(x, number, computed)]
         outputs = [x for x in dict.fromkeys([*wanted, *kept]) if x not in self.slots]
         inputs = self._stored_behind(outputs)
         stage = self._stage(inputs, outputs)
@@ -125,11 +126,28 @@ class _Cutter:
         self.stages.append(stage)
         return len(self.stages) - 1
 
-    def _is_ready(self, value: Value) -> bool:
-        return all(
-            not isinstance(x.op, p.Input) and symbols_in(x.op, x.type) <= self.known
-            for x in self._unstored([value])
-        )
+    def _ready(self, reads: dict[Value, Value]) -> list[Value]:
+        """Take out the tensors that can be computed by now, so that their reads share one wait.
+
+        Each is mapped to the value that last held it up, which is the one to look at first.
+        """
+        ready = []
+        for tensor, obstacle in reads.items():
+            if self._is_blocked(obstacle):
+                continue
+            edge = _frontier([tensor], lambda x: x in self.slots or self._is_blocked(x))
+            if blocked := [x for x in edge if x not in self.slots]:
+                reads[tensor] = blocked[0]
+            else:
+                ready.append(tensor)
+        for tensor in ready:
+            del reads[tensor]
+        return ready
+
+    def _is_blocked(self, value: Value) -> bool:
+        if value in self.slots:
+            return False
+        return isinstance(value.op, p.Input) or not value.symbols <= self.known
 
     def _unstored(self, values: Iterable[Value]) -> list[Value]:
         return ancestors(values, stop=self.slots.__contains__)
@@ -145,6 +163,28 @@ class _Cutter:
         return self._slots_of(values)
 
 
+class _Uses:
+    """Who needs each value of a block: other values, and the actions, which are numbered."""
+
+    def __init__(self, operands: Sequence[Sequence[Value]], values: Iterable[Value]) -> None:
+        self._last_action = {x: number for number, group in enumerate(operands) for x in group}
+        self._users = defaultdict[Value, list[Value]](list)
+        for value in values:
+            for operand in value.inputs:
+                self._users[operand].append(value)
+
+    def outlives(self, value: Value, action: int, stage: Container[Value]) -> bool:
+        """Whether it is needed after the stage before an action, if only through views."""
+        waiting = [value]
+        while waiting:
+            view = waiting.pop()
+            users = [user for user in self._users[view] if user not in stage]
+            if self._last_action.get(view, -1) > action or not all(map(_is_free, users)):
+                return True
+            waiting += users
+        return False
+
+
 def _needed(block: Block[Value], wanted_after: Iterable[Symbol]) -> list[Action[Value]]:
     """The actions that the results or the guards depend on."""
     values: set[Value] = set()
@@ -153,7 +193,7 @@ def _needed(block: Block[Value], wanted_after: Iterable[Symbol]) -> list[Action[
     def use(tensors: Iterable[Value]) -> None:
         for value in ancestors(tensors, stop=values.__contains__):
             values.add(value)
-            symbols.update(symbols_in(value.op, value.type))
+            symbols.update(value.symbols)
 
     if all(isinstance(action, c.CheckGuards) for action in block.actions):
         return list(block.actions)

@@ -55,11 +55,14 @@ def encode(program: p.Program) -> list[bytes]:
     seen: dict[Any, Any] = {}  # dimensions are interned, and share their parts many times over
 
     def argument(item: Any) -> Any:
-        if isinstance(item, (dims.Atom, dims.Expr)):
-            if item not in seen:
-                seen[item] = row_of(item)
-            return seen[item]
-        return row_of(item)
+        if not isinstance(item, (dims.Atom, dims.Expr)):
+            return row_of(item)
+        if (
+            item not in seen
+        ):  # Its parts come first, since they may be nested too deeply to recurse.
+            for part in dims.walk(item, skip=seen.__contains__):
+                seen[part] = row_of(part)
+        return seen[item]
 
     def row_of(item: Any) -> Any:
         if item is None or isinstance(item, (str, int, float)):

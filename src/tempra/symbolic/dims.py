@@ -4,18 +4,23 @@ A `Dim` is an int or a polynomial over atoms: free dimensions, loop variables, a
 quotients, remainders, minima and maxima that did not simplify. Polynomials are kept in one
 canonical form and interned, so `==` means "provably equal". Division rounds down, as in Python,
 and divisors are positive.
+
+Formulas share their parts, so one that is written out may be exponentially longer than it is in
+memory. Nothing here writes one out: proofs have a budget, a long polynomial is sealed into one
+atom, and a long atom prints as a name of its own.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TypeAlias
 
-from tempra.symbolic.interning import Interned
+from tempra.symbolic.interning import Interned, cached_property
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -23,12 +28,22 @@ Bounds: TypeAlias = tuple[float, float]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Substitution: TypeAlias = "Mapping[Atom, Dim]"
 
+MOST_PROOF_STEPS = 32  # What is not proved by then is left to a guard, or to a mask in a kernel.
+MOST_FACTORS = 64  # In all the terms of a size, before it is sealed.
+_MOST_PRODUCT_TERMS = 1024
+_LONGEST_TEXT = 160
+_ONES = (1, 1, 1, 1)  # One for each point at which sizes are sampled.
+_HUGE = 2**128  # Repeated squaring must not make integers of unlimited length.
+_SHALLOW = 128  # A formula of at most this weight is safe to recurse into.
+
 # Kernels ask the same questions of the same interned expressions again and again.
 _remembered = lru_cache(maxsize=2**15)
 
 
 class Atom(metaclass=Interned):
     """A factor that polynomial arithmetic does not look into."""
+
+    weight = 1
 
     @cached_property
     def dim(self) -> Expr:
@@ -45,6 +60,10 @@ class Atom(metaclass=Interned):
 
     @property
     def bounds(self) -> Bounds:
+        raise NotImplementedError
+
+    @property
+    def samples(self) -> tuple[int, ...]:
         raise NotImplementedError
 
     @property
@@ -72,6 +91,13 @@ class Symbol(Atom):
     def bounds(self) -> Bounds:
         return self.low, self.high
 
+    @cached_property
+    def samples(self) -> tuple[int, ...]:
+        """Sizes from tiny to large. They differ between symbols, and repeat in every process."""
+        noise = zlib.crc32(self.name.encode())
+        sizes = (1, 2 + noise % 5, 100 + noise % 251, 5000 + noise % 4093)
+        return tuple(int(min(max(size, self.low), self.high)) for size in sizes)
+
 
 @dataclass(frozen=True, eq=False)
 class Axis(Atom):
@@ -96,7 +122,7 @@ class Axis(Atom):
         return self.extent - 1
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Call(Atom):
     """One of "//", "%", "min" and "max", applied to two dimensions."""
 
@@ -104,10 +130,25 @@ class Call(Atom):
     left: Dim
     right: Dim
 
+    def __post_init__(self) -> None:
+        # These are filled in from the leaves up, so that they never recurse deeply.
+        object.__setattr__(self, "weight", min(1 + weight(self.left) + weight(self.right), 2**30))
+        self.text, self.variables, self.bounds  # noqa: B018
+        if all(isinstance(side, int) or side.is_size for side in (self.left, self.right)):
+            self.samples  # noqa: B018
+
     def __str__(self) -> str:
+        return self.text
+
+    __repr__ = __str__
+
+    @cached_property
+    def text(self) -> str:
         if self.function in ("min", "max"):
-            return f"{self.function}({self.left}, {self.right})"
-        return f"({_bracketed(self.left)} {self.function} {_bracketed(self.right)})"
+            text = f"{self.function}({self.left}, {self.right})"
+        else:
+            text = f"({_bracketed(self.left)} {self.function} {_bracketed(self.right)})"
+        return text if len(text) <= _LONGEST_TEXT else f"size#{zlib.crc32(text.encode()):08x}"
 
     @cached_property
     def variables(self) -> frozenset[Atom]:
@@ -127,14 +168,24 @@ class Call(Atom):
         return min(quotients), max(quotients)
 
     @cached_property
+    def samples(self) -> tuple[int, ...]:
+        sides = (
+            [x] * len(_ONES) if isinstance(x, int) else x.samples for x in (self.left, self.right)
+        )
+        return tuple(max(-_HUGE, min(x, _HUGE)) for x in map(self.on_integers, *sides))
+
+    def on_integers(self, left: int, right: int) -> int:
+        by_zero = right == 0 and self.function in ("//", "%")
+        return 0 if by_zero else _ON_INTEGERS[self.function](left, right)
+
+    @cached_property
     def ceiling(self) -> Dim:
         if self.function == "%":
             return self.right - 1
         return FUNCTIONS[self.function](ceiling(self.left), ceiling(self.right))
 
     def substituted(self, values: Substitution) -> Dim:
-        left, right = substitute(self.left, values), substitute(self.right, values)
-        return FUNCTIONS[self.function](left, right)
+        return substitute(self.dim, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +246,27 @@ class Expr(metaclass=Interned):
         return frozenset().union(*(atom.variables for atom in self.atoms))
 
     @cached_property
+    def weight(self) -> int:
+        return sum(atom.weight for monomial, _ in self.terms for atom in monomial)
+
+    @cached_property
+    def is_size(self) -> bool:
+        """Whether it depends on symbols alone, and so is the same throughout a kernel."""
+        return all(isinstance(variable, Symbol) for variable in self.variables)
+
+    @cached_property
+    def samples(self) -> tuple[int, ...]:
+        """The values of a size at a few points. See `Symbol.samples`."""
+        rows = (
+            [
+                factor * math.prod(point)
+                for point in zip(_ONES, *(a.samples for a in monomial), strict=True)
+            ]
+            for monomial, factor in self.terms
+        )
+        return tuple(map(sum, zip(*rows, strict=True)))
+
+    @cached_property
     def bounds(self) -> Bounds:
         low: float = 0
         high: float = 0
@@ -204,7 +276,9 @@ class Expr(metaclass=Interned):
                 corners = [a * b if a and b else 0 for a in span for b in atom.bounds]
                 span = min(corners), max(corners)
             low, high = low + span[0], high + span[1]
-        return low, high
+        return -math.inf if low < -_HUGE else min(low, _HUGE), math.inf if high > _HUGE else max(
+            high, -_HUGE
+        )
 
 
 # Taking dimensions apart
@@ -221,6 +295,32 @@ def atoms(dim: Dim) -> tuple[Atom, ...]:
 def variables(dim: Dim) -> frozenset[Atom]:
     """The symbols, axes and run-time indices that `dim` depends on."""
     return dim.variables if isinstance(dim, Expr) else frozenset()
+
+
+def weight(dim: Dim) -> int:
+    """About how many variables and calls it would have if it were written out in full."""
+    return dim.weight if isinstance(dim, Expr) else 0
+
+
+def walk(
+    *roots: Atom | Dim, skip: Callable[[Atom | Expr], bool] | None = None
+) -> Iterator[Atom | Expr]:
+    """Each distinct polynomial and atom after its operands, without recursion."""
+    seen: set[Atom | Expr] = set()
+    stack: list[tuple[Atom | Dim, bool]] = [(root, False) for root in reversed(roots)]
+    while stack:
+        part, is_expanded = stack.pop()
+        if isinstance(part, int):
+            continue
+        if is_expanded:
+            yield part
+        elif part not in seen and not (skip and skip(part)):
+            seen.add(part)
+            stack.append((part, True))
+            if isinstance(part, Expr):
+                stack += [(atom, False) for atom in reversed(part.atoms)]
+            elif isinstance(part, Call):
+                stack += [(part.right, False), (part.left, False)]
 
 
 def as_atom(dim: Dim) -> Atom | None:
@@ -247,8 +347,24 @@ def multiple(dim: Dim) -> int:
 def substitute(dim: Dim, values: Substitution) -> Dim:
     if isinstance(dim, int) or dim.variables.isdisjoint(values):
         return dim
-    new = {a: a.dim if a.variables.isdisjoint(values) else a.substituted(values) for a in dim.atoms}
-    return total(product([factor, *(new[a] for a in monomial)]) for monomial, factor in dim.terms)
+    done: dict[Atom | Dim, Dim] = {}
+
+    def visit(part: Atom | Dim) -> Dim:
+        if isinstance(part, int) or part.variables.isdisjoint(values):
+            return part.dim if isinstance(part, Atom) else part
+        if part not in done:
+            if isinstance(part, Expr):
+                done[part] = total(product([n, *map(visit, atoms)]) for atoms, n in part.terms)
+            elif isinstance(part, Call):
+                done[part] = FUNCTIONS[part.function](visit(part.left), visit(part.right))
+            else:
+                done[part] = part.substituted(values)
+        return done[part]
+
+    if dim.weight > _SHALLOW:
+        for part in walk(dim, skip=lambda part: part.variables.isdisjoint(values)):
+            visit(part)
+    return visit(dim)
 
 
 def evaluate(
@@ -263,6 +379,10 @@ def evaluate(
     known = {} if known is None else known
     if (result := known.get(dim)) is not None:
         return result
+    if dim.weight > _SHALLOW:
+        for part in walk(dim, skip=known.__contains__):
+            if isinstance(part, Atom):
+                known[part] = _value_of(part, size_of, known)
     result = 0
     for monomial, factor in dim.terms:
         for atom in monomial:
@@ -278,9 +398,7 @@ def _value_of(atom: Atom, size_of: Callable[[Symbol], int], known: dict[Atom | E
     if isinstance(atom, Symbol):
         return size_of(atom)
     assert isinstance(atom, Call), atom
-    left, right = evaluate(atom.left, size_of, known), evaluate(atom.right, size_of, known)
-    by_zero = right == 0 and atom.function in ("//", "%")
-    return 0 if by_zero else _ON_INTEGERS[atom.function](left, right)
+    return atom.on_integers(*(evaluate(side, size_of, known) for side in (atom.left, atom.right)))
 
 
 def typical(dim: Dim) -> int:
@@ -298,7 +416,7 @@ def bounds(dim: Dim) -> Bounds:
 @_remembered
 def ceiling(dim: Dim) -> Dim:
     """An upper bound of `dim`, with loop variables at their ends wherever that is safe."""
-    if isinstance(dim, int) or all(isinstance(v, Symbol) for v in dim.variables):
+    if isinstance(dim, int) or dim.is_size:
         return dim
 
     def highest(monomial: Monomial, factor: int) -> Dim:
@@ -313,18 +431,32 @@ def ceiling(dim: Dim) -> Dim:
 
 @_remembered
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether a <= b is provable."""
-    excess = a - b
-    if bounds(excess)[1] <= 0 or bounds(highest := ceiling(excess))[1] <= 0:
+    """Whether a <= b is provable within the budget."""
+    return _is_never_positive(a - b, iter(range(MOST_PROOF_STEPS)))
+
+
+def _is_never_positive(dim: Dim, steps: Iterator[int]) -> bool:
+    """Each step puts the two sides of the outermost minimum or maximum in its place."""
+    if bounds(dim)[1] <= 0 or bounds(highest := ceiling(dim))[1] <= 0:
         return True
-    for atom in atoms(highest):
-        if isinstance(atom, Call) and atom.function in ("min", "max"):
-            # A minimum that is added, or a maximum that is taken away, is bounded by either side.
-            factor = _coefficient(highest, atom)
-            if isinstance(factor, int) and (factor > 0) == (atom.function == "min"):
-                rest = highest - factor * atom.dim
-                return any(at_most(rest + factor * side, 0) for side in (atom.left, atom.right))
-    return False
+    cases = [
+        (atom, factor)
+        for monomial, factor in terms(highest)
+        if len(monomial) == 1 and isinstance(atom := monomial[0], Call)
+        if atom.function in ("min", "max")
+    ]
+    if not cases or _has_counterexample(highest) or next(steps, None) is None:
+        return False
+    atom, factor = max(cases, key=lambda case: case[0].weight)
+    rest = highest - factor * atom.dim
+    sides = (_is_never_positive(rest + factor * side, steps) for side in (atom.left, atom.right))
+    # A minimum that is added, or a maximum that is taken away, is bounded by either of its sides.
+    return any(sides) if (factor > 0) == (atom.function == "min") else all(sides)
+
+
+def _has_counterexample(dim: Dim) -> bool:
+    """Most claims are false, and a few values show that sooner than a failed proof does."""
+    return isinstance(dim, Expr) and dim.is_size and max(dim.samples) > 0
 
 
 def within(index: Dim, extent: Dim) -> bool:
@@ -338,6 +470,8 @@ def within(index: Dim, extent: Dim) -> bool:
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
+        if len(terms(result)) * len(terms(dim)) > _MOST_PRODUCT_TERMS:
+            result, dim = _as_atoms(result), _as_atoms(dim)
         result = result * dim
     return result
 
@@ -365,6 +499,29 @@ def maximum(a: Dim, b: Dim) -> Dim:
 def sealed(dim: Dim) -> Dim:
     """A dimension that is not negative as one atom, so that products of it stay short."""
     return dim if len(terms(dim)) == 1 else Call("max", dim, 0).dim
+
+
+def short_size(size: Dim) -> Dim:
+    """A size that has grown long without simplifying becomes one atom, times its known multiple."""
+    if not _is_long(size):
+        return size
+    return Call("max", size // multiple(size), 0).dim * multiple(size)
+
+
+def short_integer(dim: Dim) -> Dim:
+    """The same for a number that may be negative."""
+    return _as_atoms(dim) if _is_long(dim) else dim
+
+
+def _is_long(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and sum(len(monomial) for monomial, _ in dim.terms) > MOST_FACTORS
+
+
+def _as_atoms(dim: Dim) -> Dim:
+    if isinstance(dim, int) or not dim.is_size:
+        return dim
+    positive = Call("max", dim, 0).dim
+    return positive if at_most(0, dim) else positive - Call("max", -dim, 0).dim
 
 
 @_remembered

@@ -6,15 +6,35 @@ Python swallows a Ctrl-C that arrives in one.
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 _LEAST_SWEPT = 2**14
 
 _instances: dict[tuple[Any, ...], weakref.ref[Any]] = {}
 _lock = threading.RLock()
 _sweep_at = _LEAST_SWEPT
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:  # noqa: N801
+        """Python 3.11's own takes a lock, which is slow and which a forked child may inherit."""
+
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute, self._name = compute, compute.__name__
+
+        def __get__(self, instance: Any, owner: type) -> Any:
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self._name, self._compute(instance))
 
 
 class Interned(type):

@@ -10,7 +10,6 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,7 +28,7 @@ from tempra.symbolic.dtypes import (
     saturated,
 )
 from tempra.symbolic.functions import compute, convert, result_type
-from tempra.symbolic.interning import Interned
+from tempra.symbolic.interning import Interned, cached_property
 
 Operand: TypeAlias = "Scalar | float"
 _serial = itertools.count()
@@ -494,8 +493,7 @@ def _simplified_indices(function: str, a: Dim, b: Dim) -> Scalar | None:
 
 
 def _indirections(dim: Dim) -> Iterator[Indirect]:
-    for atom in dims.atoms(dim):
-        if isinstance(atom, Indirect):
-            yield atom
-        elif isinstance(atom, dims.Call):
-            yield from (*_indirections(atom.left), *_indirections(atom.right))
+    def is_plain(part: Atom | dims.Expr) -> bool:
+        return not any(isinstance(variable, Indirect) for variable in part.variables)
+
+    return (part for part in dims.walk(dim, skip=is_plain) if isinstance(part, Indirect))

@@ -5,14 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
 from tempra.errors import ShapeError
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import DType, short_name
+from tempra.symbolic.interning import cached_property
 
 _PROBE_SIZES = range(64)
+_MOST_PROBED_WEIGHT = 512
+_MOST_BROADCASTS = 4  # How far back a size is looked for in the broadcasts that made another.
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return dims.product(self.shape)
 
@@ -56,7 +60,7 @@ def unify(a: Dim, b: Dim, require: Require, message: str, *shapes: Shape) -> Dim
     if a == b:
         return a
     require(dims.is_equal(a, b), message, *shapes)
-    return min(a, b, key=lambda dim: (len(dims.variables(dim)), len(str(dim))))
+    return min(a, b, key=lambda dim: (len(dims.variables(dim)), dims.weight(dim), len(str(dim))))
 
 
 def broadcast(shapes: Sequence[Shape], require: Require) -> Shape:
@@ -72,12 +76,16 @@ def broadcast(shapes: Sequence[Shape], require: Require) -> Shape:
             elif stretches(a, b) or stretches(b, a):
                 a_is_one, b_is_one = dims.is_equal(a, 1), dims.is_equal(b, 1)
                 require(dims.is_equal(a, b) + a_is_one + b_is_one, message, *shapes)
-                result[axis] = a if a_is_one == 0 else b if b_is_one == 0 else _either(a, b)
+                if a_is_one == 0 or (b_is_one != 0 and _covers(a, b)):
+                    result[axis] = a
+                else:
+                    result[axis] = b if b_is_one == 0 or _covers(b, a) else _either(a, b)
             else:
                 result[axis] = unify(a, b, require, message, *shapes)
     return tuple(result)
 
 
+@lru_cache(maxsize=2**12)
 def stretches(size: Dim, target: Dim) -> bool:
     """Whether a dimension is treated as one that may be 1 where `target` is not.
 
@@ -87,6 +95,8 @@ def stretches(size: Dim, target: Dim) -> bool:
     if size == target or dims.is_equal(size, 1) == 0:
         return False
     if _names_in(size) != _names_in(target):
+        return True
+    if dims.weight(size) + dims.weight(target) > _MOST_PROBED_WEIGHT:
         return True
     return any(_at(size, probe) == 1 != _at(target, probe) for probe in _PROBE_SIZES)
 
@@ -115,4 +125,18 @@ def _either(a: Dim, b: Dim) -> Dim:
     larger = dims.maximum(a, b)
     if dims.at_most(1, a) and dims.at_most(1, b):
         return larger
-    return dims.minimum(larger, a * b)
+    return dims.minimum(larger, dims.product([a, b]))
+
+
+def _covers(result: Dim, size: Dim, depth: int = _MOST_BROADCASTS) -> bool:
+    """Whether `result` was made by `_either` from that size, so that the two broadcast to it."""
+    if result == size:
+        return True
+    if not depth or not isinstance(call := dims.as_atom(result), dims.Call):
+        return False
+    for larger in map(dims.as_atom, (result, call.left, call.right)):
+        if isinstance(larger, dims.Call) and larger.function == "max":
+            sides = larger.left, larger.right
+            if _either(*sides) == result:
+                return any(_covers(side, size, depth - 1) for side in sides)
+    return False
