@@ -1,6 +1,9 @@
 """Builds that are kept by content."""
 
+import json
 import logging
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -141,3 +144,17 @@ def test_builds_and_clearing_may_race():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(8)))
+
+
+def test_a_new_process_finds_it_and_the_command_clears_it(tmp_path):
+    def output(*arguments):
+        return subprocess.check_output([sys.executable, *arguments], text=True)
+
+    onnx.save(CASE.model(), path := tmp_path / "m.onnx")
+    built(path)
+    code = "import sys, tempra; tempra.build(sys.argv[1], device='cpu'); print(*sys.modules)"
+    assert "tempra.builder.pipeline" not in output("-c", code, path).split()
+    (entry,) = json.loads(output("-m", "tempra", "cache", "--json"))["builds"]
+    assert (entry["model"], entry["precision"]) == (str(path), "fp32")
+    assert "Removed 1 build" in output("-m", "tempra", "cache", "--clear")
+    assert not build_cache.cached_files()

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import importlib.util
-import logging
+import gc
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tempra.api.build_cache import BuildCacheEntry, cache_limit, recorded_warnings
 from tempra.api.engine import Engine
 from tempra.api.options import check_switches, checked_level, checked_threads
-from tempra.api.programs import device_for, target_of
-from tempra.errors import CancelledBuildError, Error, InputError
+from tempra.api.programs import default_device, device_for, target_of
+from tempra.errors import CancelledBuildError, InputError
 from tempra.program.engine_file import Durable, EngineFile, StoredProgram
 from tempra.program.records import Program, Target
-from tempra.runtime.devices import CPU, FIRST_GPU, Device
+from tempra.runtime.devices import CPU, Device
 from tempra.runtime.recorder import recorded
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tempra.importer.model_file import ModelFile
     from tempra.importer.source import ModelSource
 
-log = logging.getLogger("tempra")
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 Path: TypeAlias = "str | os.PathLike[str]"
 
@@ -111,7 +111,7 @@ def build(
     from tempra.importer.model import plugins_in
     from tempra.importer.source import flat_model, source_of
 
-    with recorded_warnings() as warnings:
+    with recorded_warnings() as warnings, _fewer_collections():
         source = source_of(file, plugin_override)
         built, program = job.compiled(source, threads, report)
     if entry:
@@ -140,7 +140,7 @@ class _Job:
         if any(x is not None for x in (*self.calibration, self.timing_cache)) or not cache_limit():
             return None
         is_tuned = self.place != CPU and self.place.runs(self.target)
-        place = self.place.gpu().name if is_tuned else None
+        place = self.place.driver.model if is_tuned else None
         try:
             return BuildCacheEntry(
                 model, vars(self) | {"place": place, "target": repr(self.target)}
@@ -152,15 +152,13 @@ class _Job:
         self, source: ModelSource, threads: int | None, report: Callable[[str, int, int], None]
     ) -> tuple[EngineFile, Program]:
         from tempra.builder import pipeline
-        from tempra.builder.inputs import with_inputs_settled
         from tempra.builder.timing_cache import timing_cache
         from tempra.precision.options import PrecisionOptions
         from tempra.precision.overrides import checked_precision
 
         precision, runs_here = checked_precision(self.precision), self.place.runs(self.target)
-        source = with_inputs_settled(source, self.profiles, self.input_shapes)
         durable = pipeline.durable_half(
-            source, precision, self.profiles, self.level, self.skip_rewrites
+            source, precision, self.profiles, self.level, self.skip_rewrites, self.input_shapes
         )
 
         def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
@@ -197,11 +195,18 @@ def _cancellable(
 
 
 def _default_device(target: str | None) -> Device:
-    if target is not None:
-        return device_for(target)
+    return default_device() if target is None else device_for(target)
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """A build makes millions of small objects that live on, and that Python would scan often."""
+    usual = gc.get_threshold()
+    if not 0 < usual[0] < _ALLOCATIONS_BETWEEN_COLLECTIONS:  # Another build may have raised it.
+        yield
+        return
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
-        if importlib.util.find_spec("triton") and target_of(FIRST_GPU):
-            return FIRST_GPU
-    except Error as error:
-        log.debug("building for the CPU, since %s", error.message)
-    return CPU
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-from tempra.backends.interface import Backend, Bench, Dump, Progress, Request, no_dump
+from tempra.backends import backend_for
+from tempra.backends.interface import Dump, Progress, Request, no_dump
 from tempra.builder.assembly import assemble
+from tempra.builder.inputs import InputShapes, with_inputs_settled
 from tempra.builder.plugin_finishing import with_expansions, with_plugins_finished
 from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.errors import InputError, choose_from
@@ -29,6 +30,7 @@ from tempra.precision.rewrites import QUANTIZING_PASSES
 from tempra.program.engine_file import Durable
 from tempra.program.records import Program, Target
 from tempra.program.settings import BuildSettings
+from tempra.runtime.devices import Device
 from tempra.scheduling import passes as scheduling
 
 log = logging.getLogger("tempra")
@@ -47,8 +49,10 @@ def durable_half(
     profiles: Sequence[Mapping[str, Any]] | None,
     optimization_level: int,
     skipped_rewrites: Sequence[str] = (),
+    input_shapes: InputShapes | None = None,
 ) -> Durable:
-    complete = complete_profiles(profiles, declared_inputs(flat_model(source)))
+    source = with_inputs_settled(source, profiles, input_shapes)
+    complete = complete_profiles(profiles, declared_inputs(source.parsed or flat_model(source)))
     skipped = _rewrites_named(skipped_rewrites or ())
     settings = BuildSettings(precision, complete, optimization_level, skipped)
     return Durable(with_expansions(source, dimensions(complete)), source.weights, settings)
@@ -80,10 +84,10 @@ def compile_program(
         {s: profile[name][1] if name in profile else s.typical for name, s in symbols}
         for profile in durable.settings.profiles
     ]
-    bench = _gpu_bench(ordinal) if target.device == "cuda" and ordinal is not None else None
+    bench = None if ordinal is None else Device(target.device, ordinal).driver.bench()
     level = durable.settings.optimization_level
     request = Request(target, optima, level, timings, progress, bench, dump)
-    code = backend(target.device).compile(stages, request)
+    code = backend_for(target.device).compile(stages, request)
     program = assemble(model, stages, buffers.literals, code, durable.settings.profiles, target)
     return durable, with_plugins_finished(program, request, ordinal)
 
@@ -107,7 +111,10 @@ def kernel_graphs(
 ) -> tuple[Durable, Sequence[KernelGraph]]:
     """The durable half with each layer's precision and weights, and each stage's kernels."""
     durable, stages = _planned(model, durable, target, narrows, dump)
-    templates, skipped = backend(target.device).templates(target), durable.settings.skipped_rewrites
+    templates, skipped = (
+        backend_for(target.device).templates(target),
+        durable.settings.skipped_rewrites,
+    )
 
     turns = itertools.count()
 
@@ -128,7 +135,7 @@ def _planned(
     model: Staged, durable: Durable, target: Target, narrows: bool, dump: Dump = no_dump
 ) -> tuple[Durable, list[StagePrecisions]]:
     rewrite = functools.partial(_rewrite, model, settings=durable.settings, dump=dump)
-    hardware = Hardware(backend(target.device), target)
+    hardware = Hardware(backend_for(target.device), target)
     return plan_precisions(model, durable, hardware, rewrite, narrows=narrows)
 
 
@@ -138,7 +145,7 @@ class Trials:
     def __init__(
         self, target: Target, runs_here: bool, compiled: Callable[[Durable], Run], report: Progress
     ) -> None:
-        self.hardware, self.runs_here = Hardware(backend(target.device), target), runs_here
+        self.hardware, self.runs_here = Hardware(backend_for(target.device), target), runs_here
         self.optimized, self.compiled, self.report = optimized_model, compiled, report
 
     def planned(self, durable: Durable) -> Durable:
@@ -167,15 +174,3 @@ def _rewrite(model: Staged, passes: Passes, settings: BuildSettings, dump: Dump)
             if rules:
                 apply_rules(stage, [r for r in rules if r.name not in settings.skipped_rewrites])
             dump(f"stage{number}-{name}" if model.script else name, stage)
-
-
-def backend(device: str) -> Backend:
-    """The back end for a kind of device, which is imported only when it is first needed."""
-    found: Backend = importlib.import_module(f"tempra.backends.{device}.backend").BACKEND
-    return found
-
-
-def _gpu_bench(ordinal: int) -> Bench:
-    from tempra.runtime.drivers.cuda.bench import GpuBench
-
-    return GpuBench(ordinal)

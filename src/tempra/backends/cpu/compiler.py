@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tempra.backends.cpu.kernels.loops import Loops
-from tempra.backends.cpu.llvm.objects import compile_object
 from tempra.backends.cpu.llvm.routine import ENTRY, Routine, Task
+from tempra.backends.cpu.llvm.workers import ModuleCompiler
 from tempra.backends.cpu.machines import Machine, machine_of
-from tempra.backends.cpu.thread_pool import team_module
+from tempra.backends.cpu.thread_pool import pool_module
 from tempra.backends.interface import Dump, Request
 from tempra.lowering.accounts import work_of
 from tempra.lowering.kernel_graph import KernelGraph
@@ -24,7 +24,7 @@ from tempra.symbolic.scalar import Fault
 
 def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
     """Binary 0 is the thread pool, and each other one is a kernel."""
-    compiler = _Compiler(machine_of(request.target), request.dump)
+    machine = machine_of(request.target)
     stages: list[list[Step]] = [[] for _ in graphs]
     tasks = [
         (kernel if isinstance(kernel, Task) else Loops(kernel.result), steps)
@@ -32,20 +32,28 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
         for kernel in graph.kernels
     ]
     prepare: list[Step] = []
-    for done, (task, steps) in enumerate(tasks):
-        request.progress("compiling", done, len(tasks))
-        (prepare if task.runs_at_load else steps).append(compiler.step(task))
-    request.progress("compiling", len(tasks), len(tasks))
-    binaries, faults = tuple(compiler.binaries), tuple(compiler.faults)
-    return Code(binaries, tuple(prepare), tuple(map(tuple, stages)), faults)
+    total = 2 * len(tasks)  # Emitting the modules counts as one half, and LLVM as the other.
+    with ModuleCompiler(machine) as modules:
+        compiler = _Compiler(machine, modules, request.dump)
+        for done, (task, steps) in enumerate(tasks):
+            request.progress("compiling", done, total)
+            (prepare if task.runs_at_load else steps).append(compiler.step(task))
+
+        def report(done: int) -> None:
+            share = len(tasks) * done // len(modules.sources)
+            request.progress("compiling", len(tasks) + share, total)
+
+        binaries = tuple(modules.objects(report))
+    request.progress("compiling", total, total)
+    return Code(binaries, tuple(prepare), tuple(map(tuple, stages)), tuple(compiler.faults))
 
 
 class _Compiler:
     """Kernels that differ only in their buffers are emitted once. Equal code is compiled once."""
 
-    def __init__(self, machine: Machine, dump: Dump) -> None:
-        self.machine, self._dump = machine, dump
-        self.binaries = [compile_object(team_module(machine), machine)]
+    def __init__(self, machine: Machine, modules: ModuleCompiler, dump: Dump) -> None:
+        self.machine, self._modules, self._dump = machine, modules, dump
+        modules.add(pool_module(machine))
         self.faults: list[Fault] = []
         self._launches: dict[Task, Launch] = {}
         self._functions: dict[str, EntryPoint] = {}
@@ -69,9 +77,10 @@ class _Compiler:
     def _function(self, source: str) -> EntryPoint:
         name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         if name not in self._functions:
-            self._dump(f"kernel{len(self.binaries)}.ll", source)
-            self._functions[name] = EntryPoint(len(self.binaries), name)
-            self.binaries.append(compile_object(source.replace(ENTRY, f"@{name}"), self.machine))
+            number = len(self._modules.sources)
+            self._dump(f"kernel{number}.ll", source)
+            self._functions[name] = EntryPoint(number, name)
+            self._modules.add(source.replace(ENTRY, f"@{name}"))
         return self._functions[name]
 
 
