@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,18 +74,29 @@ def _ranges(profile: Mapping[str, Any], inputs: Mapping[str, Declared]) -> dict[
     free = _assumed_optima(inputs)
     ranges: dict[str, Range] = {}
     for key, entry in profile.items():
-        if key not in free and key not in inputs:
+        is_element = _is_element(key, inputs)
+        if key not in free and key not in inputs and not is_element:
             raise InputError(
                 f"the model has no free dimension or input {key!r}",
                 hint=choose_from(key, [*free, *inputs]),
             )
-        for name, span in [(key, entry)] if key in free else _along_axes(key, entry, inputs[key]):
+        is_one = key in free or is_element
+        for name, span in [(key, entry)] if is_one else _along_axes(key, entry, inputs[key]):
             checked = _range(name, span, 0 if name in free else -math.inf)
             if ranges.setdefault(name, checked) != checked:
                 raise InputError(f"{name} is given both as {ranges[name]} and as {checked}")
     namesakes = {declared_name(name): span for name, span in reversed(ranges.items())}
     shared = (name for name in free if declared_name(name) in namesakes)
     return {name: namesakes[declared_name(name)] for name in shared} | ranges
+
+
+def _is_element(key: object, inputs: Mapping[str, Declared]) -> bool:
+    """Whether it names an element of an input of integers, as `engine.profiles` does."""
+    parts = re.fullmatch(r"(.*)\((0|[1-9]\d{0,3})\)", str(key))
+    if not parts or key in inputs or not (declared := inputs.get(parts[1])):
+        return False
+    sizes = (dim if isinstance(dim, int) else 0 for dim in declared.shape)
+    return declared.dtype.kind in "iu" and int(parts[2]) < math.prod(sizes)
 
 
 def _along_axes(name: str, shapes: Any, declared: Declared) -> list[tuple[str, Any]]:

@@ -45,7 +45,7 @@ _DIVISIONS: dict[str, Callable[..., Dim]] = {  # both round towards zero
 
 def constant_of(values: Array, kind: TensorType) -> p.Constant:
     if values.dtype == object and not all(isinstance(x, int) for x in values.flat):
-        return p.Constant(kind, tuple(values.flat))
+        return p.Constant(kind, tuple(map(dims.short_integer, values.flat)))
     return p.Constant(kind, values.astype(kind.dtype).tobytes())
 
 
@@ -60,6 +60,8 @@ def fold(op: p.Op, inputs: Sequence[p.Constant], result: TensorType) -> p.Consta
     """The result of `op`, if it is small and can be known at build time."""
     if not result.is_static or dims.typical(result.size) > MOST_ELEMENTS or _has_free_sizes(op):
         return None
+    if isinstance(op, p.Broadcast):  # Its own shape may have a free size, which a guard checks.
+        op = p.Stretch(result.shape)
     arrays = [elements_of(constant) for constant in inputs]
     symbolic = [array.dtype == object for array in arrays]
     moves_data = isinstance(op, (*p.VIEWS, p.Concat, p.Gather))

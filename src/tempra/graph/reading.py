@@ -27,13 +27,26 @@ _MOST_FOLLOWED = 16  # elements of an operand that is worth following back
 _MOST_DEPTH = 24
 
 
+class FreeLengthError(ModelError):
+    """The importer answers this by trying each length that the vector may have."""
+
+    def __init__(self, vector: Value) -> None:
+        super().__init__(
+            f"{vector.name!r} decides sizes, so it needs a fixed shape, not {vector.type}",
+            hint="export the model with that tensor's shape declared",
+        )
+        self.vector = vector
+
+
 def read_sizes(value: Value, low: float, high: float, typical: int | None) -> Shape:
     if value.dtype.kind not in "biu":
         raise ModelError(f"{value.name!r} must hold integers, not {value.dtype}")
-    if not value.type.is_static or dims.typical(value.size) > MOST_ELEMENTS:
+    if not value.type.is_static:
+        raise FreeLengthError(value)
+    if dims.typical(value.size) > MOST_ELEMENTS:
         raise ModelError(
-            f"{value.name!r} decides sizes, so it needs a small fixed shape, not {value.type}",
-            hint="export the model with that tensor's shape declared",
+            f"{value.name!r} decides sizes, so it may have at most {MOST_ELEMENTS} elements, "
+            f"and it is {value.type}"
         )
     sizes = _elements(value, _MOST_DEPTH, (low, high, typical))
     if low == -math.inf:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from tempra.errors import ModelError
 from tempra.graph.value import Value
@@ -55,6 +56,12 @@ class Either:
 Tensors: TypeAlias = Listed | Kept
 Item: TypeAlias = Value | Listed | Kept | Nothing | Either
 Body: TypeAlias = Callable[..., list[Item]]  # a subgraph, which is imported each time it is called
+
+
+def declared_ranks(body: Body) -> list[int | None]:
+    """Those of a subgraph's inputs, as far as the model gives them."""
+    (subgraph,) = cast("functools.partial[list[Item]]", body).args
+    return [None if x.shape is None else x.shape.rank() for x in subgraph.inputs]
 
 
 def require_element(sequence: Tensors, tensor: Value) -> None:

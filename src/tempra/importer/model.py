@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import math
 import pkgutil
+import re
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -70,17 +72,19 @@ def import_graph(
     graph = Graph(weights) if into is None else into
     atoms = map(dims.as_atom, sizes.values())
     graph.symbols = {atom.name: atom for atom in atoms if isinstance(atom, dims.Symbol)}
+    limited = {key.rpartition("(")[0] for key in sizes if re.search(r"\(\d+\)$", key)}
     for name, declared in declared_inputs(model).items():
         if lost := [dim for dim in declared.shape if isinstance(dim, str) and dim not in sizes]:
             raise ModelError(f"no profile has a range for {lost[0]!r}")
         shape = tuple(sizes[dim] if isinstance(dim, str) else dim for dim in declared.shape)
         value = graph.inputs[name] = graph.apply(p.Input(TensorType(declared.dtype, shape), name))
         value.name = name
-        if element_name(name, 0) in sizes:
+        if name in limited:
             elements = [element_name(name, n) for n in range(dims.typical(value.size))]
-            symbols = (
-                graph.symbols.get(x) or graph.symbol(x, *dims.bounds(sizes[x])) for x in elements
-            )
+            spans = {
+                x: dims.bounds(sizes[x]) if x in sizes else (-math.inf, math.inf) for x in elements
+            }
+            symbols = (graph.symbols.get(x) or graph.symbol(x, *spans[x]) for x in elements)
             with graph.crediting([f"input {name!r}"]):
                 read_as(value, tuple(symbols))
     results = Walk(graph, opsets, ChainMap()).through(model.graph, *graph.inputs.values())
@@ -125,10 +129,8 @@ def _opset(model: ir.Model) -> int:
 def _means_the_same(model: ir.Model, old: int, new: int) -> bool:
     """Whether none of the model's operators changed between two opsets."""
     names = {node.op_type for node in model.graph.all_nodes() if node.domain in STANDARD}
-    return all(
-        onnx.defs.has(name, new) and onnx.defs.get_schema(name, new).since_version <= old
-        for name in names
-    )
+    defined = (name for name in names if onnx.defs.has(name, new))  # Retired ones never changed.
+    return all(onnx.defs.get_schema(name, new).since_version <= old for name in defined)
 
 
 def plugins_in(model: ir.Model) -> list[Identity]:

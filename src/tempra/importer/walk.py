@@ -17,6 +17,7 @@ from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer import expansion
 from tempra.importer.flow.branches import branch
+from tempra.importer.flow.lengths import with_free_lengths
 from tempra.importer.items import Either, Item
 from tempra.importer.plugins.lookup import has_plugin, is_claimed
 from tempra.importer.plugins.nodes import import_plugin_node
@@ -78,7 +79,12 @@ class Walk:
             return import_plugin_node(self.graph, node, inputs, self._attributes(node), self._body)
         if not (convert := importer_of(node, self.opsets)):
             return self._expanded(node, [x for x in inputs if x is not None])
-        return convert(self.graph, inputs, self._attributes(node), len(node.outputs))
+        attributes, declared = self._attributes(node), next((x.shape for x in node.outputs), None)
+        return with_free_lengths(
+            lambda fixed: convert(self.graph, fixed, attributes, len(node.outputs)),
+            inputs,
+            None if declared is None else declared.rank(),
+        )
 
     def _expanded(self, node: ir.Node, inputs: Sequence[Item]) -> list[Any]:
         if not is_supported(node, self.opsets):

@@ -8,21 +8,28 @@ from typing import cast
 from tempra.errors import ModelError
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
-from tempra.importer.flow.branches import truth
+from tempra.importer.flow.branches import branch, truth
 from tempra.importer.flow.handover import Handover, common, kept, seen_outside
 from tempra.importer.flow.sequences import insert, join
-from tempra.importer.items import Body, Item, Kept, Listed, Pattern
+from tempra.importer.items import Body, Either, Item, Kept, Listed, Pattern, declared_ranks
 from tempra.importer.registry import Ints, importer
 from tempra.program import control
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import I64
+from tempra.symbolic.dtypes import I64, DType
 from tempra.symbolic.types import TensorType, unify
 
 ENDLESS = 2**63
+_MOST_PEELED = 2
 
 # From the round's number and the states: whether to go on, then new states and each stack's row.
 Round = Callable[[Value, list[Item]], tuple[Dim, Sequence[Item]]]
+
+
+class _RankChangeError(ModelError):
+    def __init__(self, row_types: list[tuple[DType, Pattern]]) -> None:
+        super().__init__(f"a state still changes its rank after {_MOST_PEELED} rounds")
+        self.row_types = row_types
 
 
 @importer("Loop")
@@ -36,7 +43,8 @@ def loop(
     limit = ENDLESS if most is None else graph.sizes(most.reshape())[0]
 
     def one_round(number: Value, current: list[Item]) -> tuple[Dim, Sequence[Item]]:
-        if not (results := body(number, graph.constant(True), *current)):
+        counter, running = _as_declared(body, number, graph.constant(True))
+        if not (results := body(counter, running, *current)):
             raise ModelError("its body gives no condition")
         return truth(_tensor(results[0])), results[1:]
 
@@ -44,10 +52,47 @@ def loop(
     return stacking_loop(graph, limit * start, states, one_round)
 
 
+def _as_declared(body: Body, *scalars: Value) -> list[Value]:
+    """A body may declare its counter and its condition as vectors of one element."""
+    ranks = [*declared_ranks(body), None, None]
+    return [x.reshape(1) if rank else x for x, rank in zip(scalars, ranks, strict=False)]
+
+
 def stacking_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> list[Item]:
     """The last states, then the stacks of whatever else the rounds give."""
-    last, sequences = host_loop(graph, limit, states, body)
+    last, sequences = _peeled_loop(graph, limit, states, body, _MOST_PEELED)
     return [*last, *(join(x, axis=0, new_axis=1, graph=graph) for x in sequences)]
+
+
+def _peeled_loop(
+    graph: Graph, limit: Dim, states: Sequence[Item], body: Round, most: int
+) -> tuple[list[Item], list[Kept]]:
+    """A round that changes the rank of a state, as from a scalar 0 to a sum, precedes the loop."""
+    try:
+        return host_loop(graph, limit, states, body)
+    except _RankChangeError as error:
+        if not most:
+            raise ModelError(error.message) from None
+        row_types = error.row_types
+
+    def some_rounds() -> list[Item]:
+        again, results = body(graph.dimensions(0), [*states])
+        last, sequences = _peeled_loop(
+            graph,
+            (limit - 1) * again,
+            results[: len(states)],
+            lambda number, current: body(number + 1, current),
+            most - 1,
+        )
+        rows = zip(sequences, results[len(states) :], strict=True)
+        return [*last, *(insert(x, _tensor(row), graph.dimensions(0)) for x, row in rows)]
+
+    def no_rounds() -> list[Item]:
+        empty = (Kept(kept(graph, Listed(dtype, ())).handle, shape) for dtype, shape in row_types)
+        return [*states, *empty]
+
+    results = branch(graph, dims.is_at_most(1, limit), some_rounds, no_rounds)
+    return [*results[: len(states)]], cast("list[Kept]", results[len(states) :])
 
 
 def host_loop(
@@ -71,6 +116,11 @@ def host_loop(
             ends = [_state(graph, x) for x in results[: len(states)]]
             for stack, row in zip(_stacks(current, states), rows, strict=False):
                 ends.append(_state(graph, insert(stack, row)))
+        pairs = zip(starts[: len(states)], ends, strict=False)
+        if any(
+            isinstance(a, Value) and isinstance(b, Value) and a.rank != b.rank for a, b in pairs
+        ):
+            raise _RankChangeError([(x.dtype, seen_outside(x.shape, outer)) for x in rows])
         wider = [*map(_widened, patterns, starts, ends, [outer] * len(ends))]
         for row in rows[len(starts) - len(states) :]:
             starts.append(kept(graph, Listed(row.dtype, ())))
@@ -181,9 +231,24 @@ def _as_matrix(x: Value, row: Value) -> Value:
 
 
 def _tensor(item: Item) -> Value:
+    """Where a run decides the rank, as after a Squeeze with no axes, a loop takes the highest."""
+    if isinstance(item, Either):
+        is_first = _highest_rank(item.then) > _highest_rank(item.otherwise)
+        tensor = _tensor(item.then if is_first else item.otherwise)
+        message = "a tensor of {} has another rank in this run, which a loop cannot take"
+        tensor.graph.require(
+            item.condition if is_first else 1 - item.condition, message, tensor.shape
+        )
+        return tensor
     if not isinstance(item, Value):
         raise ModelError("expected a tensor whose rank is the same in every round")
     return item
+
+
+def _highest_rank(item: Item) -> int:
+    if isinstance(item, Either):
+        return max(_highest_rank(item.then), _highest_rank(item.otherwise))
+    return item.rank if isinstance(item, Value) else -1
 
 
 def _state(graph: Graph, item: Item) -> Value | Kept:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tempra.errors import ModelError
+from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer.flow.loops import host_loop
@@ -52,6 +53,9 @@ def sequence_map(first: Tensors, *others: Item, body: Body, graph: Graph) -> Seq
 def _split_as_listed(x: Value, axis: int, lengths: Value) -> Sequence[Item]:
     graph = x.graph
     lengths.require_rank(1)
+    if isinstance(lengths.op, p.Broadcast) and (lengths.inputs[0].number or 0) > 0:
+        parts = x.unflattened(axis, lengths.size, lengths.inputs[0].number)  # All are equal.
+        return _each(graph, lengths.size, lambda number: [parts.gather(x.axis(axis), number)])
     (total,) = graph.sizes(lengths.reduce("add", [0]))
     fits = dims.is_equal(total, x.shape[axis])
     graph.require(fits, f"cannot split axis {axis} of {{}} into {{}} elements", x.shape, (total,))
