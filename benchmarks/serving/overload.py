@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
     checks = {
         "some answers were wrong or unclear": any(x.startswith("failed") for x in outcomes),
         "no request was answered": not outcomes[RIGHT],
-        "the clients could not send twice the capacity": sent < 2 * capacity,
+        "the clients fell behind; add --senders": outcomes[UNSENT] > 0.01 * outcomes.total(),
         "a health check was late": max(health) > HEALTH_SECONDS,
         "memory grew": late > MEMORY_GROWTH * early,
     }

@@ -224,6 +224,19 @@ def test_a_token_a_queue_that_clients_fill_and_leave_and_a_shutdown(folder, work
             server.process.wait(30)
 
 
+@pytest.mark.gpu
+def test_front_ends_share_an_engine_on_a_gpu(tmp_path):
+    def client(seed):
+        feeds = lookup_feeds(seed)
+        check_lookup(feeds, from_json(server.ask(INFER, as_json(feeds))[1]))
+        named = from_json(server.ask(INFER, changed() | {"outputs": [{"name": "total"}]})[1])
+        assert named == {"total": [10]}
+
+    model = write_model(tmp_path / "lookup.onnx", LOOKUP)
+    with running(model, "--device=cuda", "--workers=2", "--max-wait-ms=5") as server:
+        at_once(client, range(32))
+
+
 def test_mistakes_in_starting_a_server(server, folder, monkeypatch):
     monkeypatch.chdir(folder)
     tempra.load("lookup.engine").save("stripped.engine", strip=True)

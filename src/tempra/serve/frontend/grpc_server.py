@@ -12,7 +12,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tempra.errors import InputError
-from tempra.serve.frontend.limits import Lease
+from tempra.serve.frontend.limits import Lease, bytes_in
 from tempra.serve.frontend.service import Service
 from tempra.serve.protocol import protobufs
 from tempra.serve.protocol.protobufs import MESSAGES
@@ -108,7 +108,7 @@ class _Methods:
                 )
                 del request
                 results = await service.infer(model, inference, lease)
-                if sum(x.nbytes for x in results.values()) > _MOST_MESSAGE_BYTES:
+                if bytes_in(results) > _MOST_MESSAGE_BYTES:
                     reason = "the answer is larger than the 2 GB that gRPC can carry; use HTTP"
                     raise RefusalError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
                 answer = protobufs.answer_message(model, inference, results).SerializeToString()

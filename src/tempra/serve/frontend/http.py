@@ -138,11 +138,7 @@ class _InferEndpoint:
         elif not tensors:  # Text is several times the size of its tensors, so it is streamed.
             return [(b"content-type", b"application/json")], text, True
         else:  # A header gives the text's length, so all of it must be made first.
-            pieces = []
-            for piece in text:
-                lease.add(len(piece))
-                pieces.append(piece)
-                await self._service.take_turn()
+            pieces = await self._collected(text, lease)
         text_size = sum(map(len, pieces))
         size = text_size + sum(map(len, tensors))
         headers = [(b"content-length", b"%d" % size)]
@@ -154,6 +150,17 @@ class _InferEndpoint:
         if size <= SMALL_BYTES:
             return headers, [b"".join([*pieces, *tensors])], False
         return headers, _in_chunks([*pieces, *tensors]), True
+
+    async def _collected(self, text: Iterable[bytes], lease: Lease) -> list[bytes]:
+        pieces, size = [], 0
+        for piece in text:
+            if (size := size + len(piece)) > self._service.settings.max_in_flight:
+                reason = "the answer's JSON is larger than --max-in-flight; ask for it in binary"
+                raise RefusalError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
+            lease.add(len(piece))
+            pieces.append(piece)
+            await self._service.take_turn()
+        return pieces
 
     async def _send(
         self,

@@ -9,11 +9,16 @@ from typing import Self
 from starlette.types import Receive
 
 from tempra.serve.refusals import CLIENT_LEFT, RefusalError, busy
+from tempra.serve.samples import Tensors
 from tempra.serve.settings import Settings
 
 # A connection's own buffers hold as much, so a request this small is not counted. Large uploads
 # then cannot lock small requests out.
 SMALL_BYTES = 2**16
+
+
+def bytes_in(tensors: Tensors) -> int:
+    return sum([array.nbytes for array in tensors.values()])
 
 
 class InFlight:

@@ -18,7 +18,7 @@ from typing import Any, Self
 import numpy as np
 
 from tempra.serve.batcher import settle
-from tempra.serve.frontend.limits import SMALL_BYTES
+from tempra.serve.frontend.limits import SMALL_BYTES, bytes_in
 from tempra.serve.models import ModelHost
 from tempra.serve.protocol.signature import DATATYPES, Signature, bytes_of
 from tempra.serve.refusals import RefusalError, busy
@@ -48,7 +48,6 @@ class Channel:
         return cls(*await asyncio.open_unix_connection(sock=end, limit=_READ_BYTES))
 
     def send(self, *message: Any, tensors: Tensors = _NO_TENSORS) -> None:
-        """Nothing waits here: what can be sent is bounded by the requests that were admitted."""
         if not self._messages:
             self._loop.call_soon(self._flush)
         described = []
@@ -57,6 +56,10 @@ class Channel:
                 self._large.append(bytes_of(array))
             described.append((name, DATATYPES[array.dtype], array.shape, data))
         self._messages.append((message, described))
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._writer.transport.get_write_buffer_size()
 
     async def receive(self, handle: Handler) -> None:
         """Handle each message, until the other end closes or dies."""
@@ -144,7 +147,9 @@ class RemoteModels:
         self._unreported = []
 
 
-async def serve_link(channel: Channel, host: ModelHost, on_ready: Callable[[], object]) -> None:
+async def serve_link(
+    channel: Channel, host: ModelHost, max_in_flight: int, on_ready: Callable[[], object]
+) -> None:
     """The engines' side of the link, until its front end is gone."""
     pending: dict[int, asyncio.Future[Tensors]] = {}
 
@@ -154,6 +159,8 @@ async def serve_link(channel: Channel, host: ModelHost, on_ready: Callable[[], o
             return
         if refusal := answer.exception():
             channel.send("value", number, refusal)
+        elif channel.unsent_bytes >= max_in_flight and bytes_in(answer.result()) > SMALL_BYTES:
+            channel.send("value", number, busy("other answers hold all of --max-in-flight"))
         else:
             channel.send("results", number, None, tensors=answer.result())
 

@@ -8,7 +8,7 @@ from collections.abc import Generator
 from http import HTTPStatus
 
 from tempra.errors import choose_from
-from tempra.serve.frontend.limits import InFlight, Lease
+from tempra.serve.frontend.limits import InFlight, Lease, bytes_in
 from tempra.serve.models import ServedModels
 from tempra.serve.protocol.signature import Inference, Signature
 from tempra.serve.refusals import RefusalError
@@ -66,5 +66,5 @@ class Service:
             raise RefusalError(HTTPStatus.GATEWAY_TIMEOUT, reason) from None
         finally:
             del answer  # Its exception refers to this frame, and the cycle would keep the feeds.
-        lease.add(sum([array.nbytes for array in results.values()]))
+        lease.add(bytes_in(results))
         return results

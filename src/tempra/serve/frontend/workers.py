@@ -74,7 +74,9 @@ class Supervisor:
                 self._on_ready()
             self._starting.discard(listener)
 
-        await serve_link(await Channel.over(ours), self._host, on_ready)
+        await serve_link(
+            await Channel.over(ours), self._host, self._settings.max_in_flight, on_ready
+        )
         await asyncio.to_thread(process.join)
         return is_ready, process.exitcode
 

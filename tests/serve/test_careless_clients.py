@@ -35,7 +35,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(models):
-    limits = ["--max-in-flight=1M", "--max-memory=400M", "--transfer-timeout=2"]
+    limits = ["--max-in-flight=4M", "--max-memory=400M", "--transfer-timeout=2"]
     with running(*models, "--device=cpu", *limits) as server:
         yield server
 
@@ -56,7 +56,7 @@ def bytes_until_closed(connection):
 
 def test_stalled_uploads_hold_up_only_large_requests_and_only_for_a_while(server):
     large = json.dumps(SMALL).ljust(2**17)
-    with server.send(posted("outer", bytes(2**21), announced=2**22)) as stalled:
+    with server.send(posted("outer", bytes(2**22), announced=2**23)) as stalled:
         until(lambda: "--max-in-flight" in server.ask(INFER, large)[1])
         assert server.ask(INFER, SMALL)[0] == 200
         status, error = answer_on(stalled)
@@ -114,6 +114,9 @@ def check_large_answers(server):
 
 def test_large_answers_arrive_whole_in_json_in_binary_and_mixed(server):
     check_large_answers(server)
+    outputs = [{"name": "table"}, {"name": "total", "parameters": {"binary_data": True}}]
+    status, text = server.ask(INFER, as_json({"x": np.ones(2000, "f4")}) | {"outputs": outputs})
+    assert (status, "ask for it in binary" in text) == (413, True)
 
 
 def test_a_front_end_that_dies_is_replaced_and_none_outlives_the_server(models):
