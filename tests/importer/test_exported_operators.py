@@ -40,6 +40,12 @@ CASES = {
     "squeezing free axes": Case(
         "rows = Squeeze(x); y = MatMul(rows, w)", x=f32["N", 1, "S", 4], w=f32[4, 3].weight
     ),
+    "any number of axes to reduce": Case(
+        "y0 = ReduceSum(x, axes); y1 = ReduceMax<noop_with_empty_axes=1>(x, axes)",
+        x=f32[2, 3, 4],
+        axes=i64["N"].between(-2, 2),
+        sizes=[{"N": 1}, {"N": 0}, {"N": 2}],
+    ),
     "no stash type": Case("LayerNormalization<stash_type=0>(x, g)", x=f32["N", 8], g=f32[8].weight),
     "a note from the exporter": Case('Relu<__origin="layer 3">(x)', x=X),
     "retired operators": Case(

@@ -268,3 +268,16 @@ def test_padded_chunks_of_queries():
     feeds = case.feeds() | {"last": np.int32([8, 1]), "valid": np.int32([3, 2])}
     found, wanted = build(case.model(), "cpu").run(feeds), onnx_runtime(case.model(), feeds)
     assert_close(*({"y": y["y0"][:, :2], "keys": y["y1"][0, :, :9]} for y in (found, wanted)))
+
+
+@pytest.mark.parametrize("beams", ["", ", beams"], ids=["greedy", "beam search"])
+def test_a_cache_with_room_to_spare(beams, backend):
+    case = Fused(
+        "y0, y1, y2 = ms.MultiHeadAttention<num_heads=2, unidirectional=1>"
+        f"(q, k, q, , , , old_k, old_v, n{beams})",
+        **dict.fromkeys("qk", f32[4, 1, 16]),
+        **dict.fromkeys(["old_k", "old_v"], f32[4, 2, 6, 8]),
+        n=i32[1].between(3, 4),
+        beams=i32[2, 2, 6].between(0, 2),
+    )
+    case.check(backend)

@@ -1,4 +1,4 @@
-"""The standard defines some operators by others. That serves where one has no importer."""
+"""Expand an operator that has no importer into the function body that the standard gives it."""
 
 from __future__ import annotations
 
@@ -105,7 +105,8 @@ def _type_proto(kind: TensorType | None) -> onnx.TypeProto:
 
 def _inlined(call: onnx.NodeProto, function: onnx.FunctionProto) -> ir.Graph:
     call.domain = function.domain = _DOMAIN
-    plain = [x for x in call.attribute if x.type != x.GRAPH]  # the body holds subgraphs already
+    # The body was generated with the subgraphs in it, so the call does not pass them.
+    plain = [x for x in call.attribute if x.type != x.GRAPH]
     call.ClearField("attribute")
     call.attribute.extend(plain)
     inputs, outputs = (

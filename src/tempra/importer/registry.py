@@ -1,9 +1,9 @@
 """The table of operators. An importer's signature is the operator's schema.
 
 Positional parameters are inputs, and keyword-only ones are attributes. A parameter annotated
-`Dims` or `Sizes` gets the elements of its input, as symbols if only a run will tell them. It may
-also be given by the attribute of its name, as older opsets do. The keywords `graph` and `outputs`
-get the graph and the node's number of outputs. An attribute that nothing reads is an error.
+`Dims` or `Sizes` gets the elements of its input, as symbols if they are known only at run time.
+An attribute of the same name may give it instead, as in older opsets. The keywords `graph` and
+`outputs` get the graph and the node's number of outputs. An unknown attribute is an error.
 """
 
 from __future__ import annotations
@@ -24,19 +24,21 @@ from tempra.importer.items import Item, Tensors
 from tempra.symbolic.dims import Shape
 from tempra.symbolic.dtypes import DType, is_supported
 
-Dims: TypeAlias = Shape  # may hold expressions, such as (batch, sequence + 1)
-Sizes: TypeAlias = Shape  # the same, and never negative
+Dims: TypeAlias = Shape  # It may hold expressions, such as (batch, sequence + 1).
+Sizes: TypeAlias = Shape  # These are Dims that must not be negative.
 Ints: TypeAlias = tuple[int, ...]
+AxesInput: TypeAlias = "Value | Shape"  # Unlike Dims, an input is left as a tensor.
 Floats: TypeAlias = tuple[float, ...]
 Strings: TypeAlias = tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What an attribute must hold, by the annotation of its parameter.
 _LISTS: dict[str, Any] = {"Dims": int, "Sizes": int, "Ints": int, "Floats": (int, float)}
-_LISTS |= {"Strings": str}
+_LISTS |= {"Strings": str, "AxesInput": int}
 _SINGLES: dict[str, Any] = {"int": int, "float": (int, float), "str": str, "Array": np.ndarray}
 _SINGLES |= {"Body": partial, "object": object}
-_KINDS: dict[str, Any] = {"Tensors": Tensors, "Item": object}  # of inputs that are not tensors
+# An input with one of these annotations need not be a tensor.
+_KINDS: dict[str, Any] = {"Tensors": Tensors, "Item": object}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a plugin's function is being recorded into, while it runs."""
+"""A context variable for the recorder that is active while a plugin's function is traced."""
 
 from __future__ import annotations
 

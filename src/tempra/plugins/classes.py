@@ -17,7 +17,7 @@ from tempra.plugins.tensors import (
     PluginTensorDesc,
 )
 
-TENSORRT_VERSION = 101600  # the release whose interfaces these follow
+TENSORRT_VERSION = 101600  # These classes follow the interfaces of this release.
 
 Descs: TypeAlias = list[PluginTensorDesc]
 DynamicDescs: TypeAlias = list[DynamicPluginTensorDesc]
@@ -38,7 +38,7 @@ class PluginCapabilityType(IntEnum):
 class ResourceContext:
     """What `attach_to_context` is told."""
 
-    device: str  # where the plugin's tensors will lie: "cpu" or "cuda:N"
+    device: str  # The plugin's tensors will be on "cpu" or "cuda:N".
 
 
 class _Owned:
@@ -78,7 +78,7 @@ class PluginV3Core:
 
 class PluginV3Build:
     num_outputs = 1
-    timing_cache_id: str | None = None  # if set, plugins with the same one share their timings
+    timing_cache_id: str | None = None  # Plugins with the same id share their timings.
     format_combination_limit = 100
 
     def get_output_data_types(self, input_types: list[DataType]) -> Sequence[DataType]:
@@ -170,7 +170,8 @@ class Creator:
     plugin_namespace = ""
     field_names: Sequence[PluginField] = ()
     tensorrt_version = TENSORRT_VERSION
-    devices: Sequence[str] = ("cuda",)  # as in TensorRT, whose plugins a host address would crash
+    # A plugin written for TensorRT would crash on a host address, so the CPU is opt-in.
+    devices: Sequence[str] = ("cuda",)
 
 
 class CreatorV3(Creator):

@@ -31,7 +31,7 @@ def ask(plugin: Any, method: str, *arguments: Any) -> Any:
 
 
 def made(plugin: Any, method: str, *arguments: Any) -> Any:
-    """What a method gives that must give an object."""
+    """Call a method of a plugin that must not return None."""
     if (result := ask(plugin, method, *arguments)) is None:
         raise PluginError(f"the plugin's {method} returned None")
     return result

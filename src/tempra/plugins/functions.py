@@ -125,7 +125,7 @@ def _registering(
         vars(creator).update(settings)
         old = registry._creators.get(Identity(name, str(version), namespace))
         if isinstance(old, FunctionCreator) and _origin(old.function) == _origin(function):
-            registry.deregister_creator(old)  # a notebook's cell was run again
+            registry.deregister_creator(old)  # A notebook's cell was run again.
         registry.register_creator(creator)
         return function
 
@@ -138,7 +138,8 @@ def _origin(function: Callable[..., Any]) -> tuple[str, str | None]:
 
 def _reader(function: Callable[..., Any], parameter: inspect.Parameter) -> Callable[[Any], Any]:
     kind = parameter.annotation
-    if isinstance(kind, str):  # alone, since the inputs' annotations need not be importable
+    # Only this annotation is resolved, since those of the inputs need not be importable.
+    if isinstance(kind, str):
         holder = type("Holder", (), {"__annotations__": {"kind": kind}})
         with blaming(f"the annotation of {parameter.name!r}"):
             kind = typing.get_type_hints(holder, inspect.unwrap(function).__globals__)["kind"]

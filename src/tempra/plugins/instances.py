@@ -15,7 +15,7 @@ from tempra.plugins.tensors import DataType, DimsExprs, DynamicPluginTensorDesc,
 
 
 class Instance:
-    """One plugin object, which is destroyed with this, and before the one that it came from."""
+    """Owns a plugin object and destroys it when dropped. A clone keeps its parent alive."""
 
     def __init__(self, plugin: Any, parent: Instance | None = None) -> None:
         self._plugin = plugin

@@ -155,7 +155,8 @@ class _LibraryPlugin(classes.PluginV3, classes.PluginV3Build, classes.PluginV3Ru
                 return handle(
                     ExprBuilder.operation(DimensionOperation(operation), *map(size, (a, b)))
                 )
-            except (ArithmeticError, LookupError, ValueError) as error:  # it cannot pass through C
+            # An exception cannot unwind through C code.
+            except (ArithmeticError, LookupError, ValueError) as error:
                 mistakes.append(error)
                 return 0
 

@@ -41,7 +41,7 @@ class PluginRegistry:
     def __init__(self) -> None:
         self._creators: dict[Identity, Creator] = {}
         self._libraries: dict[str, list[Creator]] = {}
-        # A module that registers may be what the search of packages is waiting for.
+        # The search has its own lock: it may wait for an import that is registering a plugin.
         self._lock, self._searching = threading.RLock(), threading.RLock()
         self._has_looked_at_packages = False
 
@@ -100,7 +100,7 @@ class PluginRegistry:
         return next((path for path, found in self._libraries.items() if creator in found), None)
 
     def _look_at_packages(self) -> None:
-        """All are imported, whatever is sought, so that no file can choose what is imported."""
+        """Import every entry point, so that a model file cannot choose which code runs."""
         from importlib.metadata import entry_points
 
         with self._searching:

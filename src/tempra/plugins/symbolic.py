@@ -29,7 +29,7 @@ _POINTWISE = frozenset(
 
 
 class Recorder(Protocol):
-    loop_axes: int  # how many the indices of the loops around span
+    loop_axes: int  # The indices of the enclosing loops span this many axes.
 
     def emit(
         self, operator: str, inputs: Sequence[Tensor | None], attributes: dict[str, Any], count: int
@@ -57,11 +57,11 @@ def _reduction(operator: str, widens: str = "", wide: DType = I64) -> Any:
 class Tensor:
     """A tensor of the model that is being built. It has a type and a shape, and no values yet."""
 
-    __array_ufunc__ = None  # so that `array * tensor` comes here
+    __array_ufunc__ = None  # This makes NumPy leave `array * tensor` to this class.
 
     def __init__(self, name: str, kind: TensorType) -> None:
         self._name, self._type = name, kind
-        self._is_element = False  # of a loop's body, to which it is a single number
+        self._is_element = False  # If set, a loop's body sees it as a single number.
 
     def __repr__(self) -> str:
         return f"<tensor {self._type}>"
@@ -167,7 +167,7 @@ def onnx(operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> An
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     """Python's floats are float32 unless a type is given."""
-    if np.asarray(value).dtype.kind in "OSU":  # NumPy would make NaN of None, and parse text
+    if np.asarray(value).dtype.kind in "OSU":  # NumPy would turn None into NaN, and parse text.
         raise PluginError(f"{value!r} is neither a tensor nor numbers")
     array = np.asarray(value, dtype)
     is_python = dtype is None and not isinstance(value, (np.ndarray, np.generic))

@@ -15,8 +15,10 @@ from tempra.importer.standard.nn.attention import (
     rotated,
 )
 from tempra.importer.standard.nn.layers import matmul
+from tempra.importer.standard.tensor.indexing import positions
 from tempra.importer.standard.tensor.movement import split
 from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32, I64
 
 
@@ -82,6 +84,8 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
+    past_length: Value | None = None,
+    beams: Value | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
@@ -89,24 +93,54 @@ def multi_head_attention(
     unidirectional: int = 0,
 ) -> tuple[Value, Value, Value, Value]:
     parts = [query] if key is None else [query, key] if value is None else [query, key, value]
-    if len(parts) < 3:  # the last is packed, as [batch, positions, heads, parts, width]
+    if len(parts) < 3:  # The last input is packed as [batch, positions, heads, parts, width].
         parts[-1].require_rank(5)
         parts[-1:] = [x.transpose(0, 2, 1, 3) for x in parts[-1].unstacked(3, 4 - len(parts))]
     parts = [in_heads(x, num_heads) for x in parts]
     if bias is not None:
         biases = split(bias, tuple(x.shape[1] * x.shape[3] for x in parts), outputs=3)
-        are_projected = key is not None and key.rank == 4  # such keys and values have their bias
+        # Keys and values that are already split into heads include their bias.
+        are_projected = key is not None and key.rank == 4
         for n, x in enumerate(parts[: 1 if are_projected else 3]):
             parts[n] = x + biases[n].reshape(x.shape[1], 1, x.shape[3])
-    q, k, v = parts[0], after(past_key, parts[1]), after(past_value, parts[2])
+    (q, k, v), first = parts, 0 if past_key is None else past_key.shape[2]
+    if past_key is None or past_value is None or past_length is None:
+        k, v = present = after(past_key, k), after(past_value, v)
+    else:  # The caches have room to spare, and the new rows go after the first `past_length`.
+        (first,) = q.graph.sizes(past_length.reshape(1), low=0)
+        total = first + k.shape[2]
+        present = _written_at(past_key, k, first), _written_at(past_value, v, first)
+        k, v = (_of_own_beam(x.slice(2, 0, total), beams, first) for x in present)
     masks = [] if attention_bias is None else [attention_bias]
     if mask is not None:
         masks.append(_kept_keys(mask, q, k).select(0, q.graph.constant(mask_filter_value, F32)))
     if unidirectional:
-        first = 0 if past_key is None else past_key.shape[2]
         masks += band(q, k, first + k.shape[2] * dims.is_equal(q.shape[2], 1), -1, 0)
     found = attend(q, k, v, masks, scale=scale or None)
-    return heads_joined(found.result), k, v, found.masked
+    return heads_joined(found.result), *present, found.masked
+
+
+def _written_at(cache: Value, new: Value, first: Dim) -> Value:
+    cache.require_rank(4)
+    end, room = first + new.shape[2], cache.shape[2]
+    message = "past_sequence_length = {} leaves no room for {} in {}"
+    cache.graph.require(dims.is_at_most(end, room), message, (first,), new.shape, cache.shape)
+    return cache.slice(2, 0, first).concat(2, new, cache.slice(2, end, dims.maximum(room - end, 0)))
+
+
+def _of_own_beam(cache: Value, beams: Value | None, first: Dim) -> Value:
+    """In a beam search, `beams` tells which of its batch's beams holds each past position."""
+    if beams is None:
+        return cache
+    beams.require_rank(3)
+    (samples, _, total, _), width = cache.shape, beams.shape[1]
+    own, heads, places = (positions(cache, axis).without([-1]) for axis in range(3))
+    sources = (
+        beams.cast(I64).reshape(samples, 1, beams.shape[2]).padded(2, 0, total - beams.shape[2])
+    )
+    return cache.gather(
+        0, (places < first).select(own / width * width + sources, own), heads, places
+    )
 
 
 def _kept_keys(mask: Value, q: Value, k: Value) -> Value:
@@ -126,12 +160,12 @@ def _kept_keys(mask: Value, q: Value, k: Value) -> Value:
 @importer("com.microsoft.RotaryEmbedding")
 def rotary_embedding(
     x: Value,
-    positions: Value,
+    position_ids: Value,
     cos: Value,
     sin: Value,
     *,
     interleaved: int = 0,
-    is_packed_batching: int = 0,  # it only turns off a check of ONNX Runtime's
+    is_packed_batching: int = 0,  # It only turns off one of ONNX Runtime's checks.
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
@@ -145,11 +179,11 @@ def rotary_embedding(
         heads = x.unflattened(2, x.shape[2] // width, width).transpose(0, 2, 1, 3)
     else:
         heads = in_heads(x, num_heads)
-    if positions.rank < 2:
-        positions = positions.reshape(1, 1) + x.graph.iota(heads.shape[2])
+    if position_ids.rank < 2:
+        position_ids = position_ids.reshape(1, 1) + x.graph.iota(heads.shape[2])
     pairs = rotary_embedding_dim // 2 or heads.shape[3] // 2
     cos, sin = (
-        table.gather(0, positions).stretched(*positions.shape, pairs) for table in (cos, sin)
+        table.gather(0, position_ids).stretched(*position_ids.shape, pairs) for table in (cos, sin)
     )
     turned = rotated(heads, cos, sin, interleaved)
     return heads_joined(turned) if x.rank == 3 else turned

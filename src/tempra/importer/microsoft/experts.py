@@ -38,7 +38,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 
 @dataclass(frozen=True)
-class _Projection:
+class _ExpertLayer:
     """One linear layer of every expert, with weights of [experts, outputs, inputs]."""
 
     weights: Value
@@ -73,9 +73,9 @@ class _Projection:
 class _FeedForward:
     """The network of every expert. `up` multiplies the activation of `gate`, if there is one."""
 
-    gate: _Projection
-    down: _Projection
-    up: _Projection | None
+    gate: _ExpertLayer
+    down: _ExpertLayer
+    up: _ExpertLayer | None
     activation: str
     fusion: int  # With no `up`, SwiGLU's two halves are interleaved, or side by side if this is 2.
     alpha: float
@@ -121,7 +121,11 @@ def mixture_of_experts(
     one_of("use_sparse_mixer", use_sparse_mixer, {0: None})
     if w2 is None:
         raise ModelError("it needs fc2_experts_weights")
-    layers = _Projection(w1, b1), _Projection(w2, b2), None if w3 is None else _Projection(w3, b3)
+    layers = (
+        _ExpertLayer(w1, b1),
+        _ExpertLayer(w2, b2),
+        None if w3 is None else _ExpertLayer(w3, b3),
+    )
     network = _FeedForward(
         *layers, activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit
     )
@@ -172,9 +176,9 @@ def quantized_mixture_of_experts(
         raise ModelError("it needs fc2_experts_weights, and scales for all weights")
     up_bits = fc3_expert_weight_bits or expert_weight_bits
     layers = (
-        _Projection(w1, b1, scales1, zeros1, fc1_expert_weight_bits or expert_weight_bits),
-        _Projection(w2, b2, scales2, zeros2, fc2_expert_weight_bits or expert_weight_bits),
-        None if w3 is None else _Projection(w3, b3, scales3, zeros3, up_bits),
+        _ExpertLayer(w1, b1, scales1, zeros1, fc1_expert_weight_bits or expert_weight_bits),
+        _ExpertLayer(w2, b2, scales2, zeros2, fc2_expert_weight_bits or expert_weight_bits),
+        None if w3 is None else _ExpertLayer(w3, b3, scales3, zeros3, up_bits),
     )
     network = _FeedForward(
         *layers, activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit

@@ -74,7 +74,7 @@ def embed_layer_norm(
     positions: Value | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: int = 1,  # whether the lengths are wanted, which the outputs tell too
+    mask_index_type: int = 1,  # The node's outputs already tell whether lengths are wanted.
 ) -> tuple[Value, Value, Value]:
     if words is None or places is None or scale is None:
         raise ModelError("it needs word_embedding, position_embedding and gamma")

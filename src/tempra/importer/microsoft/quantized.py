@@ -132,7 +132,7 @@ def qlinear_softmax(
     opset: int,
 ) -> Value:
     real, axis = as_real(x, x_scale, x_zero), x.axis(axis)
-    if opset < 13:  # all the axes from `axis` onwards are normalized together
+    if opset < 13:  # All the axes from `axis` onwards are normalized together.
         real = real.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
     return as_steps(real.apply(p.Softmax(axis)).reshape(*x.shape), scale, zero, x)
 

@@ -53,7 +53,7 @@ class ClassDraft:
     devices: Sequence[str]
     inputs: DynamicDescs
     outputs: DynamicDescs
-    room: list[tuple[int, ...]]  # the most that each output holds, at the optimum
+    room: list[tuple[int, ...]]  # Each output has at most this shape at the profile's optimum.
 
 
 def called(

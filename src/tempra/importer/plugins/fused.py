@@ -17,9 +17,10 @@ from tempra.importer.plugins.lookup import EXPANSION
 from tempra.plugins.failures import PluginError
 from tempra.plugins.symbolic import RECORDER, Tensor
 
-OPSET = 23  # that `ops.onnx` promises
+OPSET = 23  # `ops.onnx` documents this opset.
 
-Inline: TypeAlias = Callable[[ir.Graph, Sequence[Any]], list[Any]]  # a graph's outputs, by inputs
+# Imports a graph with the given inputs, and gives its outputs.
+Inline: TypeAlias = Callable[[ir.Graph, Sequence[Any]], list[Any]]
 
 
 def is_stored(node: ir.Node) -> bool:

@@ -11,8 +11,8 @@ from tempra.plugins.classes import Creator
 from tempra.plugins.registry import Identity, get_plugin_registry
 
 # Keys in a node's metadata, which the durable half keeps.
-OVERRIDDEN = "tempra.plugin_override"  # its plugin comes before a built-in operator
-EXPANSION = "tempra.plugin_expansion"  # what its fused plugin came to: ONNX, in base64
+OVERRIDDEN = "tempra.plugin_override"  # The node's plugin replaces a built-in operator.
+EXPANSION = "tempra.plugin_expansion"  # This holds a fused plugin's ONNX, in base64.
 
 IDENTIFYING = ("plugin_version", "plugin_namespace")
 STANDARD_PLUGINS: dict[Identity, Importer] = {}
@@ -57,7 +57,7 @@ def override_with_plugins(model: ir.Model) -> None:
         if function := model.functions.get(node.op_identifier()):
             defaults = (x for x in function.attributes.values() if x.value is not None)
             node.attributes.update({x.name: x for x in defaults if x.name not in node.attributes})
-            node.overload += OVERRIDDEN  # so that it no longer calls the function
+            node.overload += OVERRIDDEN  # The node then no longer calls the function.
 
 
 def _nodes_in(model: ir.Model) -> Iterator[ir.Node]:

@@ -25,7 +25,7 @@ from tempra.program.plugin_call import Recipe, Result
 
 @dataclass(frozen=True)
 class FunctionDraft:
-    recipe: Recipe  # with no device yet
+    recipe: Recipe  # The builder fills in its device.
     devices: Sequence[str]
 
 

@@ -1,6 +1,7 @@
-"""Axes that only a run may tell. Ranks are known, so each choice is among a few sizes.
+"""Shapes that depend on axes which may be known only at run time.
 
-Where the axes are numbers, every condition is 0 or 1, and the choices fold away.
+Ranks are known, so each size is chosen among a few by conditions, which are dimensions that are 0
+or 1. For constant axes the conditions are numbers, and the choices fold away.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def places(graph: Graph, axes: Shape, rank: int) -> list[Shape]:
 
 def marks(graph: Graph, axes: Shape, rank: int) -> Shape:
     """For each axis of a tensor, the condition that it is among `axes`."""
-    # As remainders, these are atoms that proofs do not look into, which would take very long.
+    # The remainder changes no value. It hides the sum from proofs, which would take very long.
     return tuple(dims.total(here) % 2 for here in places(graph, axes, rank))
 
 

@@ -25,7 +25,8 @@ from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32, I32, I64
 
-MOST_CANDIDATES = 5000  # of each image, that EfficientNMS_TRT considers on a desktop or server GPU
+# On a desktop or server GPU, EfficientNMS_TRT considers this many scores of each image.
+MOST_CANDIDATES = 5000
 
 
 @standard_plugin("EfficientNMS_TRT")
@@ -89,7 +90,7 @@ def batched_nms(
     iouThreshold: float,
     isNormalized: int,
     clipBoxes: int = 1,
-    scoreBits: int = 16,  # it lets TensorRT sort roughly, and our sort is exact
+    scoreBits: int = 16,  # It lets TensorRT sort approximately. This sort is always exact.
     caffeSemantics: int = 1,
 ) -> list[Value]:
     """Boxes that are not normalized include their last pixel in areas, and Caffe's in overlaps."""

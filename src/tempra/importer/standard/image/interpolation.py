@@ -10,7 +10,7 @@ from tempra.graph.value import Value
 
 @dataclass(frozen=True)
 class InterpolationFilter:
-    radius: int  # from this distance on, the weight is 0
+    radius: int  # From this distance on, the weight is 0.
     weight: Callable[[Value], Value]
 
     @property

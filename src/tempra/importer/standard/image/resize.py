@@ -26,21 +26,21 @@ _CHECKED_SIZES = np.arange(2**16)
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _ResizedAxis:
     """One axis in float32: each output's index, the two lengths, and the scale between them."""
 
     index: Value
     old: Value
     new: Value
     scale: Value
-    region: list[Value]  # where the part to resize starts and ends, as fractions of the axis
+    region: list[Value]  # The part to resize starts and ends at these fractions of the axis.
 
 
-def _half_pixel(s: _Stretch) -> Value:
+def _half_pixel(s: _ResizedAxis) -> Value:
     return (s.index + 0.5) / s.scale - 0.5
 
 
-def _cropped(s: _Stretch) -> Value:
+def _cropped(s: _ResizedAxis) -> Value:
     start, end = s.region
     stepped = start * (s.old - 1) + s.index * (end - start) * (s.old - 1) / (s.new - 1)
     return (s.new > 1).select(stepped, (start + end) * 0.5 * (s.old - 1))
@@ -51,7 +51,7 @@ def _rounded_up_from(x: Value, fraction: float) -> Value:
     return (x - whole >= fraction).select(whole + 1, whole)
 
 
-_COORDINATES: dict[str, Callable[[_Stretch], Value]] = {
+_COORDINATES: dict[str, Callable[[_ResizedAxis], Value]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda s: _half_pixel(s) + (s.old - s.new / s.scale) * 0.5,
     "pytorch_half_pixel": lambda s: (s.new > 1).select(_half_pixel(s), s.index * 0),
@@ -60,12 +60,13 @@ _COORDINATES: dict[str, Callable[[_Stretch], Value]] = {
     "tf_half_pixel_for_nn": lambda s: (s.index + 0.5) / s.scale,
     "tf_crop_and_resize": _cropped,
 }
-_ROUNDINGS: dict[str, Callable[[Value, Value], Value]] = {  # of a coordinate, given the scale
+# Each takes a coordinate and the scale. "simple" is the rule before opset 11.
+_ROUNDINGS: dict[str, Callable[[Value, Value], Value]] = {
     "round_prefer_floor": lambda x, _: _rounded_up_from(x, 0.5 + _TIE),
     "round_prefer_ceil": lambda x, _: _rounded_up_from(x, 0.5 - _TIE),
     "floor": lambda x, _: x.map("floor"),
     "ceil": lambda x, _: x.map("ceil"),
-    "simple": lambda x, scale: (scale < 1).select(x.map("ceil"), x.map("floor")),  # before opset 11
+    "simple": lambda x, scale: (scale < 1).select(x.map("ceil"), x.map("floor")),
 }
 
 
@@ -131,7 +132,7 @@ def resize(
         if new == old and scale.number == 1 and [end.number for end in region] in ([], [0, 1]):
             continue
         index = graph.iota(new).cast(F32)
-        source = coordinate(_Stretch(index, one.like(old), one.like(new), scale, region))
+        source = coordinate(_ResizedAxis(index, one.like(old), one.like(new), scale, region))
         if region:
             outside.append(((source < 0) | (source > old - 1)).along(axis, x.rank))
         if kernel is None:

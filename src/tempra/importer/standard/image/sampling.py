@@ -19,14 +19,14 @@ from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import I64, computed_as
 
-MOST_BIN_SIZE = 2**14  # a wild region would otherwise take hours
+MOST_BIN_SIZE = 2**14  # Without a limit, one absurdly large region could take hours.
 
 
 @dataclass(frozen=True)
 class _Taps:
     """The neighbours of some points along one axis of an image, and how much each counts."""
 
-    position: Value  # whole numbers as floats, which may lie outside
+    position: Value  # These are whole numbers as floats, and may lie outside the image.
     weight: Value
 
 

@@ -14,17 +14,17 @@ from tempra.symbolic import dims
 from tempra.symbolic.dtypes import computed_as
 from tempra.symbolic.types import broadcast
 
-MOST_DET_SIZE = 64  # each step of the elimination is a few kernels
+MOST_DET_SIZE = 64  # The elimination is unrolled, and each step takes a few kernels.
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
-_UNNAMED = [chr(0x100 + n) for n in range(64)]  # the axes that an ellipsis stands for
+_UNNAMED = [chr(0x100 + n) for n in range(64)]  # These label an ellipsis' axes.
 
 
 @dataclass(frozen=True)
 class _Term:
     value: Value
-    labels: str  # one for each axis
+    labels: str  # There is one letter for each axis.
 
     def size(self, label: str) -> dims.Dim:
         return self.value.shape[self.labels.index(label)]

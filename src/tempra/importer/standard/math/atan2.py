@@ -41,7 +41,8 @@ def _has_inputs(value: Value, *expected: Value | float) -> bool:
         if isinstance(wanted, Value):
             return found is wanted
         number = uniform(found) if found.size == 1 else None
-        return number is not None and math.isclose(number, wanted, rel_tol=1e-3)  # as in float16
+        # The tolerance admits float16's pi.
+        return number is not None and math.isclose(number, wanted, rel_tol=1e-3)
 
     return all(map(matches, value.inputs, expected))
 

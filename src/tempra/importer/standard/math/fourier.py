@@ -86,7 +86,8 @@ def _cooley_tukey(x: Value, factors: Shape, bins: Dim, sign: int) -> Value:
 def _bluestein(x: Value, length: Dim, bins: Dim, sign: int) -> Value:
     """Since 2nk = n^2 + k^2 - (k - n)^2, the transform is a convolution between two chirps."""
     graph, points = x.graph, x.shape[-2]
-    shift = dims.maximum(points, 1)  # of the filter, so that k - n is never a negative index
+    # The filter is shifted so that k - n is never a negative index.
+    shift = dims.maximum(points, 1)
     factors = _covering_factors(shift + bins)
     size = dims.product(factors)
 

@@ -59,7 +59,7 @@ def running(x: Value, function: Any, axis: int) -> Value:
 
 
 def along_rows(x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
-    """Change each line along an axis, as the rows of a matrix."""
+    """Apply a function of matrices to a tensor, with the lines along one axis as the rows."""
     lines = x.moved(axis, -1)
     rows = change(lines.reshape(dims.product(lines.shape[:-1]), lines.shape[-1]))
     return rows.reshape(*lines.shape[:-1], rows.shape[1]).moved(-1, axis)

@@ -28,7 +28,7 @@ _BINARY = {
     "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor",
 }  # fmt: skip
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
-_MOST_FACTORS = 8  # a whole power up to this is multiplied out
+_MOST_FACTORS = 8  # A whole power up to this becomes repeated multiplication.
 
 
 def _unary(function: str, x: Value) -> Value:
@@ -71,7 +71,7 @@ def power(x: Value, exponent: Value) -> Value:
     number = exponent.number if exponent.rank <= x.rank else None
     if number is not None and number in range(1, _MOST_FACTORS + 1):
         return _variadic("mul", *[x] * int(number))
-    if is_float(x.dtype):  # an exponent of another type may not fit a narrow base's
+    if is_float(x.dtype):  # An exponent of another type may not fit the base's type.
         wide = x.dtype if exponent.dtype == x.dtype else computed_as(x.dtype)
         return x.cast(wide).map("pow", exponent.cast(wide)).cast(x.dtype)
     if is_float(exponent.dtype):
@@ -95,7 +95,7 @@ def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
     if fmod or a.dtype.kind == "u":
         return rest
     has_other_sign = (rest < 0).map("xor", b < 0) & ~rest.map("eq", 0)
-    if is_float(a.dtype):  # a zero has the divisor's sign too
+    if is_float(a.dtype):  # A zero remainder takes the divisor's sign too.
         rest = rest.map("eq", 0).select((b < 0).select(-0.0, b.like(0)), rest)
     return has_other_sign.select(rest + b, rest)
 
@@ -167,7 +167,7 @@ def bit_cast(x: Value, *, to: int) -> Value:
     dtype = element_type(to)
     if len({ir.DataType.from_numpy(kind).bitwidth for kind in (x.dtype, dtype)}) > 1:
         raise ModelError(f"{x.dtype} and {dtype} differ in width")
-    if BOOL in (x.dtype, dtype):  # in memory, a truth is a byte of 0 or 1
+    if BOOL in (x.dtype, dtype):  # A boolean is stored as a byte of 0 or 1.
         byte = x.cast(U8) if x.dtype == BOOL else x.apply(p.Reinterpret(U8))
         return byte.cast(BOOL) if dtype == BOOL else byte.apply(p.Reinterpret(dtype))
     return x.apply(p.Reinterpret(dtype))
@@ -262,7 +262,7 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 
 @importer("Softplus")
 def softplus(x: Value) -> Value:
-    """What the sum rounds away of a small tail is added back. `log1p` has no vector code."""
+    """`log1p` is not vectorized, so this takes log(1 + t) and adds back the rounding error."""
     wide = x.cast(computed_as(x.dtype))
     tail = (-wide.map("abs")).map("exp")
     total = tail + 1
@@ -282,6 +282,7 @@ def mish(x: Value) -> Value:
 @importer("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if one_of("approximate", approximate, {"none": False, "tanh": True}):
-        root = math.sqrt(8 / math.pi)  # 1 + tanh(u) would cancel, and is 2 * sigmoid(2 * u)
+        # 1 + tanh(u) loses digits for negative u, so it is written as 2 * sigmoid(2 * u).
+        root = math.sqrt(8 / math.pi)
         return x * (x * (x * x * (0.044715 * root) + root)).map("sigmoid")
     return x * ((x * math.sqrt(0.5)).map("erf") * 0.5 + 0.5)

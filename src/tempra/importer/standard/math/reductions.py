@@ -10,12 +10,13 @@ from typing import TypeAlias
 from tempra.errors import ModelError
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.importer.registry import Dims, Ints, importer
+from tempra.importer.registry import AxesInput, Ints, importer
 from tempra.importer.standard.axes import are_numbers, chosen_size, marks, squeezed
 from tempra.importer.standard.tensor.indexing import positions
 from tempra.importer.standard.tensor.movement import flatten
 from tempra.symbolic import dims
-from tempra.symbolic.dtypes import F64, computed_as, is_float
+from tempra.symbolic.dims import Shape
+from tempra.symbolic.dtypes import F64, I64, computed_as, is_float
 
 Combine: TypeAlias = Callable[[Value, Ints], Value]
 
@@ -65,19 +66,38 @@ _REDUCTIONS: dict[str, Combine] = {
 
 
 def _reduction(
-    combine: Combine, x: Value, axes: Dims = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    combine: Combine,
+    x: Value,
+    axes: AxesInput = (),
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
 ) -> Value:
-    if not axes and not noop_with_empty_axes:
-        axes = tuple(range(x.rank))
-    reduced = marks(x.graph, axes, x.rank)
+    """`axes` is a list or a tensor. If the result keeps its rank, their number may be free."""
+    if isinstance(axes, Value) and keepdims and not axes.type.is_static:
+        reduced, count = _marks_of_any_number(axes, x.rank, not noop_with_empty_axes), 0
+    else:
+        axes = x.graph.sizes(axes) if isinstance(axes, Value) else axes
+        axes = axes if axes or noop_with_empty_axes else tuple(range(x.rank))
+        reduced, count = marks(x.graph, axes, x.rank), len(axes)
     kept = tuple(chosen_size([mark], [1], n) for mark, n in zip(reduced, x.shape, strict=True))
     if are_numbers(reduced):
         result = combine(x, tuple(axis for axis, mark in enumerate(reduced) if mark == 1))
-    else:  # each axis becomes one that is kept and one that is reduced, and one of them is 1
+    else:  # Each axis is split into a kept part and a reduced part, one of which has size 1.
         spans = (chosen_size([mark], [n], 1) for mark, n in zip(reduced, x.shape, strict=True))
         pairs = x.reshape(*itertools.chain(*zip(kept, spans, strict=True)))
         result = combine(pairs, tuple(range(1, pairs.rank, 2)))
-    return result.reshape(*(kept if keepdims else squeezed(kept, reduced, len(axes))))
+    return result.reshape(*(kept if keepdims else squeezed(kept, reduced, count)))
+
+
+def _marks_of_any_number(axes: Value, rank: int, empty_means_all: bool) -> Shape:
+    """For each axis of a tensor, the condition that it is among `axes`."""
+    listed, every = axes.reshape(axes.size).cast(I64), axes.graph.iota(rank).along(0, 2)
+    message = f"axis {{value}} is out of range for a tensor of rank {rank}"
+    listed = listed.checked((listed >= -rank) & (listed < rank), message)
+    is_named = (listed.map("eq", every) | listed.map("eq", every - rank)).reduce("max", [1])
+    is_all = axes.graph.dimensions(axes.size).map("eq", 0) & empty_means_all
+    return axes.graph.sizes((is_named | is_all).reshape(rank))
 
 
 def arg_extreme(

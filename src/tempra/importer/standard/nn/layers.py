@@ -44,7 +44,8 @@ def gemm(
         raise ShapeError(f"its second input must be a matrix, not {b.type}")
     product = matmul(a.swap_last() if transA and a.rank > 1 else a, b.swap_last() if transB else b)
     dtype = product.dtype
-    if not is_float(dtype) and (alpha % 1 or beta % 1):  # integers are scaled before they are cut
+    # An integer product is scaled in floating point, and truncated only at the end.
+    if not is_float(dtype) and (alpha % 1 or beta % 1):
         product, c = product.cast(F64), c and c.cast(F64)
     product = product if alpha == 1 else product * alpha
     if c is not None and beta != 0:

@@ -22,7 +22,8 @@ _MOST_BLOCK = 16
 
 def pooled(x: Value, function: Literal["add", "max"], windows: tuple[Window, ...]) -> Value:
     """The sum or maximum of each window, one axis after another where that is less work."""
-    taps = [window.size / window.stride for window in windows]  # for each element of the input
+    # Along each axis, every element of the input is read this many times.
+    taps = [window.size / window.stride for window in windows]
     if math.prod(taps) <= 2 * (sum(taps) + _PASS_COST * (len(taps) - 1)) and max(taps) < 20:
         return x.apply(Pool(function, windows))
     for axis, window in enumerate(windows, 2):
@@ -101,7 +102,7 @@ def _peak_indices(x: Value, peaks: Value, windows: tuple[Window, ...], is_revers
     seen = x.gather(2, *picks)
     is_peak = seen.map("eq", peaks.reshape(*peaks.shape, *[1] * rank)) | ~seen.map("eq", seen)
     first = (inside & is_peak).select(flat, area).reduce("min", axes).without(axes)
-    if is_reversed:  # the first spatial axis varies fastest
+    if is_reversed:  # In column-major order, the first spatial axis varies fastest.
         rest, first = first, first.like(0)
         for size in reversed(space):
             rest, first = rest / size, first * size + rest.map("rem", size)

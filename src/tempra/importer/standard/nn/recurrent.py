@@ -127,7 +127,8 @@ def lstm(
     def cell(given: Value, old: Sequence[Value]) -> list[Value]:
         _require_shape("P", peepholes, r.shape[0], 3 * r.shape[2])
         hidden, memory = old
-        sums = _gates(times_r(hidden, r.swap_last()) + given, 4)  # input, output, forget, cell
+        # ONNX orders the gates as input, output, forget and cell.
+        sums = _gates(times_r(hidden, r.swap_last()) + given, 4)
 
         def gate(k: int, seen: Value) -> Value:
             if peepholes is None:

@@ -43,7 +43,7 @@ def sliding_windows(
             before, after = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[axis + rank])
             room = size + before + after - span
             outputs = room // stride + 1
-            if ceil_mode:  # but the last window must start before the padding after the input
+            if ceil_mode:  # The last window may overhang, but must not start in the end padding.
                 outputs = dims.minimum(
                     dims.ceildiv(room, stride) + 1, dims.ceildiv(size + before, stride)
                 )

@@ -43,7 +43,8 @@ def conv_integer(
 ) -> Value:
     _check_bytes(x, weights)
     op = conv(
-        x.graph.apply(p.Input(x.type, "")),  # only the windows are wanted, so it must not fold
+        # Only the windows are wanted, and a placeholder keeps the operation from folding.
+        x.graph.apply(p.Input(x.type, "")),
         weights,
         auto_pad=auto_pad,
         dilations=dilations,

@@ -132,7 +132,7 @@ def overwritten(x: Value, update: Value, source: Value) -> Value:
     axis = source.rank - 1
     count = update.shape[axis]
     leading = (x.graph.iota(x.shape[n]).along(n, source.rank) for n in range(axis))
-    # The one element of padding gives even an empty update something to pick.
+    # Gathering from an empty tensor is an error, so an empty update is padded by one element.
     spare = update.padded(axis, 0, 1 - dims.is_at_most(1, count))
     new = spare.gather(0, *leading, source.clip(0, dims.maximum(count - 1, 0)))
     is_new = (source >= 0) & (source < count)

@@ -291,7 +291,8 @@ def pad(
     if one_of("mode", mode, {"constant": True, "edge": False, "reflect": False, "wrap": False}):
         value = x.like(0) if fill is None or fill.size == 0 else fill.reshape()
         return _padded(x, before, after, mode, value)
-    for axis, size in enumerate(x.shape):  # what is cropped away is not copied either
+    # Cropping comes first, so that the padding never repeats an element that was cut off.
+    for axis, size in enumerate(x.shape):
         start, end = dims.maximum(-before[axis], 0), size + dims.minimum(after[axis], 0)
         x.graph.require(dims.is_at_most(start, end), "cannot crop {} by {}", x.shape, pads)
         x = x.slice(axis, start, dims.maximum(end - start, 0))
@@ -300,7 +301,7 @@ def pad(
 
 
 def _padded(x: Value, before: Dims, after: Dims, mode: str, *fill: Value) -> Value:
-    """Each new size that comes from data is one atom, or their product would have no end."""
+    """A new size that depends on data is kept as one term, so that products of sizes stay short."""
     ends = list(after)
     for axis, size in enumerate(map(dims.total, zip(before, x.shape, after, strict=True))):
         if is_raw(before[axis], x.graph) or is_raw(after[axis], x.graph):

@@ -16,7 +16,7 @@ from tempra.symbolic import dims
 from tempra.symbolic.dtypes import BOOL, I64, computed_as, is_float
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
-_ON_TRUTHS: dict[Any, Any] = {"add": "max", "mul": "min"}
+_ON_BOOLEANS: dict[Any, Any] = {"add": "max", "mul": "min"}
 
 
 @importer("ScatterElements", "Scatter")
@@ -74,6 +74,6 @@ def scattered(x: Value, picks: Sequence[Value], updates: Value, reduction: str =
         total = scattered(x.cast(wide), picks, updates.cast(wide), "add")
         return ((total if is_float(wide) else total - modulo(total, count)) / count).cast(x.dtype)
     function: Any = one_of("reduction", reduction, _REDUCTIONS)
-    op = serial.Scatter(_ON_TRUTHS.get(function, function) if x.dtype == BOOL else function)
+    op = serial.Scatter(_ON_BOOLEANS.get(function, function) if x.dtype == BOOL else function)
     rows = targets.reshape(targets.size), updates.reshape(targets.size, width)
     return x.reshape(slots, width).apply(op, *rows).reshape(*x.shape)

@@ -31,7 +31,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 
 @importer("Unique", since=11)
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
-    """The distinct slices, where each first lies, which each slice is, and their counts."""
+    """The distinct slices, their first indices, the inverse mapping, and their counts."""
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, x.axis(axis))
     slices, count = x.moved(axis, 0), x.shape[axis]
     rows = slices.reshape(count, dims.product(slices.shape[1:]))
@@ -61,7 +61,7 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    """Rows of an image's, a class's and a box's number."""
+    """Each row of the result holds the index of an image, a class and a box."""
     limit = 0 if most is None else dims.maximum(boxes.graph.sizes(most.reshape())[0], 0)
     chosen = suppressed(corners(boxes, bool(center_point_box)), scores, limit, overlap, least_score)
     found = where_true(chosen > -1)
@@ -88,7 +88,7 @@ def suppressed(
     images, classes, count = scores.shape
     graph.require_equal(boxes.shape[:2], (images, count), message, boxes.shape, scores.shape)
     candidates = count
-    if least_score is not None:  # few boxes pass, and only those need sorting
+    if least_score is not None:  # Few boxes pass the threshold, and only those need sorting.
         passes = scores > least_score.reshape().cast(scores.dtype)
         most = passes.cast(I64).reduce("add", [2]).reduce("max", [0, 1]).map("max", 0)
         candidates, scores = _count(most, count), passes.select(scores, -float("inf"))
