@@ -47,8 +47,9 @@ def sliding_windows(
                 outputs = dims.minimum(
                     dims.ceildiv(room, stride) + 1, dims.ceildiv(size + before, stride)
                 )
-            message = f"a window of {{}} does not fit axis {axis + 2} of {{}}"
-            x.graph.require(dims.is_at_most(1, outputs), message, (span,), x.shape)
+            name = f"a window of {span}" if isinstance(span, int) else "the kernel"
+            message = f"{name} does not fit axis {axis + 2} of {{}}"
+            x.graph.require(dims.is_at_most(1, outputs), message, x.shape)
         else:
             outputs = dims.ceildiv(size, stride)
             padding = dims.maximum((outputs - 1) * stride + span - size, 0)
