@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from microsoft_cases import Fused
 
-from support.cases import f32, i8, i32, i64, u8
+from support.cases import build, f32, i8, i32, i64, u8
 
 BYTES, CODES = u8.between(0, 256).weight, i8.between(-60, 60).weight
 SCALES = f32.between(0.005, 0.02).weight
@@ -85,7 +85,7 @@ CASES = {
         "y1 = ms.GatherBlockQuantized<block_size=16, quantize_axis=0>(table, ids, down)\n"
         "y2 = ms.GatherBlockQuantized<block_size=16, gather_axis=1, quantize_axis=0>"
         "(table, ids, down)",
-        ids=i64["S"].between(-25, 25),
+        ids=i64["S"].between(-20, 20),
         table=NIBBLES,
         across=SCALES[20, 2],
         zeros=NIBBLES[:, :2],
@@ -156,3 +156,9 @@ def test_matches_onnx_runtime(case, backend):
 @pytest.mark.parametrize("case", MIXTURES.values(), ids=MIXTURES)
 def test_mixtures_of_experts_match_onnx_runtime(case, device):
     case.check(device)
+
+
+def test_a_row_outside_a_quantized_table_is_zeros():
+    engine = build(CASES["rows of a packed table"].model(), "cpu")
+    rows = engine.run({"ids": np.int32([[9, 10, -10, -11]])})["y1"][0]
+    assert rows.any(1).tolist() == [True, False, True, False]
