@@ -89,6 +89,12 @@ class TorchRunner(GpuRunner):
     def replay(self) -> None:
         self._graph.replay()
 
+    def outputs(self) -> list[Any]:
+        import torch
+
+        torch.cuda.synchronize()
+        return [x.float().cpu().numpy() for x in torch.utils._pytree.tree_leaves(self._outputs)]
+
 
 class EagerRunner(TorchRunner):
     """For a model that goes back to the host in the middle of a run."""
@@ -157,6 +163,12 @@ class TempraRunner(GpuRunner):
 
         self._context.synchronize()
         actual = {name: torch.from_dlpack(x).cpu().numpy() for name, x in self._outputs.items()}
+        return self._case.error(actual, self._expected)
+
+    def error_of(self, outputs: list[Any]) -> float:
+        """How far a peer's outputs are from ONNX Runtime's."""
+        pairs = zip(self._expected.items(), outputs, strict=True)
+        actual = {name: x.astype(wanted.dtype) for (name, wanted), x in pairs}
         return self._case.error(actual, self._expected)
 
     def kernel_profile(self) -> list[dict[str, Any]]:

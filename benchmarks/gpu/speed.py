@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks.gpu.runners import EagerRunner, GpuRunner, TempraRunner, TorchRunner
 from benchmarks.measuring.cases import TEMPRA, Case, Result, add_case_arguments, chosen_cases
+from benchmarks.measuring.reference import TOLERANCES
 from benchmarks.measuring.workers import Worker, WorkerError
 from benchmarks.models import MODELS
 from benchmarks.reporting.console import note
@@ -27,9 +28,10 @@ METHOD = (
     "FP16. Milliseconds of device time for one CUDA graph replay, with inputs and outputs on the "
     "device: the median round. PyTorch is given its images in FP16 and channels-last; Tempra "
     "takes and returns the ONNX file's FP32 tensors. Where PyTorch cannot replay a graph, it runs "
-    "eagerly under autocast, and both times are wall times."
+    "eagerly under autocast, and both times are wall times. "
+    "An error above 1e-2 fails, unless the peer's own is as large."
 )
-AUTOTUNED = "max-autotune"
+COMPILED, AUTOTUNED = "torch.compile", "max-autotune"
 
 Runners = Mapping[str, Callable[[Case], GpuRunner]]
 
@@ -49,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             return {TEMPRA: TempraRunner}
         if not case.model.capturable:
             return {TEMPRA: TempraRunner, "eager PyTorch": EagerRunner}
-        chosen = {TEMPRA: TempraRunner, "torch.compile": TorchRunner}
+        chosen = {TEMPRA: TempraRunner, COMPILED: TorchRunner}
         if args.max_autotune is not None and case.name in (args.max_autotune or MODELS):
             chosen[AUTOTUNED] = partial(TorchRunner, mode="max-autotune-no-cudagraphs")
         return chosen
@@ -77,7 +79,7 @@ class Contest:
         if name == TEMPRA:
             self.result.build_seconds = seconds
 
-    def ask(self, name: str, timeout: float, *call: str) -> Any:
+    def ask(self, name: str, timeout: float, *call: object) -> Any:
         """A runner's answer, or None once it has failed."""
         if name in self.result.failures:
             return None
@@ -93,6 +95,16 @@ class Contest:
                 if (milliseconds := self.ask(name, timeout, "time_round")) is not None:
                     times.setdefault(name, []).append(milliseconds)
         self.result.milliseconds = {name: statistics.median(x) for name, x in times.items()}
+
+    def peer_error(self, error: float, timeout: float) -> float:
+        """The peer's own error, if Tempra's is above the tolerance. Some nets amplify rounding."""
+        case = self.result.case
+        if error <= TOLERANCES[case.precision] or COMPILED not in self.workers:
+            return 0
+        outputs = self.ask(COMPILED, timeout, "outputs")
+        theirs = self.ask(TEMPRA, timeout, "error_of", outputs) if outputs else None
+        note(f"{case}: the error of {COMPILED} is {theirs}")
+        return theirs or 0
 
     def _fail(self, name: str, error: WorkerError) -> None:
         self.result.failures[name] = str(error)
@@ -120,7 +132,7 @@ def measure(
             if profile:
                 contest.result.kernels = contest.ask(TEMPRA, timeout, "kernel_profile")
             if error is not None:
-                contest.result.record_error(error)
+                contest.result.record_error(error, contest.peer_error(error, timeout))
             yield contest.result
             for worker in contest.workers.values():
                 worker.close()

@@ -88,8 +88,8 @@ class Result:
     build_seconds: float | None = None
     kernels: list[dict[str, Any]] | None = None
 
-    def record_error(self, error: float) -> None:
-        self.error, tolerance = error, TOLERANCES[self.case.precision]
+    def record_error(self, error: float, peer_error: float = 0) -> None:
+        self.error, tolerance = error, max(TOLERANCES[self.case.precision], peer_error)
         if error > tolerance:
             self.failures[TEMPRA] = f"relative error {error:.1e} is above {tolerance:.0e}"
 

@@ -38,6 +38,10 @@ def to_half(x, status, number, assembly, constraints, pack):
     return x.to(tl.float16)
 
 
+def dot_3xtf32(a, b):
+    return tl.dot(a, b, input_precision="ieee")
+
+
 def dot_unsigned(a, b, total):
     assert (a.dtype, b.dtype) == (tl.uint8, tl.int8)
     return _like(

@@ -68,10 +68,9 @@ def test_fp16_uses_tensor_cores_and_tma(monkeypatch):
     assert all("griddepcontrol.wait" in text for text in ptx.values())
 
 
-def test_fp32_is_not_rounded_to_tf32(monkeypatch):
+def test_fp32_uses_tensor_cores_only_for_split_operands(monkeypatch):
     for text in assembly("fp32", monkeypatch).values():
-        assert "tf32" not in text
-        assert "mma" not in text
+        assert ("mma" in text) == ("cvt.rna.satfinite.tf32" in text)
         assert "tanh.approx" not in text
 
 

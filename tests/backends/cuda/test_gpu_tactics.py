@@ -55,6 +55,25 @@ ATTENTION = Case(
     sizes=ROWS,
 )
 
+SHARED_HEADS = Case(
+    "a = Tanh(k); b = Tanh(v); y = Attention(q, a, b)",
+    opset=23,
+    q=f32[1, 2, "S", 40],
+    k=f32[1, 1, "S", 40],
+    v=f32[1, 1, "S", 24],
+    sizes=ROWS[:1],
+)
+GATED = Case(
+    "n = LayerNormalization(x, g); a = MatMul(n, w); s = Sigmoid(a); b = MatMul(n, u)\n"
+    "m = Mul(s, b); y = MatMul(m, v)",
+    x=f32["S", 64],
+    g=f32[64].between(0.5, 1).weight,
+    w=f32[64, 72].weight,
+    u=f32[64, 72].weight,
+    v=f32[72, 16].weight,
+    sizes=ROWS,
+)
+
 TACTICS = [
     (LAYERS, Tiled(rows=16, columns=32, depth=32, warps=2, stages=3)),
     (LAYERS, Tiled(rows=64, columns=32, depth=64, split=2, warps=4, stages=3)),
@@ -77,6 +96,12 @@ TACTICS = [
     (ATTENTION, Flash(queries=16, keys=32, warps=2, stages=2)),
     (ATTENTION, Flash(queries=64, keys=64, warps=4, stages=2)),
     (ATTENTION, Flash(queries=32, keys=256, warps=4)),
+    (SHARED_HEADS, Flash(queries=64, keys=32, warps=4, stages=2, tma=True)),
+    (GATED, Tiled(rows=64, columns=32, depth=32, split=2, warps=4, stages=3)),
+    (
+        GATED,
+        TmaMatmul(rows=64, columns=128, depth=64, blocks_per_sm=2, pieces=2, warps=4, stages=3),
+    ),
 ]
 
 
@@ -105,13 +130,17 @@ def forcing(tactic, used):
 @pytest.mark.parametrize(
     ("case", "tactic"), TACTICS, ids=[f"{type(t).__name__}{astuple(t)}" for _, t in TACTICS]
 )
-def test_tactic_is_right(case, tactic, precision, backend):
-    if isinstance(tactic, TmaMatmul) and precision == "fp32":
+def test_tactic_is_right(case, tactic, precision, backend, monkeypatch):
+    uses_tma = isinstance(tactic, TmaMatmul) or getattr(tactic, "tma", False)
+    if uses_tma and precision == "fp32":
         pytest.skip("TMA is not used for float32")
+    if case is GATED:  # Tiles then go down bands of rows.
+        monkeypatch.setattr("tempra.backends.cuda.kernels.matmul.MOST_CACHED_WEIGHT_BYTES", 0)
     used = []
     with forcing(tactic, used):
         # Splitting needs the variant that is specialized for the optimum.
-        case.check(backend, precision=precision, symbolic=getattr(tactic, "split", 1) == 1)
+        is_fixed = getattr(tactic, "split", 1) > 1 or case is SHARED_HEADS
+        case.check(backend, precision=precision, symbolic=not is_fixed)
     assert used
 
 
@@ -168,3 +197,38 @@ def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
     assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
     assert any(kernel.interleaved for kernel in used) == (precision != "fp16")
     assert len(used) >= 2
+
+
+@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("box", [(1, 8, 8), (4, 4, 4)])
+def test_a_tma_convolution_with_a_bias_for_each_image_inside_a_concat(box, backend):
+    case = Case(
+        "a = Conv(x, u); c = Conv<pads=[1,1,1,1]>(a, w); b = Add(c, bias)\n"
+        "both = Concat<axis=1>(b, a); y0 = Conv(both, v)\n"
+        "d = Conv<pads=[1,1,1,1], strides=[2,2]>(a, w); y1 = Conv(d, u)",
+        x=f32[3, 64, 6, 10],
+        u=f32[64, 64, 1, 1].weight,
+        w=f32[64, 64, 3, 3].between(-0.05, 0.05).weight,
+        bias=f32[3, 64, 1, 1],
+        v=f32[8, 128, 1, 1].weight,
+    )
+    used = []
+    with forcing(TmaConvolution(rows=64, columns=64, pieces=1, box=box, **COPIED), used):
+        case.check(backend, precision="fp16")
+    assert len(used) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [64, 4096])
+def test_fp32_products_are_as_exact_as_fp32_sums(depth):
+    case = Case("MatMul(x, w)", x=f32[256, depth], w=f32[depth, 256])
+    feeds = case.feeds()
+    x, w = feeds["x"], feeds["w"]
+    x[0, 0], w[0], x[1, 1] = np.finfo(np.float32).max, 0, np.inf
+    exact, plain = x[2:].astype(np.float64) @ w, np.zeros((254, 256), np.float32)
+    for k in range(depth):
+        plain += x[2:, k, None] * w[k]
+    y = build(case.model(), "cuda").run(feeds)["y"]
+    assert np.linalg.norm(y[2:] - exact) <= 1.5 * np.linalg.norm(plain - exact)
+    assert np.isfinite(y[0]).all()
+    np.testing.assert_array_equal(y[1], np.inf * w[1])

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from tempra.backends.cuda.targets import packs_tightly
 from tempra.lowering.kernel_graph import KernelBuilder
-from tempra.lowering.kernels import ConvKernel, MatmulKernel
-from tempra.lowering.lazy import Lazy, position_in
+from tempra.lowering.kernels import ConvKernel, LoopKernel, MatmulKernel, Store
+from tempra.lowering.lazy import Lazy, position_in, stored_in, strides_of
 from tempra.lowering.products import as_matmul
 from tempra.scheduling.staging import with_padding, with_stored_image
 from tempra.symbolic import dims, scalar
@@ -49,14 +49,16 @@ def _with_extra_tap_cleared(conv: ConvKernel, builder: KernelBuilder) -> MatmulK
     taps in each row of the window reads that copy.
     """
     image = conv.x
-    copy, *at = position_in((2, *image.shape))
-    is_kept = scalar.less(copy * (at[-2] % 2), 1)
-    both = replace(image, shape=(2, *image.shape), value=scalar.select(is_kept, image[at], 0))
-    stored = builder.store(both, range(len(both.shape)), conv.precision)
-    matmul = as_matmul(replace(conv, x=stored.view(image.shape, lambda at: (0, *at))))
+    size, strides = dims.product(image.shape), strides_of(image.shape)
+    buffer = builder.buffer(conv.precision, 2 * size, constant=image.is_constant)
+    is_even = scalar.less(position_in(image.shape)[-2] % 2, 1)
+    cleared = replace(image, value=scalar.select(is_even, image.value, 0))
+    second = Store.strided(buffer, strides, cleared, size)
+    builder.add(LoopKernel(Store.strided(buffer, strides, image), other_results=(second,)))
+    matmul = as_matmul(replace(conv, x=stored_in(buffer, image.shape)))
     pairs, depth = conv.windows[-1].size // 2, position_in(matmul.a.shape)[2]
     is_last = (depth // (2 * image.shape[-1]) % pairs + 1) // pairs
-    step = is_last * dims.product(image.shape)
+    step = is_last * size
     patches = matmul.a.with_loads(lambda x: scalar.load(x.buffer, x.offset + step, x.mask))
     return replace(matmul, a=patches)
 

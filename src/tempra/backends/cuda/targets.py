@@ -40,6 +40,11 @@ class Architecture:
         return self.number >= 89
 
     @property
+    def has_fast_tf32(self) -> bool:
+        """Whether three TF32 products beat one in FP32, as they do on data-centre cards."""
+        return self.shared_bytes > 128 * 1024
+
+    @property
     def has_wide_tensor_cores(self) -> bool:
         """Whether Triton can multiply TF32, BF16 and INT8 on its tensor cores."""
         return self.number >= 80

@@ -12,11 +12,12 @@ from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, gate_column,
 from tempra.backends.cuda.kernels.scatter import add_sorted_scatter
 from tempra.backends.cuda.kernels.sorting import add_sorting
 from tempra.backends.cuda.targets import Architecture
+from tempra.backends.cuda.upsampling import in_phases
 from tempra.lowering.constraints import Constraints
 from tempra.lowering.encodings import rounded_to_tf32
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, MatmulKernel
-from tempra.lowering.lazy import Lazy
+from tempra.lowering.lazy import Lazy, digits_of
 from tempra.lowering.products import as_matmul, is_dequantized
 from tempra.lowering.serial import ScatterKernel, SortKernel
 from tempra.scheduling.staging import packed, with_stored_image
@@ -47,7 +48,8 @@ class CudaTemplates:
             case MatmulKernel():
                 builder.add(_matmul(kernel, builder))
             case ConvKernel():
-                builder.add(_convolution(kernel, builder))
+                for part in in_phases(kernel) or [kernel]:
+                    builder.add(_convolution(part, builder))
             case AttentionKernel():
                 q, k, v = (_in_memory(x, kernel.precision, builder) for x in kernel.operands[:3])
                 builder.add(replace(kernel, q=q, k=k, v=v))
@@ -75,7 +77,14 @@ def _matmul(kernel: MatmulKernel, builder: KernelBuilder) -> PackedMatmul:
 def _in_memory(x: Lazy, precision: DType, builder: KernelBuilder) -> Lazy:
     """An operand as a view of the right type, which is contiguous along one of its matrix axes."""
     is_ready = x.access and x.access.dtype == precision and 1 in (x.stride(1), x.stride(2))
-    return x if is_ready else builder.store(x, range(3), precision)
+    if is_ready:
+        return x
+    # Matrices that repeat, as the keys that several heads share do, are stored once.
+    fine = x.reshaped(*digits_of(x, 0), *x.shape[1:])
+    batch = (axis.extent if axis in fine.value.variables else 1 for axis in fine.axes[:-2])
+    distinct = replace(fine, shape=(*batch, *x.shape[1:]))
+    stored = builder.store(distinct, range(len(fine.shape)), precision)
+    return stored.broadcast_to(*fine.shape).reshaped(*x.shape)
 
 
 def _packed(

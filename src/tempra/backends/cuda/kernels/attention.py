@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tempra.backends.cuda.kernels.matmul import dot
+from tempra.backends.cuda.kernels.matmul import dot, uses_3xtf32
 from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above, power_of_two_below
 from tempra.backends.cuda.kernels.tma_matmul import descriptor, tensor_map
 from tempra.backends.cuda.targets import Architecture
@@ -23,6 +23,7 @@ from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply, Scalar
 
 LOG2_E = math.log2(math.e)
+LONG = 512  # keys
 MOST_CACHED_BYTES = 24 * 2**20  # of keys and values that stay in the L2 cache
 
 
@@ -80,6 +81,17 @@ class Flash(Tactic):
             block.visit("start", block.kernel.scores, is_whole=False)
 
 
+# Of fifteen tilings timed on an H100 at head sizes of 40 to 128, one of these was always the best.
+_FOR_LONG_SEQUENCES = (
+    Flash(queries=128, keys=64, warps=8, stages=3, tma=True),
+    Flash(queries=64, keys=64, warps=4, stages=3, tma=True),
+    Flash(queries=128, keys=64, warps=8, stages=3),
+    Flash(queries=128, keys=64, warps=4, stages=3, tma=True),
+    Flash(queries=128, keys=128, warps=8, stages=3, tma=True),
+    Flash(queries=128, keys=128, warps=8, stages=3),
+)
+
+
 class _QueryBlock:
     """Writes the steps of one block. A head's size is cut into pieces that are powers of two."""
 
@@ -135,7 +147,7 @@ class _QueryBlock:
         out.preload(formula, weights_only=False)
         dots = "None"
         for q, k in zip(self.q, keys, strict=True):
-            dots = out.let(dot(q, k, dots, kernel))
+            dots = out.let(dot(out, q, k, dots, kernel))
         out.define(product, dots)
         scale = _positive_scale(formula, product) if is_whole and kernel.precision != F32 else None
         if scale is not None:  # Scaling, shifting and the change of base are then one instruction.
@@ -169,7 +181,7 @@ class _QueryBlock:
         narrow = out.let(f"{weights}.to({elements.names(kernel.precision, out.gpu)[0]})")
         for n, tile in enumerate(values):
             earlier = "None" if is_first else f"total{n} * {fade}"
-            out.line(f"total{n} = {dot(narrow, tile, earlier, kernel)}")
+            out.line(f"total{n} = {dot(out, narrow, tile, earlier, kernel)}")
 
     def store(self) -> None:
         out, kernel = self.out, self.kernel
@@ -276,16 +288,17 @@ def attention_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) ->
     batch, queries, keys = map(size, kernel.scores.shape)
     depth, width = (sum(length for _, length in _pieces(x)) for x in (kernel.q, kernel.v))
     item = kernel.precision.itemsize
-    longest = 256 if kernel.precision != F32 else 64 if kernel.tf32 else 32
+    longest = (
+        256 if kernel.precision != F32 else 64 if kernel.tf32 or uses_3xtf32(kernel, gpu) else 32
+    )
     lengths = [n for n in (16, 32, 64, 128, 256) if n <= longest]
     has_maps = all(_head_map(x, (16, 16))[0] for x in (kernel.k, kernel.v))
     can_use_tma = gpu.is_hopper_or_later and has_maps and dims.at_most(1, kernel.k.shape[1])
     tactics = [
-        Flash(queries=rows, keys=columns, warps=warps, stages=stages, tma=tma)
+        Flash(queries=rows, keys=columns, warps=warps, stages=stages)
         for rows, columns in itertools.product(lengths[:4], lengths)
         for warps in {16: (2, 4), 32: (2, 4), 64: (4,), 128: (8, 4)}[rows]
         for stages in ((1,) if columns >= keys else (3, 2))
-        for tma in [can_use_tma and rows >= 64 and keys >= 4 * columns]
         if rows <= max(power_of_two_above(queries), 16)
         and columns <= max(power_of_two_above(keys), 16)
         if rows * (columns + width) <= 32 * warps * 200 or rows == columns == 16
@@ -299,4 +312,8 @@ def attention_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) ->
         loads = tactic.keys * (depth + width) * item / 40
         return turns * (steps * (softmax + loads + 400 / min(turns, 3)) + 1500 / min(turns, 3))
 
-    return sorted(dict.fromkeys(tactics), key=cycles)
+    ranked = sorted(dict.fromkeys(tactics), key=cycles)
+    if item > 2 or keys < LONG or batch * queries < 64 * gpu.processors:
+        return ranked
+    fitting = (x for x in _FOR_LONG_SEQUENCES if replace(x, tma=False) in ranked)
+    return [*dict.fromkeys([*(replace(x, tma=x.tma and can_use_tma) for x in fitting), *ranked])]

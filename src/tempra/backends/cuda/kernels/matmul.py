@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.tactic import Tactic
+from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.spelling import type_name
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.encodings import rounded_to_tf32
@@ -19,6 +20,8 @@ from tempra.symbolic.dtypes import F16, F32, I8, I32, U8
 MOST_SPLIT_TILES = 512
 SPLIT_K_COUNTERS = Buffer(Role.STATE, "split-K counters", I32, MOST_SPLIT_TILES)
 BAND = 64
+LEAST_3XTF32 = 64  # terms of a sum
+MOST_CACHED_WEIGHT_BYTES, BAND_TILES = 12 * 2**20, 16
 SMALL_TILE = 32  # results for each thread, up to which the epilogue's loads can wait in registers
 
 
@@ -51,7 +54,34 @@ def gate_column(place: Dim, kernel: MatmulKernel) -> Dim:
     )
 
 
-def dot(a: str, b: str, total: str, kernel: ProductKernel) -> str:
+def uses_3xtf32(kernel: ProductKernel, gpu: Architecture) -> bool:
+    """Short sums stay in FP32 arithmetic, where that is the more exact."""
+    depth = dims.typical(kernel.a.shape[2]) if isinstance(kernel, MatmulKernel) else LEAST_3XTF32
+    is_fp32 = kernel.precision == F32 and not kernel.tf32 and not kernel.runs_at_load
+    return is_fp32 and gpu.has_fast_tf32 and depth >= LEAST_3XTF32
+
+
+def tile_position(
+    out: Writer, kernel: MatmulKernel, tile: str, down: Dim, across: Dim
+) -> list[str]:
+    """A tile's row and column among the tiles of one matrix.
+
+    Blocks that run together should share operands in the L2 cache. So with weights that overflow
+    it, tiles go down a band of rows before they go across.
+    """
+    rows, columns = out.dim(down), out.dim(across)
+    weights = dims.typical(dims.product(kernel.b.shape[1:])) * kernel.precision.itemsize
+    if weights <= MOST_CACHED_WEIGHT_BYTES or down == 1:
+        return [f"{tile} // {columns}", f"{tile} % {columns}"]
+    first = out.let(f"{tile} // ({BAND_TILES} * {columns}) * {BAND_TILES}")
+    height = out.let(f"tl.maximum(tl.minimum({rows} - {first}, {BAND_TILES}), 1)")
+    rest = out.let(f"{tile} - {first} * {columns}")
+    return [f"({first} + {rest} % {height})", f"{rest} // {height}"]
+
+
+def dot(out: Writer, a: str, b: str, total: str, kernel: ProductKernel) -> str:
+    if uses_3xtf32(kernel, out.gpu):
+        return f"intrinsics.dot_3xtf32({a}, {b})" + f" + {total}" * (total != "None")
     if kernel.precision == U8:
         return f"intrinsics.dot_unsigned({a}, {b}, {total})"
     # Left to itself, Triton would take TF32 for float32.
@@ -158,13 +188,14 @@ class Tiled(Tactic):
         down, across = dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
         steps = dims.ceildiv(out.size(kernel.a.shape[2]), self.depth * self.split)
         out.line(f"tile = {out.program} // {self.split}\npart = {out.program} % {self.split}")
-        row_tile = f"tile // {out.dim(across)}"
         b: Dim = 0
+        within = "tile"
         if batch != 1:
-            b = out.bind("b", batch, f"{row_tile} // {out.dim(down)}")
-            row_tile += f" % {out.dim(down)}"
+            b = out.bind("b", batch, f"tile // {out.dim(down * across)}")
+            within = out.let(f"tile % {out.dim(down * across)}")
+        row_tile, column_tile = tile_position(out, kernel, within, down, across)
         m = out.tile("m", rows, f"{row_tile} * {self.rows}", self.rows, "rows")
-        out.line(f"start = tile % {out.dim(across)} * {self.columns}")
+        out.line(f"start = {column_tile} * {self.columns}")
         n = out.tile("n", columns, "start", self.columns, "columns")
         pieces = [n]
         if kernel.interleaved or kernel.gates > 1:
@@ -189,7 +220,7 @@ class Tiled(Tactic):
             k = step * self.depth
             left = _operand(out, kernel, 0, [b, m, k + ka], (self.rows, self.depth))
             right = _operand(out, kernel, 1, [b, k + kb, n], (self.depth, self.columns))
-            out.line(f"total = {dot(left, right, 'total', kernel)}")
+            out.line(f"total = {dot(out, left, right, 'total', kernel)}")
         out.launch_dependents()
         tiles = batch * down * across
 

@@ -17,11 +17,11 @@ from tempra.backends.cuda.kernels.tma_matmul import (
 )
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.kernels import ConvKernel
-from tempra.lowering.lazy import Lazy, pointwise, unflatten
+from tempra.lowering.lazy import Lazy, flatten, pointwise, unflatten
 from tempra.program.records import TensorMap
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim, Shape
-from tempra.symbolic.scalar import Apply, Index, Scalar
+from tempra.symbolic.scalar import Scalar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +46,14 @@ class TmaConvolution(TmaMatmul):
         return tensor_map(matrices.reshaped(*_image(kernel).result.shape), (*self.box, width))
 
     def row_axis(self, out: Writer, kernel: PackedMatmul, corner: list[str]) -> Dim:
-        """Only descriptors depend on the row, so it is never computed."""
-        return out.bind("m", kernel.result.shape[1])
+        """Pixels beyond the image repeat its last ones, so the epilogue's loads need no masks."""
+        pixels = _image(kernel).result.shape[:-1]
+        position = []
+        for n, (start, side, extent) in enumerate(zip(corner, self.box, pixels, strict=True)):
+            step = f"tl.arange(0, {self.rows})[:, None] // {math.prod(self.box[n + 1 :])} % {side}"
+            code = f"tl.minimum({start} + {step}, {out.dim(extent - 1)})" if side > 1 else start
+            position.append(0 if extent == 1 else out.bind(f"pixel{n}", extent, code))
+        return flatten(position, pixels)
 
     def left(self, out: Writer, kernel: PackedMatmul, corner: list[str], step: Dim) -> str:
         conv, (images, height, width) = _image(kernel), self.box
@@ -79,13 +85,10 @@ def can_gather_with_tma(kernel: PackedMatmul) -> bool:
         return False
     if any(size % w.stride != 0 for size, w in zip(conv.x.shape[1:], conv.windows, strict=False)):
         return False
-    addends, (_, rows, _) = tma_addends(kernel), kernel.result.values.axes
-    by_rows = [load for load in kernel.result.values.loads if rows in load.variables]
-    images = (x.reshaped(*conv.result.shape) for x in (written_by(kernel), *addends))
+    matrices = (written_by(kernel), *tma_addends(kernel))
+    images = (x.reshaped(*conv.result.shape) for x in matrices)
     return (
-        len(by_rows) == len(addends)
-        and kernel.result.shape[1] != 1
-        and not any(rows in x.variables for x in _beside_loads(kernel))
+        kernel.result.shape[1] != 1
         and all(map(tensor_map, (_by_phases(conv), *images)))
         and matrix_map(kernel.b.transposed(0, 2, 1)) is not None
     )
@@ -101,18 +104,6 @@ def best_box(pixels: list[int], rows: int) -> tuple[tuple[int, ...], int]:
     boxes = (box for box in itertools.product(sides, repeat=3) if math.prod(box) == rows)
     box = min(boxes, key=lambda box: (tiles(box), -box[2], -box[1]))
     return box, tiles(box)
-
-
-def _beside_loads(kernel: PackedMatmul) -> list[Scalar]:
-    """The indices that the epilogue uses as numbers."""
-    parts = kernel.result.values.parts
-    return [
-        x
-        for part in parts
-        if isinstance(part, Apply)
-        for x in part.arguments
-        if isinstance(x, Index)
-    ]
 
 
 def _image(kernel: PackedMatmul) -> ConvKernel:

@@ -11,6 +11,7 @@ from tempra.backends.cuda.kernels.matmul import (
     finished,
     start_sums,
     sums_in_pieces,
+    tile_position,
 )
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.triton import elements
@@ -94,10 +95,11 @@ class TmaMatmul(Tactic):
 
     def write(self, kernel: PackedMatmul, out: Writer) -> Dim:
         across = dims.ceildiv(kernel.b.shape[2], self.columns)
-        tiles = self.row_tiles(kernel) * across
+        down = self.row_tiles(kernel)
+        tiles = down * across
         steps = out.size(dims.ceildiv(kernel.a.shape[2], self.depth))
         weights = matrix_map(kernel.b.transposed(0, 2, 1), (self.columns, self.depth))
-        b, count, width = descriptor(out, weights), out.dim(tiles), out.dim(across)
+        b, count = descriptor(out, weights), out.dim(tiles)
         out.wait_for_previous_kernel()
         # The epilogue has its own counter, or else the pipeline would wait for it.
         out.line("done = tl.program_id(0) - tl.num_programs(0)")
@@ -106,12 +108,13 @@ class TmaMatmul(Tactic):
         def multiply(step: Dim) -> None:
             left = out.let(self.left(out, kernel, corner, step))
             right = out.let(f"{b}.load([first_column, {out.dim(step * self.depth)}])")
-            out.line(f"total = {dot(left, f'{right}.T', 'total', kernel)}")
+            out.line(f"total = {dot(out, left, f'{right}.T', 'total', kernel)}")
 
         with out.block(f"for turn in tl.range({loop})"):
             out.line(f"tile = {out.in_turn('turn', count)}")
-            corner = self.corner(out, kernel, f"tile // {width}")
-            out.line(f"first_column = tile % {width} * {self.columns}")
+            row, column = tile_position(out, kernel, "tile", down, across)
+            corner = self.corner(out, kernel, row)
+            out.line(f"first_column = {column} * {self.columns}")
             if self.unrolled:
                 assert isinstance(steps, int)
                 positions = self._positions(out, kernel, corner, "first_column")
@@ -125,12 +128,10 @@ class TmaMatmul(Tactic):
                 start_sums(out, kernel, self.rows, self.columns)
                 with out.block(f"for step in range({out.dim(steps)})"):
                     multiply(out.bind("step", steps))
-                out.line(f"""
-                    done += tl.num_programs(0)
-                    again = {out.in_turn("done", count)}
-                    start = again % {width} * {self.columns}
-                """)
-                corner = self.corner(out, kernel, f"again // {width}")
+                out.line(f"done += tl.num_programs(0)\nagain = {out.in_turn('done', count)}")
+                row, column = tile_position(out, kernel, "again", down, across)
+                out.line(f"start = {column} * {self.columns}")
+                corner = self.corner(out, kernel, row)
                 positions = self._positions(out, kernel, corner, "start")
                 self._finish(out, kernel, corner, "start", positions)
         out.launch_dependents()

@@ -109,6 +109,25 @@ def dot_unsigned(a, b, total):
 
 
 @triton.jit
+def _to_tf32(x):
+    return tl.inline_asm_elementwise(
+        "cvt.rna.satfinite.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1
+    )
+
+
+@triton.jit
+def dot_3xtf32(a, b):
+    """A float32 product on tensor cores, with each operand split into two TF32 parts.
+
+    Tensor cores truncate their sums, so the caller adds this to its total outside them.
+    """
+    a_high, b_high = _to_tf32(a), _to_tf32(b)
+    small = tl.dot(a - a_high, b_high, input_precision="tf32")
+    small = tl.dot(a_high, b - b_high, small, input_precision="tf32")
+    return tl.dot(a_high, b_high, small, input_precision="tf32")
+
+
+@triton.jit
 def _multiply(a, b):
     return a * b
 

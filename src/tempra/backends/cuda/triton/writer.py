@@ -298,22 +298,27 @@ class Writer:
         return f"tl.cast({code}, tl.int64)" if wide and not self.wide else code
 
     def _call(self, call: Call, wide: bool) -> str:
+        if not wide and not self.wide and self._outgrows_offsets(call):
+            return f"{self._atom(call, wide=True)}.to(tl.int32)"
         a, b = self.dim(call.left, wide=wide), self.dim(call.right, wide=wide)
         if call.function in ("min", "max"):
             return f"tl.{call.function}imum({a}, {b})"
-        if not wide:
-            self._note_reach(call.left)
         if dims.at_most(0, call.left):
             return f"{a} {call.function} {b}"
-        rest = f"({a} % {b} + {b}) % {b}"  # Triton rounds towards zero, and dimensions round down
+        rest = f"({a} % {b} + {b}) % {b}"  # Triton rounds towards zero, and dimensions round down.
         return rest if call.function == "%" else f"({a} - {rest}) // {b}"
 
-    def _note_reach(self, dividend: Dim) -> None:
-        """A dividend may exceed every offset, as the 441 * n in a size of 441 * n // 160 does."""
-        reach = dims.ceiling(dividend)
-        is_size = all(isinstance(v, Symbol) for v in dims.variables(reach))
-        if is_size and dims.typical(reach) > max(map(dims.typical, self.magnitudes), default=0):
+    def _outgrows_offsets(self, call: Call) -> bool:
+        """Whether a dividend may overflow though all offsets fit, as in 441 * n // 160."""
+        reach = self.size(dims.ceiling(call.left))
+        if call.function in ("min", "max") or dims.bounds(reach)[1] < NARROW_LIMIT:
+            return False
+        if not all(isinstance(variable, Symbol) for variable in dims.variables(reach)):
+            return False
+        offsets = max(map(dims.typical, self.magnitudes), default=0)
+        if offsets < dims.typical(reach) <= 4 * offsets:  # A guard then refuses only huge sizes.
             self.magnitudes[reach] = None
+        return dims.typical(reach) > 4 * offsets
 
     def _scalar(self, value: Scalar) -> str:
         if value not in self._known:

@@ -13,7 +13,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tempra.backends.cuda.kernels.matmul import BAND, MOST_SPLIT_TILES, PackedMatmul, Tiled
+from tempra.backends.cuda.kernels.matmul import (
+    BAND,
+    MOST_SPLIT_TILES,
+    PackedMatmul,
+    Tiled,
+    uses_3xtf32,
+)
 from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.kernels.tma_convolution import (
     TmaConvolution,
@@ -50,7 +56,7 @@ class _Problem(NamedTuple):
     depth: int
     item: int  # bytes of an operand's element
     computes_operand: bool
-    has_tensor_cores: bool
+    passes: int  # through the tensor cores for each product, or 0 if it does not use them
     pixels: list[int]  # of a convolution: its images, and their rows and columns
 
     def tiles(self, rows: int, columns: int) -> int:
@@ -62,7 +68,8 @@ def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Seque
     computes = any(isinstance(x, Apply) and x.function in ("add", "mul") for x in kernel.a.parts)
     depth, item = size(kernel.a.shape[2]), kernel.precision.itemsize
     pixels = [*map(size, kernel.image.result.shape[:-1])] if kernel.image else []
-    problem = _Problem(batch, rows, columns, depth, item, computes, item < 4 or kernel.tf32, pixels)
+    passes = 3 if uses_3xtf32(kernel, gpu) else int(item < 4 or kernel.tf32)
+    problem = _Problem(batch, rows, columns, depth, item, computes, passes, pixels)
     found: list[Tiled | TmaMatmul] = list(_tiled(kernel, problem, gpu))
     if gpu.is_hopper_or_later and can_use_tma(kernel):
         found += _with_tma(kernel, problem, [], gpu)
@@ -81,7 +88,7 @@ def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Seque
 def _tiled(kernel: PackedMatmul, problem: _Problem, gpu: Architecture) -> Iterator[Tiled]:
     lengths, largest = (
         (16, 32, 64, 128, 256),
-        128 * 256 if kernel.precision != F32 else 64 * 128 * (1 + kernel.tf32),
+        128 * 256 if kernel.precision != F32 else 64 * 128 * (1 + bool(problem.passes)),
     )
     least = BAND if kernel.interleaved else 16
     narrowest = max(least, GATE_COLUMNS * kernel.gates)
@@ -186,10 +193,11 @@ def _cycles(tactic: Tiled | TmaMatmul, problem: _Problem, gpu: Architecture) -> 
         tiles = best_box(problem.pixels, tactic.rows)[1] * -(-problem.columns // tactic.columns)
     turns = max(-(-tiles * split // gpu.processors), 1)
     steps = -(-problem.depth // (tactic.depth * split))
-    if not problem.has_tensor_cores:
+    if not problem.passes:
         rate = FP32_PRODUCTS * min(area / 4096, 1) ** 0.5
     else:
         rate = (WARPGROUP_PRODUCTS if tactic.rows >= 64 else WARP_PRODUCTS) * 2 / problem.item
+        rate /= problem.passes if problem.passes == 1 else 2 * problem.passes  # splitting costs too
     edges = min(tactic.rows, problem.rows) + min(tactic.columns, problem.columns)
     loading, multiplying = edges * tactic.depth * problem.item / BYTES, area * tactic.depth / rate
     step = max(loading, multiplying) + 0.43 * min(loading, multiplying)
