@@ -301,7 +301,7 @@ def test_bad_feeds_are_named(engine, feeds, message):
         (
             Case("Conv(x, w)", x=f32[1, 1, "H"], w=f32[1, 1, 3].weight),
             {"x": np.zeros((1, 1, 2))},
-            "Conv 'node0': a window of 3 does not fit",
+            "Conv 'node0': a window of .3. does not fit",
         ),
     ],
 )

@@ -37,7 +37,7 @@ def test_a_runs_memory_is_known_beforehand_and_can_be_limited(outer):
             outer.run(vectors(300), max_bytes=size - 1)
         np.testing.assert_allclose(outer.run(vectors(300), max_bytes=size)["y"], 1, rtol=1e-5)
     with pytest.raises(tempra.Error, match="more than the limit"):
-        outer.run(vectors(10**6), max_bytes=2**30)
+        outer.run(vectors(40_000), max_bytes=2**30)
 
 
 def test_a_limit_holds_for_sizes_that_come_from_data(device):

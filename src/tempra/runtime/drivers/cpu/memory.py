@@ -8,8 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from tempra.errors import DeviceError
-from tempra.runtime.execution.runner import address_of as address_of
-from tempra.runtime.execution.runner import out_of_memory
+from tempra.runtime.execution.runner import address_of, out_of_memory
 from tempra.symbolic.dtypes import Array
 
 _HUGE_PAGE = 2**21
