@@ -72,11 +72,11 @@ def test_names_never_reach_generated_code(monkeypatch):
         node.name += evil
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = evil
 
-    from tempra.backends.cpu import compiler
+    from tempra.backends.cpu.llvm.workers import ModuleCompiler
 
-    real = compiler.compile_object
+    real = ModuleCompiler.add
     monkeypatch.setattr(
-        compiler, "compile_object", lambda text, m: sources.append(text) or real(text, m)
+        ModuleCompiler, "add", lambda x, text: sources.append(text) or real(x, text)
     )
     engine = build(model, "cpu")
     sources += [binary.decode() for binary in build_sources(model)._program.code.binaries]

@@ -55,7 +55,7 @@ def test_the_reason_is_given_once(driver, reason, pretend, caplog, monkeypatch):
     data, find = build_sources(MODEL).to_bytes(), importlib.util.find_spec
     pretend(driver)
     monkeypatch.setattr(importlib.util, "find_spec", lambda x: None if x == "triton" else find(x))
-    for make in [lambda: tempra.load(data)]:
+    for make in (lambda: tempra.load(data), lambda: tempra.build(MODEL)):
         caplog.clear()
         programs._reasons_given.clear()
         assert (make().device, make().device) == ("cpu", "cpu")

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tempra.errors import DeviceError, InputError, install
 from tempra.program.records import Target
@@ -38,9 +38,6 @@ class Device(NamedTuple):
     def driver(self) -> Driver:
         """If the device cannot be used, the error says what is missing."""
         return _open(self)
-
-    def gpu(self) -> Any:
-        return self.driver.gpu  # type: ignore[attr-defined]
 
     @property
     def is_usable(self) -> bool:

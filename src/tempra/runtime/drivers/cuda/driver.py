@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from cuda.bindings import driver as cu
@@ -72,9 +73,10 @@ class CudaDriver(Driver):
             with self.gpu:
                 memory.pool_of(self.gpu.ordinal).trim()
 
-    @property
+    @functools.cached_property
     def copy_stream(self) -> int:
-        return self.gpu.intake
+        with self.gpu:
+            return self.gpu.stream(self)
 
     def copy(self, target: int, source: int, size: int, stream: int, origin: Driver) -> None:
         with self.gpu:

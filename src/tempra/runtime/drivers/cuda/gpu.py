@@ -126,19 +126,6 @@ class Gpu:
         handle = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         return int(self.own(owner, cu.cuStreamDestroy, handle))
 
-    @functools.cached_property
-    def intake(self) -> int:
-        with self:
-            return self.stream(self)
-
-    def mark(self, stream: int) -> Callable[[], None]:
-        with self:
-            event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            call(cu.cuEventRecord, event, stream)
-        wait = functools.partial(call, cu.cuEventSynchronize, event)
-        self.own(wait, cu.cuEventDestroy, event)
-        return wait
-
     def cluster_sizes(self, most: int) -> tuple[int, ...]:
         """Of equal groups of multiprocessors. They are split once, so that no two overlap."""
         if self.driver_version < GREEN_CONTEXT_DRIVER:
