@@ -13,6 +13,18 @@ pytest.register_assert_rewrite("support")
 from tempra.runtime.devices import FIRST_GPU  # noqa: E402
 
 
+def pytest_addoption(parser):
+    text = "run the GPU tests with the kernels of an older card, such as sm_80"
+    parser.addoption("--as-gpu", metavar="TARGET", help=text)
+
+
+def pytest_configure(config):
+    if name := config.getoption("--as-gpu"):
+        from support.older_gpus import pretend_to_be
+
+        pretend_to_be(name)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not FIRST_GPU.is_usable:
         pytest.skip("needs a GPU")

@@ -3,9 +3,11 @@
 import os
 from abc import ABC, abstractmethod
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tempra
+from benchmarks.gpu.cost_model import TimingRecorder
 from benchmarks.gpu.turns import GpuTurns
 from benchmarks.measuring import machine, rounds
 from benchmarks.measuring.cases import Case
@@ -118,10 +120,10 @@ class EagerRunner(TorchRunner):
 class TempraRunner(GpuRunner):
     """An engine with the ONNX file's own input and output types, on tensors that torch holds."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, timings: Path | None = None) -> None:
         import torch
 
-        self._case = case
+        self._case, self._recorder = case, timings and TimingRecorder(timings)
         feeds, self._expected = self.feeds_and_expected()
         super().__init__()
         self._inputs, self._outputs = on_gpu(feeds), on_gpu(self._expected)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.runners import EagerRunner, GpuRunner, TempraRunner, TorchRunner
@@ -40,18 +41,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_case_arguments(parser, ROUNDS)
     text = "add that mode of torch.compile, for these models or else for all"
     parser.add_argument("--max-autotune", nargs="*", choices=MODELS, metavar="MODEL", help=text)
+    text = "append the tuner's timings of products to this file, for gpu-cost-model"
+    parser.add_argument("--record-timings", type=Path, metavar="FILE", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.no_peers and args.max_autotune is not None:
         raise SystemExit("--max-autotune adds a peer, and --no-peers leaves them out")
 
+    own = partial(TempraRunner, timings=args.record_timings)
+
     def runners(case: Case) -> Runners:
         if args.no_peers:
-            return {TEMPRA: TempraRunner}
+            return {TEMPRA: own}
         if not case.model.capturable:
-            return {TEMPRA: TempraRunner, "eager PyTorch": EagerRunner}
-        chosen = {TEMPRA: TempraRunner, COMPILED: TorchRunner}
+            return {TEMPRA: own, "eager PyTorch": EagerRunner}
+        chosen = {TEMPRA: own, COMPILED: TorchRunner}
         if args.max_autotune is not None and case.name in (args.max_autotune or MODELS):
             chosen[AUTOTUNED] = partial(TorchRunner, mode="max-autotune-no-cudagraphs")
         return chosen

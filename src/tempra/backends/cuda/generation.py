@@ -19,7 +19,7 @@ from tempra.backends.cuda.kernels.sorting import SortPass, sorting_tactics
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import NARROW_LIMIT, Parameter, Writer
-from tempra.backends.cuda.tuning.matmul_costs import matmul_tactics
+from tempra.backends.cuda.tuning.matmul_tactics import matmul_tactics
 from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, LoopKernel, MatmulKernel
 from tempra.lowering.serial import NmsKernel, ScanKernel, ScatterKernel
 from tempra.symbolic import dims

@@ -1,82 +1,71 @@
-"""Triton holds the GIL and may crash on an odd tile, so it runs in processes of its own.
+"""Triton holds the GIL and may crash on an odd tile, so it runs in a pool of processes.
 
-A worker takes seconds to start, so it outlives its build for a little while, in case of another.
+The pool is loky's, which does not import the user's main script again as the standard one does. A
+worker takes seconds to start, so it outlives its build for a little while, in case of another.
 """
 
 from __future__ import annotations
 
-import json
+import functools
+import multiprocessing
 import os
-import subprocess
-import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from tempra.host import usable_cores
+
 IDLE_SECONDS = 20
-_SERVE = "from tempra.backends.cuda.triton.adapter import serve; serve()"
+MOST_WORKERS = 32
+_ENVIRONMENT = {
+    "TRITON_DISABLE_LINE_INFO": "1",
+    "TRITON_INTERPRET": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_locks: dict[int, threading.Lock] = {}  # by process, since a forked child may inherit a held one
 
-_idle: dict[Worker, threading.Timer] = {}
-_lock = threading.Lock()
-os.register_at_fork(after_in_child=_idle.clear)
-
-
-class Worker:
-    def __init__(self, environment: dict[str, str]) -> None:
-        self.environment = environment
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _SERVE],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=environment,
-            text=True,
-        )
-
-    @staticmethod
-    def acquire() -> Worker:
-        """An idle worker that was started as a new one would be, or else a new one."""
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "TRITON_DISABLE_LINE_INFO": "1",
-            "TRITON_INTERPRET": "0",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
-        with _lock:
-            for worker in _idle:
-                if _settings(worker.environment) == _settings(environment) and worker.is_alive:
-                    _idle.pop(worker).cancel()
-                    return worker
-        return Worker(environment)
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        assert self._process.stdin is not None
-        assert self._process.stdout is not None
-        self._process.stdin.write(json.dumps(request) + "\n")
-        self._process.stdin.flush()
-        if line := self._process.stdout.readline():
-            return dict(json.loads(line))
-        return {"error": f"Triton's process ended with status {self._process.wait()}"}
-
-    def rest(self) -> None:
-        with _lock:
-            timer = _idle[self] = threading.Timer(IDLE_SECONDS, self._retire)
-            timer.daemon = True  # at exit, a worker sees its input end
-            timer.start()
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def _retire(self) -> None:
-        with _lock:
-            is_idle = _idle.pop(self, None)
-        if is_idle:
-            with self._process:
-                self.kill()
+Message = dict[str, Any]
 
 
-def _settings(environment: dict[str, str]) -> dict[str, str]:
-    return {k: v for k, v in environment.items() if k.startswith(("TRITON", "PYTHON"))}
+def worker_count() -> int:
+    return min(usable_cores(), MOST_WORKERS)
+
+
+def in_worker(function: Callable[[Message], Message], request: Message) -> Message:
+    """The function's reply, or an "error" if it ends its process."""
+    settings = tuple((k, v) for k, v in os.environ.items() if k.startswith("TRITON"))
+    try:
+        with _locks.setdefault(os.getpid(), threading.Lock()):
+            job = _shared_pool(os.getpid(), settings).submit(function, request)
+        return dict(job.result())
+    except BrokenProcessPool:
+        _shared_pool.cache_clear()
+    # A crash fails every job in the pool, so each tries again alone to find the culprit.
+    with _new_pool(1) as pool:
+        try:
+            return dict(pool.submit(function, request).result())
+        except BrokenProcessPool:
+            return {"error": "Triton's process crashed"}
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_pool(process: int, settings: tuple[tuple[str, str], ...]) -> Any:
+    """The arguments are only the cache's key: a forked child and new settings get a new pool."""
+    return _new_pool(worker_count())
+
+
+def _new_pool(workers: int) -> Any:
+    import loky
+
+    # A build may itself run in a pool's worker, which may start no process while it is a daemon.
+    multiprocessing.current_process().daemon = False
+    return loky.ProcessPoolExecutor(
+        workers, timeout=IDLE_SECONDS, initializer=_start, env=_ENVIRONMENT
+    )
+
+
+def _start() -> None:
+    os.nice(10)  # The process that hands out the work must never wait for a core.
+    for stream in (1, 2):  # Triton prints pages about each tile that it cannot compile.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

@@ -123,7 +123,9 @@ class Tuner:
             tactic: self._cached(draft.source.key, functools.partial(measure, draft))
             for tactic, draft in group.drafts.items()
         }
-        log.debug("%s: %s", kernel.nodes[:1], {t: round(s * 1e6, 2) for t, s in seconds.items()})
+        microseconds = {tactic: round(time * 1e6, 2) for tactic, time in seconds.items()}
+        timed = {"timed": (kernel, self.point, self.generator.gpu, microseconds)}
+        log.debug("%s: %s", kernel.nodes[:1], microseconds, extra=timed)
         best = sorted((t for t in seconds if seconds[t] < math.inf), key=seconds.__getitem__)
         group.seconds = min(seconds.values())
         group.drafts = {

@@ -1,9 +1,4 @@
-"""The ways to compute a matrix product, ranked by a rough model of their cycles.
-
-The model only has to put the best tactic among the few that are timed. Its constants are a
-least-squares fit to about 2,000 timings on Hopper GPUs, where its first choice was on average 7%
-slower than the best of twelve. Without a GPU, that first choice is taken.
-"""
+"""The ways to compute a matrix product, with the most promising first."""
 
 from __future__ import annotations
 
@@ -11,7 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tempra.backends.cuda.kernels.matmul import (
     BAND,
@@ -28,16 +23,11 @@ from tempra.backends.cuda.kernels.tma_convolution import (
 )
 from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_use_tma, tma_addends
 from tempra.backends.cuda.targets import Architecture
+from tempra.backends.cuda.tuning.cost_model import CostModel, MatmulProblem
 from tempra.scheduling.gates import GATE_COLUMNS
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply
-
-# What one processor does in a cycle: bytes from the L2 cache, and products.
-BYTES, WARPGROUP_PRODUCTS, WARP_PRODUCTS, FP32_PRODUCTS = 42, 5800, 770, 80
-# Cycles: for a block, a step, a step whose loads are not ahead of it, and one that computes its
-# operand; to set up TMA descriptors; to add up the parts of a split-K tile.
-BLOCK, STEP, STALL, PROLOGUE, DESCRIPTORS, SPLIT_K = 220, 35, 150, 300, 1250, 1200
 
 MOST_UNROLLED = 4  # steps
 
@@ -49,33 +39,23 @@ _TMA_TILES = (
 )
 
 
-class _Problem(NamedTuple):
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-    item: int  # bytes of an operand's element
-    computes_operand: bool
-    passes: int  # through the tensor cores for each product, or 0 if it does not use them
-    pixels: list[int]  # of a convolution: its images, and their rows and columns
-
-    def tiles(self, rows: int, columns: int) -> int:
-        return self.batch * -(-self.rows // rows) * -(-self.columns // columns)
-
-
-def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+def problem_of(kernel: PackedMatmul, size: Size, gpu: Architecture) -> MatmulProblem:
     batch, rows, columns = map(size, (*kernel.result.shape[:2], kernel.b.shape[2]))
     computes = any(isinstance(x, Apply) and x.function in ("add", "mul") for x in kernel.a.parts)
     depth, item = size(kernel.a.shape[2]), kernel.precision.itemsize
     pixels = [*map(size, kernel.image.result.shape[:-1])] if kernel.image else []
     passes = 3 if uses_3xtf32(kernel, gpu) else int(item < 4 or kernel.tf32)
-    problem = _Problem(batch, rows, columns, depth, item, computes, passes, pixels)
+    return MatmulProblem(batch, rows, columns, depth, item, computes, passes, pixels)
+
+
+def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+    problem = problem_of(kernel, size, gpu)
     found: list[Tiled | TmaMatmul] = list(_tiled(kernel, problem, gpu))
     if gpu.is_hopper_or_later and can_use_tma(kernel):
         found += _with_tma(kernel, problem, [], gpu)
     elif gpu.is_hopper_or_later and can_gather_with_tma(kernel):
-        found += _with_tma(kernel, problem, pixels, gpu)
-    cycles = {tactic: _cycles(tactic, problem, gpu) for tactic in found}
+        found += _with_tma(kernel, problem, problem.pixels, gpu)
+    cycles = {tactic: CostModel().cycles(tactic, problem, gpu) for tactic in found}
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.
     seen: Counter[object] = Counter()
     for tactic in sorted(cycles, key=cycles.__getitem__):
@@ -85,7 +65,7 @@ def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Seque
     return sorted(cycles, key=cycles.__getitem__)
 
 
-def _tiled(kernel: PackedMatmul, problem: _Problem, gpu: Architecture) -> Iterator[Tiled]:
+def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> Iterator[Tiled]:
     lengths, largest = (
         (16, 32, 64, 128, 256),
         128 * 256 if kernel.precision != F32 else 64 * 128 * (1 + bool(problem.passes)),
@@ -146,7 +126,7 @@ def _depths(kernel: PackedMatmul, depth: int) -> list[int]:
 
 
 def _with_tma(
-    kernel: PackedMatmul, problem: _Problem, pixels: list[int], gpu: Architecture
+    kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int], gpu: Architecture
 ) -> Iterator[TmaMatmul]:
     """With `pixels`, the left operand is the patches of that many images, rows and columns."""
     run = dims.typical(kernel.image.x.shape[3]) if kernel.image and pixels else 0
@@ -184,34 +164,3 @@ def _with_tma(
                     stages=stages,
                     unrolled=unrolled,
                 )
-
-
-def _cycles(tactic: Tiled | TmaMatmul, problem: _Problem, gpu: Architecture) -> float:
-    split, area = tactic.split if isinstance(tactic, Tiled) else 1, tactic.rows * tactic.columns
-    tiles = problem.tiles(tactic.rows, tactic.columns)
-    if isinstance(tactic, TmaConvolution):
-        tiles = best_box(problem.pixels, tactic.rows)[1] * -(-problem.columns // tactic.columns)
-    turns = max(-(-tiles * split // gpu.processors), 1)
-    steps = -(-problem.depth // (tactic.depth * split))
-    if not problem.passes:
-        rate = FP32_PRODUCTS * min(area / 4096, 1) ** 0.5
-    else:
-        rate = (WARPGROUP_PRODUCTS if tactic.rows >= 64 else WARP_PRODUCTS) * 2 / problem.item
-        rate /= problem.passes if problem.passes == 1 else 2 * problem.passes  # splitting costs too
-    edges = min(tactic.rows, problem.rows) + min(tactic.columns, problem.columns)
-    loading, multiplying = edges * tactic.depth * problem.item / BYTES, area * tactic.depth / rate
-    step = max(loading, multiplying) + 0.43 * min(loading, multiplying)
-    if isinstance(tactic, TmaMatmul):
-        start, step, blocks_per_sm = DESCRIPTORS, step * 0.85, tactic.blocks_per_sm
-        step *= 1 + 0.15 * (tactic.stages == 2 and blocks_per_sm <= 2 and not tactic.unrolled)
-        # In 8 bits the epilogue weighs twice as much, and only a second block can hide it.
-        step *= 1 + 0.3 * (problem.item == 1 and blocks_per_sm == 1)
-    else:
-        start = (SPLIT_K + split * area // 9) * (split > 1)
-        step += PROLOGUE * (problem.computes_operand and tactic.stages > 1)
-        shared = tactic.stages * (tactic.rows + tactic.columns) * tactic.depth * problem.item
-        registers = min(area + 60 * 32 * tactic.warps, 255 * 32 * tactic.warps)
-        blocks_per_sm = max(min(gpu.shared_bytes // (shared + 1024), 65536 // registers, 16), 1)
-    epilogue = area / 12
-    hidden = epilogue + BLOCK + steps * (STEP + STALL * (tactic.stages == 1))  # by other blocks
-    return start + turns * (steps * step + epilogue / 2 + hidden / min(blocks_per_sm, turns))
