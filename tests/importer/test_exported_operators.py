@@ -6,6 +6,7 @@ import pytest
 
 import tempra
 from support.cases import Case, assert_close, boolean, build, f16, f32, i64, onnx_runtime
+from tempra.graph import primitives as p
 
 X, IMAGE = f32["N", "S"], f32["N", 3, "H", "W"]
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
@@ -137,3 +138,22 @@ def test_attention_gives_zeros_for_a_masked_row_and_nan_for_a_nan(backend):
     assert not y[:, :, 0].any()
     assert np.isnan(y[0, 0, 1:]).all()
     assert np.isfinite(y[0, 1]).all()
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+@pytest.mark.parametrize("mode", ["half_pixel", "asymmetric", "align_corners"])
+def test_a_nearest_resize_by_whole_factors(mode, rounding):
+    attributes = f'coordinate_transformation_mode="{mode}", nearest_mode="{rounding}"'
+    Case(f"Resize<{attributes}>(x, , by)", x=X, by=[2.0, 3.0]).check_meaning()
+
+
+def test_repeating_pixels_takes_no_indices(backend):
+    case = Case(
+        "old = Shape(x); new = Mul(old, times); y0 = Resize(x, , , new)\n"
+        'y1 = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , by)',
+        x=IMAGE,
+        times=[1, 1, 2, 3],
+        by=[1.0, 1.0, 2.0, 2.0],
+    )
+    case.check(backend)
+    assert not any(isinstance(value.op, p.Gather) for value in case.optimized_graph())

@@ -12,6 +12,7 @@ import numpy as np
 
 from tempra.errors import ModelError
 from tempra.graph.graph import Graph
+from tempra.graph.primitives import replaced
 from tempra.graph.value import Value
 from tempra.importer.registry import Floats, Ints, Sizes, importer, one_of
 from tempra.importer.standard.axes import chosen_size
@@ -21,6 +22,7 @@ from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import F32, F64, I64, computed_as, extremes, is_float
 
 _MOST_SCALE = 2**31
+_MOST_REPEATS = 256
 _TIE = 1e-6  # A coordinate this close to halfway is a tie that float32 missed, as in ONNX Runtime.
 _CHECKED_SIZES = np.arange(2**16)
 
@@ -40,6 +42,10 @@ def _half_pixel(s: _ResizedAxis) -> Value:
     return (s.index + 0.5) / s.scale - 0.5
 
 
+def _aligned_corners(s: _ResizedAxis) -> Value:
+    return s.index * (s.old - 1) / (s.new - 1).map("max", 1)
+
+
 def _cropped(s: _ResizedAxis) -> Value:
     start, end = s.region
     stepped = start * (s.old - 1) + s.index * (end - start) * (s.old - 1) / (s.new - 1)
@@ -55,7 +61,7 @@ _COORDINATES: dict[str, Callable[[_ResizedAxis], Value]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda s: _half_pixel(s) + (s.old - s.new / s.scale) * 0.5,
     "pytorch_half_pixel": lambda s: (s.new > 1).select(_half_pixel(s), s.index * 0),
-    "align_corners": lambda s: s.index * (s.old - 1) / (s.new - 1).map("max", 1),
+    "align_corners": _aligned_corners,
     "asymmetric": lambda s: s.index / s.scale,
     "tf_half_pixel_for_nn": lambda s: (s.index + 0.5) / s.scale,
     "tf_crop_and_resize": _cropped,
@@ -135,7 +141,10 @@ def resize(
         source = coordinate(_ResizedAxis(index, one.like(old), one.like(new), scale, region))
         if region:
             outside.append(((source < 0) | (source > old - 1)).along(axis, x.rank))
-        if kernel is None:
+        is_multiple = scale.number in range(2, _MOST_REPEATS) and new == old * int(scale.number)
+        if kernel is None and is_multiple and _only_repeats(coordinate, rounding, scale):
+            x = _repeated(x, axis, int(scale.number))
+        elif kernel is None:
             x = _pick(x, axis, rounding(source, scale))
         elif antialias and (scale.number is None or scale.number < 1):
             x = _filtered(_as_floats(x), axis, source, kernel, scale, bool(exclude_outside))
@@ -161,7 +170,8 @@ def _by_sizes(graph: Graph, olds: Shape, sizes: Shape, policy: str) -> tuple[Sha
 
     def ratio(new: Dim, old: Dim) -> Value:
         one = graph.constant(1, F32)
-        return one if new == old else one.like(new) / old
+        factor = max(dims.typical(new) // max(dims.typical(old), 1), 1)
+        return one * factor if new == old * factor else one.like(new) / old
 
     if not sign:
         return sizes, [ratio(new, old) for new, old in zip(sizes, olds, strict=True)]
@@ -199,6 +209,27 @@ def _scaled(size: Dim, scale: Value) -> Dim:
         return size * above // below
     typical = int(dims.typical(size) * scale.number)
     return scale.graph.sizes(_float32_products(size, scale), low=0, typical=typical)[0]
+
+
+def _only_repeats(
+    coordinate: Callable[[_ResizedAxis], Value],
+    rounding: Callable[[Value, Value], Value],
+    scale: Value,
+) -> bool:
+    """Whether the nearest input to output i is i // scale, for a whole scale."""
+    if coordinate in (_aligned_corners, _cropped):
+        return False
+    # The other modes treat all elements alike, so a short axis stands for any.
+    outputs = np.arange(3 * scale.number)
+    axis = _ResizedAxis(scale.graph.constant(outputs, F32), scale.like(3), scale * 3, scale, [])
+    sources = scale.graph.contents(rounding(coordinate(axis), scale))
+    return bool((sources == outputs // scale.number).all())
+
+
+def _repeated(x: Value, axis: int, count: int) -> Value:
+    """As a view, which needs no table of indices and shows a convolution the repeated pixels."""
+    spread = x.stacked(axis + 1).stretched(*replaced(x.shape, axis, x.shape[axis], count))
+    return spread.reshape(*replaced(x.shape, axis, x.shape[axis] * count))
 
 
 def _pick(x: Value, axis: int, source: Value) -> Value:
