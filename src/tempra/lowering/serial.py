@@ -108,8 +108,8 @@ def emit_serial(
     A scan of fewer long rows than `blocks` is done in chunks.
     """
     if isinstance(value.op, ops.Accumulate) and not value.is_constant:
-        rows, length = map(dims.typical, value.shape)
-        if rows < blocks and length > 4 * SCAN_CHUNK:
+        lines, length = map(dims.typical, value.shape)
+        if lines < blocks and length > 4 * SCAN_CHUNK:
             x = replace(operands[0], nodes=operands[0].nodes + value.nodes, dtype=value.dtype)
             return _scan_in_chunks(x, value.op.function, builder)
     buffer = builder.buffer(value.dtype, value.size, constant=value.is_constant)
