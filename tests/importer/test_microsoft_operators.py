@@ -59,6 +59,14 @@ CASES = {
         rows=f32["S", 5],
         m=f32[16, 5].weight,
     ),
+    "causal convolutions": Fused(
+        'y0, y1 = ms.CausalConvWithState<activation="silu">(x, w, b, past)\n'
+        "y2, y3 = ms.CausalConvWithState(x, w)",
+        x=f32["N", 16, "S"],
+        w=f32[16, 1, 3].weight,
+        b=BIAS,
+        past=f32["N", 16, 2],
+    ),
     "integer products": Fused(
         "ms.MatMulIntegerToFloat(a, w, step, steps, zero, , b)",
         a=u8["N", "S", 9],

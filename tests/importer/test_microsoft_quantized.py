@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from microsoft_cases import Fused
 
+import tempra
 from support.cases import build, f32, i8, i32, i64, u8
 
 BYTES, CODES = u8.between(0, 256).weight, i8.between(-60, 60).weight
@@ -162,3 +163,10 @@ def test_a_row_outside_a_quantized_table_is_zeros():
     engine = build(CASES["rows of a packed table"].model(), "cpu")
     rows = engine.run({"ids": np.int32([[9, 10, -10, -11]])})["y1"][0]
     assert rows.any(1).tolist() == [True, False, True, False]
+
+
+def test_experts_that_were_prepacked_for_cuda_are_refused():
+    case = quantized_experts("k=1", 4)
+    case.tensors["w1"] = BYTES[4, 32, 32]
+    with pytest.raises(tempra.Error, match="qmoe_weights_prepacked=0"):
+        build(case.model(), "cpu")

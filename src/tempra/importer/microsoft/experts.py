@@ -57,6 +57,11 @@ class _ExpertLayer:
         if self.scales is None:
             return matrix
         codes, scales = unpacked(matrix, self.bits), self.scales.gather(0, expert)
+        if scales.shape[:1] != codes.shape[:1]:
+            raise ModelError(
+                f"weights of {self.weights.type} do not fit scales of {self.scales.type}",
+                hint="if they were prepacked for CUDA, export with qmoe_weights_prepacked=0",
+            )
         zeros = self.zeros and unpacked(self.zeros.gather(0, expert), self.bits, scales.shape[-1])
         outputs, inputs = codes.shape
         blocks = scales.size // outputs

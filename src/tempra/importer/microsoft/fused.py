@@ -8,6 +8,7 @@ from tempra.importer.registry import Floats, Ints, find_importer, importer, one_
 from tempra.importer.standard.math import pointwise
 from tempra.importer.standard.nn.layers import conv, gemm, matmul
 from tempra.importer.standard.nn.normalizations import layer_norm, rms_norm
+from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32, I32, computed_as
 
 # What may follow a product, and the attributes that its parameters stand for.
@@ -194,3 +195,33 @@ def fused_matmul(
 
     product = matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
     return product if alpha == 1 else product * alpha
+
+
+# Convolutions over time
+
+
+@importer("com.microsoft.CausalConvWithState")
+def causal_conv_with_state(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    channels_last: int = 0,
+    dilation: int = 1,
+    ndim: int = 1,
+    state_window: int = 0,
+) -> tuple[Value, Value]:
+    """A depthwise convolution of [batch, channels, time]. The state is the end of its input."""
+    one_of("ndim", ndim, {1: None})
+    one_of("channels_last", channels_last, {0: None})
+    one_of("state_window", state_window, {0: None})
+    is_gated = one_of("activation", activation, {"none": False, "silu": True, "swish": True})
+    for tensor in (x, weights):
+        tensor.require_rank(3)
+    history = (weights.shape[2] - 1) * dilation
+    whole = x.padded(2, history, 0) if past is None else past.concat(2, x)
+    result = conv(whole, weights, bias, dilations=(dilation,), group=dims.typical(weights.shape[0]))
+    result = result.no_larger_than(x)
+    return pointwise.swish(result) if is_gated else result, whole.slice(2, x.shape[2], history)

@@ -88,7 +88,9 @@ class _Recorder:
         with located(f"its plugin's {operator}"):
             results = self._inline(alone, [*operands.values()])
             if not all(isinstance(x, Value) for x in results):
-                raise PluginError("it must give tensors")
+                raise PluginError(
+                    "it must give tensors of a known rank", hint="for a Squeeze, name the axes"
+                )
         self.nodes.append(node)
         return [*map(self.tensor, results)]
 
