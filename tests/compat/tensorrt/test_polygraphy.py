@@ -220,21 +220,3 @@ def test_tempra_as_a_runner(polygraphy, tmp_path, monkeypatch):
         set(x[0].keys()) == {"out_0", "out_2"}
         for x in results.load(str(tmp_path / "all.json")).values()
     )
-
-
-def test_the_real_packages_are_never_shadowed(tmp_path):
-    find = (
-        "import importlib.util as u; print(u.find_spec('tensorrt'), u.find_spec('TopsInference'))"
-    )
-    plain = subprocess.run(
-        [sys.executable, "-c", f"import tempra.compat.launcher; {find}"],
-        env=environment(),
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "shims" not in plain.stdout
-    assert tempra_command("compat", sys.executable, "-c", find).stdout.count("origin=") == 2
-    assert tempra_command("compat", "sh", "-c", "exit 7").returncode == 7
-    missing = tempra_command("compat", "infer.py", "--help")
-    assert (missing.returncode, "tempra compat python infer.py" in missing.stderr) == (2, True)

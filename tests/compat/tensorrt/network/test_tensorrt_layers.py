@@ -71,6 +71,8 @@ def test_arithmetic(net):
     ]  # fmt: skip
     for kind, expected in zip(trt.ActivationType, activations, strict=True):
         net.expect(str(kind), net.add("activation", net.x, kind, alpha=a, beta=b), expected)
+    layer = net.add("activation", net.x, trt.ActivationType.SOFTPLUS)
+    net.expect("default softplus", layer, np.log1p(np.exp(X)))
     small, ops = net.constant(SMALL), trt.ElementWiseOperation
     binaries = {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "SUB": np.subtract}
     for name, function in (binaries | {"FLOOR_DIV": np.floor_divide, "LESS": np.less}).items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -31,11 +32,21 @@ BINARIES = _operators(ElementWiseOperation, SUM="Add", PROD="Mul")
 UNARIES = _operators(UnaryOperation, RECIP="Reciprocal", ISINF="IsInf", ISNAN="IsNaN")
 
 
+def _usual_parameters(layer: IActivationLayer) -> tuple[float, float]:
+    """The alpha and the beta of a client that sets none, as torch2trt does for a softplus."""
+    return {
+        "LEAKY_RELU": (0.01, 0.0),
+        "SELU": (1.6732632423543772, 1.0507009873554805),
+        "CLIP": (-math.inf, math.inf),
+        "HARD_SIGMOID": (0.2, 0.5),
+    }.get(layer.type.name, (1.0, 1.0))
+
+
 class IActivationLayer(ILayer):
     KIND = LayerType.ACTIVATION
     type = Setting(convert=ActivationType)
-    alpha = Setting(0.0, float)
-    beta = Setting(0.0, float)
+    alpha = Setting(lambda layer: _usual_parameters(layer)[0], float)
+    beta = Setting(lambda layer: _usual_parameters(layer)[1], float)
 
     def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
         operator, alpha, beta = ACTIVATIONS[self.type], self.alpha, self.beta
