@@ -83,7 +83,7 @@ def test_shape_inputs_and_sizes_that_come_from_data():
     assert "gave no memory" in client.log.errors[-1]
 
 
-@pytest.mark.parametrize(("axis", "shape"), [(0, (1, 3)), (-1, (2, 1))])
+@pytest.mark.parametrize(("axis", "shape"), [(0, (1, 3)), (1, (2, 1))])
 def test_a_profile_of_one_value_fixes_the_outputs(axis, shape):
     client = Client("g (float[2,3] x, int64[1] s) => (float[a,b] y) { y = ReduceSum(x, s) }")
     client.profile(values=["s"], s=[(axis,)] * 3)

@@ -111,7 +111,7 @@ def test_reductions(net):
     layer = net.add("matrix_multiply", net.constant(row), vector, net.x, plain)
     net.expect("vector", layer, row[0, 0] @ X)
     for op, function in zip(
-        trt.ReduceOperation, (np.sum, np.prod, np.max, np.min, np.mean), strict=True
+        [*trt.ReduceOperation][:5], (np.sum, np.prod, np.max, np.min, np.mean), strict=True
     ):
         net.expect(op.name, net.add("reduce", net.x, op, 0b1010, False), function(X, (1, 3)))
     net.expect("softmax", net.add("softmax", net.x), np.exp(X) / np.exp(X).sum(1, keepdims=True))

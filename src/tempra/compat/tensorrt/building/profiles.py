@@ -9,6 +9,7 @@ from tempra.compat.tensorrt.foundation.formats import in_memory_order
 from tempra.compat.tensorrt.foundation.values import Dims
 from tempra.compat.tensorrt.network.definition import INetworkDefinition
 from tempra.errors import InputError
+from tempra.tools.facades.sizes import element_name
 
 Sizes = Sequence[int]
 
@@ -47,11 +48,18 @@ class IOptimizationProfile:
                     f"input {x.name!r} has the shape {x.shape}, and no range of shapes",
                     hint="call set_shape on each profile, and config.add_optimization_profile",
                 )
-        return {
-            x.name: [tuple(in_memory_order(x._format, sizes)) for sizes in given[x.name]]
+        shapes = {
+            x.name: [tuple(in_memory_order(x._format, sizes)) for sizes in self._shapes[x.name]]
             for x in network._inputs
-            if x.name in given
+            if x.name in self._shapes
         }
+        # Values go element by element, since three lists of them could be taken for three shapes.
+        values = {
+            element_name(name, number): span
+            for name in names
+            for number, span in enumerate(zip(*self._values.get(name, ()), strict=True))
+        }
+        return shapes | values
 
 
 def _ordered(name: str, *given: Sizes) -> list[Dims]:

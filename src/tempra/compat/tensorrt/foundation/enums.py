@@ -161,7 +161,7 @@ PaddingMode = _numbered(
     "PaddingMode", "EXPLICIT_ROUND_DOWN EXPLICIT_ROUND_UP SAME_UPPER SAME_LOWER"
 )
 PoolingType = _numbered("PoolingType", "MAX AVERAGE MAX_AVERAGE_BLEND")
-ReduceOperation = _numbered("ReduceOperation", "SUM PROD MAX MIN AVG")
+ReduceOperation = _numbered("ReduceOperation", "SUM PROD MAX MIN AVG NONE")
 ResizeCoordinateTransformation = _numbered(
     "ResizeCoordinateTransformation", "ALIGN_CORNERS ASYMMETRIC HALF_PIXEL"
 )

@@ -24,8 +24,10 @@ from tempra.compat.tensorrt.network.layers.base import (
     only_axis_in,
 )
 from tempra.compat.tensorrt.network.onnx_writer import OnnxWriter
+from tempra.errors import InputError
 
 REDUCTIONS = {x: f"Reduce{x.name.title()}".replace("Avg", "Mean") for x in ReduceOperation}
+del REDUCTIONS[ReduceOperation.NONE]
 
 
 class IMatrixMultiplyLayer(ILayer):
@@ -74,6 +76,8 @@ class IReduceLayer(ILayer):
     keep_dims = Setting()
 
     def _emit(self, writer: OnnxWriter, x: ir.Value) -> Any:
+        if self.op not in REDUCTIONS:
+            raise InputError(f"{self.op} is only for collectives")
         attributes = {"keepdims": int(self.keep_dims), "noop_with_empty_axes": 1}
         return writer.op(REDUCTIONS[self.op], x, axes_in(self.axes), **attributes)
 
