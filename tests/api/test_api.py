@@ -78,7 +78,7 @@ SURFACE = {
 }
 PROPERTIES = {
     "Binding": "nbytes",
-    "Context": "",
+    "Context": "was_captured",
     "Engine": "inputs outputs device precision layer_precisions metadata profiles weights "
     "missing_weights weight_budget targets",
     "ErrorRecorder": "",

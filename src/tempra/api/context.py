@@ -51,6 +51,12 @@ class Context:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def was_captured(self) -> bool:
+        """Whether a CUDA graph of the caller's may use this context, which must then outlive it."""
+        inner = self._inner
+        return bool(self._captured or (inner and inner.runner.was_captured))
+
     @recorded
     def run(
         self,
@@ -127,11 +133,6 @@ class Context:
         if inner:
             self._captured += [inner] * inner.runner.was_captured
             inner.retire()
-
-    @property
-    def _was_captured(self) -> bool:
-        inner = self._inner
-        return bool(self._captured or (inner and inner.runner.was_captured))
 
     def _free_old_weights(self) -> None:
         """Let go of the weights from before a refit. A busy context does that at its next run."""

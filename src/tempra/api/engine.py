@@ -338,7 +338,7 @@ class Engine:
     def _install(self, file: EngineFile, residency: Residency) -> None:
         """Everything that can fail comes before anything changes."""
         contexts = [x for reference in self._contexts.valuerefs() if (x := reference())]
-        if any(context._was_captured for context in contexts):
+        if any(context.was_captured for context in contexts):
             raise InputError(
                 "the weights cannot change while a CUDA graph that was captured from one of "
                 "the engine's contexts may still use the old ones",
