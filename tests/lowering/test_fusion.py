@@ -161,6 +161,19 @@ CASES = {
             root=4.0,
         ),
     ),
+    "projections of which one is scaled": (
+        "Matmul Loop",
+        Case(
+            "a = MatMul(x, u); b = Add(a, c); q = Mul(b, scale); k = MatMul(x, w)\n"
+            "s = Reshape(q, heads); t = Reshape(k, heads); y = Sub(s, t)",
+            x=TOKENS,
+            u=SQUARE,
+            w=SQUARE,
+            c=VECTOR,
+            scale=0.125,
+            heads=[0, 0, 2, 16],
+        ),
+    ),
     "attention under the lowest mask": (
         "Attention",
         Case(
@@ -197,6 +210,19 @@ CASES = {
             k=f32["N", 1, "S", 24],
             v=f32["N", 1, "S", 5],
             sizes=[{"N": 2, "T": 3, "S": 300}, {"N": 1, "T": 40, "S": 1}, {"N": 1, "T": 2, "S": 0}],
+        ),
+    ),
+    "attention with a mask for each window, added between two reshapes": (
+        "Attention",
+        Case(
+            "q = Reshape(x, four); k = Transpose<perm=[0,1,3,2]>(q); s = MatMul(q, k)\n"
+            "v = Reshape(s, five); m = Add(v, mask); f = Reshape(m, square); p = Softmax(f)\n"
+            "y = MatMul(p, q)",
+            x=f32["N", 3, 2, 5, 8],
+            four=[-1, 2, 5, 8],
+            five=[-1, 3, 2, 5, 5],
+            mask=f32[1, 3, 1, 5, 5].weight,
+            square=[-1, 2, 5, 5],
         ),
     ),
     "layers that share a mask": (

@@ -71,6 +71,16 @@ def test_a_chunk_of_masked_scores_adds_nothing_to_a_softmax(backend):
     assert_close(build(model, backend).run(feeds), onnx_runtime(model, feeds))
 
 
+def test_a_layer_norm_of_merged_patches_stays_one_kernel():
+    case = Case(
+        "t = Transpose<perm=[0,2,1,3]>(x); r = Reshape(t, rows); y = LayerNormalization(r, g)",
+        x=f32[8, 2, 8, 64],
+        rows=[64, 128],
+        g=f32[128].weight,
+    )
+    assert len(scheduled(case, "cuda")) == 1
+
+
 def test_a_layer_norm_before_a_strided_convolution_is_computed_once():
     case = Case(
         "n = LayerNormalization(x, g); t = Transpose<perm=[0,3,1,2]>(n)\n"

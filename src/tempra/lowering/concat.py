@@ -25,7 +25,7 @@ def concat_in_place(value: Value, pieces: Sequence[Lazy], builder: KernelBuilder
     assert isinstance(value.op, p.Concat)
     axis, dtype = value.op.axis, max((x.dtype for x in pieces), key=lambda dtype: dtype.itemsize)
     stored = [x for x in pieces if x.access and x.access.buffer.role is Role.ACTIVATION]
-    model = next((x for x in stored if x.shape[axis] != 1), None)
+    model = next((x for x in stored if x.shape[axis] != 1 and _is_evenly_strided(x)), None)
     if model is None or value.is_output:
         return None
     buffer, strides = (
@@ -48,6 +48,10 @@ def concat_in_place(value: Value, pieces: Sequence[Lazy], builder: KernelBuilder
         builder.add(LoopKernel(store))
     nodes = dict.fromkeys([*(node for x in stored for node in x.nodes), *value.nodes])
     return replace(stored_in(buffer, value.shape, strides), nodes=tuple(nodes))
+
+
+def _is_evenly_strided(view: Lazy) -> bool:
+    return all(view.stride(n) not in (None, 0) for n, size in enumerate(view.shape) if size != 1)
 
 
 def _must_be_in_memory(value: Value) -> bool:

@@ -113,6 +113,7 @@ class _Layout:
     runs: tuple[int, ...]  # the axes of `x` that are reduced
     kept: tuple[int, ...]  # for each of its other axes, the axis of the original tensor
     result_shape: Shape
+    reads_rows: bool  # whether a walk along the reduced axes, as they are, reads long runs
 
     @staticmethod
     def of(x: Lazy, axes: Sequence[int]) -> _Layout:
@@ -132,7 +133,9 @@ class _Layout:
                 shape += [size for _, size in members]
         result_shape = tuple(1 if n in axes else size for n, size in enumerate(x.shape))
         ordered = fine.transposed(*order).reshaped(*shape)
-        return _Layout(ordered, tuple(runs), tuple(kept), result_shape)
+        last = max((n for n, (axis, _) in enumerate(origins) if axis in axes), default=None)
+        reads_rows = order[-1:] == (last,) and dims.typical(origins[order[-1]][1]) >= LANES // 2
+        return _Layout(ordered, tuple(runs), tuple(kept), result_shape, reads_rows)
 
     @property
     def length(self) -> Dim:
@@ -149,9 +152,9 @@ class _Layout:
         size, length = dims.typical(dims.product(self.x.shape)), dims.typical(self.length)
         results, run = size // max(length, 1), dims.typical(self.x.shape[self.longest_run])
         lanes = min(dims.typical(dims.product(self.x.shape[self.longest_run + 1 :])), LANES)
-        if len(self.runs) > 1:  # One kernel would read short pieces from all over the tensor.
+        if len(self.runs) > 1 and not self.reads_rows:  # One kernel would gather its elements.
             splits = length > LONGEST_COLUMN // 2
-        elif lanes == 1:
+        elif lanes == 1 or self.reads_rows:
             overflows_cache = is_read_again and length > 4 * LONGEST_ROW
             splits = length > LONGEST_ROW and (results < blocks or overflows_cache)
         else:

@@ -23,8 +23,11 @@ def fuse_attention(value: Value) -> Outcome:
     """softmax(f(q @ k.T, ...)) @ v is attention, for any chain `f` of pointwise steps."""
     weights, v = value.inputs
     softmax, guard = _behind_guards(weights)
-    if softmax.op != p.Softmax(softmax.rank - 1) or not (chain := _chain_to(softmax.inputs[0])):
+    if softmax.op != p.Softmax(softmax.rank - 1):
         return None
+    if not (chain := _chain_to(softmax.inputs[0])):
+        direct = _without_reshapes(softmax.inputs[0])
+        return direct and {softmax.inputs[0]: direct}  # The next sweep fuses it.
     inside = {value, *guard, softmax, *chain}
     if any(x.is_output or not inside.issuperset(x.users) for x in inside - {value}):
         return Declined("the scores or the probabilities are also used elsewhere")
@@ -97,6 +100,22 @@ def _chain_to(scores: Value, steps: int = MOST_SCORE_STEPS) -> list[Value]:
             if operand.shape == scores.shape and (chain := _chain_to(operand, steps - 1)):
                 return [*chain, scores]
     return []
+
+
+def _without_reshapes(scores: Value) -> Value | None:
+    """reshape(f(reshape(s), mask)) == f(s, reshape(mask)), as in Swin's shifted windows."""
+    if not isinstance(scores.op, p.Reshape) or not isinstance((step := scores.inputs[0]).op, p.Map):
+        return None
+    for view in step.inputs:
+        if not isinstance(view.op, p.Reshape) or view.shape != step.shape:
+            continue
+        if (plain := view.inputs[0]).shape == scores.shape and _chain_to(plain):
+            operands = (
+                plain if x is view else x.stretched(*step.shape).reshape(*scores.shape)
+                for x in step.inputs
+            )
+            return scores.graph.apply(step.op, *operands)
+    return None
 
 
 def _unscaled(x: Value) -> tuple[Value, list[Value]]:

@@ -15,6 +15,7 @@ class _Projection:
     result: Value
     weights: Value
     bias: Value | None
+    scale: Value | None  # one number, as many models multiply their queries by
 
 
 @rule(p.MatMul)
@@ -33,6 +34,10 @@ def merge_projections(value: Value) -> Outcome:
         zero = x.like(0)
         first, *others = [part.bias or zero.broadcast_to(part.weights.shape[1]) for part in parts]
         merged = merged + first.concat(0, *others)
+    if any(part.scale for part in parts):
+        one = x.like(1)
+        first, *others = [(part.scale or one).broadcast_to(part.weights.shape[1]) for part in parts]
+        merged = merged * first.concat(0, *others)
     widths = [part.weights.shape[1] for part in parts]
     return {
         part.result: merged.slice(-1, dims.total(widths[:n]), widths[n])
@@ -48,11 +53,16 @@ def _projection(product: Value) -> _Projection | None:
         other = user.inputs[user.inputs[0] is product]
         if other.is_constant and other.shape == product.shape[-1:]:
             result, bias = user, other
+    scale = None
+    if (user := result.only_user) and user.is_map("mul"):
+        other = user.inputs[user.inputs[0] is result]
+        if other.is_constant and other.size == 1 and user.shape == product.shape:
+            result, scale = user, other.reshape()
     is_viewed = not result.is_output and all(
         isinstance(user.op, (p.Reshape, p.Transpose, p.Attention)) for user in result.users
     )
     return (
-        _Projection(result, weights, bias)
+        _Projection(result, weights, bias, scale)
         if is_viewed and weights.is_constant and weights.rank == 2
         else None
     )
