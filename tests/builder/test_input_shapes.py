@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tempra
-from support.cases import Case, assert_close, boolean, build, f32, onnx_runtime
+from support.cases import Case, assert_close, boolean, build, f32, i64, onnx_runtime
 from support.flow import Flow
 
 ATTENTION = "k = Transpose<perm=[0,2,1]>(b); s = MatMul(a, k); p = Softmax(s); MatMul(p, b)"
@@ -67,8 +67,15 @@ def test_axes_of_one_name_may_differ_where_no_operator_ties_them(name, backend):
         Case("s = Shape(b); Reshape(a, s)", a=A, b=B),
         Flow(BRANCH.format("Add(a, b)", "Mul(a, b)"), a=A, b=B, c=boolean),
         Case("y = Relu(past0); y1 = Relu(past1)", past0=A, past1=B),
+        Case(
+            "s = Shape(a); n = Gather(s, k); i = Range(k, n, one); g = Gather(b, i); Add(a, g)",
+            a=A,
+            b=B,
+            k=0,
+            one=1,
+        ),
     ],
-    ids=["broadcast", "reshape", "both branches", "the caches of layers"],
+    ids=["broadcast", "reshape", "both branches", "the caches of layers", "indexed by a range"],
 )
 def test_names_that_are_right_stay_one_dimension(case):
     assert [*build(case.model(), "cpu").profiles[0]] == ["N", "S"]
@@ -121,3 +128,13 @@ def test_an_input_with_a_default_can_be_fed_once_it_is_named():
 def test_malformed_input_shapes_are_refused(shapes):
     with pytest.raises(tempra.Error, match="input_shapes"):
         build(Case("Relu(x)", x=f32[3]).model(), "cpu", input_shapes=shapes)
+
+
+def test_a_profile_may_name_one_element_of_an_input():
+    model = Case("Tile(x, times)", x=f32[2, 1], times=i64[2]).model()
+    engine = build(model, "cpu", profiles=[{"times(1)": (1, 2, 3)}])
+    check(engine, model, {"x": (2, 1), "times": np.array([5, 3])})
+    with pytest.raises(tempra.Error, match=r"times\(1\) = 4"):
+        check(engine, model, {"x": (2, 1), "times": np.array([1, 4])})
+    with pytest.raises(tempra.Error, match="no free dimension or input"):
+        build(model, "cpu", profiles=[{"times(2)": (1, 2, 3)}])

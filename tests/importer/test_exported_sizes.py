@@ -95,10 +95,10 @@ CASES = {
         "y = Reshape(x, shape)",
         [{"x": (6,), "shape": [2, 3]}, {"x": (6,), "shape": [-1, 1]}],
     ),
-    "a shape of any length": (
-        "(int64[?] shape) => (y)",
-        "y = ConstantOfShape<value = float[1] {2}>(shape)",
-        [{"shape": [2]}, {"shape": [2, 1, 3]}],
+    "an expansion that may add axes": (
+        "(float[H,1] x, int64[?] shape) => (y)",
+        "y = Expand(x, shape)",
+        [{"x": (4, 1), "shape": [2, 1, 3]}, {"x": (4, 1), "shape": [3]}],
     ),
 }  # fmt: skip
 

@@ -7,6 +7,7 @@ name in common, and compile as if the name had been trusted. The others become `
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,13 +18,14 @@ import onnx_ir as ir
 
 from tempra.builder.profiles import complete_profiles, dimensions
 from tempra.errors import Error, InputError
-from tempra.graph.graph import Graph
+from tempra.graph import primitives as p
+from tempra.graph.graph import Graph, ancestors
 from tempra.graph.value import Value
 from tempra.importer.model import Declared, declared_inputs, import_graph
 from tempra.program.control import Action, CheckGuards, If
 from tempra.symbolic import dims
-from tempra.symbolic.dims import Dim, Shape, Symbol
-from tempra.symbolic.dtypes import Array
+from tempra.symbolic.dims import Atom, Dim, Shape, Symbol
+from tempra.symbolic.dtypes import Array, is_float
 from tempra.symbolic.types import declared_name
 
 _MANY_LAYERS = 8
@@ -123,9 +125,31 @@ class _Probe(Graph):
             self.leaders = leaders
             self._stop_if_done()
 
+    def apply(self, op: p.Op, *inputs: Value) -> Value:
+        """Indexing an axis with a range over its namesake ties the two, as in attention masks."""
+        result = super().apply(op, *inputs)
+        if isinstance(op, p.Gather) and self.scope.depth == 0:
+            table, *indices = inputs
+            for size, index in zip(table.shape[op.axis :], indices, strict=False):
+                if isinstance(size, int):
+                    continue
+                for a, b in itertools.product(dims.variables(size), _ranges_behind(index)):
+                    if declared_name(str(a)) == declared_name(str(b)):
+                        self.require(dims.is_equal(a.dim, b.dim), "")
+        return result
+
     def _stop_if_done(self) -> None:
         if all(leader == declared_name(leader) for leader in self.leaders.values()):
             raise _NamesAreRight
+
+
+def _ranges_behind(index: Value) -> list[Atom]:
+    """The symbols in the extents of the ranges that an index is made of, if it reads no data."""
+    behind = ancestors([index], stop=lambda x: is_float(x.dtype))
+    if any(isinstance(x.op, p.Input) or any(is_float(y.dtype) for y in x.inputs) for x in behind):
+        return []
+    extents = (x.op.extent for x in behind if isinstance(x.op, p.Iota))
+    return [symbol for extent in extents for symbol in dims.variables(extent)]
 
 
 def _after(actions: Iterable[Action[Value]], leaders: Leaders) -> Leaders:

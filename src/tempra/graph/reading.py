@@ -33,7 +33,7 @@ class FreeLengthError(ModelError):
     def __init__(self, vector: Value) -> None:
         super().__init__(
             f"{vector.name!r} decides sizes, so it needs a fixed shape, not {vector.type}",
-            hint="export the model with that tensor's shape declared",
+            hint="declare that tensor's shape, in the model or with `input_shapes`",
         )
         self.vector = vector
 

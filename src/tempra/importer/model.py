@@ -120,7 +120,8 @@ def _opset(model: ir.Model) -> int:
         return OPSETS[0]
     if opset is None or opset not in OPSETS:
         raise ModelError(
-            f"the model has opset {opset}, and Tempra reads opsets {OPSETS[0]} to {OPSETS[-1]}",
+            f"the model has {'no default opset' if opset is None else f'opset {opset}'}, "
+            f"and Tempra reads opsets {OPSETS[0]} to {OPSETS[-1]}",
             hint="export it again, or convert it with onnx.version_converter",
         )
     return opset

@@ -79,11 +79,9 @@ class Walk:
             return import_plugin_node(self.graph, node, inputs, self._attributes(node), self._body)
         if not (convert := importer_of(node, self.opsets)):
             return self._expanded(node, [x for x in inputs if x is not None])
-        attributes, declared = self._attributes(node), next((x.shape for x in node.outputs), None)
+        attributes, count = self._attributes(node), len(node.outputs)
         return with_free_lengths(
-            lambda fixed: convert(self.graph, fixed, attributes, len(node.outputs)),
-            inputs,
-            None if declared is None else declared.rank(),
+            lambda fixed: convert(self.graph, fixed, attributes, count), inputs, node.outputs
         )
 
     def _expanded(self, node: ir.Node, inputs: Sequence[Item]) -> list[Any]:

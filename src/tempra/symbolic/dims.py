@@ -603,17 +603,28 @@ def _sum(items: Iterable[tuple[Monomial, int]]) -> Dim:
     kept = [item for item in factors.items() if item[1]]
     if not any(monomial for monomial, _ in kept):
         return factors.get((), 0)
-    kept.sort(key=lambda item: (-len(item[0]), [atom.key for atom in item[0]]))
+    kept.sort(key=lambda item: _place_of(item[0]))
     return Expr(tuple(kept))
 
 
 @_remembered
+def _place_of(monomial: Monomial) -> tuple[int, list[str]]:
+    return -len(monomial), [atom.key for atom in monomial]
+
+
+@_remembered
 def _add(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int):  # Only the last term changes, so nothing needs sorting.
+        rest = a.terms if a.terms[-1][0] else a.terms[:-1]
+        constant = _constant_term(a) + b
+        return Expr((*rest, ((), constant)) if constant else rest)
     return _sum((*a.terms, *terms(b)))
 
 
 @_remembered
 def _multiply(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return b and Expr(tuple((monomial, factor * b) for monomial, factor in a.terms))
     return _sum((_ordered(m + n), c * d) for m, c in a.terms for n, d in terms(b))
 
 
@@ -636,6 +647,7 @@ def _constant_term(dim: Dim) -> int:
     return 0 if monomial else factor
 
 
+@_remembered
 def _divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Long division: a quotient and a rest for which x == quotient * divisor + rest."""
     if divisor == 0:

@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import onnx_ir as ir
+
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
 from tempra.graph.graph import ancestors
@@ -25,19 +27,25 @@ Inputs = Sequence[Item | None]
 Convert = Callable[[Inputs], Sequence[Item]]
 
 
-def with_free_lengths(convert: Convert, inputs: Inputs, rank: int | None) -> Sequence[Item]:
-    """What `convert` gives. `rank` is that of the first result, if the model declares it."""
+def with_free_lengths(
+    convert: Convert, inputs: Inputs, declared: Sequence[ir.Value]
+) -> Sequence[Item]:
+    """What `convert` gives for a node whose outputs are so `declared`."""
     try:
         return convert(inputs)
     except FreeLengthError as error:
         refusal, vector = ModelError(error.message, hint=error.hint), _source(error, inputs)
-    graph, ranks = vector.graph, {}
-    longest = max(MOST_RANK, *(2 * x.rank for x in inputs if isinstance(x, Value)))
-    for length in range(longest + 1):
+    graph, ranks = vector.graph, dict[int, int | None]()
+    axes = max(x.rank for x in inputs if isinstance(x, Value))
+    for length in range(max(MOST_RANK, len(declared), 2 * axes) + 1):
         with suppress(ModelError, ShapeError), graph.within(graph.scope.inner()):
             first = _at_length(convert, inputs, length)[0]
             ranks[length] = first.rank if isinstance(first, Value) else None
-    if not (lengths := _plausible(vector, ranks, rank)):
+        if length == axes + 1 and {axes, length} <= ranks.keys() and len({*ranks.values()}) == 1:
+            del ranks[length]  # It decides no rank, so it has at most an element for each axis.
+            break
+    shape = declared[0].shape if declared else None
+    if not any(lengths := _plausible(vector, ranks, None if shape is None else shape.rank())):
         raise refusal
     message = f"a vector of sizes has the shape {{}}, and its length must be one of {lengths}"
     graph.require(dims.total(dims.is_equal(vector.size, n) for n in lengths), message, vector.shape)
@@ -54,7 +62,7 @@ def with_free_lengths(convert: Convert, inputs: Inputs, rank: int | None) -> Seq
 def _plausible(vector: Value, ranks: dict[int, int | None], declared: int | None) -> list[int]:
     """Where the length decides a rank, take the declared one, or else one size for each piece."""
     if len(set(ranks.values())) > 1:
-        if fitting := [n for n, rank in ranks.items() if rank == declared]:
+        if declared is not None and (fitting := [n for n in ranks if ranks[n] == declared]):
             return fitting
         pieces = _pieces(vector)
         usual = sum(x.size if isinstance(x.size, int) else 1 for x in pieces)
