@@ -182,8 +182,11 @@ def test_a_profiler_and_a_listener_see_inside_a_run():
     np.testing.assert_allclose(tensors["h"], SQUARE @ SQUARE, atol=1e-4)
 
 
-def test_a_fault_fails_its_own_call_or_the_next():
+@pytest.mark.parametrize("next_profile", [0, 1])
+def test_a_fault_fails_its_own_call_or_the_next(next_profile):
     client = Client("g (float[4] x, int64[2] at) => (float[2] y) { y = Gather(x, at) }")
+    client.profile()
+    client.profile()
     context = client.engine().create_execution_context()
     x, at, y = on_device(noise(4)), on_device(np.int64([1, 77])), on_device(noise(2))
     for name, tensor in {"x": x, "at": at, "y": y}.items():
@@ -191,6 +194,7 @@ def test_a_fault_fails_its_own_call_or_the_next():
     has_begun = context.execute_async_v3(0)
     wait()
     tempra.copy(at, np.int64([1, 2]))
+    assert context.set_optimization_profile_async(next_profile, 0)
     assert not (has_begun and context.execute_async_v3(0))
     assert "77" in client.log.errors[-1]
     assert context.execute_async_v3(0)
@@ -244,6 +248,7 @@ def test_memory_and_a_stream_from_cuda_bindings(client):
 def test_a_run_is_captured_in_the_clients_graph(client, warms_up):
     from cuda.bindings import runtime as cuda
 
+    client.profile(x=[X.shape] * 3)
     context, x, y = client.engine().create_execution_context(), on_device(X), on_device(X)
     _, stream = cuda.cudaStreamCreateWithFlags(cuda.cudaStreamNonBlocking)
     context.set_input_shape("x", X.shape)
@@ -256,6 +261,9 @@ def test_a_run_is_captured_in_the_clients_graph(client, warms_up):
     status, graph = cuda.cudaStreamEndCapture(stream)
     assert (is_queued, status) == (True, cuda.cudaError_t.cudaSuccess), client.log.errors
     _, replay = cuda.cudaGraphInstantiate(graph, 0)
+    context.active_optimization_profile = 1  # The graph must outlast a change of profile.
+    context.set_input_shape("x", X.shape)
+    assert context.execute_v2([x.address, y.address])
     for feed in (-X, 2 * X):
         tempra.copy(x, feed)
         cuda.cudaGraphLaunch(replay, stream)

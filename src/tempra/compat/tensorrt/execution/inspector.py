@@ -59,7 +59,7 @@ class EngineInspector(Reporter):
 
     def _tensor(self, x: IAlgorithmIOInfo) -> dict[str, Any]:
         context = self.execution_context
-        shape = context._sizes.evaluated(x.shape, context._addresses) if context else x.shape
+        shape = context._sizes.evaluated(x.shape, context._addresses.given) if context else x.shape
         return {
             "Name": x.name,
             "Location": "Device",
