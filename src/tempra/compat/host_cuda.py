@@ -12,7 +12,7 @@ from tempra.compat.devices import has_gpu
 from tempra.errors import Error
 
 _SUCCESS, _INVALID_VALUE, _OUT_OF_MEMORY = 0, 1, 2
-_STREAM = 1  # any handle will do, since all work is done before its call returns
+_STREAM = 1  # Any handle will do, since all work is done before its call returns.
 
 _blocks: dict[int, Tensor] = {}
 

@@ -16,7 +16,7 @@ def mem_alloc(size: int) -> tempra.Tensor:
 
 
 def mem_free(memory: tempra.Tensor) -> None:
-    """It is freed with its last reference, so work that is still queued keeps it."""
+    """Nothing to do: memory is freed with its last reference, so queued work keeps it alive."""
 
 
 def create_tensor(shape: Any, dtype: Any) -> tempra.Tensor:

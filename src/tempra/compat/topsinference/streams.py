@@ -14,7 +14,7 @@ class PyStream(tempra.Stream):
         self._first_failure: list[Exception] = []
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Any:
-        failure = self._first_failure  # the work must not keep the stream alive
+        failure = self._first_failure  # Through `self`, the work would keep the stream alive.
 
         def watched() -> Any:
             try:

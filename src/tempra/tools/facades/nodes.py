@@ -58,5 +58,5 @@ def plugin_node(
     if shape_inputs:
         attributes[SHAPE_INPUTS] = [*range(len(inputs) - shape_inputs, len(inputs))]
     node = ir.node(name, inputs, attributes, num_outputs=outputs)
-    node.metadata_props[OVERRIDDEN] = "1"  # it may have the name of an operator
+    node.metadata_props[OVERRIDDEN] = "1"  # The plugin wins over an operator of its name.
     return node

@@ -1,7 +1,8 @@
-"""Plugin objects in an ONNX graph, which can hold only attributes.
+"""Plugin objects that a client adds to a network, carried in ONNX nodes as attributes.
 
-Such a node names one of the two creators here. Its record says whose plugin it is and how that
-serialized itself, which is all that a later load or rebuild has. The first build uses the object.
+Such a node names one of the two creators here. Its one field records the real creator and the
+plugin's serialized state, from which a later load or rebuild makes the plugin again. The first
+build clones the client's own object.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ def outputs_of(plugin: Any) -> int:
 
 
 def _record(identity: Identity, state: Any, key: str) -> bytes:
-    creator_for(identity)  # without which the engine could not be loaded
+    creator_for(identity)  # Fail now if there is none, since loading the engine will need it.
     return json.dumps({"identity": identity, "state": state, "key": key}).encode()
 
 
