@@ -30,7 +30,7 @@ from tempra.program.files import write_atomically
 from tempra.symbolic.dtypes import Array
 
 if TYPE_CHECKING:
-    from tempra.importer.model_file import ModelFile
+    from tempra.importer.model_file import ParsedModel
 
 log = logging.getLogger("tempra")
 
@@ -53,7 +53,7 @@ __all__ = [
 class BuildCacheEntry:
     """The place of one build in the cache, whether or not it has been built yet."""
 
-    def __init__(self, model: ModelFile, settings: Mapping[str, Any]) -> None:
+    def __init__(self, model: ParsedModel, settings: Mapping[str, Any]) -> None:
         """Raises `TypeError` if the settings are not plain data."""
         digest = xxhash.xxh3_128(_compiler_digest())
         triton = {name: x for name, x in sorted(os.environ.items()) if name.startswith("TRITON")}

@@ -22,7 +22,7 @@ from tempra.runtime.recorder import recorded
 if TYPE_CHECKING:
     import onnx
 
-    from tempra.importer.model_file import ModelFile
+    from tempra.importer.model_file import ParsedModel
     from tempra.importer.source import ModelSource
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
@@ -90,7 +90,7 @@ def build(
     report = _cancellable(progress)
     place = Device.named(device) if device is not None else _default_device(target)
     machine = target_of(place, target)
-    job = _Job(
+    options = _BuildOptions(
         place=place,
         target=machine,
         precision=precision,
@@ -103,7 +103,7 @@ def build(
         timing_cache=timing_cache,
     )
     file = read_model(model)
-    entry = job.entry_for(file) if cache and not plugin_override else None
+    entry = options.entry_for(file) if cache and not plugin_override else None
     if entry and (found := entry.load()):
         report("importing", 1, 1)
         return Engine(found, found.programs[0].decoded(), place, threads)
@@ -113,7 +113,7 @@ def build(
 
     with recorded_warnings() as warnings, _fewer_collections():
         source = source_of(file, plugin_override)
-        built, program = job.compiled(source, threads, report)
+        built, program = options.compiled(source, threads, report)
     if entry:
         used = {name: x for name, x in source.weights.items() if name in built.durable.weights}
         entry.store(built, used, plugins_in(source.parsed or flat_model(source)), warnings)
@@ -121,7 +121,7 @@ def build(
 
 
 @dataclass(frozen=True)
-class _Job:
+class _BuildOptions:
     """All that decides a build's result, apart from the model. The cache's key has every field."""
 
     place: Device
@@ -135,7 +135,7 @@ class _Job:
     calibration: tuple[Any, Path | None, str | None, float | None]
     timing_cache: Path | None
 
-    def entry_for(self, model: ModelFile) -> BuildCacheEntry | None:
+    def entry_for(self, model: ParsedModel) -> BuildCacheEntry | None:
         """None if the build reads or writes other files, or must go through calibration data."""
         if any(x is not None for x in (*self.calibration, self.timing_cache)) or not cache_limit():
             return None

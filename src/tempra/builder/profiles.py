@@ -119,7 +119,7 @@ def _along_axes(name: str, shapes: Any, declared: Declared) -> list[tuple[str, A
 
 
 def _values(declared: Declared, given: Any) -> list[Any] | None:
-    """The range of each element, if this is an input of integers whose values were given."""
+    """The range of each element, if the profile gives an integer input's values, not its shapes."""
     fixed = [dim for dim in declared.shape if isinstance(dim, int)]
     try:
         spans = np.array(given, object).reshape(3, math.prod(fixed)).T.tolist()

@@ -48,7 +48,7 @@ def separate_unrelated_axes(
         sizes = dimensions(complete_profiles(profiles, renamed))
     except InputError:  # The profiles may use names that are only settled below.
         sizes = dimensions(complete_profiles(None, renamed))
-    probe = _Probe(weights, {x: x for x in axes if declared_name(x) in repeated}, sizes)
+    probe = _AxisProbe(weights, {x: x for x in axes if declared_name(x) in repeated}, sizes)
     _rename(model, apart, {axis: axis for axis in probe.leaders})
     try:
         leaders = probe.shared_axes(model)
@@ -99,7 +99,7 @@ class _NamesAreRight(Exception):  # noqa: N818 - It ends the probe early, and is
     pass
 
 
-class _Probe(Graph):
+class _AxisProbe(Graph):
     """A graph that watches its guards for axes that must agree."""
 
     def __init__(

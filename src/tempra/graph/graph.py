@@ -25,18 +25,18 @@ from tempra.symbolic.functions import convert
 from tempra.symbolic.types import Guard, TensorType
 
 LARGEST_TENSOR = 2**40  # in elements
-TYPICAL_SIZE = 32  # assumed of a size that comes from data
+TYPICAL_SIZE = 32  # Kernels are tuned for this where a size comes from data.
 
 
 @dataclass
 class Scope:
-    """A block in the making: the model's own, a branch, or a loop's body."""
+    """A block that is being imported: the model itself, a branch, or a loop's body."""
 
     depth: int = 0
     actions: list[Action[Value]] = field(default_factory=list)
     guards: dict[Dim, Guard] = field(default_factory=dict)
     read: ChainMap[Value, Shape] = field(default_factory=ChainMap)
-    decided: ChainMap[Dim, int] = field(default_factory=ChainMap)  # conditions, and their truth
+    decided: ChainMap[Dim, int] = field(default_factory=ChainMap)  # Conditions known in here.
 
     def inner(self) -> Scope:
         return Scope(self.depth + 1, read=self.read.new_child(), decided=self.decided.new_child())
@@ -54,7 +54,7 @@ class Graph:
         self.outputs: dict[str, Value] = {}
         self.scope = Scope()
         self.symbols: dict[str, Symbol] = {}
-        self.raw: set[Symbol] = set()  # those that hold values, which need not be sizes
+        self.raw: set[Symbol] = set()  # Symbols that hold a tensor's values, which may be negative.
         self.weights = weights
         self.pinned: set[str] = set()  # the weights whose contents the program depends on
         self.nodes: tuple[str, ...] = ()  # the ONNX nodes that new values are credited to
@@ -108,7 +108,7 @@ class Graph:
         """The elements of a small tensor of integers or truths, as dimensions.
 
         Those that come from data are read at run time, before the kernels that depend on them.
-        `low` is checked. `high` is what the caller knows, and `typical` what it expects.
+        A guard checks `low`. The caller vouches for `high`, and kernels are tuned for `typical`.
         """
         return read_sizes(value, low, high, typical)
 
@@ -148,7 +148,7 @@ class Graph:
 
     @property
     def label(self) -> str:
-        """What an error calls the nodes that are being credited."""
+        """The ONNX nodes that are being imported or rewritten, as errors name them."""
         return ", ".join(self.nodes)
 
     @property

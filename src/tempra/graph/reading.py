@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tempra.graph.graph import Graph
     from tempra.graph.value import Value
 
-_MOST_FOLLOWED = 16  # elements of an operand that is worth following back
+_MOST_FOLLOWED = 16  # Larger operands are computed by a kernel, and not symbolically.
 _MOST_DEPTH = 24
 
 
@@ -88,7 +88,7 @@ def _elements(value: Value, depth: int, span: _Span) -> Shape:
 
 
 def is_raw(dim: dims.Dim, graph: Graph) -> bool:
-    """Whether a dimension depends on a tensor's values as they came, and not just on sizes."""
+    """Whether a dimension depends on a tensor's values, which may be codes such as -1."""
     return not graph.raw.isdisjoint(dims.variables(dim))
 
 
@@ -97,7 +97,7 @@ def element_name(tensor: str, number: int) -> str:
 
 
 def _is_followed(value: Value) -> bool:
-    """Narrower integers may wrap around, which dimensions do not."""
+    """Whether to compute it symbolically. Narrow integers are not, since they may wrap around."""
     moves = isinstance(value.op, (*p.VIEWS, p.Concat, p.Gather))
     computes = isinstance(value.op, (p.Map, p.Cast)) and value.dtype in (I64, BOOL)
     return (moves or computes) and all(

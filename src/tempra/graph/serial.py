@@ -1,4 +1,4 @@
-"""The primitives in which one element depends on others, so that no formula gives it alone.
+"""Scans, sorts, scatters and suppression, whose elements cannot be computed independently.
 
 Each works on matrices, and has its NumPy meaning beside it.
 """

@@ -26,10 +26,10 @@ class Value:
 
     def __init__(self, graph: Graph, op: p.Op, inputs: Sequence[Value], kind: TensorType) -> None:
         self.graph, self.op, self.inputs, self.type = graph, op, tuple(inputs), kind
-        self.users: list[Value] = []  # once for each use, and only those that outputs depend on
+        self.users: list[Value] = []  # One entry for each use by a value that an output needs.
         self.nodes = graph.nodes  # the ONNX nodes that it came from
-        self.depth: int = graph.scope.depth  # of the branches and loops around it
-        self.name = ""  # of the ONNX tensor that it equals, if there is one
+        self.depth: int = graph.scope.depth  # How many branches and loops enclose it.
+        self.name = ""  # That of the ONNX tensor that it equals, if there is one.
         # Whether it depends on weights and constants alone, and so can be computed at load.
         self.is_constant: bool = not _varies(op, kind) and all(x.is_constant for x in inputs)
 
@@ -82,7 +82,7 @@ class Value:
             raise ShapeError(f"expected a tensor of rank {expected}, not {self.type}")
 
     def no_larger_than(self, x: Value) -> Value:
-        """This result of `x` and some parameters, which may broadcast to it but not beyond."""
+        """This result of `x` and some parameters, checked to have kept the shape of `x`."""
         message = "its parameters do not fit {}, which they would broadcast to {}"
         self.graph.require_equal(self.shape, x.shape, message, x.shape, self.shape)
         return self
@@ -119,7 +119,7 @@ class Value:
         return self.map("max", low).map("min", high)
 
     def checked(self, holds: Value, message: str) -> Value:
-        """These integers, but an error that may show the `{value}` wherever `holds` is false."""
+        """These integers. A run fails where `holds` is false, and `message` may show `{value}`."""
         return self.apply(p.Assert(message), holds.stretched(*self.shape))
 
     def __add__(self, other: Operand) -> Value:
@@ -180,7 +180,7 @@ class Value:
         return self.transpose(*range(self.rank - 2), self.rank - 1, self.rank - 2)
 
     def moved(self, source: int, target: int) -> Value:
-        """One axis in another place."""
+        """Move one axis to another position, as `numpy.moveaxis` does."""
         others = [axis for axis in range(self.rank) if axis != self.axis(source)]
         others.insert(self.axis(target), self.axis(source))
         return self.transpose(*others)
@@ -201,7 +201,7 @@ class Value:
         return self.apply(p.Pad(next(sides), next(sides), "constant"), self.like(fill))
 
     def unflattened(self, axis: int, *sizes: Dim) -> Value:
-        """One axis as several."""
+        """Split one axis into several."""
         return self.reshape(*p.replaced(self.shape, self.axis(axis), *sizes))
 
     def stacked(self, axis: int, *others: Value) -> Value:

@@ -12,11 +12,11 @@ from tempra.graph.value import Value
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import DType
 
-Pattern: TypeAlias = "tuple[Dim | None, ...]"  # a shape, with None where it varies
+PartialShape: TypeAlias = "tuple[Dim | None, ...]"  # None stands for a size that varies.
 
 
 @dataclass(frozen=True)
-class Listed:
+class StaticSequence:
     """A sequence whose length is known at build time. It leaves no trace in the program."""
 
     dtype: DType
@@ -28,11 +28,11 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Kept:
-    """A sequence that the host keeps. The one size of `handle` is its length."""
+class HostSequence:
+    """A list of tensors that the host keeps during a run. `handle` has the shape [its length]."""
 
     handle: Value
-    element: Pattern | None  # None if it has never held anything
+    element: PartialShape | None  # The shape of its tensors, or None while it has had none.
 
     @property
     def dtype(self) -> DType:
@@ -40,22 +40,22 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Nothing:
+class EmptyOptional:
     """An optional value that is empty."""
 
 
 @dataclass(frozen=True)
 class Either:
-    """The result of branches that differ in rank or in kind. Its users branch too."""
+    """One of two results that differ in rank or in kind. A node that uses it becomes a branch."""
 
     condition: Dim
     then: Item
     otherwise: Item
 
 
-Tensors: TypeAlias = Listed | Kept
-Item: TypeAlias = Value | Listed | Kept | Nothing | Either
-Body: TypeAlias = Callable[..., list[Item]]  # a subgraph, which is imported each time it is called
+Tensors: TypeAlias = StaticSequence | HostSequence
+Item: TypeAlias = Value | StaticSequence | HostSequence | EmptyOptional | Either
+Body: TypeAlias = Callable[..., list[Item]]  # A subgraph. Each call imports it anew.
 
 
 def declared_ranks(body: Body) -> list[int | None]:

@@ -18,7 +18,7 @@ from tempra.errors import ModelError, located
 from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
 from tempra.graph.reading import element_name, read_as
-from tempra.importer.flow.branches import settled
+from tempra.importer.flow.branches import as_output
 from tempra.importer.plugins.lookup import identity_of
 from tempra.importer.refusals import CLASSICAL_ML, NUMBERS_ONLY
 from tempra.importer.registry import element_type
@@ -90,7 +90,7 @@ def import_graph(
     results = Walk(graph, opsets, ChainMap()).through(model.graph, *graph.inputs.values())
     for output, result in zip(model.graph.outputs, results, strict=True):
         with located(f"output {output.name!r}"):
-            graph.set_output(output.name or "", settled(graph, result))
+            graph.set_output(output.name or "", as_output(graph, result))
     return graph
 
 

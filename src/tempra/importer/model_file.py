@@ -27,7 +27,7 @@ MOST_SPARSE_ELEMENTS = 2**31  # A few bytes of a file may claim a dense tensor o
 
 
 @dataclass(frozen=True)
-class ModelFile:
+class ParsedModel:
     """Each external tensor of `proto` has its number in `tensors` as its location."""
 
     proto: onnx.ModelProto
@@ -35,7 +35,7 @@ class ModelFile:
     name: str = ""  # The path as it was given, if there was one.
 
 
-def read_model(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> ModelFile:
+def read_model(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> ParsedModel:
     """Weights are copied, so the model's files may change or vanish afterwards."""
     if isinstance(model, onnx.ModelProto):
         copy = onnx.ModelProto()
@@ -55,7 +55,7 @@ def read_model(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model
         return _without_contents(proto, Path(model).absolute(), str(model))
 
 
-def model_from(data: bytes, path: Path | None) -> ModelFile:
+def model_from(data: bytes, path: Path | None) -> ParsedModel:
     """`path` is that of the model's own file, beside which its external data lie."""
     return _without_contents(parse(data), path)
 
@@ -73,7 +73,7 @@ def parse(data: bytes) -> onnx.ModelProto:
         ) from error
 
 
-def _without_contents(proto: onnx.ModelProto, path: Path | None, name: str = "") -> ModelFile:
+def _without_contents(proto: onnx.ModelProto, path: Path | None, name: str = "") -> ParsedModel:
     if not proto.graph.output:
         raise ModelError("the model has no graph, or its graph has no outputs")
     refuse_maps_and_strings(proto.graph)
@@ -104,7 +104,7 @@ def _without_contents(proto: onnx.ModelProto, path: Path | None, name: str = "")
             with located(f"attribute {part.name!r}"):
                 set_aside(part.t, part.t.name, _contents(part.t, path))
     # A parsed message keeps the memory of the fields that were cleared, and a copy does not.
-    return ModelFile(onnx.load_from_string(proto.SerializeToString()), tensors, name)
+    return ParsedModel(onnx.load_from_string(proto.SerializeToString()), tensors, name)
 
 
 def _graphs_and_attributes(

@@ -16,7 +16,7 @@ from onnx_ir.passes import common as passes
 
 from tempra.errors import ModelError, located
 from tempra.graph.folding import MOST_ELEMENTS
-from tempra.importer.model_file import ModelFile, model_from, parse, read_model
+from tempra.importer.model_file import ParsedModel, model_from, parse, read_model
 from tempra.importer.plugins.lookup import override_with_plugins
 from tempra.symbolic.dtypes import Array
 
@@ -40,7 +40,7 @@ def source_from(data: bytes, path: Path | None, plugin_override: bool) -> ModelS
     return source_of(model_from(data, path), plugin_override)
 
 
-def source_of(file: ModelFile, plugin_override: bool) -> ModelSource:
+def source_of(file: ParsedModel, plugin_override: bool) -> ModelSource:
     """Local functions are inlined, and each large constant becomes a weight."""
 
     def contents(tensor: ir.TensorProtocol | None) -> Array:

@@ -35,7 +35,7 @@ class Walk:
     graph: Graph
     opsets: Mapping[str, int]
     items: ChainMap[ir.Value, Item]
-    is_expanding: bool = False  # a node's function body, whose own nodes mean nothing to the user
+    is_expanding: bool = False  # In an operator's function body, errors name the outer node.
 
     def through(self, nodes: ir.Graph, *arguments: Item) -> list[Item]:
         """The outputs of a graph, given those of its inputs that are not initializers."""

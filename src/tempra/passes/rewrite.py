@@ -41,7 +41,7 @@ def rule(root: type[Op]) -> Callable[[Callable[[Value], Outcome]], Rule]:
 
 
 def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
-    """Each rule must leave a graph that is simpler, or else this would never end."""
+    """Rewrite until no rule matches. Each rule must simplify the graph, so that this ends."""
     rules = list(rules)
     while _sweep(graph, rules):
         pass
@@ -55,7 +55,9 @@ def _sweep(graph: Graph, rules: list[Rule]) -> bool:
             continue
         twin = seen.setdefault((value.op, value.inputs), value)
         if twin is not value and twin in graph:
-            if any(not isinstance(x.op, Constant) for x in value.inputs):  # filling is no work
+            if any(
+                not isinstance(x.op, Constant) for x in value.inputs
+            ):  # Otherwise it is no node's work.
                 twin.nodes = tuple(dict.fromkeys(twin.nodes + value.nodes))
             graph.replace(value, twin)
             changed = True

@@ -1,4 +1,4 @@
-"""Rules that remove work without changing what kind of work there is."""
+"""Algebraic simplifications of the graph."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def multiply_inside_erf(value: Value) -> Outcome:
 def keep_near_certainties(value: Value) -> Outcome:
     """log(sum(exp(x - max(x)))) == log1p(the sum less its largest term), which is 1.
 
-    Beside that 1, the other terms of a confident classifier would be rounded away.
+    Added to that 1, the tiny terms of a confident classifier would be rounded away.
     """
     if not value.is_map("log") or not isinstance(op := value.inputs[0].op, p.Reduce):
         return None

@@ -36,17 +36,19 @@ def cut_into_stages(graph: Graph, ranged: Iterable[Symbol] = ()) -> Staged:
         return Staged(graph, [graph], None)
     stages: list[Graph] = []
     given = symbols_in(*(x.type for x in graph.inputs.values()))
-    cutter = _Cutter(graph, stages, itertools.count(), depth=0, slots={}, known=given, checked=[])
+    cutter = _StageCutter(
+        graph, stages, itertools.count(), depth=0, slots={}, known=given, checked=[]
+    )
     return Staged(graph, stages, cutter.block(whole, ranged))
 
 
 @dataclass
-class _Cutter:
+class _StageCutter:
     whole: Graph
     stages: list[Graph]
     numbers: Iterator[int]
     depth: int
-    slots: dict[Value, int]  # what has been computed
+    slots: dict[Value, int]  # The values that have been computed, and where they are kept.
     known: set[Symbol]
     checked: list[Guard]
 
@@ -209,7 +211,7 @@ def _needed(block: Block[Value], wanted_after: Iterable[Symbol]) -> list[Action[
 
 
 def _tensors(block: Block[Value]) -> Iterator[Value]:
-    """All that a block and those within it ask to have computed."""
+    """The values that the actions of a block, and of the blocks within it, take or give."""
     yield from block.results
     for action in block.actions:
         yield from action.inputs
@@ -224,6 +226,7 @@ def _frontier(roots: Sequence[Value], stop: Callable[[Value], bool]) -> list[Val
 
 
 def _is_free(value: Value) -> bool:
+    """Whether it costs no kernel, so that each stage can make it again."""
     return value.is_constant or isinstance(value.op, (p.Constant, p.Iota, *p.VIEWS))
 
 

@@ -50,7 +50,7 @@ class Read(Bind[T]):
 
 @dataclass(frozen=True)
 class Measure(Bind[T]):
-    """Give symbols the sizes of a tensor. The one size of a sequence is its length."""
+    """Give symbols the sizes of a tensor, or the length of a sequence."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class If(Action[T]):
 
 @dataclass(frozen=True)
 class Loop(Action[T]):
-    """The body takes the round's number and the states, and gives new states, as `again` allows."""
+    """The body maps the round's number and the states to new states, while `again` is not 0."""
 
     body: Block[T]
     limit: Dim

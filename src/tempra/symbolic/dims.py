@@ -497,7 +497,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def sealed(dim: Dim) -> Dim:
-    """A dimension that is not negative as one atom, so that products of it stay short."""
+    """Wrap a size in one atom, so that products of it are not multiplied out."""
     return dim if len(terms(dim)) == 1 else Call("max", dim, 0).dim
 
 
@@ -509,7 +509,7 @@ def short_size(size: Dim) -> Dim:
 
 
 def short_integer(dim: Dim) -> Dim:
-    """The same for a number that may be negative."""
+    """As `short_size`, for a number that may be negative."""
     return _as_atoms(dim) if _is_long(dim) else dim
 
 

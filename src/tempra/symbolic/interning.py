@@ -53,7 +53,7 @@ class Interned(type):
 
 
 def _sweep() -> None:
-    """The newest first, since a dead entry's key is what keeps its older parts alive."""
+    """Drop dead entries, newest first, since a key keeps the older entries that it names alive."""
     global _sweep_at
     keys = list(_instances)
     while keys:

@@ -77,7 +77,7 @@ class Scalar(metaclass=Interned):
 
 @dataclass(frozen=True, eq=False)
 class Const(Scalar):
-    bits: bytes  # not a number, since -0.0 == 0.0 and NaN != NaN
+    bits: bytes  # Interning by value would confuse -0.0 with 0.0, and never match NaN.
 
     @property
     def array(self) -> Array:
@@ -462,7 +462,7 @@ def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
 
 
 def _must_fail(value: Scalar) -> bool:
-    """A select steps around what fails, and must stay so that the fault is still reported."""
+    """Whether it holds a check that always fails, which a simplification must not drop."""
     return any(isinstance(node, Check) and node.failed is TRUE for node in walk(value))
 
 

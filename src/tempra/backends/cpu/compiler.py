@@ -34,7 +34,7 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
     prepare: list[Step] = []
     total = 2 * len(tasks)  # Emitting the modules counts as one half, and LLVM as the other.
     with ModuleCompiler(machine) as modules:
-        compiler = _Compiler(machine, modules, request.dump)
+        compiler = _KernelCompiler(machine, modules, request.dump)
         for done, (task, steps) in enumerate(tasks):
             request.progress("compiling", done, total)
             (prepare if task.runs_at_load else steps).append(compiler.step(task))
@@ -48,7 +48,7 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
     return Code(binaries, tuple(prepare), tuple(map(tuple, stages)), tuple(compiler.faults))
 
 
-class _Compiler:
+class _KernelCompiler:
     """Kernels that differ only in their buffers are emitted once. Equal code is compiled once."""
 
     def __init__(self, machine: Machine, modules: ModuleCompiler, dump: Dump) -> None:

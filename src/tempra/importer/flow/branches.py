@@ -15,11 +15,19 @@ from tempra.importer.flow.handover import (
     Handover,
     common,
     element_of,
-    kept,
-    nothing_like,
-    seen_outside,
+    empty_like,
+    host_sequence,
+    known_outside,
 )
-from tempra.importer.items import Body, Either, Item, Kept, Listed, Nothing, Pattern
+from tempra.importer.items import (
+    Body,
+    Either,
+    EmptyOptional,
+    HostSequence,
+    Item,
+    PartialShape,
+    StaticSequence,
+)
 from tempra.importer.registry import importer
 from tempra.program import control
 from tempra.symbolic import dims
@@ -42,11 +50,14 @@ def truth(condition: Value) -> Dim:
 
 
 def branch(graph: Graph, condition: Dim, then: Way, otherwise: Way) -> Sequence[Item]:
-    """A way whose shapes cannot fit is refused at run time: exporters leave such ways in."""
+    """Import both sides of a branch, and merge their results.
+
+    Exporters leave in sides whose shapes cannot fit, so such a side fails only a run that takes it.
+    """
     if isinstance(known := graph.scope.decided.get(condition, condition), int):
         return then() if known else otherwise()
-    joiner = _Joiner(graph, condition)
-    outcomes = [joiner.attempt(side, way) for side, way in enumerate((then, otherwise))]
+    merger = _BranchMerger(graph, condition)
+    outcomes = [merger.attempt(side, way) for side, way in enumerate((then, otherwise))]
     match outcomes:
         case [ShapeError() as error, ShapeError()]:
             raise error
@@ -58,28 +69,28 @@ def branch(graph: Graph, condition: Dim, then: Way, otherwise: Way) -> Sequence[
             graph.scope.decided[condition] = holds
             return then() if holds else otherwise()
         case [list(first), list(second)] if len(first) == len(second):
-            return joiner.finished([*map(joiner.joined, first, second)])
+            return merger.finished([*map(merger.joined, first, second)])
     raise ModelError("its branches give different numbers of outputs")
 
 
-def settled(graph: Graph, item: Item) -> Value:
-    """A model's output. If its rank differs from run to run, its one size is written "..."."""
+def as_output(graph: Graph, item: Item) -> Value:
+    """A model's output. If its rank differs from run to run, its shape is shown as ["..."]."""
     if isinstance(item, Value):
         return item
     if not isinstance(item, Either):
         raise ModelError("only tensors can be outputs, not sequences or optional values")
     if (known := graph.scope.decided.get(item.condition)) is not None:
-        return settled(graph, item.then if known else item.otherwise)
-    joiner = _Joiner(graph, item.condition)
+        return as_output(graph, item.then if known else item.otherwise)
+    merger = _BranchMerger(graph, item.condition)
     for side, way in enumerate((item.then, item.otherwise)):
-        with graph.within(joiner.scopes[side]):
-            joiner.results[side].append(value := settled(graph, way))
-    result = joiner.handover.tensor(value.dtype, (dims.Symbol("...", 0, np.inf, 1).dim,))
-    joiner.finished([])
+        with graph.within(merger.scopes[side]):
+            merger.results[side].append(value := as_output(graph, way))
+    result = merger.handover.tensor(value.dtype, (dims.Symbol("...", 0, np.inf, 1).dim,))
+    merger.finished([])
     return result
 
 
-class _Joiner:
+class _BranchMerger:
     def __init__(self, graph: Graph, condition: Dim) -> None:
         self.graph, self.condition, self.handover = graph, condition, Handover(graph)
         self.scopes = graph.scope.inner(), graph.scope.inner()
@@ -113,27 +124,31 @@ class _Joiner:
                     return self._chosen(a, b)
                 if a.rank == b.rank and not _are_shapes_of_other_ranks(a, b):
                     return self._tensor(a, b, common(a.shape, b.shape))
-            case Listed() | Kept(), Listed() | Kept() if a.dtype != b.dtype:
+            case StaticSequence() | HostSequence(), StaticSequence() | HostSequence() if (
+                a.dtype != b.dtype
+            ):
                 raise ModelError(f"its branches give sequences of {a.dtype} and {b.dtype}")
-            case Listed(), Listed() if [x.rank for x in a.tensors] == [x.rank for x in b.tensors]:
+            case StaticSequence(), StaticSequence() if [x.rank for x in a.tensors] == [
+                x.rank for x in b.tensors
+            ]:
                 pairs = zip(a.tensors, b.tensors, strict=True)
                 tensors = (self._tensor(x, y, common(x.shape, y.shape)) for x, y in pairs)
-                return Listed(a.dtype, tuple(tensors))
-            case Listed() | Kept(), Listed() | Kept():
+                return StaticSequence(a.dtype, tuple(tensors))
+            case StaticSequence() | HostSequence(), StaticSequence() | HostSequence():
                 return self._sequence(a, b)
-            case Nothing(), Nothing():
+            case EmptyOptional(), EmptyOptional():
                 return a
         return Either(self.condition, self._alone(a, 0), self._alone(b, 1))
 
     def _alone(self, item: Item, side: int) -> Item:
-        """What only one branch gives. The other gives something empty in its place."""
+        """Pass on a result that only one side has. The other side gives an empty placeholder."""
         match item:
             case Value() if not self._is_known(item):
                 with self.graph.within(self.scopes[1 - side]):
-                    pair = item, nothing_like(self.graph, item.dtype, (0,) * item.rank)
+                    pair = item, empty_like(self.graph, item.dtype, (0,) * item.rank)
                 return self._tensor(pair[side], pair[1 - side], item.shape)
-            case Listed() | Kept():
-                both = item, Listed(item.dtype, ())
+            case StaticSequence() | HostSequence():
+                both = item, StaticSequence(item.dtype, ())
                 return self._sequence(both[side], both[1 - side])
             case Either(condition, then, otherwise):
                 if not control.symbols_in(condition) <= self._outer:
@@ -141,18 +156,20 @@ class _Joiner:
                 return Either(condition, self._alone(then, side), self._alone(otherwise, side))
         return item
 
-    def _tensor(self, a: Value, b: Value, pattern: Pattern | None) -> Value:
+    def _tensor(self, a: Value, b: Value, pattern: PartialShape | None) -> Value:
         assert pattern is not None
         self.results[0].append(a)
         self.results[1].append(b)
-        return self.handover.tensor(a.dtype, seen_outside(pattern, self._outer))
+        return self.handover.tensor(a.dtype, known_outside(pattern, self._outer))
 
-    def _sequence(self, a: Listed | Kept, b: Listed | Kept) -> Kept:
+    def _sequence(
+        self, a: StaticSequence | HostSequence, b: StaticSequence | HostSequence
+    ) -> HostSequence:
         for scope, results, sequence in zip(self.scopes, self.results, (a, b), strict=True):
             with self.graph.within(scope):
-                results.append(kept(self.graph, sequence).handle)
+                results.append(host_sequence(self.graph, sequence).handle)
         element = common(element_of(a), element_of(b))
-        return self.handover.sequence(a.dtype, element and seen_outside(element, self._outer))
+        return self.handover.sequence(a.dtype, element and known_outside(element, self._outer))
 
     def _is_known(self, value: Value) -> bool:
         is_sizes = isinstance(value.op, p.Constant) and value.dtype in (I64, BOOL)
@@ -165,5 +182,5 @@ class _Joiner:
 
 
 def _are_shapes_of_other_ranks(a: Value, b: Value) -> bool:
-    """Their lengths must stay known, since they may decide the ranks of other tensors."""
+    """Such vectors are not merged, since their lengths may decide the ranks of other tensors."""
     return a.dtype == I64 and a.type.is_static and b.type.is_static and a.shape != b.shape

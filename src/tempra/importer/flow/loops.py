@@ -9,9 +9,17 @@ from tempra.errors import ModelError
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer.flow.branches import branch, truth
-from tempra.importer.flow.handover import Handover, common, kept, seen_outside
+from tempra.importer.flow.handover import Handover, common, host_sequence, known_outside
 from tempra.importer.flow.sequences import insert, join
-from tempra.importer.items import Body, Either, Item, Kept, Listed, Pattern, declared_ranks
+from tempra.importer.items import (
+    Body,
+    Either,
+    HostSequence,
+    Item,
+    PartialShape,
+    StaticSequence,
+    declared_ranks,
+)
 from tempra.importer.registry import Ints, importer
 from tempra.program import control
 from tempra.symbolic import dims
@@ -22,12 +30,13 @@ from tempra.symbolic.types import TensorType, unify
 ENDLESS = 2**63
 _MOST_PEELED = 2
 
-# From the round's number and the states: whether to go on, then new states and each stack's row.
+# Takes the round's number and the states. Gives whether to go on, and then the new states followed
+# by one row for each scan output.
 Round = Callable[[Value, list[Item]], tuple[Dim, Sequence[Item]]]
 
 
 class _RankChangeError(ModelError):
-    def __init__(self, row_types: list[tuple[DType, Pattern]]) -> None:
+    def __init__(self, row_types: list[tuple[DType, PartialShape]]) -> None:
         super().__init__(f"a state still changes its rank after {_MOST_PEELED} rounds")
         self.row_types = row_types
 
@@ -59,14 +68,14 @@ def _as_declared(body: Body, *scalars: Value) -> list[Value]:
 
 
 def stacking_loop(graph: Graph, limit: Dim, states: Sequence[Item], body: Round) -> list[Item]:
-    """The last states, then the stacks of whatever else the rounds give."""
+    """The final states, followed by the scan outputs, in which the rounds' rows are stacked."""
     last, sequences = _peeled_loop(graph, limit, states, body, _MOST_PEELED)
     return [*last, *(join(x, axis=0, new_axis=1, graph=graph) for x in sequences)]
 
 
 def _peeled_loop(
     graph: Graph, limit: Dim, states: Sequence[Item], body: Round, most: int
-) -> tuple[list[Item], list[Kept]]:
+) -> tuple[list[Item], list[HostSequence]]:
     """A round that changes the rank of a state, as from a scalar 0 to a sum, precedes the loop."""
     try:
         return host_loop(graph, limit, states, body)
@@ -88,19 +97,22 @@ def _peeled_loop(
         return [*last, *(insert(x, _tensor(row), graph.dimensions(0)) for x, row in rows)]
 
     def no_rounds() -> list[Item]:
-        empty = (Kept(kept(graph, Listed(dtype, ())).handle, shape) for dtype, shape in row_types)
+        empty = (
+            HostSequence(host_sequence(graph, StaticSequence(dtype, ())).handle, shape)
+            for dtype, shape in row_types
+        )
         return [*states, *empty]
 
     results = branch(graph, dims.is_at_most(1, limit), some_rounds, no_rounds)
-    return [*results[: len(states)]], cast("list[Kept]", results[len(states) :])
+    return [*results[: len(states)]], cast("list[HostSequence]", results[len(states) :])
 
 
 def host_loop(
     graph: Graph, limit: Dim, states: Sequence[Item], body: Round
-) -> tuple[list[Item], list[Kept]]:
+) -> tuple[list[Item], list[HostSequence]]:
     """The last states, and a sequence for each further result.
 
-    The body is imported again until it is so for all the shapes that its states can take.
+    A size that a round changes becomes a symbol, and the body is imported again until no more do.
     """
     starts, outer = [_state(graph, x) for x in states], set(graph.symbols.values())
     patterns = [_pattern(x) for x in starts]
@@ -120,11 +132,11 @@ def host_loop(
         if any(
             isinstance(a, Value) and isinstance(b, Value) and a.rank != b.rank for a, b in pairs
         ):
-            raise _RankChangeError([(x.dtype, seen_outside(x.shape, outer)) for x in rows])
+            raise _RankChangeError([(x.dtype, known_outside(x.shape, outer)) for x in rows])
         wider = [*map(_widened, patterns, starts, ends, [outer] * len(ends))]
         for row in rows[len(starts) - len(states) :]:
-            starts.append(kept(graph, Listed(row.dtype, ())))
-            wider.append(seen_outside(row.shape, outer))
+            starts.append(host_sequence(graph, StaticSequence(row.dtype, ())))
+            wider.append(known_outside(row.shape, outer))
         if wider == patterns:
             break
         patterns = wider
@@ -217,8 +229,8 @@ def scan_rows(states: Sequence[Value], scanned: Sequence[Value], body: Body) -> 
     return [*last, *(x.slice(1, 0, row.size).reshape(rounds, *row.shape) for x, row in pairs)]
 
 
-def _stacks(carried: Sequence[Value | Kept], states: Sequence[Item]) -> list[Kept]:
-    return cast("list[Kept]", carried[len(states) :])
+def _stacks(carried: Sequence[Value | HostSequence], states: Sequence[Item]) -> list[HostSequence]:
+    return cast("list[HostSequence]", carried[len(states) :])
 
 
 def _padded(row: Value) -> Dim:
@@ -251,28 +263,37 @@ def _highest_rank(item: Item) -> int:
     return item.rank if isinstance(item, Value) else -1
 
 
-def _state(graph: Graph, item: Item) -> Value | Kept:
-    return kept(graph, item) if isinstance(item, (Listed, Kept)) else _tensor(item)
+def _state(graph: Graph, item: Item) -> Value | HostSequence:
+    return (
+        host_sequence(graph, item)
+        if isinstance(item, (StaticSequence, HostSequence))
+        else _tensor(item)
+    )
 
 
-def _handle(state: Value | Kept) -> Value:
-    return state.handle if isinstance(state, Kept) else state
+def _handle(state: Value | HostSequence) -> Value:
+    return state.handle if isinstance(state, HostSequence) else state
 
 
-def _pattern(state: Value | Kept) -> Pattern | None:
-    return state.element if isinstance(state, Kept) else state.shape
+def _pattern(state: Value | HostSequence) -> PartialShape | None:
+    return state.element if isinstance(state, HostSequence) else state.shape
 
 
-def _like(handover: Handover, state: Value | Kept, pattern: Pattern | None) -> Value | Kept:
-    if isinstance(state, Kept):
+def _like(
+    handover: Handover, state: Value | HostSequence, pattern: PartialShape | None
+) -> Value | HostSequence:
+    if isinstance(state, HostSequence):
         return handover.sequence(state.dtype, pattern)
     return handover.tensor(state.dtype, pattern or ())
 
 
 def _widened(
-    pattern: Pattern | None, start: Value | Kept, end: Value | Kept, outer: set[dims.Symbol]
-) -> Pattern | None:
+    pattern: PartialShape | None,
+    start: Value | HostSequence,
+    end: Value | HostSequence,
+    outer: set[dims.Symbol],
+) -> PartialShape | None:
     if (type(start), start.dtype) != (type(end), end.dtype):
         raise ModelError("a state changes its type from one round to the next")
     wider = common(pattern, _pattern(end))
-    return wider and seen_outside(wider, outer)
+    return wider and known_outside(wider, outer)

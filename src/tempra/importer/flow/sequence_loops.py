@@ -10,7 +10,7 @@ from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.importer.flow.loops import host_loop
 from tempra.importer.flow.sequences import at, length
-from tempra.importer.items import Body, Item, Listed, Tensors
+from tempra.importer.items import Body, Item, StaticSequence, Tensors
 from tempra.importer.registry import importer
 from tempra.importer.standard.math.ordering import running
 from tempra.symbolic import dims
@@ -28,11 +28,11 @@ def split_to_sequence(
     if split is not None and split.rank:
         return _split_as_listed(x, axis, split.cast(I64))
     if size == 0:
-        return [Listed(x.dtype, ())]
+        return [StaticSequence(x.dtype, ())]
     step = 1 if split is None else graph.sizes(split, low=1)[0]
 
     def piece(number: Value) -> list[Item]:
-        if split is None and number.number is None:  # an index needs no new launch for each round
+        if split is None and number.number is None:  # A gather needs no new plan for each round.
             index = number.reshape(1) if keepdims else number
             return [x.gather(axis, index)]
         start = graph.sizes(number, low=0)[0] * step
@@ -81,4 +81,4 @@ def _each(graph: Graph, count: Dim, make: Callable[[Value], list[Item]]) -> Sequ
     columns = [*zip(*(make(graph.dimensions(n)) for n in range(count)), strict=True)]
     if not all(isinstance(x, Value) for column in columns for x in column):
         raise ModelError("a sequence can hold only tensors")
-    return [Listed(column[0].dtype, column) for column in columns]
+    return [StaticSequence(column[0].dtype, column) for column in columns]
