@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import glob
 import importlib.util
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from tempra.errors import DeviceError, InputError, install
@@ -16,6 +16,9 @@ from tempra.runtime.drivers.interface import Driver, Executable
 from tempra.runtime.execution.streaming import Residency
 from tempra.runtime.forks import fork_barrier
 from tempra.symbolic.dtypes import Array
+
+# The signs of a card, of a Jetson, and of a card under WSL.
+_GPU_FILES = ("/dev/nvidia[0-9]*", "/dev/nvgpu", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
 class Device(NamedTuple):
@@ -62,8 +65,7 @@ def is_gpu_present() -> bool:
     """Whether the system shows this process an NVIDIA GPU. It does not start CUDA to find out."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    on_wsl = Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
-    return on_wsl or any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/nvgpu").exists()
+    return any(map(glob.glob, _GPU_FILES))
 
 
 @functools.cache
