@@ -64,6 +64,15 @@ MODELS = {
     "detector": DETECTOR,
     "loop": LOOP,
     "sequences": SEQUENCES,
+    "an output of two ranks": Flow(
+        """n = Shape<end=1>(x) c = Equal(n, one) y1 = Neg(x) y = If(c) <
+        then_branch = a () => (t) { t = Squeeze(x, first) },
+        else_branch = b () => (e) { e = Abs(x) }>""",
+        outputs="y, y1",
+        x=f32["N", 3, 2],
+        one=[1],
+        first=[0],
+    ),
     "recurrent": Case(
         'y, y1 = LSTM<hidden_size=5, direction="bidirectional">(x, w, r)',
         x=f32["S", "N", 3],

@@ -145,6 +145,12 @@ def test_sizes_from_data(opened):
     assert len(context.output("y")) > 1
 
 
+def test_without_a_seed_each_run_draws_anew(opened):
+    context = CContext(opened(engine_for(Case("RandomUniformLike(x)", x=f32[50]))))
+    first, second = (context.run({"x": np.zeros(50, "f4")})["y"] for _ in range(2))
+    assert (first != second).all()
+
+
 def test_a_script_reports_its_errors(opened):
     engine = engine_for(SEQUENCES)
     context, good = CContext(opened(engine)), SEQUENCES.feeds()

@@ -1,8 +1,8 @@
 """Inputs, and the outputs that Python computes from them, for an export's own test.
 
 `template/check.c` reads the file. It holds 64-bit words: the number of passes and of samples, then
-for each sample its inputs and its outputs. A tensor is its tolerance as a double, its sizes, the
-number of its bytes, and those bytes, padded to a whole word.
+for each sample its inputs and its outputs. A tensor is its tolerance as a double, its rank, its
+sizes, the number of its bytes, and those bytes, padded to a whole word.
 """
 
 from __future__ import annotations
@@ -99,5 +99,5 @@ def _draws(block: Block[int] | None) -> Iterator[Builtin[int]]:
 
 
 def _tensor(array: Array, tolerance: float) -> Iterator[bytes]:
-    yield struct.pack(f"<d{array.ndim + 1}q", tolerance, *array.shape, array.nbytes)
+    yield struct.pack(f"<d{array.ndim + 2}q", tolerance, array.ndim, *array.shape, array.nbytes)
     yield array.tobytes() + bytes(-array.nbytes % 8)

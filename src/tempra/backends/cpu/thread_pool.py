@@ -60,9 +60,6 @@ def pool_module(machine: Machine, prefix: str = "tempra") -> str:
     return "\n".join(dict.fromkeys(parts))
 
 
-team_module = pool_module
-
-
 class _Atomics(IrBuilder):
     def at(self, words: IrValue, number: IrValue | int) -> IrValue:
         return self.advanced(words, number, "i64")

@@ -71,7 +71,9 @@ class CFunction:
         """The code for a dimension in 128 bits."""
         if isinstance(dim, int):
             return integer(dim)
-        return self._value(dims.as_atom(dim) or dim)
+        for part in dims.walk(dim, skip=lambda part: bool(self._known(part))):
+            self._scopes[-1][part] = self._computed(part)
+        return self._known(dim)
 
     def word(self, dim: Dim) -> str:
         """The code for a dimension that must fit 64 bits."""
@@ -82,22 +84,24 @@ class CFunction:
     def words(self, shape: Iterable[Dim]) -> str:
         return array("int64_t", map(self.word, shape))
 
-    def _value(self, item: Atom | Expr) -> str:
-        if known := next((scope[item] for scope in self._scopes if item in scope), None):
-            return known
-        if isinstance(item, Symbol):
-            code = applied("symbol", self.symbols[item.name])
-        elif isinstance(item, Call):
-            code = applied(_CALLS[item.function], self.size(item.left), self.size(item.right))
-        else:
-            assert isinstance(item, Expr), item
-            code = _folded("add", itertools.starmap(self._term, item.terms))
-        name = self._scopes[-1][item] = self.variable(code)
-        return name
+    def _known(self, part: Atom | Expr) -> str:
+        return next((scope[part] for scope in self._scopes if part in scope), "")
+
+    def _computed(self, part: Atom | Expr) -> str:
+        """The variable for a part whose operands have theirs."""
+        if isinstance(part, Symbol):
+            return self.variable(applied("symbol", self.symbols[part.name]))
+        if isinstance(part, Call):
+            operands = self.size(part.left), self.size(part.right)
+            return self.variable(applied(_CALLS[part.function], *operands))
+        assert isinstance(part, Expr), part
+        if atom := dims.as_atom(part):
+            return self._known(atom)
+        return self.variable(_folded("add", itertools.starmap(self._term, part.terms)))
 
     def _term(self, monomial: Sequence[Atom], factor: int) -> str:
         scale = [] if factor == 1 and monomial else [integer(factor)]
-        return _folded("multiply", [*scale, *map(self._value, monomial)])
+        return _folded("multiply", [*scale, *map(self._known, monomial)])
 
     def message(self, node: str, text: str, values: Mapping[str, str | Shape]) -> tuple[str, str]:
         """The text and the numbers for `tempra_report`, from a message with fields in braces.

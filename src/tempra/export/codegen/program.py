@@ -12,7 +12,7 @@ from tempra.export.codegen.buffers import BufferLayout
 from tempra.export.codegen.function import CFunction, Numbering, applied
 from tempra.export.codegen.kernels import write_kernels
 from tempra.export.codegen.script import ScriptWriter
-from tempra.export.codegen.stages import ProgramNumbers, port_fields, write_stage
+from tempra.export.codegen.stages import ProgramNumbers, has_fixed_rank, port_fields, write_stage
 from tempra.export.codegen.syntax import INT64_MAX, CFile, string
 from tempra.export.weights import WeightsFile
 from tempra.program.control import symbols_in
@@ -72,7 +72,8 @@ def _ports(file: CFile, program: Program, symbols: Numbering[str]) -> dict[str, 
     if not program.script:
         f.line("TRY(stage0_guards(context));")
     known = symbols_in(*(port.shape for port in program.inputs))
-    for number, dim in enumerate(dim for port in program.outputs for dim in port.shape):
+    ranked = filter(has_fixed_rank, program.outputs)
+    for number, dim in enumerate(dim for port in ranked for dim in port.shape):
         f.line(f"shapes[{number}] = {f.word(dim) if symbols_in(dim) <= known else -1};")
     file.add(str(f))
 

@@ -33,11 +33,15 @@ class ProgramNumbers:
     buffers: Numbering[Buffer]  # those of a fixed size, which the runtime allocates
 
 
+def has_fixed_rank(port: Port) -> bool:
+    return [*map(str, port.shape)] != ["..."]
+
+
 def port_fields(port: Port) -> dict[str, Any]:
     return {
         "name": string(port.buffer.name),
         "type": type_code(port.buffer.dtype),
-        "rank": len(port.shape),
+        "rank": len(port.shape) if has_fixed_rank(port) else -1,
         "shape": array("int64_t", (dim if isinstance(dim, int) else -1 for dim in port.shape)),
         "shape_text": string(str(list(port.shape))),
     }

@@ -18,6 +18,7 @@ typedef enum { SAME_BITS, CLOSE, FAILED } Verdict;
 
 typedef struct {
     double tolerance;
+    int64_t rank;
     const int64_t *shape;
     int64_t bytes;
     const char *data;
@@ -33,10 +34,11 @@ static const int64_t *take(const int64_t **cursor, int64_t words) {
     return (*cursor += words) - words;
 }
 
-static Tensor next_tensor(const int64_t **cursor, const TempraPort *port) {
+static Tensor next_tensor(const int64_t **cursor) {
     Tensor tensor;
     memcpy(&tensor.tolerance, take(cursor, 1), sizeof(double));
-    tensor.shape = take(cursor, port->rank);
+    tensor.rank = *take(cursor, 1);
+    tensor.shape = take(cursor, tensor.rank);
     tensor.bytes = *take(cursor, 1);
     tensor.data = (const char *)take(cursor, tensor.bytes / 8 + (tensor.bytes % 8 != 0));
     return tensor;
@@ -71,7 +73,7 @@ static double element(const void *data, TempraType type, int64_t n) {
 
 static Verdict compare(const char *name, TempraView actual, Tensor expected) {
     if (isinf(expected.tolerance)) return CLOSE; /* The model draws numbers without a seed. */
-    if (actual.bytes != expected.bytes ||
+    if (actual.bytes != expected.bytes || actual.rank != expected.rank ||
         memcmp(actual.shape, expected.shape, actual.rank * sizeof(int64_t)) != 0) {
         printf("output '%s' has another shape than in Python\n", name);
         return FAILED;
@@ -106,8 +108,9 @@ static Verdict check_sample(TempraEngine *engine, TempraContext *context, const 
     TempraError error;
     for (int32_t n = 0; n < tempra_input_count(engine); n++) {
         const TempraPort *port = tempra_input(engine, n);
-        Tensor input = next_tensor(cursor, port);
-        if (tempra_set_input(context, n, port->type, input.data, input.shape, port->rank, &error))
+        Tensor input = next_tensor(cursor);
+        if (tempra_set_input(context, n, port->type, input.data, input.shape, (int32_t)input.rank,
+                             &error))
             return failure(&error);
     }
     if (tempra_run(context, &error)) return failure(&error);
@@ -116,7 +119,7 @@ static Verdict check_sample(TempraEngine *engine, TempraContext *context, const 
         const TempraPort *port = tempra_output(engine, n);
         TempraView output;
         if (tempra_get_output(context, n, &output, &error)) return failure(&error);
-        Verdict verdict = compare(port->name, output, next_tensor(cursor, port));
+        Verdict verdict = compare(port->name, output, next_tensor(cursor));
         if (verdict > worst) worst = verdict;
     }
     return worst;

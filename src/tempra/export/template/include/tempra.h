@@ -93,7 +93,7 @@ TEMPRA_API const char *tempra_target(const TempraEngine *engine);
 typedef struct {
     const char *name;
     TempraType type;
-    int32_t rank;
+    int32_t rank;           /* -1 for an output whose rank depends on a branch */
     const int64_t *shape;   /* -1 where the size varies */
     const char *shape_text; /* such as "[batch, 3, 224, 224]" */
 } TempraPort;
@@ -182,7 +182,7 @@ typedef struct {
 TEMPRA_API TempraStatus tempra_get_output(const TempraContext *context, int32_t index,
                                           TempraView *view, TempraError *error);
 /* An output's shape for the inputs that are set, without running. `data` is NULL, and a size that
- * comes from data is -1, as is `bytes` then. */
+ * comes from data is -1, as is `bytes` then. So is a rank that depends on a branch. */
 TEMPRA_API TempraStatus tempra_infer_output(TempraContext *context, int32_t index, TempraView *view,
                                             TempraError *error);
 

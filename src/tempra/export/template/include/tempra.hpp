@@ -1,6 +1,7 @@
 // tempra.h for C++20: objects that free themselves, spans, exceptions and futures.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <filesystem>
 #include <future>
@@ -59,7 +60,8 @@ concept Elements = std::ranges::contiguous_range<R> && std::ranges::borrowed_ran
 // An output. It owns nothing, and is valid until its context's next run.
 class View {
   public:
-    explicit View(TempraView view) : view_(view), shape_(view.shape, view.shape + view.rank) {}
+    explicit View(TempraView view)
+        : view_(view), shape_(view.shape, view.shape + std::max(view.rank, 0)) {}
 
     TempraType type() const { return view_.type; }
     const std::vector<int64_t> &shape() const { return shape_; }

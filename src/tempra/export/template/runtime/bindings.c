@@ -98,8 +98,8 @@ TempraStatus tempra_get_output(const TempraContext *context, int32_t index, Temp
                      "the context has no results: it has not run, or its last run failed"));
     if (exists) {
         const TempraBinding *binding = &context->bindings[program->input_count + index];
-        const TempraPort *port = &program->outputs[index];
-        *view = (TempraView){binding->data, port->type, port->rank, binding->shape, binding->bytes};
+        TempraType type = program->outputs[index].type;
+        *view = (TempraView){binding->data, type, binding->rank, binding->shape, binding->bytes};
     }
     return tempra_finish(exists, &failure, error);
 }

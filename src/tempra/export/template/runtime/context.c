@@ -9,8 +9,8 @@ static bool allocate_tables(TempraContext *context) {
     int32_t symbols = program->symbol_count;
     int32_t output_sizes = tempra_total_rank(program->output_count, program->outputs);
     TRY(context->bindings = tempra_calloc(error, ports, sizeof(TempraBinding)));
-    for (int32_t n = 0; n < ports; n++) {
-        int32_t rank = n < inputs ? program->inputs[n].rank : program->outputs[n - inputs].rank;
+    for (int32_t n = 0; n < inputs; n++) {
+        int32_t rank = program->inputs[n].rank;
         TRY(context->bindings[n].shape = tempra_calloc(error, rank, sizeof(int64_t)));
     }
     TRY(context->addresses = tempra_calloc(error, ports, sizeof(int64_t)));

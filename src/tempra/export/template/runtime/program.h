@@ -114,7 +114,7 @@ typedef struct {
 
 /* NumPy's PCG64, so that a seeded node draws what it does in Python. */
 typedef struct {
-    TempraSize state, increment; /* An increment of 0 asks for a seed from the system. */
+    TempraSize state, increment; /* The increment is 0 if the node has no seed. */
 } TempraGenerator;
 
 typedef struct {

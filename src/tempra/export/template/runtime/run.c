@@ -2,8 +2,9 @@
 #include "runtime.h"
 #include "script/script.h"
 
-#define GPU_VECTOR_BYTES 16 /* GPU kernels are compiled for addresses that are multiples of this. \
-                             */
+#define GPU_VECTOR_BYTES \
+    16 /* GPU kernels are compiled for addresses that are multiples of this. \
+        */
 
 static bool overlap(const char *a, int64_t a_bytes, const char *b, int64_t b_bytes) {
     intptr_t distance = (intptr_t)a - (intptr_t)b;
@@ -62,20 +63,31 @@ static bool keep_output(TempraContext *context, int32_t port) {
     return tempra_reserve(context, kept, binding->bytes, context->keeps_on_host, "an output");
 }
 
-static bool place_output(TempraContext *context, int32_t index, const int64_t *shape,
+static bool set_shape(TempraContext *context, TempraBinding *binding, int32_t rank,
+                      const int64_t *shape) {
+    if (!binding->shape || rank != binding->rank) {
+        free(binding->shape);
+        TRY(binding->shape = tempra_calloc(&context->error, rank, sizeof *shape));
+    }
+    binding->rank = rank;
+    memcpy(binding->shape, shape, rank * sizeof *shape);
+    return true;
+}
+
+static bool place_output(TempraContext *context, int32_t index, int32_t rank, const int64_t *shape,
                          TempraMemory *memory) {
     const TempraPort *output = &context->program->outputs[index];
     int32_t port = context->program->input_count + index;
     TempraBinding *binding = &context->bindings[port];
-    memcpy(binding->shape, shape, output->rank * sizeof *shape);
-    binding->bytes = tempra_bytes_of(output->type, output->rank, shape);
+    TRY(set_shape(context, binding, rank, shape));
+    binding->bytes = tempra_bytes_of(output->type, rank, shape);
     if (!binding->given.address) {
         TRY(keep_output(context, port));
     } else if (binding->given.bytes < binding->bytes) {
         TempraError *error = &context->error;
         tempra_fail(error, TEMPRA_ERROR_SHAPE, "output %s is %s", context->program->labels[port],
                     tempra_type_name(output->type));
-        tempra_append_shape(error, output->rank, shape);
+        tempra_append_shape(error, rank, shape);
         return tempra_append(error,
                              " for these inputs, which is %" PRId64
                              " bytes, but the memory given for it has %" PRId64,
@@ -110,7 +122,7 @@ static bool get_ready(TempraContext *context) {
     const int64_t *shape = plan->shapes;
     for (int32_t n = 0; n < program->output_count; shape += program->outputs[n++].rank) {
         TempraMemory memory;
-        TRY(place_output(context, n, shape, &memory));
+        TRY(place_output(context, n, program->outputs[n].rank, shape, &memory));
         TRY(choose_address(context, program->input_count + n, memory, program->outputs[n].type));
     }
     context->ready = plan;
@@ -146,7 +158,7 @@ static bool run_script(TempraContext *context) {
     for (int32_t n = 0; n < program->output_count; n++) {
         const TempraValue *result = context->slots[program->port_slots[program->input_count + n]];
         TempraMemory memory;
-        TRY(place_output(context, n, result->shape, &memory));
+        TRY(place_output(context, n, result->rank, result->shape, &memory));
         TRY(tempra_copy(context, memory.address, result->address, result->bytes));
     }
     return true;

@@ -67,6 +67,7 @@ struct TempraEngine {
 typedef struct {
     TempraMemory given; /* the caller's */
     bool is_set;
+    int32_t rank;
     int64_t *shape, bytes;
     char *data;               /* where the caller finds it */
     TempraMemory staging;     /* for kernels, when they cannot use `data` itself */

@@ -2,6 +2,7 @@
 #include "runtime.h"
 
 int64_t tempra_bytes_of(TempraType type, int32_t rank, const int64_t *shape) {
+    if (rank < 0) return -1;
     TempraSize bytes = tempra_type_bytes(type);
     for (int32_t axis = 0; axis < rank; axis++) {
         if (shape[axis] < 0) return -1;
@@ -13,7 +14,7 @@ int64_t tempra_bytes_of(TempraType type, int32_t rank, const int64_t *shape) {
 
 int32_t tempra_total_rank(int32_t count, const TempraPort *ports) {
     int32_t total = 0;
-    for (int32_t n = 0; n < count; n++) total += ports[n].rank;
+    for (int32_t n = 0; n < count; n++) total += ports[n].rank > 0 ? ports[n].rank : 0;
     return total;
 }
 
@@ -127,7 +128,9 @@ bool tempra_bind_inputs(TempraContext *context) {
                 append_axis(context, input, axis, symbol);
                 tempra_append(&context->error, ", but ");
                 append_source(context, symbol);
-                return tempra_append(&context->error, "\n  they must agree");
+                return tempra_append(&context->error,
+                                     "\n  they must agree; if one is meant to broadcast, "
+                                     "name them apart with build's input_shapes");
             }
             tempra_bind(context, symbol, binding->shape[axis]);
         }

@@ -6,24 +6,25 @@
 bool tempra_seed_generators(TempraContext *context) {
     int32_t count = context->program->generator_count;
     TRY(context->generators = tempra_calloc(&context->error, count, sizeof(TempraGenerator)));
-    for (int32_t n = 0; n < count; n++) {
-        TempraGenerator *generator = &context->generators[n];
-        *generator = context->program->generators[n];
-        if (generator->increment == 0 && getentropy(generator, sizeof *generator) != 0)
-            return tempra_fail(&context->error, TEMPRA_ERROR_DEVICE, "the system gave no seed");
-        generator->increment |= 1;
-    }
+    for (int32_t n = 0; n < count; n++) context->generators[n] = context->program->generators[n];
     return true;
 }
 
-bool tempra_draw(TempraContext *context, int32_t slot, int32_t number) {
+static uint64_t next_key(TempraGenerator *generator) {
     typedef unsigned __int128 Word;
     const Word multiplier = (Word)TEMPRA_WIDE(0x2360ED051FC65DA4, 0x4385DF649FCCF645);
-    TempraGenerator *generator = &context->generators[number];
     Word state = (Word)generator->state * multiplier + (Word)generator->increment;
     generator->state = (TempraSize)state;
     uint64_t folded = (uint64_t)(state >> 64) ^ (uint64_t)state;
     unsigned turn = (unsigned)(state >> 122);
-    uint64_t key = folded >> turn | folded << (-turn & 63);
+    return folded >> turn | folded << (-turn & 63);
+}
+
+/* With no seed each key comes from the system, so that forked processes do not draw alike. */
+bool tempra_draw(TempraContext *context, int32_t slot, int32_t number) {
+    uint64_t key;
+    if (context->generators[number].increment) key = next_key(&context->generators[number]);
+    else if (getentropy(&key, sizeof key) != 0)
+        return tempra_fail(&context->error, TEMPRA_ERROR_DEVICE, "the system gave no random key");
     return tempra_new_scalar(context, slot, TEMPRA_TYPE_UINT64, key);
 }
