@@ -62,7 +62,7 @@ def test_the_launches_are_right_under_the_interpreter():
         assert engine.multiples == ["columns"] * (CASE.sizes[run]["T"] % 16 == 0)
     assert engine.run({"x": np.zeros((0, 5), np.float32)})["y"].shape == (5, 0)
     with pytest.raises(tempra.Error, match=r"Flipped 'node1': a grid of \[1, 70000, 1\] exceeds"):
-        engine.plan(None, len(engine.program.stages) - 1, interpreter.Sizes({"S": 70000, "T": 1}))
+        engine.run({"x": np.zeros((70000, 1), np.float32)})
 
 
 def test_kernels_are_compiled_into_the_engine(tmp_path):
