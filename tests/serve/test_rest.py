@@ -11,12 +11,12 @@ from hypothesis.extra import numpy as arrays
 import tempra
 from tempra.api import Binding
 from tempra.serve.protocol import numbers, rest
-from tempra.serve.protocol.signature import DATATYPES, Signature
+from tempra.serve.protocol.signature import DATATYPES, ModelSignature
 
 
 def read(dtype, text):
     """The request, and the number of times that reading it paused."""
-    signature = Signature("m", *[[Binding('x"data":[', np.dtype(dtype), ())]] * 2)
+    signature = ModelSignature("m", *[[Binding('x"data":[', np.dtype(dtype), ())]] * 2)
     slices, pauses = rest.read_request(signature, bytearray(text.encode()), None, int), 0
     try:
         while True:

@@ -13,7 +13,7 @@ from tempra.errors import located
 from tempra.serve.batcher import Batcher
 from tempra.serve.memory import BoundedEngine
 from tempra.serve.metrics import Metrics
-from tempra.serve.protocol.signature import Signature
+from tempra.serve.protocol.signature import ModelSignature
 from tempra.serve.samples import Tensors, find_samples
 from tempra.serve.settings import Settings
 
@@ -22,7 +22,7 @@ class ServedModels(Protocol):
     """A `ModelHost` in this process, or the link to one in another."""
 
     @property
-    def signatures(self) -> Mapping[str, Signature]: ...
+    def signatures(self) -> Mapping[str, ModelSignature]: ...
 
     def submit(self, model: str, feeds: Tensors, outputs: Sequence[str]) -> asyncio.Future[Tensors]:
         """Cancelling the future drops the request, unless it is running already."""
@@ -43,12 +43,12 @@ class ModelHost:
         """`share` is the part of the device that is this host's, if there are other replicas."""
         self.metrics = Metrics(replica)
         self._batchers: dict[str, Batcher] = {}
-        self.signatures: dict[str, Signature] = {}
+        self.signatures: dict[str, ModelSignature] = {}
         self.batching: dict[str, str] = {}  # For each model, how it is batched and why.
         for name, engine in engines.items():
             view = EngineView(engine)
             with located(name):
-                self.signatures[name] = Signature(name, engine.inputs, engine.outputs)
+                self.signatures[name] = ModelSignature(name, engine.inputs, engine.outputs)
                 view.check_runnable()
                 samples, self.batching[name] = find_samples(
                     engine, settings.batch_dimension, settings.max_batch

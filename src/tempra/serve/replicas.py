@@ -62,7 +62,7 @@ class ReplicaFiles:
         return {name: tempra.load(ray.get(x), **options) for name, x in self.engines.items()}
 
 
-class Replica:
+class ServeReplica:
     def __init__(self, files: ReplicaFiles, settings: Settings, share: ReplicaShare) -> None:
         self._folder = tempfile.TemporaryDirectory()
         loaded = files.unpacked(Path(self._folder.name), share)
@@ -128,7 +128,7 @@ def serve_on_ray(
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     _check_running_serve()
     deployment = serve.deployment(
-        serve.ingress()(Replica),
+        serve.ingress()(ServeReplica),
         num_replicas=replicas,
         ray_actor_options={"num_cpus": share.cores, "num_gpus": share.gpus},
         max_ongoing_requests=settings.max_queue,

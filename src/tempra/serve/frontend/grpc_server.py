@@ -16,7 +16,7 @@ from tempra.serve.frontend.limits import Lease, bytes_in
 from tempra.serve.frontend.service import Service
 from tempra.serve.protocol import protobufs
 from tempra.serve.protocol.protobufs import MESSAGES
-from tempra.serve.protocol.signature import SERVER_METADATA, Signature
+from tempra.serve.protocol.signature import SERVER_METADATA, ModelSignature
 from tempra.serve.refusals import CLIENT_LEFT, RefusalError, refusal_for
 
 _CODES: dict[int, Any] = {
@@ -64,7 +64,7 @@ class _Methods:
             is_known = request.name in self._service.models.signatures
             return MESSAGES["Flag"](value=is_known and request.version in ("", "1"))
 
-        def signature(request: Any) -> Signature:
+        def signature(request: Any) -> ModelSignature:
             return self._service.signature(request.name, request.version)
 
         methods = {

@@ -19,7 +19,7 @@ from starlette.types import Lifespan, Receive, Scope, Send
 from tempra.serve.frontend.limits import SMALL_BYTES, Lease, read_body
 from tempra.serve.frontend.service import Service
 from tempra.serve.protocol import rest
-from tempra.serve.protocol.signature import SERVER_METADATA, Inference, Signature, bytes_of
+from tempra.serve.protocol.signature import SERVER_METADATA, Inference, ModelSignature, bytes_of
 from tempra.serve.refusals import CLIENT_LEFT, RefusalError, refusal_for
 from tempra.serve.samples import Tensors
 
@@ -42,7 +42,7 @@ def application(service: Service, lifespan: Lifespan | None = None) -> Starlette
 
         return Route(path, checked)
 
-    def about_model(path: str, describe: Callable[[Signature], Any]) -> Route:
+    def about_model(path: str, describe: Callable[[ModelSignature], Any]) -> Route:
         async def endpoint(request: Request) -> Response:
             return JSONResponse(describe(_signature(service, request.scope)))
 
@@ -82,7 +82,7 @@ def refusal_response(refusal: RefusalError) -> Response:
     return JSONResponse({"error": refusal.message}, refusal.status, headers)
 
 
-def _signature(service: Service, scope: Scope) -> Signature:
+def _signature(service: Service, scope: Scope) -> ModelSignature:
     return service.signature(scope["path_params"]["name"], scope["path_params"].get("version", ""))
 
 
@@ -116,7 +116,7 @@ class _InferEndpoint:
             await refusal_response(refusal)(scope, receive, send)
 
     async def _read(
-        self, signature: Signature, headers: dict[bytes, bytes], body: bytearray, lease: Lease
+        self, signature: ModelSignature, headers: dict[bytes, bytes], body: bytearray, lease: Lease
     ) -> Inference:
         length = headers.get(_HEADER_LENGTH)
         if length is None and len(body) > _QUICK_BYTES:

@@ -20,7 +20,7 @@ import numpy as np
 from tempra.serve.batcher import settle
 from tempra.serve.frontend.limits import SMALL_BYTES, bytes_in
 from tempra.serve.models import ModelHost
-from tempra.serve.protocol.signature import DATATYPES, Signature, bytes_of
+from tempra.serve.protocol.signature import DATATYPES, ModelSignature, bytes_of
 from tempra.serve.refusals import RefusalError, busy
 from tempra.serve.samples import Tensors
 
@@ -98,7 +98,7 @@ class Channel:
 class RemoteModels:
     """A front end's side of the link. `receive` must be running."""
 
-    def __init__(self, channel: Channel, signatures: Mapping[str, Signature]) -> None:
+    def __init__(self, channel: Channel, signatures: Mapping[str, ModelSignature]) -> None:
         self._channel, self.signatures = channel, signatures
         self._numbers = itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from tempra.errors import choose_from
 from tempra.serve.frontend.limits import InFlight, Lease, bytes_in
 from tempra.serve.models import ServedModels
-from tempra.serve.protocol.signature import Inference, Signature
+from tempra.serve.protocol.signature import Inference, ModelSignature
 from tempra.serve.refusals import RefusalError
 from tempra.serve.samples import Tensors
 from tempra.serve.settings import Settings
@@ -30,7 +30,7 @@ class Service:
                 reason = "send the server's token as 'Authorization: Bearer TOKEN'"
                 raise RefusalError(HTTPStatus.UNAUTHORIZED, reason)
 
-    def signature(self, name: str, version: str) -> Signature:
+    def signature(self, name: str, version: str) -> ModelSignature:
         known = self.models.signatures
         if name not in known:
             reason = f"there is no model {name[:200]!r}; {choose_from(name[:200], known)}"

@@ -17,7 +17,7 @@ from tempra.serve.frontend.link import Channel, RemoteModels, serve_link
 from tempra.serve.frontend.server import STOP_SIGNALS, FrontEnd
 from tempra.serve.frontend.service import Service
 from tempra.serve.models import ModelHost
-from tempra.serve.protocol.signature import Signature
+from tempra.serve.protocol.signature import ModelSignature
 from tempra.serve.settings import Settings
 
 log = logging.getLogger("tempra")
@@ -92,7 +92,7 @@ def _front_end(
     link: socket.socket,
     listener: socket.socket,
     grpc_address: str | None,
-    signatures: Mapping[str, Signature],
+    signatures: Mapping[str, ModelSignature],
     settings: Settings,
 ) -> None:
     async def serve() -> None:

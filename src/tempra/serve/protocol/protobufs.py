@@ -18,7 +18,7 @@ from tempra.serve.protocol.numbers import SLICE_NUMBERS, converted
 from tempra.serve.protocol.signature import (
     DATATYPES,
     Inference,
-    Signature,
+    ModelSignature,
     check_parameters,
     from_bytes,
     timeout_seconds,
@@ -78,7 +78,7 @@ def _message_classes() -> dict[str, Any]:
 MESSAGES = _message_classes()
 
 
-def config_message(signature: Signature) -> Any:
+def config_message(signature: ModelSignature) -> Any:
     config = signature.config
     for tensor in (*config["input"], *config["output"]):
         tensor["data_type"] = _CONFIG_TYPES.index(tensor["data_type"].removeprefix("TYPE_"))
@@ -86,7 +86,7 @@ def config_message(signature: Signature) -> Any:
 
 
 def read_request(
-    signature: Signature, request: Any, reserve: Callable[[int], None]
+    signature: ModelSignature, request: Any, reserve: Callable[[int], None]
 ) -> Generator[None, None, Inference]:
     """Yields between slices of work. `reserve` is told each array's bytes before it is made."""
     signature.check_inputs([x.name for x in request.inputs])

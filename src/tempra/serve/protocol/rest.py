@@ -17,7 +17,7 @@ from tempra.serve.protocol import numbers
 from tempra.serve.protocol.signature import (
     DATATYPES,
     Inference,
-    Signature,
+    ModelSignature,
     check_parameters,
     from_bytes,
     timeout_seconds,
@@ -74,7 +74,7 @@ _NO_PARAMETERS = _RequestParameters()
 
 
 def read_request(
-    signature: Signature,
+    signature: ModelSignature,
     body: bytearray,
     header_length: str | None,
     reserve: Callable[[int], None],

@@ -45,7 +45,7 @@ class Inference:
     in_binary: Collection[str] = ()  # The outputs that REST is to send as bytes.
 
 
-class Signature:
+class ModelSignature:
     def __init__(self, name: str, inputs: Sequence[Binding], outputs: Sequence[Binding]) -> None:
         self.name = name
         self.metadata: dict[str, Any] = {
