@@ -7,6 +7,7 @@ result is checked against ONNX Runtime.
 import argparse
 import ctypes
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -96,6 +97,8 @@ def every_model(name: str, path: Path, scratch: Path, peak: float) -> Rows:
     feeds, options = model.feeds(optimum), {"device": "cpu", "profiles": [profile(optimum)]}
     saved = scratch / "model.engine"
     yield name, "Cold build", f"{in_own_process(_build_seconds, path, options, saved):.1f} s"
+    *_, cached = (in_own_process(_build_seconds, path, options, saved, scratch) for _ in range(2))
+    yield name, "Cached build, in a new process", f"{cached:.1f} s"
 
     engine = tempra.load(saved, threads=1)
     check_close(engine.run(feeds), Reference(path, machine.cores()).run(feeds))
@@ -139,13 +142,15 @@ def twice_as_deep(folder: Path, scratch: Path) -> Rows:
     options = {"device": "cpu", "profiles": [profile(base.sizes(batch=1))]}
     paths, saved = (deep, exported(folder, "bert-base")), scratch / "model.engine"
     rounds = [[in_own_process(_build_seconds, x, options, saved) for x in paths] for _ in range(2)]
-    long, short = np.min(rounds, axis=0)  # the first may have had to wait for the disk
+    long, short = np.min(rounds, axis=0)  # The first may have had to wait for the disk.
     yield "bert-base", "Build of 24 layers, over 12", f"{long / short:.2f}"
 
 
-def _build_seconds(path: Path, options: dict, saved: Path) -> float:
+def _build_seconds(path: Path, options: dict, saved: Path, cache: Path | None = None) -> float:
+    if cache:
+        os.environ["TEMPRA_CACHE_DIR"] = str(cache)
     began = time.perf_counter()
-    engine = tempra.build(path, **options)
+    engine = tempra.build(path, **options, cache=cache is not None)
     seconds = time.perf_counter() - began
     engine.save(saved)
     return seconds

@@ -37,7 +37,7 @@ PRECISIONS = ["fp32", "fp16", "int8"]
 LARGEST_BATCH = {"cpu": 16, "cuda": 64}
 TIMED_BATCHES = {"cpu": (1,), "cuda": (1, 16, 64)}
 ROUNDS = {"cpu": 9, "cuda": 31}
-ROUGH = {"int8": 0.25}  # random weights, in ranges that were calibrated for others
+ROUGH = {"int8": 0.25}  # The weights are random, and only two samples calibrate them.
 METHOD = (
     "Times are medians of runs that take turns, each a `context.run` on device tensors. Memory is "
     "the rise in the process's resident set on the CPU, and the fall in free memory on a GPU. "
@@ -74,14 +74,12 @@ class Study:
         largest = self.model.sizes(LARGEST_BATCH[self.device])
         profile = {dim: (1, self.model.sizes(1)[dim], size) for dim, size in largest.items()}
         options = {"timing_cache": scratch / "timings"} | build_options(args)
-        calibration = None
-        if precision == "int8":  # later builds read the same ranges from the cache
-            options["calibration_cache"], calibration = scratch / "ranges", [self.feeds(2)]
+        options["calibration"] = self.calibration = [self.feeds(2)] if precision == "int8" else None
         self.build = partial(
             tempra.build, device=self.device, precision=precision, profiles=[profile], **options
         )
         self.saved = scratch / "model.engine"
-        self.build(self.path, calibration=calibration).save(self.saved)
+        self.build(self.path).save(self.saved)
 
     def feeds(self, batch: int = 1) -> Tensors:
         return self.model.feeds(self.model.sizes(batch))
@@ -99,20 +97,24 @@ class Study:
         )
         bound, other = BoundContext(engine, self.feeds()), self.scratch / "other.onnx"
         old = _save_with_other_weights(self.path, other, engine)
-        from_file = seconds_of(engine.refit, other)
+        refit = partial(engine.refit, calibration=self.calibration)
+        from_file = seconds_of(refit, other)
         _require_same(bound.results(), self.build(other).run(self.feeds()), "a fresh build")
         error = worst_error(bound.results(), Reference(other, machine.cores()).run(self.feeds()))
         if error > (TOLERANCES | ROUGH)[self.precision]:
             raise SystemExit(f"the refitted engine is wrong: relative error {error:.1e}")
-        from_arrays = seconds_of(engine.refit, old)
+        from_arrays = seconds_of(refit, old)
         _require_same(bound.results(), untouched.results(), "the first weights")
-        yield "Refit", f"{from_arrays:.2f} s from arrays, {from_file:.2f} s from ONNX"
+        label = "Refit, with calibration" if self.calibration else "Refit"
+        yield label, f"{from_arrays:.2f} s from arrays, {from_file:.2f} s from ONNX"
         yield "Error after a refit", f"{error:.1e}"
         after, before = self._medians(bound, untouched)
         yield "Time after a refit, over before", f"{after / before:.2f}"
 
     def memory(self) -> Rows:
-        BoundContext(tempra.load(self.saved), self.feeds()).results()  # loads what any engine needs
+        BoundContext(
+            tempra.load(self.saved), self.feeds()
+        ).results()  # Loads what any engine needs.
         everything = tempra.load(self.saved).weight_budget
         yield from self._memory_under("All weights kept", everything)
         yield from self._memory_under("A quarter kept", everything // 4)
@@ -134,7 +136,7 @@ class Study:
         stated = budget + summary.device_memory_size_v2_in_bytes
         said = f"{_mb(budget)} of weights + {_mb(summary.device_memory_size_v2_in_bytes)} context"
         yield label, f"{_mb(measured)} at most: {measured / stated:.3f} of the summary's {said}"
-        if self.device == "cpu":  # the scratch memory there is pages of a file, mapped while in use
+        if self.device == "cpu":  # Its scratch memory is pages of a file, mapped while in use.
             stated = budget + summary.device_memory_size_in_bytes
             yield f"{label}, between runs", f"{_mb(after)}: {after / stated:.3f} of the summary's"
 
