@@ -74,7 +74,7 @@ def test_wide_pools_mean_the_same(seed):
         f"y{n} = {name}{', '.join(attributes)}>(x)"
         for n, name in enumerate(["MaxPool<ceil_mode=1, ", "AveragePool<", "LpPool<"])
     ]
-    space = (kernel * dilations + rng.integers(0, 20, rank)).tolist()
+    space = (kernel * dilations + rng.integers(0, [400, 60][rank - 1], rank)).tolist()
     Case("\n".join(lines), x=f32[(1, 2, *space)]).check_meaning()
 
 
@@ -115,6 +115,11 @@ def test_wide_windows_match_onnx_runtime(case, backend):
 def test_wide_windows_take_little_work_for_each_input(name, most):
     case = Case("\n".join(WIDE[name].lines), sizes=[{"T": 4000}], **WIDE[name].tensors)
     assert work(case) <= most * case.feeds()["x"].size
+
+
+def test_a_window_over_the_whole_image_is_not_split():
+    case = Case("AveragePool<kernel_shape=[8,8]>(x)", x=f32[1, 4, 8, 8])
+    assert work(case) == 4 * 8 * 8
 
 
 def test_a_wide_average_of_halves_does_not_overflow():

@@ -18,17 +18,23 @@ from tempra.symbolic.dtypes import computed_as
 
 _PASS_COST = 8  # Storing and loading an element costs about as much as this many taps.
 _MOST_BLOCK = 16
+_MOST_READS = 20  # Beyond this many reads of each element, even one axis is worth splitting.
 
 
 def pooled(x: Value, function: Literal["add", "max"], windows: tuple[Window, ...]) -> Value:
     """The sum or maximum of each window, one axis after another where that is less work."""
-    # Along each axis, every element of the input is read this many times.
-    taps = [window.size / window.stride for window in windows]
-    if math.prod(taps) <= 2 * (sum(taps) + _PASS_COST * (len(taps) - 1)) and max(taps) < 20:
+    reads = [*map(_reads, windows)]
+    by_axis = sum(reads) + _PASS_COST * (len(reads) - 1)
+    if math.prod(reads) <= 2 * by_axis and max(reads) <= _MOST_READS:
         return x.apply(Pool(function, windows))
     for axis, window in enumerate(windows, 2):
         x = _pooled_along(x, function, axis, window)
     return x
+
+
+def _reads(window: Window) -> float:
+    """How many of the windows along an axis hold each element of the input."""
+    return min(window.size / window.stride, dims.bounds(window.outputs)[1])
 
 
 def _pooled_along(x: Value, function: Literal["add", "max"], axis: int, window: Window) -> Value:
@@ -42,11 +48,9 @@ def _pooled_along(x: Value, function: Literal["add", "max"], axis: int, window: 
         is_identity, windows[axis - 2] = narrow == windows[axis - 2], narrow
         return y if is_identity else y.apply(Pool(function, tuple(windows)))
 
-    block = min(
-        range(1, _MOST_BLOCK + 1),
-        key=functools.partial(_cost, replace(window, before=0, outputs=1)),
-    )
-    if block == 1:
+    cost = functools.partial(_cost, replace(window, before=0, outputs=1))
+    block = min(range(1, _MOST_BLOCK + 1), key=cost)
+    if _reads(window) <= cost(block):
         return along(x, window)
     inner, outer, rest = _split(window, block)
     result = _pooled_along(along(x, inner), function, axis, outer)
