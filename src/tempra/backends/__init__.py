@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+from typing import TYPE_CHECKING
 
-from tempra.backends.interface import Backend
+if TYPE_CHECKING:
+    from tempra.backends.interface import Backend
 
 
 def backend_for(kind: str) -> Backend:
