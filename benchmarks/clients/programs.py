@@ -81,14 +81,17 @@ def rapidocr(folder: Path) -> Job:
 
 
 def kokoro(folder: Path) -> Job:
-    """With a voice of zeros, since the model's voices are files of their own."""
+    """The voice is downloaded with the model, unless the folder has it already."""
     from huggingface_hub import hf_hub_download
     from kokoro_onnx import Kokoro
 
-    np.savez(voices := folder / "voices.npz", plain=np.zeros((510, 1, 256), np.float32))
-    model = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    speaker = Kokoro(model, str(voices))
-    return lambda: speaker.create(SPEECH, "plain", trim=False)[0]
+    name, voice = "onnx-community/Kokoro-82M-v1.0-ONNX", folder / "af_heart.bin"
+    styles = np.fromfile(
+        voice if voice.exists() else hf_hub_download(name, f"voices/{voice.name}"), "f4"
+    )
+    np.savez(voices := folder / "voices.npz", af_heart=styles.reshape(-1, 1, 256))
+    speaker = Kokoro(hf_hub_download(name, "onnx/model.onnx"), str(voices))
+    return lambda: speaker.create(SPEECH, "af_heart", trim=False)[0]
 
 
 def _spoken(text: str) -> np.ndarray:
@@ -109,7 +112,11 @@ def _spoken(text: str) -> np.ndarray:
 
 
 def spectrogram(audio: np.ndarray) -> np.ndarray:
-    """A vocoder's phase is a long sum, so rounding shifts the waveform but not its spectrum."""
+    """Kokoro's waveform is chaotic, so only its spectrum is compared, and loosely.
+
+    The model takes the angle of numbers that are real but for rounding, where the sign of that
+    rounding decides between pi and -pi. ONNX Runtime's own optimizer moves the spectrum by 3%.
+    """
     frames = np.lib.stride_tricks.sliding_window_view(audio, 1024)[::256]
     return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
@@ -130,5 +137,5 @@ PROGRAMS = {
     "sentence-transformers": ClientProgram(sentence_transformers, "64 sentences, MiniLM"),
     "optimum": ClientProgram(whisper, "one sentence, whisper-tiny", prepare_whisper),
     "rapidocr": ClientProgram(rapidocr, "four lines, its own models"),
-    "kokoro-onnx": ClientProgram(kokoro, "one sentence", compared=spectrogram, tolerance=0.1),
+    "kokoro-onnx": ClientProgram(kokoro, "one sentence", compared=spectrogram, tolerance=0.15),
 }

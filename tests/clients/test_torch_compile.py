@@ -196,6 +196,12 @@ def test_changes_in_place_reach_inputs_and_buffers(device):
         assert_close((ours(x, position), x, model.cache), (eager(y, position), y, eager.cache))
 
 
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_a_norm_in_training_mode_is_refused(kind):
+    with pytest.raises(tempra.Error, match=r"model\.eval"):
+        compiled(kind(3, track_running_stats=True))(torch.randn(5, 3, 2))
+
+
 def test_a_change_in_place_to_inputs_that_overlap_is_refused():
     x = torch.zeros(4)
     with pytest.raises(tempra.Error, match="shares memory"):

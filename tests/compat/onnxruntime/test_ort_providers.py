@@ -97,6 +97,13 @@ def test_a_program_that_asks_for_errors_only_gets_no_warning(caplog):
     assert [x.levelname for x in caplog.records if "mem_pattern" in x.getMessage()] == ["INFO"]
 
 
+def test_a_second_session_starts_from_the_build_cache(monkeypatch):
+    monkeypatch.delenv("TEMPRA_BUILD_CACHE_MB")
+    ort.InferenceSession(MODEL)
+    with mock.patch("tempra.builder.pipeline.compile_program", side_effect=AssertionError):
+        np.testing.assert_array_equal(ort.InferenceSession(MODEL).run(["y"], {"x": X})[0], Y)
+
+
 def test_an_unsupported_model_is_refused_by_its_node():
     model = model_of("g (float[2] x) => (float[2] y) { [odd] y = com.example.Odd(x) }")
     with pytest.raises(errors.InvalidGraph, match="Odd 'odd'") as raised:

@@ -65,21 +65,21 @@ class CompiledModel:
                 raise InvalidArgument(f"Invalid output name:{name}", hint=hint)
         try:
             try:
-                return self._run(names, tensors, targets)
+                return self._run(names, tensors, targets, self._is_untied)
             except ShapeError:
                 self._check_declared_shapes(tensors)
                 if self._is_untied or self._names_agree(tensors):
                     raise
             # ONNX Runtime never checks that axes of one name agree, and some programs rely on it.
-            self._is_untied = True
-            return self._run(names, tensors, targets)
+            results, self._is_untied = self._run(names, tensors, targets, True), True
+            return results
         except Error as error:
             raise translated(error) from None
 
     def _run(
-        self, names: Sequence[str], tensors: dict[str, Any], targets: Mapping[str, Any] | None
+        self, names: Sequence[str], tensors: dict[str, Any], targets: Any, is_untied: bool
     ) -> dict[str, Any]:
-        engine = self._engine(self._signature(tensors))
+        engine = self._engine(Signature(self._ranks(tensors), is_untied))
         wanted = None if names is self.output_names else names
         if targets is None:
             return engine.run(tensors, output_names=wanted)
@@ -110,12 +110,12 @@ class CompiledModel:
             tensors[name] = tensor
         return tensors
 
-    def _signature(self, tensors: Mapping[str, Any]) -> Signature:
+    def _ranks(self, tensors: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
         ranks = [(x, len(tensors[x].shape)) for x in self._overridable if x in tensors]
         for name in self._rankless:
             if name in tensors and (tensors[name].shape or not self.model.has_all_ranks):
                 ranks.append((name, len(tensors[name].shape)))
-        return Signature(tuple(ranks), self._is_untied)
+        return tuple(ranks)
 
     def _engine(self, signature: Signature) -> Engine:
         if engine := self._engines.get(signature):

@@ -96,7 +96,7 @@ class OrtValue:
         """On the host it shares the array's memory."""
         if not isinstance(numpy_obj, np.ndarray) or numpy_obj.dtype.kind in "OSU":
             raise RuntimeError("an OrtValue can be made only from a NumPy array of numbers")
-        array = np.require(numpy_obj, requirements="CE")
+        array = np.asarray(numpy_obj, order="C")
         return cls(moved(array, OrtDevice.make(device_type, device_id)._name))
 
     @classmethod

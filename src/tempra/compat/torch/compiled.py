@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import operator
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tempra.api import Engine, load
+from tempra.api import load
 from tempra.compat.torch.captured import Alias, CapturedGraph, NewTensor, evaluated
 from tempra.compat.torch.exporting import exported
-from tempra.compat.torch.weights import WeightWatcher, bytes_of
+from tempra.compat.torch.replicas import Replica, check_types
+from tempra.compat.torch.weights import bytes_of
 from tempra.errors import InputError
 
 MOST_PLANS = 4096
@@ -20,13 +22,6 @@ MOST_PLANS = 4096
 
 class RefitRefusedError(Exception):
     """Its arguments are the places of the changed weights that the engine has compiled in."""
-
-
-class Replica:
-    """An engine, and the weights of one module that it follows."""
-
-    def __init__(self, engine: Engine, watcher: WeightWatcher) -> None:
-        self.engine, self.context, self.watcher = engine, engine.context(), watcher
 
 
 class Specialization:
@@ -39,13 +34,16 @@ class Specialization:
         self, graph: CapturedGraph, arguments: Sequence[Any], demoted: set[int], options: dict
     ) -> None:
         self._threads = options["threads"]
-        self.module, self.engine = exported(graph, arguments, demoted, options)
-        self.weights_in = _picker(self.module.weights)
+        module, self.engine = exported(graph, arguments, demoted, options)
+        self.module, self.weights_in = module, _picker(module.weights)
         self.replicas: dict[tuple[int, ...], Replica] = {}
         if self.engine:
-            watcher = WeightWatcher(len(weights := self.weights_in(arguments)))
-            watcher.changed(weights)
-            self.replicas[tuple(map(id, weights))] = Replica(self.engine, watcher)
+            types = [arguments[place].dtype for place in module.fed]
+            types += [x.dtype for x in (*module.carriers(arguments), *graph.computed.values())]
+            check_types(self.engine, types + [arguments[place].dtype for place in module.mutated])
+            weights = self.weights_in(arguments)
+            replica = self.replicas[tuple(map(id, weights))] = Replica(self.engine, len(weights))
+            replica.watcher.changed(weights)
 
     def refitted(self, weights: Sequence[torch.Tensor]) -> Replica:
         """The replica for these weights, brought up to date."""
@@ -72,7 +70,7 @@ class Specialization:
             return [*map(self.replicas.pop, abandoned)][0]  # noqa: RUF015 - all are dropped
         assert self.engine
         engine = load(self.engine.to_bytes(), device=self.engine.device, threads=self._threads)
-        return Replica(engine, WeightWatcher(len(self.module.weights)))
+        return Replica(engine, len(self.module.weights))
 
 
 class CallPlan:
@@ -82,26 +80,23 @@ class CallPlan:
         self, found: Specialization, graph: CapturedGraph, arguments: Sequence[Any]
     ) -> None:
         self.specialization, module, symbols = found, found.module, graph.symbols(arguments)
-        self.carriers = module.carriers(arguments)
-        self.outputs: list[tuple[str, tuple[int, ...] | None, torch.dtype]] = []
-        if found.engine:
-            inputs = (*(arguments[place] for place in module.fed), *self.carriers)
-            shapes = dict(zip(module.input_names, (x.shape for x in inputs), strict=True))
-            dtypes = [x.dtype for x in graph.computed.values()]
-            dtypes += [arguments[place].dtype for place in module.mutated]
-            for x, dtype in zip(found.engine.outputs_for(shapes), dtypes, strict=True):
-                self.outputs.append((x.name, None if x.nbytes is None else x.shape, dtype))
-        self.numbers = [
+        self._carriers, self._fed_in = module.carriers(arguments), _picker(module.fed)
+        shapes = zip(module.input_names, (x.shape for x in self.inputs(arguments)), strict=True)
+        self.outputs = found.engine.outputs_for(dict(shapes)) if found.engine else ()
+        self.numbers: list[Any] = [
             None if isinstance(x, (NewTensor, Alias)) else evaluated(x, symbols)
             for x in graph.results
         ]
         aliases = ((n, x) for n, x in enumerate(graph.results) if isinstance(x, Alias))
-        self.aliases = [(n, x, *evaluated(x.layout, symbols)) for n, x in aliases]
+        self.aliases: list[Any] = [(n, x, *evaluated(x.layout, symbols)) for n, x in aliases]
+
+    def inputs(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        return [*self._fed_in(arguments), *self._carriers]
 
 
 class CompiledGraph:
     def __init__(self, graph: CapturedGraph, options: Mapping[str, Any]) -> None:
-        self._graph, self._device = graph, graph.device
+        self._graph = graph
         self._options = {"threads": torch.get_num_threads(), **options}
         self._is_on_gpu = graph.device.type == "cuda"
         self._integers_in = _picker(list(graph.integers))
@@ -134,12 +129,12 @@ class CompiledGraph:
         found = plan.specialization
         if not found.engine:
             return plan, []
-        weights = found.weights_in(arguments)
+        weights, inputs = found.weights_in(arguments), plan.inputs(arguments)
         if replica := found.replicas.get(tuple(map(id, weights))):
             # A GPU starts at once, and the weights are checked while it works.
-            early = self._is_on_gpu and self._launch(replica, plan, arguments)
+            early = self._is_on_gpu and replica.run(inputs, plan.outputs)
             if replica.watcher.are_untouched(weights):
-                return plan, early or self._launch(replica, plan, arguments)
+                return plan, early or replica.run(inputs, plan.outputs)
         try:
             replica = found.refitted(weights)
         except BaseException as error:
@@ -150,25 +145,7 @@ class CompiledGraph:
                 raise
             self._demoted.update(error.args)
             return self._compute(arguments)
-        return plan, self._launch(replica, plan, arguments)
-
-    def _launch(self, replica: Replica, plan: CallPlan, arguments: Sequence[Any]) -> list[Any]:
-        module, device = plan.specialization.module, self._device
-        inputs = [_as_feed(arguments[place], device) for place in module.fed] + plan.carriers
-        feeds, outputs = dict(zip(module.input_names, inputs, strict=True)), {}
-        targets: dict[str, Any] = {}
-        for name, shape, dtype in plan.outputs:
-            if shape is None:  # Its size comes from data.
-                targets[name] = _allocator(outputs, name, dtype, device)
-            else:
-                targets[name] = outputs[name] = torch.empty(shape, dtype=dtype, device=device)
-        if self._is_on_gpu:
-            replica.context.enqueue(
-                feeds, targets, stream=torch.cuda.current_stream(device).cuda_stream
-            )
-        else:
-            replica.context.run(feeds, targets)
-        return [outputs[name] for name in module.output_names]
+        return plan, replica.run(inputs, plan.outputs)
 
     def _plan(self, arguments: Sequence[Any]) -> CallPlan:
         graph = self._graph
@@ -204,18 +181,8 @@ def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]
     )
 
 
-def _as_feed(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return (tensor if tensor.device == device else tensor.to(device)).contiguous()
-
-
 def _on_host(weight: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(bytes_of(weight)).view(weight.dtype).reshape(weight.shape)
-
-
-def _allocator(outputs: dict, name: str, dtype: torch.dtype, device: torch.device) -> Callable:
-    return lambda shape, _: outputs.setdefault(name, torch.empty(shape, dtype=dtype, device=device))
 
 
 def _finisher(result: NewTensor, device: torch.device) -> Callable | None:
@@ -227,12 +194,17 @@ def _finisher(result: NewTensor, device: torch.device) -> Callable | None:
 
 
 def _write_back(arguments: Sequence[Any], places: Sequence[int], contents: Sequence[Any]) -> None:
-    tensors = [x for x in arguments if isinstance(x, torch.Tensor) and x.numel()]
+    sharing = defaultdict(list)
+    for x in arguments:
+        if isinstance(x, torch.Tensor) and x.numel():
+            sharing[x.untyped_storage()].append(x)
     for place in places:
         target = arguments[place]
         if target.grad_fn and torch.is_grad_enabled():
             raise _gradient_error()
-        if any(x is not target and _may_overlap(x, target) for x in tensors):
+        if any(
+            x is not target and _may_overlap(x, target) for x in sharing[target.untyped_storage()]
+        ):
             raise InputError(
                 "the graph changes a tensor in place that shares memory with another of its inputs",
                 hint="pass a clone of one of them",
@@ -247,8 +219,6 @@ def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         return range(x.storage_offset() * x.itemsize, (x.storage_offset() + last + 1) * x.itemsize)
 
-    if a.untyped_storage() is not b.untyped_storage():
-        return False
     return span(a).start < span(b).stop and span(b).start < span(a).stop
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tempra.api import Engine, build
 from tempra.compat.torch.captured import CapturedGraph
@@ -62,9 +63,7 @@ class ExportedGraph(torch.nn.Module):
         if repr(self.constants_of(arguments)) != repr(self.constants):  # NaN must equal NaN
             return False
         sizes = [size for x in self._inputs(arguments) for size in x.shape]
-        return torch.fx.experimental.symbolic_shapes.ShapeEnv().evaluate_guards_expression(
-            self._guards, sizes
-        )
+        return ShapeEnv().evaluate_guards_expression(self._guards, sizes)
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         graph, values = self.captured, dict(zip((*self.fed, *self.carried), inputs, strict=True))
@@ -83,6 +82,22 @@ class ExportedGraph(torch.nn.Module):
 
     def _inputs(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         return [arguments[place] for place in self.fed] + self.carriers(arguments)
+
+    def _free_sizes(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[dict, dict]:
+        """The ONNX inputs' shapes, and a profile that is tuned for this call.
+
+        Sizes take Dynamo's names, since it knows which are equal and the exporter has forgotten.
+        """
+        formulas = [self.captured.tensors.get(place) for place in self.fed]
+        formulas += [[self.captured.integers[place], 0] for place in self.carried]
+        shapes, profile = {}, {}
+        for value, tensor, sizes in zip(inputs, self._inputs(arguments), formulas, strict=True):
+            shape = shapes[value.name] = list(tensor.shape)
+            for axis, dim in enumerate(value.shape):
+                if sizes and not isinstance(dim, int):
+                    shape[axis] = name = str(sizes[axis])
+                    profile[name] = (0, tensor.shape[axis], None)
+        return shapes, profile
 
     def _to_onnx(self, arguments: Sequence[Any]) -> torch.onnx.ONNXProgram:
         # The exporter needs only their layouts, and must not see that some share memory.
@@ -121,26 +136,21 @@ def exported(
     """There is no engine if the graph only makes views and numbers."""
     module = ExportedGraph(graph, arguments, demoted)
     program = module._to_onnx(arguments)
+    _check_strided_reads(program.exported_program)
+    _check_running_statistics(program.exported_program)
     if mutated := _mutated(module, program.exported_program):
         module = ExportedGraph(graph, arguments, demoted, mutated)
         program = module._to_onnx(arguments)
-    _check_strided_reads(program.exported_program)
     module._guards = _guards_of(program.exported_program)
     module.initializers = set(program.model.graph.initializers)
     if not module.output_names:
         return module, None
-    declared = zip(program.model.graph.inputs, module._inputs(arguments), strict=True)
-    # A free size is tuned for the one that came first.
-    profile = {
-        dim.value: (0, size, None)
-        for value, tensor in declared
-        for dim, size in zip(value.shape, tensor.shape, strict=True)
-        if not isinstance(dim, int)
-    }
+    shapes, profile = module._free_sizes(program.model.graph.inputs, arguments)
     ClearMetadataAndDocStringPass()(program.model)  # Stack traces would defeat the build cache.
     with tempfile.TemporaryDirectory() as folder:
         program.save(path := Path(folder, "model.onnx"), external_data=True)
-        return module, build(path, device=str(graph.device), profiles=[profile], **options)
+        sizes: dict[str, Any] = {"input_shapes": shapes, "profiles": [profile]}
+        return module, build(path, device=str(graph.device), **sizes, **options)
 
 
 def _stored(result: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
@@ -183,6 +193,20 @@ def _check_strided_reads(program: torch.export.ExportedProgram) -> None:
                 "as_strided of a tensor that is not contiguous cannot be exported to ONNX",
                 hint="make a contiguous copy of it first",
             )
+
+
+def _check_running_statistics(program: torch.export.ExportedProgram) -> None:
+    """The exporter writes a norm in training mode as if it were in evaluation mode."""
+    for node in program.graph.nodes:
+        if schema := getattr(node.target, "_schema", None):
+            given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
+            if given.get("running_mean") and (
+                given.get("training") or given.get("use_input_stats")
+            ):
+                raise ModelError(
+                    "a normalization layer is in training mode, and Tempra runs only inference",
+                    hint="call model.eval() first",
+                )
 
 
 @contextmanager
