@@ -12,6 +12,7 @@ from support.interpreter import InterpretedEngine
 from tempra.builder import pipeline
 from tempra.importer.source import read_source
 from tempra.runtime.execution.shapes import Sizes
+from tempra.symbolic.types import declared_name
 
 # The sizes that a dimension's name stands for, in three runs.
 SIZES = {"N": (2, 1, 3), "S": (7, 33, 1), "T": (19, 5, 70), "H": (9, 6, 13), "W": (8, 11, 5)}
@@ -112,7 +113,8 @@ class Case:
     def check_meaning(self):
         """Check the importer and the rewrites alone, by the primitives' NumPy meaning."""
         graph, feeds = self.optimized_graph(), self.feeds()
-        results = graph.evaluate(list(graph.outputs.values()), feeds, Sizes(self.sizes[0]))
+        sizes = Sizes({name: self.sizes[0][declared_name(name)] for name in graph.symbols})
+        results = graph.evaluate(list(graph.outputs.values()), feeds, sizes)
         is_rough = any(x.dtype == np.float16 for x in feeds.values())
         assert_close(
             dict(zip(graph.outputs, results, strict=True)),

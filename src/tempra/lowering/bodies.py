@@ -9,7 +9,7 @@ from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.lowering.lazy import Lazy, Position, pointwise, unflatten
 from tempra.symbolic import dims, scalar
-from tempra.symbolic.dims import Dim
+from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import I64, is_float
 from tempra.symbolic.scalar import Fault, Scalar, apply, select
 
@@ -97,17 +97,21 @@ def strided_slice(op: p.Slice, out: Value, x: Lazy) -> Lazy:
 
 @lowering(p.Concat)
 def concat(op: p.Concat, out: Value, *pieces: Lazy) -> Lazy:
+    return concatenated(op.axis, pieces, out.shape)
+
+
+def concatenated(axis: int, pieces: Sequence[Lazy], shape: Shape) -> Lazy:
     def element(at: Position) -> Scalar:
-        index, end = at[op.axis], out.shape[op.axis]
+        index, start = at[axis], dims.total(piece.shape[axis] for piece in pieces)
         result = scalar.const(0, pieces[0].value.dtype)
         for piece in reversed(pieces):
-            end -= piece.shape[op.axis]
-            here = scalar.inside(index - end, piece.shape[op.axis])
-            result = scalar.guarded(here, piece[p.replaced(at, op.axis, index - end)], result)
+            start -= piece.shape[axis]
+            here = scalar.inside(index - start, piece.shape[axis])
+            result = scalar.guarded(here, piece[p.replaced(at, axis, index - start)], result)
         return result
 
     widest = max((piece.dtype for piece in pieces), key=lambda dtype: dtype.itemsize)
-    return pointwise(out.shape, element, widest)
+    return pointwise(shape, element, widest)
 
 
 @lowering(p.Pad)

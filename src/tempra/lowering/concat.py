@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
+from tempra.lowering.bodies import concatenated
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import LoopKernel, Store
 from tempra.lowering.lazy import Lazy, natural_order, stored_in, strides_of
@@ -18,6 +19,7 @@ from tempra.symbolic import dims
 from tempra.symbolic.buffer import Role
 
 MOST_COPIES = 2  # Each piece that is not written in place costs a launch.
+MOST_FUSED_PIECES = 16  # The work of compiling one formula grows with the square of its pieces.
 
 
 def concat_in_place(value: Value, pieces: Sequence[Lazy], builder: KernelBuilder) -> Lazy | None:
@@ -52,6 +54,24 @@ def concat_in_place(value: Value, pieces: Sequence[Lazy], builder: KernelBuilder
 
 def _is_evenly_strided(view: Lazy) -> bool:
     return all(view.stride(n) not in (None, 0) for n, size in enumerate(view.shape) if size != 1)
+
+
+def concat_in_groups(value: Value, pieces: Sequence[Lazy], builder: KernelBuilder) -> Lazy:
+    """A concatenation of many pieces, with one store for each group of them."""
+    assert isinstance(value.op, p.Concat)
+    axis, dtype = value.op.axis, max((x.dtype for x in pieces), key=lambda dtype: dtype.itemsize)
+    buffer = builder.buffer(dtype, value.size, constant=value.is_constant)
+    strides = strides_of(value.shape)
+    start: dims.Dim = 0
+    for first in range(0, len(pieces), MOST_FUSED_PIECES):
+        group = pieces[first : first + MOST_FUSED_PIECES]
+        size = dims.short_size(dims.total(piece.shape[axis] for piece in group))
+        joined = concatenated(axis, group, p.replaced(value.shape, axis, size))
+        nodes = dict.fromkeys([*(node for piece in group for node in piece.nodes), *value.nodes])
+        named = replace(joined, nodes=tuple(nodes))
+        builder.add(LoopKernel(Store.strided(buffer, strides, named, start * strides[axis])))
+        start = dims.sealed(start + size)
+    return stored_in(buffer, value.shape, strides)
 
 
 def _must_be_in_memory(value: Value) -> bool:

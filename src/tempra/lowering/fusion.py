@@ -16,7 +16,7 @@ from tempra.graph.serial import Serial
 from tempra.graph.value import Value
 from tempra.lowering import quantized  # noqa: F401 - importing it registers its bodies
 from tempra.lowering.bodies import body_of
-from tempra.lowering.concat import concat_in_place
+from tempra.lowering.concat import MOST_FUSED_PIECES, concat_in_groups, concat_in_place
 from tempra.lowering.constants import constant_formula
 from tempra.lowering.constraints import Constraints
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph, SharedBuffers
@@ -35,6 +35,7 @@ from tempra.symbolic.scalar import Argument
 CHEAP = 5  # up to this cost, computing an element again beats storing it and loading it
 CHEAP_FOR_A_ROW = 16  # normalizations read a row three times, but from the cache
 MOST_PARTS = 160  # of an inlined formula; it bounds compile time and the depth of recursion
+MOST_DIVISIONS, MOST_TERMS = 24, 256  # in the offsets of a view; each further view rewrites them
 OPTIONAL = ("fuse_epilogues", "split_reductions")  # the names under which they can be skipped
 
 
@@ -115,8 +116,12 @@ class _Fusion:
 
     def in_several_kernels(self, value: Value, operands: list[Lazy]) -> Lazy | None:
         """The formula of a value for which kernels of its own beat one fused formula."""
-        if isinstance(value.op, p.Concat) and "write_in_place" not in self.skipped:
-            return concat_in_place(value, operands, self.builder)
+        if isinstance(value.op, p.Concat):
+            is_skipped = "write_in_place" in self.skipped
+            lazy = None if is_skipped else concat_in_place(value, operands, self.builder)
+            if lazy is None and len(operands) > MOST_FUSED_PIECES:
+                return concat_in_groups(value, operands, self.builder)
+            return lazy
         if not isinstance(value.op, (p.Reduce, p.Softmax, p.Normalize)):
             return None
         if lazy := split_reduction(value, operands[0], self.builder, self.blocks):
@@ -163,6 +168,8 @@ class _Fusion:
     def is_worth_storing(self, value: Value) -> bool:
         lazy = self.formulas[value]
         if len(lazy.parts) > MOST_PARTS or lazy.repeats_reductions:
+            return True
+        if isinstance(value.op, p.VIEWS) and _has_long_offsets(lazy):
             return True
         if len(set(value.users)) < 2 or _is_cheap(lazy):
             return False
@@ -234,6 +241,14 @@ def _back_along(route: Route, lazy: Lazy) -> Lazy:
         else:
             lazy = lazy.reshaped(*view.inputs[0].shape)
     return lazy
+
+
+def _has_long_offsets(lazy: Lazy) -> bool:
+    """Sizes do not count, since the host works them out."""
+    offsets = [load.offset for load in lazy.loads]
+    parts = dims.walk(*offsets, skip=lambda part: isinstance(part, dims.Expr) and part.is_size)
+    calls = [part for part in parts if isinstance(part, dims.Call) and not part.dim.is_size]
+    return len(calls) > MOST_DIVISIONS or any(len(dims.terms(x)) > MOST_TERMS for x in offsets)
 
 
 def _is_cheap(lazy: Lazy) -> bool:
