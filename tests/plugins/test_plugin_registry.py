@@ -12,7 +12,7 @@ from tempra.plugins import PluginField, PluginFieldCollection, PluginFieldType
 # In the order of TensorRT's values.
 ELEMENTS = {
     "FLOAT16": np.float16, "FLOAT32": np.float32, "FLOAT64": np.float64, "INT8": np.int8,
-    "INT16": np.int16, "INT32": np.int32, "CHAR": "S1", "DIMS": np.int64, "UNKNOWN": np.uint8,
+    "INT16": np.int16, "INT32": np.int32, "CHAR": np.int8, "DIMS": np.int64, "UNKNOWN": np.uint8,
     "BF16": ml_dtypes.bfloat16, "INT64": np.int64, "FP8": ml_dtypes.float8_e4m3fn,
     "INT4": ml_dtypes.int4, "FP4": ml_dtypes.float4_e2m1fn,
 }  # fmt: skip

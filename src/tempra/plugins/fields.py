@@ -39,11 +39,12 @@ class PluginFieldType(IntEnum):
     def of(dtype: DType) -> PluginFieldType:
         if dtype.kind in "SU":
             return PluginFieldType.CHAR
-        names = {_ELEMENTS.get(x.name, x.name.lower()): x for x in PluginFieldType}
+        kinds = (x for x in PluginFieldType if x is not PluginFieldType.CHAR)
+        names = {_ELEMENTS.get(x.name, x.name.lower()): x for x in kinds}
         return names.get(dtype.name, PluginFieldType.UNKNOWN)
 
 
-_ELEMENTS = {"CHAR": "S1", "DIMS": "int64", "UNKNOWN": "uint8", "BF16": "bfloat16"}
+_ELEMENTS = {"CHAR": "int8", "DIMS": "int64", "UNKNOWN": "uint8", "BF16": "bfloat16"}
 _ELEMENTS |= {"FP8": "float8_e4m3fn", "FP4": "float4_e2m1fn"}
 
 
@@ -127,7 +128,7 @@ def _typed(given: Any, kind: PluginFieldType) -> tuple[PluginFieldType, Array]:
     if isinstance(given, str):
         if not is_open and kind is not PluginFieldType.CHAR:
             raise ValueError("it is text")
-        given, kind = given.encode(), PluginFieldType.CHAR
+        given, kind, is_open = given.encode(), PluginFieldType.CHAR, False
     is_raw = isinstance(given, (bytes, bytearray))
     array = np.frombuffer(given, kind.dtype) if is_raw else np.asarray(given)
     if array.dtype.hasobject:

@@ -48,6 +48,12 @@ class Instance:
         return self.workspace_size(_exactly(inputs), _exactly(outputs))
 
 
+def serialized(plugin: Any) -> bytes:
+    """The state of a V2 plugin. As in TensorRT, it may give text, which is stored as UTF-8."""
+    state = made(plugin, "serialize")
+    return state.encode() if isinstance(state, str) else bytes(memoryview(state))
+
+
 def _destroy(plugin: Any, parent: Instance | None) -> None:
     ask(plugin, "destroy")
 
@@ -112,4 +118,4 @@ class _FromV2(classes.PluginV3, classes.PluginV3Build, classes.PluginV3Runtime):
         return self._plugin.get_workspace_size(*largest)
 
     def get_fields_to_serialize(self) -> list[PluginField]:
-        return [PluginField("serialized", bytes(memoryview(made(self._plugin, "serialize"))))]
+        return [PluginField("serialized", serialized(self._plugin))]

@@ -22,6 +22,7 @@ from compat.tensorrt.client import (
     wait,
 )
 from tempra.compat import tensorrt as trt
+from tempra.compat.devices import current_device
 
 
 def test_profiles_and_the_older_binding_calls(client):
@@ -183,7 +184,9 @@ def test_a_profiler_and_a_listener_see_inside_a_run():
 
 
 @pytest.mark.parametrize("next_profile", [0, 1])
-def test_a_fault_fails_its_own_call_or_the_next(next_profile):
+@pytest.mark.parametrize("device", ["any", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_fault_fails_its_own_call_or_the_next(device, next_profile):
+    assert device == "any" or current_device().startswith(device)
     client = Client("g (float[4] x, int64[2] at) => (float[2] y) { y = Gather(x, at) }")
     client.profile()
     client.profile()

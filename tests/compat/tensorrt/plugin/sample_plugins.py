@@ -1,6 +1,6 @@
 """Plugins as they are written for TensorRT. Run as a script, it loads an engine and runs it."""
 
-import pickle
+import json
 import sys
 from pathlib import Path
 
@@ -72,7 +72,7 @@ class RepeatV2(Repeating, trt.IPluginV2DynamicExt):
         return in_out[pos].type == trt.float32
 
     def serialize(self):
-        return pickle.dumps(self.times)
+        return json.dumps(self.times)  # Text, as the plugins of NVIDIA's samples give.
 
 
 FIELDS = trt.PluginFieldCollection(
@@ -94,7 +94,7 @@ class CreatorV2(trt.IPluginCreator):
         return RepeatV2(int(fc[0].data[0]))
 
     def deserialize_plugin(self, name, data):
-        return RepeatV2(pickle.loads(data))
+        return RepeatV2(json.loads(data.decode()))
 
 
 for creator in (CreatorV3(), CreatorV2()):

@@ -19,6 +19,7 @@ from tempra import plugins
 from tempra.compat.tensorrt.plugin.registry import IPluginCreator, IPluginCreatorV3One, NodePlugin
 from tempra.plugins import Phase, PluginCapabilityType, PluginField, PluginFieldCollection
 from tempra.plugins.failures import made
+from tempra.plugins.instances import serialized
 from tempra.plugins.registry import Identity, creator_for
 
 _FIELD = "record"
@@ -68,7 +69,7 @@ class _V2(_Proxy):
 
     def record(self, key: str = "") -> bytes:
         identity = Identity(self.plugin_type, self.plugin_version, self.plugin_namespace)
-        return _record(identity, bytes(made(self._plugin, "serialize")).hex(), key)
+        return _record(identity, serialized(self._plugin).hex(), key)
 
     serialize = record
 
