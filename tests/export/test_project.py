@@ -42,7 +42,7 @@ def built(tmp_path_factory):
         cwd=folder,
     )
     project = folder / "my net"
-    run("cmake", "-B", "build", f"-DCMAKE_INSTALL_PREFIX={folder / 'usr'}", cwd=project)
+    run("cmake", "-B", "build", cwd=project)
     run("cmake", "--build", "build", cwd=project)
     return project
 
@@ -68,7 +68,7 @@ def test_the_library_needs_only_libc_and_shows_only_its_interface(built):
 
 
 def test_the_example_builds_against_the_installed_static_library(built):
-    run("cmake", "--install", "build", cwd=built)
+    run("cmake", "--install", "build", "--prefix", built.parent / "usr", cwd=built)
     (listing,) = built.parent.glob("usr/lib*/pkgconfig")
     environment = os.environ | {"PKG_CONFIG_PATH": str(listing)}
 

@@ -1,4 +1,4 @@
-"""The C export under sanitizers, on the seeded random graphs and scripts.
+"""The C export under sanitizers, on the seeded random graphs and scripts, and the hard models.
 
 They see the runtime and the generated host code. Kernels and the thread pool are machine code
 already; `tests/backends/cpu` runs those against fenced memory.
@@ -10,6 +10,8 @@ import pytest
 
 from export.export_models import MODELS, NETWORK, RANDOM_MODELS
 from export.toolchain import NAME, Toolchain, all_feeds, engine_for, run
+from support import hard_models
+from support.cases import build
 from tempra.export import write_project
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
@@ -30,6 +32,12 @@ def test_the_same_bits_and_no_report(case, toolchains, tmp_path):
     engine = engine_for(case)
     for toolchain in toolchains:
         toolchain.check_same_bits(engine, all_feeds(case), tmp_path)
+
+
+@pytest.mark.parametrize("name", hard_models.CASES)
+def test_hard_models(name, toolchains, tmp_path):
+    case = hard_models.CASES[name](hard_models.Draw(name))
+    toolchains[0].check_same_bits(build(case.model, "cpu"), case.feeds, tmp_path)
 
 
 def test_many_threads_with_good_and_bad_inputs(toolchains, tmp_path):

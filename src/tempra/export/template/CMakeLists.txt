@@ -58,6 +58,7 @@ endforeach()
 target_link_options(tempra_model_NAME PRIVATE
                     -Wl,-z,nodelete "-Wl,--version-script=${PROJECT_SOURCE_DIR}/exports.map")
 
+file(RELATIVE_PATH prefix_from_pkgconfig "/${CMAKE_INSTALL_LIBDIR}/pkgconfig" /)
 configure_file(tempra_model_NAME.pc.in tempra_model_NAME.pc @ONLY)
 install(TARGETS tempra_model_NAME tempra_model_NAME_static)
 install(DIRECTORY include/ TYPE INCLUDE)
