@@ -26,9 +26,8 @@ def write_kernels(
         # Kernels for two targets may have one name, and two models may be linked together.
         digest = xxhash.xxh3_128_hexdigest(model.encode() + binary)
         if program.target.device == "cpu":
-            symbol = f"kernel_{digest}"[
-                : len(entry.name)
-            ]  # An equal length keeps the object valid.
+            # A name of the same length can replace the old one in the object file's string table.
+            symbol = f"kernel_{digest}"[: len(entry.name)]
             binaries[f"{symbol}.o"] = binary.replace(entry.name.encode(), symbol.encode())
             declarations[f"TempraCpuKernel {symbol};"] = None
             rows.append({"function": symbol})
