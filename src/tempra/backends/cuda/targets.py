@@ -60,7 +60,7 @@ def architecture_of(name: str) -> Architecture:
     if not (found := re.fullmatch(r"sm_([0-9]{2,3})", name)) or (number := int(found[1])) < OLDEST:
         raise InputError(
             f"Tempra cannot compile for the GPU {name!r}",
-            hint=f"a target is a compute capability from sm_{OLDEST} on, such as sm_86 or sm_90",
+            hint=f"a target is a compute capability from sm_{OLDEST} on, such as 'sm_90'",
         )
     if number < 80:
         shared = 64
