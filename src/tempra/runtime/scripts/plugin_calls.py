@@ -157,6 +157,9 @@ class _ClassCaller(Caller):
         call = self._call
         largest = _with(sizes, call, [sizes(count.most) for count in call.counts])
         outputs = [self._place.empty(dtype, largest.shape(shape)) for dtype, shape in call.results]  # type: ignore[arg-type]
+        for count in call.counts:  # Some plugins add to their count without clearing it.
+            size = outputs[count.output]
+            outputs[count.output] = self._copy(self._place.upload(np.zeros(size.shape, size.dtype)))
         for output, source in call.plugin.aliases:  # Others may need the input unchanged.
             inputs[source] = outputs[output] = self._copy(inputs[source])
         addresses = [[x.address for x in side] for side in (inputs, outputs)]
