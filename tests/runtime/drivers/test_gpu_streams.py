@@ -239,3 +239,8 @@ def test_a_copy_between_two_gpus_follows_the_work_on_both(cuda):
     tempra.copy(source, on_gpu(IDS), stream=delayed(new_stream(cuda)))
     tempra.copy(target, source)
     np.testing.assert_equal(target.numpy(), IDS)
+
+
+def test_a_stage_with_no_work_launches_nothing(engine):
+    for _ in range(3):
+        assert engine.run({"ids": IDS[:0]})["y"].shape == (0, 16)

@@ -61,12 +61,12 @@ class StageLayout:
         table, values = self.table, memoryview(self.values).cast("q")
         return {x: values[table.cell_of[x] - table.first_value] for x in table.activations}
 
-    def launches_in(self, part: slice) -> Sequence[int]:
+    def launches_in(self, part: slice) -> tuple[int, ...]:
         """Those of a part of the stage's steps."""
         if part == WHOLE:
             return self.launches
         steps = range(len(self.table.steps))[part]
-        return [number for number in self.launches if self.table.step_of[number] in steps]
+        return tuple(number for number in self.launches if self.table.step_of[number] in steps)
 
     def fill(self, cells: Array, arena: int) -> None:
         """Write the sizes, and the addresses in an arena, to a table's cells."""

@@ -55,8 +55,8 @@ class CudaExecutable:
         table = ArgumentTable(program.code.prepare)
         launcher = Launcher(gpu, self._loaded.kernels, table, lambda buffer: kept.get(buffer, 0))
         launcher.load(layout := table.layout(Sizes({})), arena=0)
-        steps = (table.step_of[number] for number in layout.launches)
-        launches = dict(zip(steps, launcher.launches(layout.launches), strict=True))
+        (sequence := launcher.sequence(layout.launches)).configure(stream)
+        places = {table.step_of[number]: place for place, number in enumerate(layout.launches)}
         last_users = {buffer: step for step in table.steps for buffer in step.buffers}
         temporary: dict[Buffer, int] = {}
 
@@ -73,8 +73,8 @@ class CudaExecutable:
                     address = int(call(cu.cuMemAllocAsync, size_of(buffer) or 1, stream))
                     temporary[buffer] = launcher.cells[table.cell_of[buffer]] = address
                     upload(buffer, address)
-                if number in launches:
-                    launches[number].start(stream)
+                if number in places:
+                    sequence.start_one(places[number], overlaps=False)
                 for buffer in [b for b in temporary if last_users[b] is step]:
                     if buffer.role is Role.PREPARED and buffer in constants:
                         copy(constants[buffer], temporary[buffer], size_of(buffer), stream)

@@ -85,6 +85,10 @@ class Gpu:
         return pointer(int(call(cu.cuDevicePrimaryCtxRetain, self._device)))
 
     @property
+    def is_whole(self) -> bool:
+        return self is self._whole
+
+    @property
     def is_started(self) -> bool:
         return "context" in vars(self)
 

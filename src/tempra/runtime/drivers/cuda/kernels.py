@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from tempra.program.records import EntryPoint, Launch, TensorMap
 from tempra.runtime.drivers.cuda.direct import KernelNode, LaunchConfig, library, pointer
-from tempra.runtime.drivers.cuda.gpu import DEPENDENT_LAUNCH_DRIVER, Gpu, call, failure
+from tempra.runtime.drivers.cuda.gpu import (
+    DEPENDENT_LAUNCH_DRIVER,
+    Gpu,
+    call,
+    call_directly,
+    failure,
+)
 from tempra.runtime.execution.arguments import ArgumentTable, StageLayout
 from tempra.symbolic.buffer import Buffer
+from tempra.symbolic.dtypes import Array
 
 _NULL = ctypes.c_int64(0)
+_MOST_SEQUENCES = 1024
 _DESCRIPTOR_BYTES = 128  # the size of a CUtensorMap, and its alignment
 
 
@@ -60,6 +70,7 @@ class Launcher:
         self.layout: StageLayout | None = None  # whose values the table holds
         self._descriptors: dict[tuple[Any, ...], TmaDescriptor] = {}
         self._launches: dict[int, BoundLaunch] = {}
+        self._sequences: dict[tuple[int, ...], LaunchSequence] = {}
 
     def load(self, layout: StageLayout, arena: int) -> None:
         if layout is not self.layout:
@@ -67,13 +78,16 @@ class Launcher:
             layout.fill(self._array, arena)
             self.layout = layout
 
-    def launches(self, numbers: Sequence[int]) -> list[BoundLaunch]:
-        try:
-            return [*map(self._launches.__getitem__, numbers)]
-        except KeyError:
+    def sequence(self, numbers: tuple[int, ...]) -> LaunchSequence:
+        """For those of the table's launches. Many shapes choose the same ones."""
+        if (found := self._sequences.get(numbers)) is None:
             for number in set(numbers) - self._launches.keys():
                 self._launches[number] = BoundLaunch(self.table.launches[number], self)
-            return self.launches(numbers)
+            if len(self._sequences) >= _MOST_SEQUENCES:
+                self._sequences.clear()
+            launches = [self._launches[number] for number in numbers]
+            found = self._sequences[numbers] = LaunchSequence(launches, self._array)
+        return found
 
     def descriptor(self, tensor: TensorMap) -> TmaDescriptor:
         """Layers reuse the same addresses at the same sizes, and so share descriptors."""
@@ -90,18 +104,17 @@ class BoundLaunch:
 
     def __init__(self, launch: Launch, launcher: Launcher) -> None:
         function, cell_of = launch.function, launcher.table.cell_of
-        self._cells, self._handle = launcher.cells, pointer(launcher.kernels[function])
-        self._context = launcher.gpu.context
+        self._cells, self.handle = launcher.cells, pointer(launcher.kernels[function])
         can_overlap = launcher.gpu.driver_version >= DEPENDENT_LAUNCH_DRIVER
         self.is_dependent = function.is_dependent_launch and can_overlap
-        self._descriptors: list[TmaDescriptor] = []
+        self.descriptors: list[TmaDescriptor] = []
         self.ports: list[int] = []  # the cells of the inputs and outputs that it uses
 
         places: list[int] = []
         for argument in launch.arguments:
             if isinstance(argument, TensorMap):
-                self._descriptors.append(launcher.descriptor(argument))
-                places.append(self._descriptors[-1].address)
+                self.descriptors.append(launcher.descriptor(argument))
+                places.append(self.descriptors[-1].address)
                 first, cells = argument.buffer, [*argument.shape, *argument.strides]
             else:
                 first, cells = argument, [argument]  # type: ignore[assignment, list-item]
@@ -109,35 +122,61 @@ class BoundLaunch:
             if cell_of[first] < len(launcher.table.ports):
                 self.ports.append(cell_of[first])
         places += [ctypes.addressof(_NULL)] * function.scratch_pointers
-        self._parameters = (pointer * len(places))(*places)
-
-        self._grid = operator.itemgetter(*(cell_of[x] for x in (launch.blocks, *launch.layers)))
-        self._block = function.threads, 1, 1, function.shared_bytes
-        self._config = LaunchConfig(1, 1, 1, *self._block, None, _dependent_launch().getPtr(), 0)
-        self._config_address = ctypes.byref(self._config)
-        self._launch = library().cuLaunchKernelEx
-
-    def start(self, stream: int, overlaps: bool = False) -> None:
-        """With `overlaps`, it may begin before the previous kernel ends, if it waits by itself."""
-        cells, config = self._cells, self._config
-        for descriptor in self._descriptors:
-            descriptor.update(cells)
-        config.grid_x, config.grid_y, config.grid_z = self._grid(cells)
-        config.stream, config.count = stream, overlaps and self.is_dependent
-        if status := self._launch(self._config_address, self._handle, self._parameters, None):
-            raise failure("cuLaunchKernelEx", status)
+        self.parameters = (pointer * len(places))(*places)
+        self.grid_cells = [cell_of[x] for x in (launch.blocks, *launch.layers)]
+        self.block = function.threads, 1, 1, function.shared_bytes
 
     def refresh(self) -> None:
-        """Make the parameters agree with the table, before a graph's node copies them."""
-        for descriptor in self._descriptors:
+        """Make the parameters agree with the table, before the driver copies them."""
+        for descriptor in self.descriptors:
             descriptor.update(self._cells)
 
     def node(self) -> KernelNode:
         """The launch for a graph. It refers to the table, and so follows its changes."""
-        geometry, parameters = (*self._grid(self._cells), *self._block), self._parameters
-        return KernelNode(
-            self._handle, *geometry, ctypes.addressof(parameters), None, None, self._context
+        grid = (self._cells[cell] for cell in self.grid_cells)
+        return KernelNode(self.handle, *grid, *self.block, ctypes.addressof(self.parameters))
+
+
+class LaunchSequence:
+    """Launches with their calls prepared, so that no Python code runs from one to the next."""
+
+    def __init__(self, launches: Sequence[BoundLaunch], cells: Array) -> None:
+        self.launches, self._cells = launches, cells
+        self._descriptors = [*dict.fromkeys(x for launch in launches for x in launch.descriptors)]
+        self._grid_cells = np.array([x.grid_cells for x in launches], np.intp).reshape(-1, 3)
+        self._configs = configs = (LaunchConfig * len(launches))()
+        attribute = _dependent_launch().getPtr()
+        for place, launch in enumerate(launches):
+            overlaps = launch.is_dependent and place > 0
+            configs[place] = LaunchConfig(1, 1, 1, *launch.block, None, attribute, overlaps)
+        words = np.frombuffer(memoryview(configs), np.uint32).reshape(
+            -1, ctypes.sizeof(LaunchConfig) // 4
         )
+        self._grids = words[:, :3]
+        self._streams = words.view(np.uint64)[:, LaunchConfig.stream.offset // 8]
+        self._calls = [
+            (ctypes.byref(config), launch.handle, launch.parameters, None)
+            for config, launch in zip(configs, launches, strict=True)
+        ]
+
+    def configure(self, stream: int) -> None:
+        """Take the grids from the table as it is now."""
+        self._grids[:], self._streams[:] = self._cells.take(self._grid_cells), stream
+
+    def start(self) -> None:
+        """Each kernel may begin before the previous one ends, if it waits for that by itself."""
+        cells = self._cells.data
+        for descriptor in self._descriptors:
+            descriptor.update(cells)
+        statuses = itertools.starmap(library().cuLaunchKernelEx, self._calls)
+        if status := next(filter(None, statuses), 0):
+            raise failure("cuLaunchKernelEx", status)
+
+    def start_one(self, place: int, overlaps: bool) -> None:
+        launch, config = self.launches[place], LaunchConfig.from_buffer_copy(self._configs[place])
+        config.count &= overlaps
+        launch.refresh()
+        call_directly("cuLaunchKernelEx", ctypes.byref(config), *self._calls[place][1:])
 
 
 class TmaDescriptor:

@@ -32,15 +32,16 @@ class Replay:
     ) -> None:
         """With streamed weights, there are `prefetches`, one for each launch, and never a graph."""
         self._launcher, self._layout, self._arena, self._rounds = launcher, layout, arena, rounds
-        self._launches, self._prefetches = launcher.launches(layout.launches_in(part)), prefetches
-        self._starts = 0
+        self._sequence, self._prefetches = launcher.sequence(layout.launches_in(part)), prefetches
+        # A graph's nodes would use the whole GPU, even if the thread has claimed only a part of it.
+        self._may_be_graph, self._starts = not prefetches and launcher.gpu.is_whole, 0
         self._graph: pointer | None = None
         self._addresses: tuple[int, ...] | None = None  # those that the graph's nodes have now
         self._movable: list[tuple[pointer, Any, BoundLaunch, int]] = []
 
     def start(self, stream: int, addresses: Sequence[int] = (), is_capturing: bool = False) -> None:
         """Queue the launches, with the ports of each round at these addresses."""
-        if self._graph is None and not is_capturing and not self._prefetches:
+        if self._graph is None and self._may_be_graph and not is_capturing:
             self._starts += 2 if self._launcher.layout is self._layout else 1
             if self._starts >= _STARTS_BEFORE_GRAPH:
                 self.make_graph(addresses)
@@ -53,18 +54,17 @@ class Replay:
             raise failure("cuGraphLaunch", status)
 
     def _start_each(self, stream: int, addresses: Sequence[int]) -> None:
-        launcher, overlaps = self._launcher, False
+        launcher = self._launcher
         launcher.load(self._layout, self._arena)
+        self._sequence.configure(stream)
         cells, ports = launcher.cells, len(launcher.table.ports)
         for turn in range(self._rounds):
             for cell in range(ports):
                 cells[cell] = addresses[turn * ports + cell]
             if self._prefetches:
                 self._start_streaming(stream)
-                continue
-            for launch in self._launches:
-                launch.start(stream, overlaps)
-                overlaps = True
+            else:
+                self._sequence.start()
 
     def _start_streaming(self, stream: int) -> None:
         cells, cell_of = self._launcher.cells, self._launcher.table.cell_of
@@ -74,7 +74,7 @@ class Replay:
                 if buffer in cell_of:
                     cells[cell_of[buffer]] = address
             # A kernel reads its weights before it waits for the previous one.
-            self._launches[place].start(stream, place > 0 and prefetch.arrival is None)
+            self._sequence.start_one(place, overlaps=prefetch.arrival is None)
 
     def make_graph(self, addresses: Sequence[int] = ()) -> None:
         """It is built node by node: a wait for the device, in any thread, would break a capture."""
@@ -86,7 +86,7 @@ class Replay:
         previous: pointer | None = None
         for turn in range(self._rounds):
             first = turn * len(launcher.table.ports)
-            for launch in self._launches:
+            for launch in self._sequence.launches:
                 for cell in launch.ports:
                     launcher.cells[cell] = addresses[first + cell]
                 launch.refresh()
