@@ -301,7 +301,7 @@ def test_bad_feeds_are_named(engine, feeds, message):
         (
             Case("Conv(x, w)", x=f32[1, 1, "H"], w=f32[1, 1, 3].weight),
             {"x": np.zeros((1, 1, 2))},
-            "Conv 'node0': a window of .3. does not fit",
+            "Conv 'node0': a window of 3 does not fit",
         ),
     ],
 )
@@ -334,8 +334,8 @@ def test_the_lowest_integer_over_minus_one_wraps(backend):
         (Case("Add(x, b)", x=f32[2], b=boolean[2]), "Add 'node0': the element types differ"),
         (Case("Add(x, lost)", x=f32[2]), "nothing produces the tensor 'lost'"),
         (
-            Case("Reshape(x, to)", x=f32[2], to=i64["N"]),
-            "Reshape 'node0': 'to' decides sizes, so it needs a small fixed shape",
+            Case("Reshape(x, to)", x=f32[2], to=i64[2000]),
+            "Reshape 'node0': 'to' decides sizes, so it may have at most 1024 elements",
         ),
         (Case("Relu(x)", x=f32[2], opset=99), "opset 99"),
     ],
