@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     for name in args.tasks:
         tasks = TASKS[name](args.folder / "pretrained")
         began = time.perf_counter()
-        engine = tempra.build(tasks[0].model, device="cpu")
+        engine = tempra.build(tasks[0].model, device="cpu", cache=False)
         note(f"built {name} in {time.perf_counter() - began:.0f} s")
         for task in tasks:
             rows.append(measure(task, engine))

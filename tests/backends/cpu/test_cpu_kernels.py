@@ -156,6 +156,35 @@ EDGES = {
         "convolution",
         Case("Conv<pads=[2,2]>(x, w)", x=f32["N", 700, "S"], w=f32[24, 700, 5].weight),
     ),
+    "a widely dilated window in groups, taken in slices": (
+        "convolution",
+        Case(
+            "Conv<group=2, pads=[12,9,12,18], dilations=[12,9], strides=[1,2]>(x, w)",
+            sizes=IMAGES,
+            x=f32["N", 330, "H", "W"],
+            w=f32[58, 165, 3, 4].weight,
+        ),
+    ),
+    "a widely dilated causal window": (
+        "convolution",
+        Case(
+            "Conv<pads=[64,0], dilations=[32]>(x, w)",
+            sizes=LENGTHS,
+            x=f16["N", 33, "S"],
+            w=f16[9, 33, 3].weight,
+        ),
+    ),
+    "volumes take winograd in their last two axes": (
+        "winograd",
+        Case(
+            "c = Conv<pads=[1,1,1,1,1,1]>(x, w); r = Add(c, x)"
+            "; Conv<pads=[2,0,1,1,1,0], strides=[2,1,1], dilations=[2,1,1]>(r, v)",
+            sizes=IMAGES,
+            x=f32["N", 16, "H", "W", 12],
+            w=f32[16, 16, 3, 3, 3].weight,
+            v=f32[21, 16, 2, 3, 3].weight,
+        ),
+    ),
     "small images take small winograd patches": (
         "winograd",
         Case("Conv<pads=[0,1,2,1]>(x, w)", x=f32["N", 48, 5, 5], w=f32[64, 48, 3, 3].weight),
@@ -337,3 +366,17 @@ def test_few_planes_are_interleaved(colours):
             "t = Transpose<perm=[0,2,3,1]>(x); Neg(t)", sizes=IMAGES, x=f32["N", colours, "H", "W"]
         )
     )
+
+
+@pytest.mark.parametrize("target", ["avx512", "sse4"])
+def test_a_widely_dilated_convolution_neither_copies_nor_multiplies_its_padding(target):
+    case = Case(
+        "e = Conv(x, u); Conv<pads=[12,12,12,12], dilations=[12,12]>(e, w)",
+        sizes=IMAGES,
+        x=f32["N", 3, "H", "W"],
+        u=f32[40, 3, 1, 1].weight,
+        w=f32[7, 40, 3, 3].weight,
+    )
+    first, second, *_ = check(case, target)._program.code.steps
+    assert first.kind == "matmul"
+    assert "padding skipped" in second.launches[0].tactic

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
 
 from tempra.backends.cpu.kernels.matmul import TiledProduct
-from tempra.backends.cpu.kernels.tiles import best_tile
-from tempra.backends.cpu.llvm.multipliers import multiplier_for
+from tempra.backends.cpu.kernels.tiles import IndirectLeft, Rows, Tap, Tile, best_tile
+from tempra.backends.cpu.llvm.ir import IrValue
+from tempra.backends.cpu.llvm.multipliers import Multiplier, multiplier_for
+from tempra.backends.cpu.llvm.routine import Routine
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import as_left, depth_loops, packed, with_sign_restored
+from tempra.backends.cpu.operands import as_left, depth_loops, packed, start_of, with_sign_restored
+from tempra.graph.primitives import Window
 from tempra.lowering.bodies import under_window
 from tempra.lowering.kernel_graph import KernelBuilder
-from tempra.lowering.kernels import ConvKernel
+from tempra.lowering.kernels import ConvKernel, Store
 from tempra.lowering.lazy import Lazy, Position, natural_order, unflatten
 from tempra.scheduling.staging import with_padding, with_stored_image, without_reductions
-from tempra.symbolic import dims
+from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 
-_FEW_CHANNELS = 8  # up to this many, an image is read plane by plane if that is how it lies
+_FEW_CHANNELS = 8  # An image in planes stays in planes if it has at most this many channels.
+_LONG_TAP = 32  # With this many channels, a tap's products outweigh finding its address.
+_MOST_INSIDE = 0.75  # Padding is skipped if less than this share of the taps is inside the image.
 
 
 @dataclass(frozen=True)
@@ -34,13 +43,67 @@ class DirectConvolution(TiledProduct):
     interleaves_batch = True
 
 
+@dataclass(frozen=True, kw_only=True)
+class IndirectConvolution(DirectConvolution):
+    """A convolution that skips its padding, of which widely dilated windows hold a great deal.
+
+    `left` is the image as [n, *pixel, group, channel], with no padding. A tile skips a tap that is
+    outside the image for all its pixels. Otherwise, the pixels for which it is outside read `zeros`.
+    """
+
+    windows: tuple[Window, ...]
+    zeros: Lazy
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return *super().operands, self.zeros
+
+    @property
+    def multiplications(self) -> Dim:
+        """Those of the taps inside the image. Tiles across an edge of it do a few more."""
+        images, *space, groups, channels = self.left.shape
+        taps = map(_taps_inside, self.windows, space)
+        return dims.product([images, *taps, groups, channels, self.result.shape[2]])
+
+    @property
+    def tactic(self) -> str:
+        return f"{super().tactic}, padding skipped"
+
+    def left_of(self, f: Routine, b: Dim, rows: Rows) -> IndirectLeft:
+        images, *space, _, channels = self.left.shape
+        sizes = tuple(window.size for window in self.windows)
+        pixels = (images, *(window.outputs for window in self.windows))
+        zeros, group = f.address(*start_of(self.zeros, ())), self.tile.multiplier.group
+
+        def taps_of(row: Dim) -> Tap:
+            image, *pixel = map(f.let, unflatten(rows.first + row, pixels))
+
+            def tap(number: Dim) -> tuple[IrValue, IrValue]:
+                source = under_window(self.windows, pixel, unflatten(number, sizes))
+                is_inside = f.value(reduce(operator.and_, map(scalar.inside, source, space)))
+                address = f.address(*start_of(self.left, (image, *source, b)))
+                return is_inside, f.select(is_inside, address, zeros)
+
+            return tap
+
+        return IndirectLeft(taps_of, ((dims.product(sizes), 0), (channels // group, group)))
+
+
 def add_convolution(builder: KernelBuilder, machine: Machine, conv: ConvKernel) -> None:
     multiplier = multiplier_for(machine, conv)
     conv = _in_whole_groups(replace(conv, x=without_reductions(builder, conv.x)), multiplier.group)
-    x, groups = conv.x, conv.groups
-    filters, *taps, channels = conv.weights.shape
-    rank = len(x.shape)
-    by_planes = natural_order(x)[-1] != rank - 1 and dims.at_most(channels * groups, _FEW_CHANNELS)
+    # Bytes that `as_left` moves by 128 have padding that is not zero, which cannot be skipped.
+    if _has_much_padding(conv) and as_left(conv.x, multiplier) is conv.x:
+        _add_indirect(builder, machine, conv, multiplier)
+    else:
+        _add_direct(builder, machine, conv, multiplier)
+
+
+def _add_direct(
+    builder: KernelBuilder, machine: Machine, conv: ConvKernel, multiplier: Multiplier
+) -> None:
+    x, rank = conv.x, len(conv.x.shape)
+    by_planes = natural_order(x)[-1] != rank - 1 and dims.at_most(x.shape[-1], _FEW_CHANNELS)
     by_planes &= multiplier.group == 1
     order = (0, rank - 1, *range(1, rank - 1)) if by_planes else tuple(range(rank))
     depth_order = [axis - 1 for axis in order[1:]]
@@ -52,18 +115,58 @@ def add_convolution(builder: KernelBuilder, machine: Machine, conv: ConvKernel) 
         conv = replace(conv, x=as_left(conv.x, multiplier))
         conv = with_stored_image(builder, conv, multiplier.left, order)
         left = _windows(conv.x, conv, depth_order)
+    result, right, tile = _as_product(builder, machine, conv, multiplier, depth_order)
+    builder.add(DirectConvolution(result, left, right, tile))
 
-    each = filters // groups
+
+def _add_indirect(
+    builder: KernelBuilder, machine: Machine, conv: ConvKernel, multiplier: Multiplier
+) -> None:
+    x, channels, last = conv.x, conv.weights.shape[-1], len(conv.x.shape) - 1
+    if x.access is None or x.access.dtype != multiplier.left or x.stride(last) != 1:
+        x = with_stored_image(builder, conv, multiplier.left).x
+    left = x.reshaped(*x.shape[:-1], conv.groups, channels)
+    zeros = builder.literal(np.zeros(dims.typical(channels), multiplier.left))
+    result, right, tile = _as_product(builder, machine, conv, multiplier, range(last))
+    builder.add(IndirectConvolution(result, left, right, tile, windows=conv.windows, zeros=zeros))
+
+
+def _as_product(
+    builder: KernelBuilder,
+    machine: Machine,
+    conv: ConvKernel,
+    multiplier: Multiplier,
+    depth_order: Sequence[int],
+) -> tuple[Store, Lazy, Tile]:
+    """The result as [group, pixel, filter], the packed weights, and the tile they are packed for."""
+    (filters, *taps, channels), groups = conv.weights.shape, conv.groups
+    each, pixels = filters // groups, dims.product(conv.result.shape[:-1])
     weights = conv.weights.reshaped(groups, each, *taps, channels)
     weights = weights.transposed(0, *(2 + axis for axis in depth_order), 1)
     weights = weights.reshaped(groups, dims.product(taps) * channels, each)
     tile = best_tile(machine, each, multiplier)
     right = packed(builder, weights, tile.columns, multiplier)
-    result = conv.result.viewed(
-        lambda y: y.reshaped(left.shape[1], groups, each).transposed(1, 0, 2)
-    )
-    result = with_sign_restored(builder, conv, result, weights, multiplier)
-    builder.add(DirectConvolution(result, left, right, tile))
+    result = conv.result.viewed(lambda y: y.reshaped(pixels, groups, each).transposed(1, 0, 2))
+    return with_sign_restored(builder, conv, result, weights, multiplier), right, tile
+
+
+def _has_much_padding(conv: ConvKernel) -> bool:
+    """Whether a dilated window meets so much padding that finding each tap's address pays."""
+    windows, space = conv.windows, conv.x.shape[1:-1]
+    if all(w.dilation == 1 for w in windows) or dims.typical(conv.weights.shape[-1]) < _LONG_TAP:
+        return False
+    inside = dims.typical(dims.product(map(_taps_inside, windows, space)))
+    return inside < _MOST_INSIDE * dims.typical(dims.product(w.outputs * w.size for w in windows))
+
+
+def _taps_inside(window: Window, size: Dim) -> Dim:
+    """How many pairs of an output and a tap fall inside an axis of that size."""
+
+    def outputs_before(position: Dim, tap: int) -> Dim:
+        count = dims.ceildiv(position - window.source(0, tap), window.stride)
+        return dims.minimum(dims.maximum(count, 0), window.outputs)
+
+    return dims.total(outputs_before(size, t) - outputs_before(0, t) for t in range(window.size))
 
 
 def _in_whole_groups(conv: ConvKernel, size: int) -> ConvKernel:

@@ -9,6 +9,7 @@ from typing import ClassVar
 from tempra.backends.cpu.kernels.loops import Loops
 from tempra.backends.cpu.kernels.prefetch import prefetch_epilogue, prefetch_left
 from tempra.backends.cpu.kernels.tiles import (
+    IndirectLeft,
     Left,
     Right,
     RowBlocks,
@@ -85,11 +86,7 @@ class TiledProduct(Task):
 
     def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
         """The panels from `start` to `stop`, or to the end, for one block of rows."""
-        left = (
-            self._stage(f, b, rows)
-            if self.staged
-            else rows_in_place(self.left, b, rows.first, self.tile.multiplier)
-        )
+        left = self.left_of(f, b, rows)
         is_far, columns = not self.fits_cache(f.machine), self.tile.columns
 
         def finish(panel: Dim, row: Dim, column: Dim, total: Scalar) -> Write:
@@ -104,6 +101,12 @@ class TiledProduct(Task):
             weights = f.address(*start_of(self.right, (b, panel)))
             right = Right(weights, panel * columns, width, is_far)
             multiply(f, left, rows, right, partial(finish, panel))
+
+    def left_of(self, f: Routine, b: Dim, rows: Rows) -> Left | IndirectLeft:
+        """Where a block's rows of the left operand are read."""
+        if self.staged:
+            return self._stage(f, b, rows)
+        return rows_in_place(self.left, b, rows.first, self.tile.multiplier)
 
     def _stage(self, f: Routine, b: Dim, rows: Rows) -> Left:
         (_, total, depth), multiplier = self.left.shape, self.tile.multiplier

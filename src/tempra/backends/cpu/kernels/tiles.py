@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from tempra.backends.cpu.llvm.casts import element_of
 from tempra.backends.cpu.llvm.emitter import Emitter, Write, computed
@@ -28,6 +29,7 @@ _CHAINS = 8  # sums in flight that keep two FMA units with a latency of four cyc
 LINE_BYTES = 64
 
 Finish = Callable[[Dim, Dim, Scalar], Write]
+Tap = Callable[[Dim], tuple[IrValue, IrValue]]
 Depth = tuple[tuple[Dim, Dim], ...]  # loops from the outermost in: the extent, and the stride
 
 
@@ -76,6 +78,18 @@ class Left:
 
 
 @dataclass(frozen=True)
+class IndirectLeft:
+    """Rows that lie elsewhere for each tap of a window. The taps are the outer loop of `depth`.
+
+    `taps_of(row)(tap)` gives whether the tap is inside the image, and the address of its channels,
+    which are zeros if it is not.
+    """
+
+    taps_of: Callable[[Dim], Tap]
+    depth: Depth
+
+
+@dataclass(frozen=True)
 class RowBlocks:
     """`total` rows in blocks of at most `most`. All but the last are of equal, whole tiles."""
 
@@ -115,7 +129,9 @@ class Right:
     is_far: bool
 
 
-def multiply(f: Emitter, left: Left, rows: Rows, right: Right, finish: Finish) -> None:
+def multiply(
+    f: Emitter, left: Left | IndirectLeft, rows: Rows, right: Right, finish: Finish
+) -> None:
     """Store what `finish` makes of a row in the block, its columns, and their sums as one vector.
 
     Sums pass through the first-level cache on their way to the epilogue. Otherwise the epilogue
@@ -145,7 +161,7 @@ def multiply(f: Emitter, left: Left, rows: Rows, right: Right, finish: Finish) -
 
 def sum_tiles(
     f: Emitter,
-    left: Left,
+    left: Left | IndirectLeft,
     rows: Rows,
     right: Right,
     sums: Buffer,
@@ -168,10 +184,16 @@ def sum_tiles(
         end = f.advanced(start, f.index(steps * floats))
         ahead = _Prefetch(f, rows, end) if right.is_far else None
         for top, height in _tiles(f, rows):
-            offsets = (left.start(top + row) + done * stride for row in range(height))
-            starts = [f.address(left.buffer, offset) for offset in offsets]
-            registers = _Sums(f, tile, starts, start, _vectors(tile, right), ahead)
-            registers.add(((steps, stride), *inner))
+            registers = _Sums(f, tile, height, start, _vectors(tile, right), ahead)
+            if isinstance(left, Left):
+                offsets = (left.start(top + row) + done * stride for row in range(height))
+                starts = [f.address(left.buffer, offset) for offset in offsets]
+                registers.add(starts, ((steps, stride), *inner))
+            else:
+                taps = [left.taps_of(top + row) for row in range(height)]
+                for step in f.loop(steps):
+                    weights = f.advanced(start, f.index(step * floats))
+                    registers.add_tap([tap(done + step) for tap in taps], weights, tuple(inner))
             for row, vector, total in registers.totals():
                 offset = place(top, row) + vector * tile.lanes + f.lanes()
                 if slices != 1:
@@ -181,7 +203,7 @@ def sum_tiles(
                 yield top, height
 
 
-def _slices(machine: Machine, left: Left, tile: Tile) -> Dim:
+def _slices(machine: Machine, left: Left | IndirectLeft, tile: Tile) -> Dim:
     """A slice, the one being prefetched and the left operand's rows all share the cache."""
     (extent, _), *inner = left.depth
     step_bytes = 4 * tile.columns * dims.typical(dims.product(size for size, _ in inner))
@@ -243,46 +265,57 @@ class _Sums:
         self,
         f: Emitter,
         tile: Tile,
-        starts: Sequence[IrValue],
+        height: int,
         right: IrValue,
         vectors: int,
         ahead: _Prefetch | None,
     ) -> None:
-        self.f, self.tile, self.starts, self.vectors, self.ahead = f, tile, starts, vectors, ahead
+        self.f, self.tile, self.height, self.vectors, self.ahead = f, tile, height, vectors, ahead
         self.right = f.variable(right)
         zero = f.splat(constant(0, element_of(tile.multiplier.total)), tile.lanes)
-        count = min(-(-_CHAINS // (len(starts) * vectors)), _UNROLL)
+        count = min(-(-_CHAINS // (height * vectors)), _UNROLL)
         self.sets: list[list[list[Variable]]] = [
-            [[f.variable(zero) for _ in range(vectors)] for _ in starts] for _ in range(count)
+            [[f.variable(zero) for _ in range(vectors)] for _ in range(height)]
+            for _ in range(count)
         ]
 
-    def add(self, depth: Depth, offset: Dim = 0) -> None:
+    def add(self, starts: Sequence[IrValue], depth: Depth, offset: Dim = 0) -> None:
+        """Add the products of the rows at `starts` with the next weights."""
         f, ((extent, stride), *inner) = self.f, depth
         if inner:
             for index in f.loop(extent):
-                self.add(tuple(inner), offset + index * stride)
+                self.add(starts, tuple(inner), offset + index * stride)
         elif isinstance(extent, int) and extent <= _MOST_UNROLLED:
-            self._steps(offset, stride, extent)
+            self._steps(starts, offset, stride, extent)
         else:
             whole = extent // _UNROLL
             for trip in f.loop(whole):
-                self._steps(offset + trip * _UNROLL * stride, stride, _UNROLL)
+                self._steps(starts, offset + trip * _UNROLL * stride, stride, _UNROLL)
             if isinstance(rest := extent % _UNROLL, int):
-                self._steps(offset + whole * _UNROLL * stride, stride, rest)
+                self._steps(starts, offset + whole * _UNROLL * stride, stride, rest)
             else:
                 for index in f.loop(extent, whole * _UNROLL):
-                    self._steps(offset + index * stride, stride, 1)
+                    self._steps(starts, offset + index * stride, stride, 1)
+
+    def add_tap(
+        self, rows: Sequence[tuple[IrValue, IrValue]], weights: IrValue, depth: Depth
+    ) -> None:
+        """Add one tap of a window, unless it is in the padding for every row of the tile."""
+        are_inside, starts = zip(*rows, strict=True)
+        with self.f.when(reduce(partial(self.f.binary, "or"), are_inside)):
+            self.right.set(weights)
+            self.add(starts, depth)
 
     def totals(self) -> Iterator[tuple[int, int, Scalar]]:
-        for row, vector in itertools.product(range(len(self.starts)), range(self.vectors)):
+        for row, vector in itertools.product(range(self.height), range(self.vectors)):
             lanes, dtype = self.f.lanes(), self.tile.multiplier.total
             first, *others = (computed(s[row][vector].get(), lanes, dtype) for s in self.sets)
             yield row, vector, sum(others, first)
 
-    def _steps(self, offset: Dim, stride: Dim, count: int) -> None:
+    def _steps(self, starts: Sequence[IrValue], offset: Dim, stride: Dim, count: int) -> None:
         f, tile, right = self.f, self.tile, self.right.get()
         word, item = tile.multiplier.word, element_of(tile.multiplier.left)
-        rows = [f.advanced(start, f.index(offset), item) for start in self.starts]
+        rows = [f.advanced(start, f.index(offset), item) for start in starts]
         if self.ahead:
             self.ahead.advance(count, len(rows))
         for step in range(count):

@@ -7,7 +7,8 @@ product for each point of the patch, and transforms the sums while they are stil
 The transforms mix all the pixels of a patch. So one that is NaN, infinite or huge would spoil
 outputs whose windows do not hold it, and such a patch is computed again by direct convolution.
 
-Without VNNI, bytes take the same way as 16-bit integers, and their sums are exact.
+A convolution of volumes is transformed along its last two axes. Without VNNI, bytes are transformed
+as 16-bit integers, and their sums are exact.
 """
 
 from __future__ import annotations
@@ -45,6 +46,7 @@ from tempra.backends.cpu.operands import finished, packed, start_of
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, Store
 from tempra.lowering.lazy import Lazy, position_in, stored_in, unflatten
+from tempra.scheduling.staging import with_stored_image
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim, Shape
@@ -301,6 +303,10 @@ def _divided(total: Scalar, gain: int) -> Scalar:
 
 def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
     """The one that should be quickest, unless direct convolution is."""
+    if len(conv.windows) == 3 and not conv.is_integer and conv.groups == 1:
+        # A vector of channels must not straddle two slices of the volume.
+        is_aligned = conv.x.shape[-1] % machine.lanes == 0
+        return quickest_filter(machine, _as_planar(conv)) if is_aligned else None
     filters, *_, channels = map(dims.typical, conv.weights.shape)
     is_plain = [(w.size, w.stride, w.dilation) for w in conv.windows] == [(3, 1, 1)] * 2
     if not is_plain or conv.groups > 1 or min(filters, channels) < _LEAST_CHANNELS:
@@ -323,10 +329,12 @@ def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
 def add_winograd(
     builder: KernelBuilder, machine: Machine, conv: ConvKernel, method: MinimalFilter
 ) -> None:
-    x, (filters, _, _, channels), size = conv.x, conv.weights.shape, method.size
     multiplier = PAIRS if conv.is_integer else FLOATS
-    if x.stride(3) != 1:
-        x = builder.store(x, range(4), multiplier.left)
+    if conv.x.stride(len(conv.x.shape) - 1) != 1:
+        conv = with_stored_image(builder, conv, multiplier.left)
+    if len(conv.windows) == 3:
+        conv = _as_planar(conv)
+    x, (filters, _, _, channels), size = conv.x, conv.weights.shape, method.size
     grid, points = _grid(conv, size), (size + 2) ** 2
     before = (0, *(window.before for window in conv.windows), 0)
     x = x.padded(before, (grid[0], grid[1] * size + 2, grid[2] * size + 2, channels))
@@ -344,6 +352,23 @@ def add_winograd(
         tile = replace(tile, rows=min(tile.rows, _SHORT_TILE))
     right = _transformed_weights(builder, conv.weights, method, tile)
     builder.add(WinogradProduct(conv.result, source, fused, right, tile))
+
+
+def _as_planar(conv: ConvKernel) -> ConvKernel:
+    """A convolution of volumes as one of images, whose channels are the slices under a window."""
+    (first, *windows), (count, _, height, width, channels) = conv.windows, conv.x.shape
+    filters, slices, *taps, _ = conv.weights.shape
+    shape = (count * first.outputs, height, width, slices * channels)
+    image, y, x, c = position_in(shape)
+    volume, z = unflatten(image, (count, first.outputs))
+    value = conv.x.at_or([volume, first.source(z, c // channels), y, x, c % channels], 0)
+    return replace(
+        conv,
+        result=conv.result.viewed(lambda lazy: lazy.reshaped(shape[0], *lazy.shape[2:])),
+        x=replace(conv.x, shape=shape, value=value),
+        weights=conv.weights.transposed(0, 2, 3, 1, 4).reshaped(filters, *taps, shape[3]),
+        windows=tuple(windows),
+    )
 
 
 def _grid(conv: ConvKernel, size: int) -> Shape:
