@@ -80,10 +80,17 @@ class NmsKernel(Kernel):
     def operands(self) -> tuple[Lazy, ...]:
         return self.boxes, self.candidates, self.allowed
 
+    def box(self, row: Dim, number: Scalar) -> list[Scalar]:
+        """The low corner and the high one. Any number is safe."""
+        _, place = within(number, self.boxes.shape[1])
+        return [self.boxes[row, place, n] for n in range(4)]
+
     def overlaps(self, row: Dim, a: Scalar, b: Scalar) -> Scalar:
-        """Whether the boxes of two numbers share too much. Any number is safe."""
-        places = [within(number, self.boxes.shape[1])[1] for number in (a, b)]
-        x, y = ([self.boxes[row, place, n] for n in range(4)] for place in places)
+        """Whether the boxes of two numbers share too much."""
+        return self.share_too_much(self.box(row, a), self.box(row, b))
+
+    def share_too_much(self, x: Sequence[Scalar], y: Sequence[Scalar]) -> Scalar:
+        """Whether the intersection of two boxes, over their union, is more than is allowed."""
         height, width = (
             apply("max", apply("min", x[n + 2], y[n + 2]) - apply("max", x[n], y[n]), 0)
             for n in (0, 1)

@@ -1,35 +1,56 @@
-"""Running totals, sorts, scatters and suppression. Threads take whole rows."""
+"""Running totals, scatters and non-maximum suppression, whose steps depend on earlier ones."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from tempra.backends.cpu.kernels.sorting import RowSort
 from tempra.backends.cpu.llvm.emitter import computed
-from tempra.backends.cpu.llvm.ir import IrValue, constant
+from tempra.backends.cpu.llvm.ir import IrValue, Variable, constant
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.lowering import serial
 from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import I64
+from tempra.symbolic.scalar import Scalar
 
 _ZERO = constant(0, "i64")
 
 
 @dataclass(frozen=True)
 class RowScan(serial.ScanKernel, Task):
+    """Where the rows run down the columns of a tensor, neighbouring rows share a vector."""
+
     kind, is_product = "scan", False
 
     def emit(self, f: Routine) -> None:
-        (rows, columns), values = self.result.shape, self.result.values
-        dtype = values.value.dtype
-        for (row,), _, _ in f.share((rows,), 1, 4 * columns):
-            total = f.variable(f.value(scalar.identity(self.function, dtype)))
-            for column in f.loop(columns):
-                so_far = computed(total.get(), dtype=dtype)
-                combined = scalar.apply(self.function, so_far, values[row, column])
-                total.set(f.value(combined))
-                offset, _ = self.result.at((row, column))
-                f.store(self.result.buffer, offset, combined.to(self.result.buffer.dtype))
+        (rows, columns), lanes = self.result.shape, f.machine.lanes
+        if not self._runs_down_columns or dims.typical(rows) < lanes:
+            for (row,), _, _ in f.share((rows,), 1, 4 * columns):
+                self._scan(f, row, 1)
+            return
+        for _, start, stop in f.share((), dims.ceildiv(rows, lanes), 2 * lanes * columns):
+            for row in f.vectors(rows, start, stop):
+                self._scan(f, row, lanes)
+
+    @property
+    def _runs_down_columns(self) -> bool:
+        values = self.result.values
+        strides = (dims.stride(load.offset, values.axes[1]) for load in values.loads)
+        return any(stride not in (None, -1, 0, 1) for stride in strides)
+
+    def _scan(self, f: Routine, row: Dim, lanes: int) -> None:
+        values, dtype = self.result.values, self.result.values.value.dtype
+        total = f.variable(f.splat(f.value(scalar.identity(self.function, dtype)), lanes))
+        for column in f.loop(values.shape[1]):
+            so_far = computed(total.get(), row, dtype)
+            combined = scalar.apply(self.function, so_far, values[row, column])
+            total.set(f.value(combined))
+            offset, _ = self.result.at((row, column))
+            f.store(self.result.buffer, offset, combined.to(self.result.buffer.dtype))
 
 
 @dataclass(frozen=True)
@@ -38,11 +59,24 @@ class OrderedScatter(serial.ScatterKernel, Task):
 
     kind, is_product = "scatter", False
 
+    @property
+    def _only_moves_indices(self) -> bool:
+        is_plain = self.function is None and self.updates.shape[1] == 1
+        return is_plain and self.result.buffer.dtype == self.updates.value.dtype == I64
+
     def emit(self, f: Routine) -> None:
         (count, width), result = self.updates.shape, self.result
         for _, start, stop in f.share((), dims.ceildiv(width, f.machine.lanes), 4 * count):
             for number in f.loop(count):
                 has_row, row = self.target(number)
+                if self._only_moves_indices:
+                    # NonZero skips its targets as the data decides, and no branch could be
+                    # predicted. So an update without a row is written to scratch memory.
+                    nowhere = f.address(f.scratch(1, I64), 0)
+                    place = f.address(result.buffer, result.at((row, 0))[0])
+                    value = f.value(self.updates[number, 0])
+                    f.write(f.select(f.value(has_row), place, nowhere), value)
+                    continue
                 with f.when(f.value(has_row)):
                     for column in [0] if width == 1 else f.vectors(width, start, stop):
                         value = self.updates[number, column]
@@ -53,89 +87,56 @@ class OrderedScatter(serial.ScatterKernel, Task):
 
 
 @dataclass(frozen=True)
-class HeapSort(serial.SortKernel, Task):
-    """The result's row is a heap of the best columns so far, with the worst on top."""
-
-    kind, is_product = "sort", False
-
-    def emit(self, f: Routine) -> None:
-        (rows, wanted), columns = self.result.shape, self.keys.shape[1]
-        rows *= dims.is_at_most(1, wanted)
-        for (row,), _, _ in f.share((rows,), 1, 4 * columns + 100 * wanted):
-            heap, size = f.address(self.result.buffer, row * wanted), f.index(wanted)
-            for first in f.count(_ZERO, size):
-                f.write(f.advanced(heap, first, "i64"), first)
-            for n in f.loop(wanted // 2):
-                top = f.index(wanted // 2 - 1 - n)
-                self._sink(f, row, heap, size, top, f.read(f.advanced(heap, top, "i64"), "i64"))
-            for column in f.loop(columns, wanted):
-                with f.when(self._precedes(f, row, f.index(column), f.read(heap, "i64"))):
-                    self._sink(f, row, heap, size, _ZERO, f.index(column))
-            for n in f.loop(wanted - 1):
-                end = f.index(wanted - 1 - n)
-                last = f.read(place := f.advanced(heap, end, "i64"), "i64")
-                f.write(place, f.read(heap, "i64"))
-                self._sink(f, row, heap, end, _ZERO, last)
-
-    def _sink(
-        self, f: Routine, row: Dim, heap: IrValue, size: IrValue, top: IrValue, item: IrValue
-    ) -> None:
-        """Put an item in the hole at `top`, or as far below it as it belongs."""
-        hole, end = f.variable(top), f.variable(size)
-
-        def left() -> IrValue:
-            return f.binary("add", f.binary("shl", hole.get(), 1), 1)
-
-        for _ in f.repeat(lambda: f.compare("slt", left(), end.get())):
-            places = (
-                left(),
-                f.intrinsic("smin", f.binary("add", left(), 1), f.binary("sub", size, 1)),
-            )
-            a, b = (f.read(f.advanced(heap, place, "i64"), "i64") for place in places)
-            is_right = self._precedes(f, row, a, b)
-            child = f.select(is_right, b, a)
-            for sinks in f.either(self._precedes(f, row, item, child)):
-                if sinks:
-                    f.write(f.advanced(heap, hole.get(), "i64"), child)
-                    hole.set(f.select(is_right, places[1], places[0]))
-                else:
-                    end.set(_ZERO)
-        f.write(f.advanced(heap, hole.get(), "i64"), item)
-
-    def _precedes(self, f: Routine, row: Dim, a: IrValue, b: IrValue) -> IrValue:
-        first, second = (f.named(f.binary("add", column, 0)) for column in (a, b))
-        return f.value(self.precedes(row, first, second))
-
-
-@dataclass(frozen=True)
 class GreedyNms(serial.NmsKernel, Task):
+    """The chosen boxes are kept together by corner, and compared a vector at a time."""
+
     kind, is_product = "suppression", False
 
     def emit(self, f: Routine) -> None:
         (rows, limit), candidates = self.result.shape, self.candidates.shape[1]
-        for (row,), _, _ in f.share((rows,), 1, 20 * candidates * limit):
-            chosen, count = f.address(self.result.buffer, row * limit), f.variable(_ZERO)
-            for number in f.loop(candidates):
-                box, has_room = (
-                    self.candidates[row, number],
-                    f.compare("slt", count.get(), f.index(limit)),
-                )
-                with f.when(f.binary("and", has_room, f.value(scalar.apply("le", 0, box)))):
-                    stays = f.variable(constant(True, "i1"))
-                    for earlier in f.count(_ZERO, count.get()):
-                        with f.when(stays.get()):
-                            rival = computed(
-                                f.read(f.advanced(chosen, earlier, "i64"), "i64"), dtype=I64
-                            )
-                            stays.set(f.value(~self.overlaps(row, box, rival)))
-                    with f.when(stays.get()):
-                        f.write(f.advanced(chosen, count.get(), "i64"), f.value(box))
-                        count.set(f.binary("add", count.get(), 1))
+        lanes = f.machine.lanes
+        corners = [f.scratch(limit + lanes, self.boxes.value.dtype) for _ in range(4)]
+        for (row,), _, _ in f.share((rows,), 1, 20 * candidates * dims.ceildiv(limit, lanes)):
+            count, number = f.variable(_ZERO), f.variable(_ZERO)
+            for _ in f.repeat(partial(self._goes_on, f, count, number)):
+                candidate = self.candidates[row, f.named(number.get())]
+                with f.when(f.value(scalar.apply("le", 0, candidate))):
+                    box, chosen = self.box(row, candidate), f.named(count.get())
+                    with f.when(self._stays(f, box, corners, chosen)):
+                        # The box fills a whole vector, so that no lane ever reads stale memory.
+                        for buffer, corner in zip(corners, box, strict=True):
+                            f.store(buffer, chosen + f.lanes(), corner)
+                        f.store(self.result.buffer, row * limit + chosen, candidate)
+                        count.set(f.index(chosen + 1))
+                number.set(f.binary("add", number.get(), 1))
+
+    def _goes_on(self, f: Routine, count: Variable, number: Variable) -> IrValue:
+        has_room = f.compare("slt", count.get(), f.index(self.result.shape[1]))
+        has_more = f.compare("slt", number.get(), f.index(self.candidates.shape[1]))
+        return f.binary("and", has_room, has_more)
+
+    def _stays(
+        self, f: Routine, box: Sequence[Scalar], corners: Sequence[Buffer], chosen: Dim
+    ) -> IrValue:
+        """Whether a box overlaps none of those chosen. The search ends at the first overlap."""
+        first, stays = f.variable(_ZERO), f.variable(constant(True, "i1"))
+
+        def goes_on() -> IrValue:
+            return f.binary("and", stays.get(), f.compare("slt", first.get(), f.index(chosen)))
+
+        for _ in f.repeat(goes_on):
+            places = f.named(first.get()) + f.lanes()
+            rivals = [scalar.load(buffer, places) for buffer in corners]
+            overlaps = f.value(self.share_too_much(box, rivals) & scalar.less(places, chosen))
+            flags = f.compute(f"bitcast {overlaps} to i{overlaps.lanes}", f"i{overlaps.lanes}")
+            stays.set(f.compare("eq", flags, 0))
+            first.set(f.binary("add", first.get(), f.machine.lanes))
+        return stays.get()
 
 
 SERIAL_TASKS: dict[type, type[Task]] = {
     serial.ScanKernel: RowScan,
     serial.ScatterKernel: OrderedScatter,
-    serial.SortKernel: HeapSort,
+    serial.SortKernel: RowSort,
     serial.NmsKernel: GreedyNms,
 }

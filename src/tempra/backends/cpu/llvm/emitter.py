@@ -32,13 +32,13 @@ from tempra.symbolic.scalar import (
     apply,
 )
 
-Write = tuple[Buffer, Dim, Scalar]  # where a value is to be stored, and the value
+Write = tuple[Buffer, Dim, Scalar]  # A value, after the buffer and the offset that it goes to.
 
 WORKSPACE = IrValue("%workspace", "ptr")
-_LINE = 16  # floats in a cache line
-MOST_UNROLLED = 9  # the taps of a 3 by 3 window, whose offsets then become constants
-_CHAINS = 4  # vectors that a reduction keeps apart, so that it does not wait on each addition
-_RUN = 1024  # additions into one partial sum, which bounds the growth of rounding errors
+_LINE = 16  # A cache line holds this many floats.
+MOST_UNROLLED = 9  # A 3 by 3 window is unrolled, so that its offsets become constants.
+_CHAINS = 4  # A reduction keeps this many vectors apart, so as not to wait on each addition.
+_RUN = 1024  # A partial sum takes this many terms, which bounds the growth of rounding errors.
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +63,9 @@ class Emitter(Indexer):
 
     def __init__(self, machine: Machine, faults: list[Fault]) -> None:
         super().__init__(machine)
-        self.faults = faults  # of the whole program
-        self.fuses = False  # whether a product and a sum may be rounded just once
-        self.scratch_size: Dim = _LINE  # in floats; the first line is for `Routine.remember`
+        self.faults = faults  # The whole program shares this list.
+        self.fuses = False  # If set, a product and a sum may be rounded just once.
+        self.scratch_size: Dim = _LINE  # In floats. `Routine.remember` uses the first line.
         self._scratch: dict[Buffer, Dim] = {}
 
     def value(self, expression: Scalar) -> IrValue:
@@ -87,7 +87,7 @@ class Emitter(Indexer):
     def scratch(self, size: Dim, dtype: DType = F32) -> Buffer:
         """Elements of the thread's own, which last until the step is over."""
         buffer = Buffer(Role.STATE, f"scratch{len(self._scratch)}", dtype, size)
-        self._scratch[buffer] = self.scratch_size * (4 // dtype.itemsize)
+        self._scratch[buffer] = 4 * self.scratch_size // dtype.itemsize
         self.scratch_size += dims.ceildiv(size * dtype.itemsize, 4 * _LINE) * _LINE
         return buffer
 
