@@ -29,9 +29,9 @@ from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32, I64
 from tempra.symbolic.scalar import Scalar, apply, select
 
-_QUERIES = 24  # in a block: whole tiles of any height, whose scores stay in the nearest caches
-_FEW_QUERIES = 2  # up to this many, packing a head would cost more than the products
-_SKEW = 16  # floats between rows of scores, so that they fall into different cache sets
+_QUERIES = 24  # A block is whole tiles of any height, and its scores stay in the nearest caches.
+_FEW_QUERIES = 2  # Up to this many, packing a head would cost more than the products.
+_SKEW = 16  # These floats between rows of scores put the rows into different cache sets.
 
 
 @dataclass(frozen=True)

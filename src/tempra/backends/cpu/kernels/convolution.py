@@ -48,7 +48,7 @@ class IndirectConvolution(DirectConvolution):
     """A convolution that skips its padding, of which widely dilated windows hold a great deal.
 
     `left` is the image as [n, *pixel, group, channel], with no padding. A tile skips a tap that is
-    outside the image for all its pixels. Otherwise, the pixels for which it is outside read `zeros`.
+    outside the image for all its pixels. Otherwise, those for which it is outside read `zeros`.
     """
 
     windows: tuple[Window, ...]
@@ -138,7 +138,7 @@ def _as_product(
     multiplier: Multiplier,
     depth_order: Sequence[int],
 ) -> tuple[Store, Lazy, Tile]:
-    """The result as [group, pixel, filter], the packed weights, and the tile they are packed for."""
+    """The result as [group, pixel, filter], the packed weights, and their tile."""
     (filters, *taps, channels), groups = conv.weights.shape, conv.groups
     each, pixels = filters // groups, dims.product(conv.result.shape[:-1])
     weights = conv.weights.reshaped(groups, each, *taps, channels)
@@ -170,9 +170,10 @@ def _taps_inside(window: Window, size: Dim) -> Dim:
 
 
 def _in_whole_groups(conv: ConvKernel, size: int) -> ConvKernel:
-    """With zeros added, until a row of the window is a multiple of what one instruction takes.
+    """Pad with zeros, until a row of the window is a multiple of what one instruction takes.
 
-    They are more channels, or more taps if that makes fewer. In floats, a tap could meet a NaN.
+    The zeros are extra channels, or extra taps if that takes fewer. Only integers get extra taps,
+    since in floats a zero weight could meet a NaN outside the window.
     """
     *pixels, _ = conv.x.shape
     *taps, channels = conv.weights.shape

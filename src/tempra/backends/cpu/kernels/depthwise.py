@@ -21,8 +21,8 @@ from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32
 
-_STRIP_LENGTHS = (8, 7, 6, 5, 4)  # eight sums hide an FMA's latency, and leave room for 7 weights
-_TOGETHER = 4  # outputs whose epilogues fit the registers side by side
+_STRIP_LENGTHS = (8, 7, 6, 5, 4)  # Eight sums hide an FMA's latency and leave room for 7 weights.
+_TOGETHER = 4  # The epilogues of this many outputs fit the registers side by side.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class _Strip:
 
     first: Dim
     length: int
-    unsure: tuple[int, int] | None  # how many inputs at each end may be padding; None for all
+    # How many inputs at each end may be padding. With None, any of them may be.
+    unsure: tuple[int, int] | None
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Axis, Dim
 from tempra.symbolic.scalar import Apply, Index, Load, Reduction
 
-_BAND = 16  # floats in a cache line
-_FEW_COLUMNS = 4  # that would leave most lanes idle, as an image's colours do
-_COSTLY = 12  # from this cost on, an element is a long chain of dependent instructions
+_BAND = 16  # A cache line holds this many floats.
+_FEW_COLUMNS = 4  # So few columns, such as an image's colours, would leave most lanes idle.
+_COSTLY = 12  # From this cost on, an element is a long chain of dependent instructions.
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _by_rows(f: Routine, store: Store, outer: int) -> None:
 
 
 def _width(f: Routine, values: Lazy, number: int) -> int:
-    """Several vectors at once overlap long chains, unless a masked end would cost as much."""
+    """How many lanes to take at once. Several vectors hide the latency of long chains."""
     axis, lanes = values.axes[number], f.machine.lanes
     has_chains = values.cost >= _COSTLY or any(axis in r.variables for r in values.reductions)
     if not has_chains or any(dims.stride(x.offset, axis) not in (0, 1) for x in values.loads):
@@ -164,6 +164,6 @@ def _scattered(values: Lazy, axis: Axis | None) -> int:
 
 
 def _cycles(values: Lazy, elements: Dim) -> Dim:
-    """Roughly, for a vector of rows with that many elements each."""
+    """An estimate of the cycles for a vector of rows with that many elements each."""
     reduced = dims.total(reduction.axis.extent for reduction in values.reductions)
     return 2 * reduced + (1 + values.cost // 2) * elements

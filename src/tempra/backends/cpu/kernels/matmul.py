@@ -38,9 +38,9 @@ from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.scalar import Scalar
 
-_CHEAP = 8  # the cost up to which each thread computes the rows that it needs of an operand
-_SHALLOW = 16  # the depth up to which a strided operand still stays in the first-level cache
-_SMALL_BLOCK_BYTES = 2**14  # half of a first-level cache
+_CHEAP = 8  # Up to this cost, each thread computes the rows of an operand that it needs.
+_SHALLOW = 16  # Up to this depth, a strided operand still stays in the first-level cache.
+_SMALL_BLOCK_BYTES = 2**14  # This is half of a first-level cache.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class TiledProduct(Task):
     """
 
     kind = "matmul"
-    interleaves_batch: ClassVar[bool] = False  # whether its members lie side by side in each row
+    interleaves_batch: ClassVar[bool] = False  # If set, each row holds the whole batch.
 
     left: Lazy
     right: Lazy
@@ -127,9 +127,9 @@ class TiledProduct(Task):
 
     def most_rows(self, machine: Machine) -> int:
         row_bytes = 4 * max(dims.typical(self.right.shape[2]), 1)
-        if self.fits_cache(machine):  # then the block can stay in the first-level cache
+        if self.fits_cache(machine):  # The block can then stay in the first-level cache.
             rows = min(max(_SMALL_BLOCK_BYTES // row_bytes, 24), 48)
-        else:  # at least enough rows to pay for fetching the weights again
+        else:  # A block needs enough rows to pay for fetching the weights again.
             rows = min(max(machine.cache // row_bytes, 128), 256)
         return -(-rows // self.tile.rows) * self.tile.rows
 

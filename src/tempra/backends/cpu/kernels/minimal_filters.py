@@ -20,7 +20,7 @@ class MinimalFilter:
     weights: Matrix  # G
     inputs: Callable[[Line], Line]  # Bt x
     outputs: Callable[[Line], Line]  # At m
-    gain: int = 1  # integers cannot be divided beforehand, so they give y times this
+    gain: int = 1  # Integer weights cannot hold fractions, so they give y times this.
 
     @property
     def size(self) -> int:

@@ -16,7 +16,7 @@ from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim, Shape
 
-_MOST_AT_ONCE = 256  # elements: more would fill the queue of misses, and stall
+_MOST_AT_ONCE = 256  # More elements would fill the queue of cache misses, and stall.
 
 
 def prefetch_epilogue(f: Emitter, result: Store, position: Sequence[Dim], count: int) -> None:
@@ -45,7 +45,7 @@ def _exceeds(shape: Shape, size: int) -> bool:
 
 
 def _prefetch(f: Emitter, buffer: Buffer, offset: Dim, count: int) -> None:
-    if buffer.role is not Role.STATE:  # scratch memory is in the cache already
+    if buffer.role is not Role.STATE:  # Scratch memory is in the cache already.
         start = f.address(buffer, offset)
         for line in range(0, count * buffer.dtype.itemsize, LINE_BYTES):
             f.prefetch(f.advanced(start, line, "i8"))

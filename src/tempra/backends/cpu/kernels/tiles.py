@@ -23,14 +23,14 @@ from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.scalar import Scalar
 
-_UNROLL = 4  # steps of the depth in one trip of its loop
-_MOST_UNROLLED = 8  # a window's row, up to 7 taps, needs no loop at all
-_CHAINS = 8  # sums in flight that keep two FMA units with a latency of four cycles busy
+_UNROLL = 4  # One trip of the innermost loop takes this many steps along the depth.
+_MOST_UNROLLED = 8  # A window's row of up to 7 taps needs no loop at all.
+_CHAINS = 8  # Two FMA units with a latency of four cycles need this many independent sums.
 LINE_BYTES = 64
 
 Finish = Callable[[Dim, Dim, Scalar], Write]
 Tap = Callable[[Dim], tuple[IrValue, IrValue]]
-Depth = tuple[tuple[Dim, Dim], ...]  # loops from the outermost in: the extent, and the stride
+Depth = tuple[tuple[Dim, Dim], ...]  # Each loop has an extent and a stride. The outermost is first.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Tile:
         return dims.ceildiv(columns, self.columns)
 
     def cycles(self, depth: Dim) -> Dim:
-        """For one row of one panel."""
+        """An estimate of the cycles that one row of one panel takes."""
         return depth * self.vectors // 2
 
 
@@ -124,7 +124,7 @@ class Right:
     """The first `width` columns of a panel. If it `is_far`, whatever follows it is prefetched."""
 
     start: IrValue
-    first: Dim  # the number of its first column
+    first: Dim  # This is the number of its first column.
     width: Dim
     is_far: bool
 
@@ -146,7 +146,7 @@ def multiply(
         return (top * is_sliced + row) * tile.columns
 
     filled = right.width if isinstance(right.width, int) else tile.columns
-    width = max(1 << (filled - 1).bit_length(), 2)  # LLVM loads other widths a float at a time
+    width = max(1 << (filled - 1).bit_length(), 2)  # LLVM loads other widths a float at a time.
     column = f.lanes(right.width, width)
 
     def write(top: Dim, row: Dim) -> Write:
@@ -173,7 +173,7 @@ def sum_tiles(
     that fit the cache, and each slice adds to the sums of those before.
     """
     tile, ((extent, stride), *inner) = rows.among.tile, left.depth
-    floats = dims.product(size for size, _ in inner) * tile.columns  # in a step of the outer loop
+    floats = dims.product(size for size, _ in inner) * tile.columns  # Per step of the outer loop.
     slices, unit = _slices(f.machine, left, tile), 1 if inner else _UNROLL
     length = extent if slices == 1 else dims.ceildiv(extent, slices * unit) * unit
 
@@ -204,7 +204,7 @@ def sum_tiles(
 
 
 def _slices(machine: Machine, left: Left | IndirectLeft, tile: Tile) -> Dim:
-    """A slice, the one being prefetched and the left operand's rows all share the cache."""
+    """Into how many slices a panel is cut, so that two and the left rows fit the cache."""
     (extent, _), *inner = left.depth
     step_bytes = 4 * tile.columns * dims.typical(dims.product(size for size, _ in inner))
     return dims.maximum(dims.ceildiv(extent, max(machine.cache // 6 // step_bytes, 1)), 1)
@@ -225,7 +225,7 @@ def _tiles(f: Emitter, rows: Rows) -> Iterator[tuple[Dim, int]]:
 
 
 def _heights(blocks: RowBlocks) -> Iterator[int]:
-    """Only those that some number of rows can need, since each is code of its own."""
+    """The heights of tile that can occur. Each is emitted as code of its own."""
     whole, total = blocks.tile.rows, blocks.total
     step = math.gcd(dims.multiple(total), whole)
     rests = {total % whole} if isinstance(total, int) else set(range(0, whole, step))
@@ -238,12 +238,12 @@ def _heights(blocks: RowBlocks) -> Iterator[int]:
 
 
 class _Prefetch:
-    """A pointer that crosses the next slice of weights while a block's tiles cross this one."""
+    """Prefetches the next slice of weights while a block's tiles multiply by this one."""
 
     def __init__(self, f: Emitter, rows: Rows, start: IrValue) -> None:
         self.f, self.tile, self.pointer = f, rows.among.tile, f.variable(start)
         tiles = dims.maximum(rows.count // self.tile.rows, 1)
-        self.pace = f.let(dims.ceildiv(4 * self.tile.columns, tiles))  # in bytes for each step
+        self.pace = f.let(dims.ceildiv(4 * self.tile.columns, tiles))  # It is in bytes per step.
         self.typical_tiles = max(dims.typical(rows.among.height) // self.tile.rows, 1)
 
     def advance(self, steps: int, height: int) -> None:

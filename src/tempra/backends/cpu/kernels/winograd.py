@@ -54,19 +54,19 @@ from tempra.symbolic.dtypes import F32, I32
 from tempra.symbolic.scalar import Scalar
 
 _LEAST_CHANNELS = 16
-_MOST_PATCHES = 32  # in a block, whose sums for every point must stay in the private cache
-_FUSED_PATCHES = 128  # from here on there are enough blocks for each thread to have its own
+_MOST_PATCHES = 32  # A block's sums for every point must stay in the private cache.
+_FUSED_PATCHES = 128  # From here on, there are enough blocks for each thread to have its own.
 _SHORT_TILE = 4
-_SKEW = 16  # words between patches, so that a tile's rows fall into different cache sets
-_MOST_EXACT_CHANNELS = 2**29 // (9 * 255 * 128)  # the gain takes two of a sum's 32 bits
+_SKEW = 16  # These words between patches put a tile's rows into different cache sets.
+_MOST_EXACT_CHANNELS = 2**29 // (9 * 255 * 128)  # The gain takes two of a sum's 32 bits.
 
 # A patch has an outlier if its outputs' magnitudes add up to this many times the least of them,
 # plus the floor. Below that, the error that spreads is at most about 0.1% of that.
 _OUTLIER_RATIO, _OUTLIER_FLOOR = 2**13, 0.125
 
-# For choosing a size, in the time of one vector FMA:
-_TRANSFORM_COST = 8  # one point of one vector, on the way in or out
-_FETCH_COST = 10  # one vector of weights from memory, which overlaps with the products
+# These costs choose the size of a patch. Their unit is the time of one vector FMA.
+_TRANSFORM_COST = 8  # Transforming one point of one vector, on the way in or out.
+_FETCH_COST = 10  # Fetching one vector of weights from memory, which overlaps with the products.
 
 
 def _both_ways(
@@ -76,7 +76,7 @@ def _both_ways(
     columns = []
     for x in range(side):
         columns.append(transform([element(y, x) for y in range(side)]))
-        for value in columns[-1]:  # now, while its operands are in registers
+        for value in columns[-1]:  # Emit it now, while its operands are in registers.
             f.value(value)
     return [transform(row) for row in zip(*columns, strict=True)]
 
@@ -89,7 +89,7 @@ class WinogradInput(Task):
 
     x: Lazy
     filter: MinimalFilter
-    grid: Shape  # of patches: images, rows and columns
+    grid: Shape  # It counts the patches by image, row and column.
     multiplier: Multiplier
 
     @property
@@ -293,7 +293,7 @@ class _Magnitudes:
 
 
 def _divided(total: Scalar, gain: int) -> Scalar:
-    """Of a multiple of the gain that may have wrapped around. An odd factor has an inverse."""
+    """Divide a multiple of the gain that may have wrapped around, using a modular inverse."""
     if gain == 1:
         return total
     twos = (gain & -gain).bit_length() - 1
@@ -302,7 +302,7 @@ def _divided(total: Scalar, gain: int) -> Scalar:
 
 
 def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
-    """The one that should be quickest, unless direct convolution is."""
+    """The filter that should be quickest, or None if direct convolution should be."""
     if len(conv.windows) == 3 and not conv.is_integer and conv.groups == 1:
         # A vector of channels must not straddle two slices of the volume.
         is_aligned = conv.x.shape[-1] % machine.lanes == 0
@@ -348,7 +348,7 @@ def add_winograd(
     if not fused:
         builder.add(source)
     tile = best_tile(machine, filters, multiplier)
-    if conv.is_integer:  # with no latency to hide, short tiles cost nothing, and fit few patches
+    if conv.is_integer:  # Integer sums have no latency to hide, and short tiles fit few patches.
         tile = replace(tile, rows=min(tile.rows, _SHORT_TILE))
     right = _transformed_weights(builder, conv.weights, method, tile)
     builder.add(WinogradProduct(conv.result, source, fused, right, tile))

@@ -27,10 +27,10 @@ _ERF = (
     (1.0, 0.501421327, 0.113819286, 0.0149143461, 0.00115738478, 3.82700221e-05),
 )
 
-_LN2_HIGH = 0.693359375  # so short that its product with an exponent is exact
+_LN2_HIGH = 0.693359375  # It has so few bits that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _BIAS, _FRACTION_BITS = 127, 23
-_ROUNDER = 1.5 * 2**_FRACTION_BITS  # adding it leaves the nearest integer in the lowest bits
+_ROUNDER = 1.5 * 2**_FRACTION_BITS  # Adding it leaves the nearest integer in the lowest bits.
 _ROUNDER_BITS, _ROOT_HALF_BITS = 0x4B400000, 0x3F3504F3
 
 

@@ -36,7 +36,7 @@ def cast(b: IrBuilder, x: IrValue, source: DType, target: DType) -> IrValue:
 
 def saturated_byte(b: IrBuilder, x: IrValue, target: DType) -> IrValue:
     low, high = limits(target)
-    floor = low - 0.25  # it rounds alike, and LLVM makes two instructions of a maximum with 0
+    floor = low - 0.25  # It rounds as `low` does. A maximum with 0 takes two instructions.
     x = b.select(b.compare("ogt", x, floor), x, floor)
     x = b.select(b.compare("olt", x, high), x, high)
     # Beside 1.5 * 2^23, a float's last place is worth 1, so its low bits are the rounded integer.

@@ -43,7 +43,7 @@ class Indexer(IrBuilder):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self.parameters: dict[Buffer | Dim, IrValue] = {}
-        self.known: ChainMap[Any, IrValue] = ChainMap()  # what the enclosing blocks have computed
+        self.known: ChainMap[Any, IrValue] = ChainMap()  # The enclosing blocks computed these.
 
     def parameter(self, argument: Buffer | Dim) -> IrValue:
         """Something that the runtime passes in: an address, or a size that it works out."""
@@ -82,7 +82,7 @@ class Indexer(IrBuilder):
         lane = lane_among(dims.variables(excess := a - b))
         if lane is None:
             return self.compare("slt", self.index(a), self.index(b))
-        if lane not in dims.variables(coarse := excess // lane.extent):  # all lanes agree
+        if lane not in dims.variables(coarse := excess // lane.extent):  # All lanes agree.
             return self.is_less(coarse, 0)
         step = dims.stride(excess, lane)
         if not isinstance(step, int) or abs(step) > 2**20:
@@ -176,7 +176,7 @@ class Indexer(IrBuilder):
         return self._combined("add", terms)
 
     def _combined(self, operation: str, values: list[IrValue]) -> IrValue:
-        result, *others = sorted(values, key=lambda value: value.lanes)  # scalars are cheaper
+        result, *others = sorted(values, key=lambda value: value.lanes)  # Scalars are cheaper.
         for value in others:
             result = self.binary(operation, result, value)
         return result
@@ -185,7 +185,7 @@ class Indexer(IrBuilder):
         left, right = self.index(call.left), self.index(call.right)
         if call.function in ("min", "max"):
             return self.intrinsic(f"s{call.function}", left, right)
-        if dims.bounds(call.right)[0] < 1:  # the tensor is empty then, but division must not trap
+        if dims.bounds(call.right)[0] < 1:  # The tensor is empty then, but division must not trap.
             right = self.intrinsic("smax", right, 1)
         low, high = dims.bounds(call.left)
         if low >= 0:

@@ -44,7 +44,7 @@ def type_of(element: str, lanes: int) -> str:
 def constant(number: float, element: str) -> IrValue:
     if element not in ("float", "double"):
         return IrValue(str(int(number)), element)
-    if element == "float":  # written as the double of the same value
+    if element == "float":  # LLVM writes a float as the double of the same value.
         (number,) = struct.unpack("f", struct.pack("f", number))
     return IrValue(f"0x{struct.pack('>d', number).hex()}", element)
 

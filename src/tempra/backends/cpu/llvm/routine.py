@@ -22,7 +22,7 @@ from tempra.symbolic.dims import Dim, Shape
 
 ENTRY = "@kernel"
 _FIRST, _LAST = IrValue("%first", "i64"), IrValue("%last", "i64")
-_BLOCK_CYCLES = 8192  # less work than this is not worth moving to another core
+_BLOCK_CYCLES = 8192  # Less work than this is not worth moving to another core.
 
 
 class Routine(Emitter):
@@ -91,7 +91,7 @@ class Task(Kernel, ABC):
     """A kernel in a form that the CPU has code for, with operands where that code wants them."""
 
     kind: ClassVar[str]
-    is_product: ClassVar[bool] = True  # these flush subnormals and fuse multiplications with sums
+    is_product: ClassVar[bool] = True  # Products flush subnormals and use fused multiply-add.
 
     @property
     def tactic(self) -> str:
@@ -107,7 +107,7 @@ def _subnormals_flushed(b: IrBuilder) -> Iterator[None]:
     if b.machine.is_arm:
         yield
         return
-    as_zero = 0x8040  # MXCSR's bits for results and for operands
+    as_zero = 0x8040  # These are MXCSR's flush-to-zero and denormals-are-zero bits.
     saved = b.variable(constant(0, "i32"))
     b.do(f"call void @llvm.x86.sse.stmxcsr({saved.slot})")
     changed = b.variable(b.binary("or", saved.get(), as_zero))
