@@ -17,7 +17,13 @@ INTEGERS = Case(
     """y0 = MatMulInteger(a, w); y1 = MatMulInteger(odd, deep)
     y2 = ConvInteger<pads=[1,1,1,1]>(x, filters, zero)
     y3 = ConvInteger<pads=[1,0,1,0], group=2>(signed, halves)
-    y4 = ConvInteger<pads=[1,3,0,2], strides=[1,2]>(colours, stem)""",
+    y4 = ConvInteger<pads=[1,3,0,2], strides=[1,2]>(colours, stem)
+    y5 = ConvInteger<pads=[4,4,4,4], dilations=[4,4]>(wide, sparse)
+    y6 = ConvInteger<pads=[4,4,4,4], dilations=[4,4]>(wide_signed, sparse, offset)""",
+    wide=U[1, 35, "H", 5],
+    wide_signed=S[1, 35, "H", 5],
+    sparse=S[5, 35, 3, 3].weight,
+    offset=np.int8(-9),
     a=U["S", 72],
     w=S[72, 40].weight,
     odd=S["S", 3001],
@@ -32,7 +38,10 @@ INTEGERS = Case(
     sizes=SIZES,
 )
 FLOATS = Case(
-    "h = MatMul(a, w); y0 = MatMul(h, v); y1 = Conv<pads=[1,1,1,1]>(x, filters)",
+    "h = MatMul(a, w); y0 = MatMul(h, v); y1 = Conv<pads=[1,1,1,1]>(x, filters)"
+    "; y2 = Conv<pads=[4,4,4,4], dilations=[4,4]>(wide, sparse)",
+    wide=f32[1, 35, "H", 5],
+    sparse=f32[5, 35, 3, 3].weight,
     a=f32["S", 71],
     w=f32[71, 40].weight,
     v=f32[40, 70].weight,
@@ -89,7 +98,7 @@ def test_winograd_on_bytes_is_exact_at_their_extremes(kind, target, side, channe
 def test_bfloat16_products():
     engine = build_like("avx512_bf16", FLOATS.model(), precision="bf16")
     products = [step for step in engine._program.code.steps if step.kind != "loop"]
-    assert [step.work.precision for step in products] == ["bfloat16"] * 3
+    assert [step.work.precision for step in products] == ["bfloat16"] * 4
     for run in range(len(SIZES)):
         feeds = FLOATS.feeds(run)
         expected = onnx_runtime(FLOATS.model(), feeds)
