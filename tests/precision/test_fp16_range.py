@@ -71,6 +71,21 @@ def test_an_ordinary_stream_stays_narrow():
     assert {x.precision for x in engine.layer_precisions.values()} == {"fp16"}
 
 
+def test_a_small_class_token_keeps_nothing_wide():
+    case = Case(
+        """h = MatMul(x, w); size = Shape(h); token = Expand(cls, size)
+        c = Concat<axis=1>(token, h); n = LayerNormalization(c, gain)
+        g = MatMul(n, w); r = Add(c, g); y = MatMul(r, w)""",
+        x=f32["N", 1, 16],
+        cls=normal(1, 1, 16, scale=1e-6),
+        gain=np.ones(16, np.float32),
+        w=normal(16, 16, scale=0.2),
+    )
+    engine = tempra.build(case.model(), device="cpu", precision="fp16")
+    assert EngineView(engine).settings.wide_results == ()
+    assert {x.precision for x in engine.layer_precisions.values()} == {"fp16"}
+
+
 ONE_SMALL_COLUMN = normal(64, 16) * np.where(np.arange(16) == 3, 1e-8, 1).astype(np.float32)
 SMALL = {
     "a matrix": Case("y = MatMul(x, w)", x=f32[8, 64], w=normal(64, 16, scale=1e-8)),

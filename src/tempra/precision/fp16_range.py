@@ -27,6 +27,7 @@ from tempra.symbolic.dtypes import F16, F32
 LARGEST_STORED = 2.0**4
 # Multiplying in TF32 takes twice as long, so an operand's headroom is only a factor of 32.
 LARGEST_OPERAND = 2.0**11
+_ADDS_OR_PICKS = ("add", "sub", "min", "max", "select")
 
 
 def kept_within_range(model: Staged, settings: BuildSettings) -> BuildSettings:
@@ -94,12 +95,20 @@ def _layer_for_operands(product: Value, sizes: Mapping[Value, float]) -> Layer |
 
 
 def _wide_results(sizes: Mapping[Value, float]) -> Iterator[Value]:
-    for value, rms in sizes.items():
-        if value.is_constant or value.dtype not in (F16, F32):
-            continue
-        if rms > LARGEST_STORED:
-            yield value
-            if value.is_map("add"):  # Any branch of a residual stream may bring the outliers.
-                yield from (x for x in value.inputs if isinstance(x.op, p.PRODUCTS))
-        elif 0 < rms < SMALLEST_FP16 and not all(user.is_map("add") for user in value.users):
-            yield value
+    computed = {x: rms for x, rms in sizes.items() if not x.is_constant and x.dtype in (F16, F32)}
+    for value in (x for x, rms in computed.items() if rms > LARGEST_STORED):
+        yield value
+        if value.is_map("add"):  # Any branch of a residual stream may bring the outliers.
+            yield from (x for x in value.inputs if isinstance(x.op, p.PRODUCTS))
+    # A small value's digits do not matter if it only joins larger ones, as a class token does.
+    needed: set[Value] = set()
+    for value in reversed([x for x, rms in computed.items() if 0 < rms < SMALLEST_FP16]):
+        if value.is_output or any(user in needed or not _keeps_scale(user) for user in value.users):
+            needed.add(value)
+    yield from needed
+
+
+def _keeps_scale(x: Value) -> bool:
+    """Whether it only moves, adds or picks elements, and so cannot magnify a rounding error."""
+    is_move = isinstance(x.op, (*p.VIEWS, p.Concat, p.Pad, p.Gather))
+    return is_move or any(map(x.is_map, _ADDS_OR_PICKS))
