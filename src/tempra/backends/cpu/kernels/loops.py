@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tempra.backends.cpu.llvm.emitter import MOST_UNROLLED
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import Lazy, position_in
+from tempra.lowering.lazy import Lazy, flatten, position_in
 from tempra.lowering.loops import LoopNest, loop_nest
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Axis, Dim
+from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply, Index, Load, Reduction
 
 _BAND = 16  # A cache line holds this many floats.
 _FEW_COLUMNS = 4  # So few columns, such as an image's colours, would leave most lanes idle.
+_MANY_ROWS = 16  # From this many rows on, a table pays for being filled.
+_LONGEST_TABLE = 4096  # A few tables of this many floats stay in the nearest caches.
 _COSTLY = 12  # From this cost on, an element is a long chain of dependent instructions.
 
 
@@ -34,6 +37,8 @@ class Loops(Task):
             _by_rows(f, nest.store, nest.outer)
         elif cuts := _seams(nest.store.values):
             _in_pieces(f, nest.store, cuts)
+        elif gathers := _repeated_gathers(nest.store.values):
+            _with_tables(f, nest.store, gathers)
         elif (read_axis := _transposed_axis(nest.store.values)) is not None:
             order = [n for n in range(axis) if n != read_axis]
             store = nest.store.viewed(lambda lazy: lazy.transposed(*order, read_axis, axis))
@@ -57,6 +62,42 @@ def _across_rows(f: Routine, store: Store, outer: int) -> None:
             f.hoist(store.at((*row, column, *position_in(store.shape)[outer:]))[1])
             for rest in f.nest(inner):
                 f.store(store.buffer, *store.at((*row, column, *rest)))
+
+
+def _repeated_gathers(values: Lazy) -> list[Load]:
+    """Loads that every row would gather alike, such as the statistics of groups of channels."""
+    if values.reductions or len(values.shape) < 2:
+        return []
+    *_, rows, last = values.axes
+    if dims.typical(rows.extent) < _MANY_ROWS or not dims.at_most(last.extent, _LONGEST_TABLE):
+        return []
+    gathers = [load for load in values.loads if dims.stride(load.offset, last) not in (0, 1)]
+    are_repeated = all(
+        rows not in load.variables
+        and load.mask is scalar.TRUE
+        and load.dtype == F32
+        and not load.position.operands
+        for load in gathers
+    )
+    return gathers if are_repeated else []
+
+
+def _with_tables(f: Routine, store: Store, gathers: list[Load]) -> None:
+    """Each gather is done once into a row of scratch memory, which is then read by vectors."""
+    *others, rows, extent = store.shape
+    tables = {load: f.scratch(extent) for load in gathers}
+    reads = {x: scalar.load(table, store.values.axes[-1].dim) for x, table in tables.items()}
+    values = replace(store.values, value=scalar.replace(store.values.value, dict(reads.items())))
+    width = _width(f, values, -1)
+    cycles = _cycles(values, dims.ceildiv(extent, f.machine.lanes))
+    for position, start, stop in f.share(tuple(others), rows, cycles):
+        with f.unless_done(flatten(position, tuple(others))):
+            for column in f.vectors(extent):
+                for load, table in tables.items():
+                    f.store(table, column, replace(values, value=load)[*position, 0, column])
+        for row in f.loop(stop, start):
+            for column in f.vectors(extent, width=width):
+                f.store(store.buffer, *replace(store, values=values).at((*position, row, column)))
 
 
 def _in_pieces(f: Routine, store: Store, cuts: list[int]) -> None:
