@@ -74,8 +74,8 @@ class OrderedScatter(serial.ScatterKernel, Task):
                     # predicted. So an update without a row is written to scratch memory.
                     nowhere = f.address(f.scratch(1, I64), 0)
                     place = f.address(result.buffer, result.at((row, 0))[0])
-                    value = f.value(self.updates[number, 0])
-                    f.write(f.select(f.value(has_row), place, nowhere), value)
+                    index = f.value(self.updates[number, 0])
+                    f.write(f.select(f.value(has_row), place, nowhere), index)
                     continue
                 with f.when(f.value(has_row)):
                     for column in [0] if width == 1 else f.vectors(width, start, stop):
