@@ -8,6 +8,7 @@ from cpu_harness import TARGETS, build_like, check, kinds_of_steps
 
 import tempra
 from support.cases import Case, boolean, f16, f32, f64, i8, i64
+from tempra.backends.cpu.kernels import loops
 from tempra.backends.cpu.kernels.loops import Loops
 
 PADDED = "Conv<pads=[1,1,1,1]>"
@@ -380,3 +381,17 @@ def test_a_widely_dilated_convolution_neither_copies_nor_multiplies_its_padding(
     first, second, *_ = check(case, target)._program.code.steps
     assert first.kind == "matmul"
     assert "padding skipped" in second.launches[0].tactic
+
+
+def test_a_gather_that_every_row_repeats():
+    case = Case(
+        "e = Expand(s, wide); r = Reshape(e, flat); Mul(x, r)",
+        sizes=[{"N": 3, "S": 900}, {"N": 1, "S": 1}, {"N": 2, "S": 0}],
+        x=f32["N", "S", 35],
+        s=f32["N", 7, 1],
+        wide=[1, 7, 5],
+        flat=[0, 1, 35],
+    )
+    with mock.patch.object(loops, "_with_tables", side_effect=loops._with_tables) as with_tables:
+        check(case, threads=3)
+    assert with_tables.called
