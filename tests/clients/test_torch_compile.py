@@ -119,6 +119,8 @@ def test_weights_are_not_read_again_while_they_stay_the_same(tmp_path, monkeypat
     model, x = network("cpu"), torch.randn(2, 3, 8, 8)
     safetensors.torch.save_file(network("cpu").state_dict(), tmp_path / "weights")
     model.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"), assign=True)
+    model[0].bias = nn.Parameter(torch.randn(8))
+    model[0].bias.detach().numpy()  # An array that is gone can write nothing.
     ours, expected = compiled(model), model(x)
     ours(x)
     with mock.patch("tempra.compat.torch.weights.bytes_of", side_effect=AssertionError):
@@ -127,7 +129,7 @@ def test_weights_are_not_read_again_while_they_stay_the_same(tmp_path, monkeypat
     agree(ours, model, x)
 
 
-def test_weights_that_numpy_can_write_are_compared_at_each_call():
+def test_weights_that_numpy_can_write_are_compared_at_each_call(caplog):
     model, x, array = nn.Linear(4, 3), torch.randn(2, 4), np.ones((3, 4), "f4")
     model.weight = nn.Parameter(torch.from_numpy(array))
     ours, bias = compiled(model), model.bias.detach().numpy()
@@ -135,6 +137,7 @@ def test_weights_that_numpy_can_write_are_compared_at_each_call():
         agree(ours, model, x)
         changed += 1
     agree(ours, model, x)
+    assert caplog.text.count("2 weight(s) may share memory") == 1
 
 
 def test_two_graphs_see_a_change_to_the_weight_that_they_share(device):

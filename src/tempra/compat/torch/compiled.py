@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import threading
 from collections import defaultdict
@@ -41,6 +42,7 @@ class Specialization:
             types = [arguments[place].dtype for place in module.fed]
             types += [x.dtype for x in (*module.carriers(arguments), *graph.computed.values())]
             check_types(self.engine, types + [arguments[place].dtype for place in module.mutated])
+            gc.collect()  # The exporter's garbage refers to the weights, which would look shared.
             weights = self.weights_in(arguments)
             replica = self.replicas[tuple(map(id, weights))] = Replica(self.engine, len(weights))
             replica.watcher.changed(weights)

@@ -7,6 +7,7 @@ at any access that may write, and since the storage has no other owner, it copie
 
 from __future__ import annotations
 
+import logging
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+
+log = logging.getLogger("tempra")
 
 _is_marked = torch._C._is_cow_tensor
 _OWN_USES = 2  # of a storage: by its tensor, and by the Python object through which we ask
@@ -36,7 +39,7 @@ class WeightWatcher:
     """Remembers the contents of some tensors, as an engine has them."""
 
     def __init__(self, count: int) -> None:
-        self._marks_seen = -1
+        self._marks_seen, self._has_warned = -1, False
         self._addresses: list[Any] = []
         self._states: list[Any] = [None] * count
         self._digests: list[int | None] = [None] * count
@@ -61,6 +64,13 @@ class WeightWatcher:
                     self._states[place], self._digests[place] = state, digest
             self._marks_seen, self._addresses = _marks, [*map(_address, weights)]
         self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in weights]
+        if not self._has_warned and (shared := sum(mark is None for mark, _ in self._states)):
+            self._has_warned = True
+            log.warning(
+                "%d weight(s) may share memory with NumPy or another process, so every call reads "
+                "them, which is slow\n  give each its own with `weight.data = weight.data.clone()`",
+                shared,
+            )
         return found
 
     @property
