@@ -97,6 +97,7 @@ def run(args: argparse.Namespace) -> int:
     (folder := args.folder / "clients").mkdir(parents=True, exist_ok=True)
     rows, status = [], 0
     for name in args.libraries or PROGRAMS:
+        note(f"running {name}")
         try:
             rows.append([name, PROGRAMS[name].job, *measure(name, folder, args.rounds)])
         except (WorkerError, ValueError) as error:
