@@ -251,6 +251,16 @@ def test_attributes_become_fields(caplog):
     assert "['other']" in caplog.text
 
 
+@pytest.mark.parametrize("spelling", ["treshold", "THRESHOLD"])
+def test_a_misspelt_attribute_does_not_leave_a_field_at_its_default(spelling):
+    class Gated(samples.Doubled):
+        pass
+
+    register(Gated, "threshold")
+    with pytest.raises(tempra.Error, match=rf"(?s)node0': .*'{spelling}'.*it to 'threshold'"):
+        build(Case(f"Gated<{spelling}=0.5>(x)", x=ROWS).model(), "cpu")
+
+
 def test_types_are_negotiated_and_integers_never_wrap():
     class Narrow(samples.Doubled):
         def supports_format_combination(self, pos, in_out, num_inputs):

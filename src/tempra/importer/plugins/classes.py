@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import itertools
 import logging
 import math
@@ -100,9 +101,18 @@ def _parted(given: Sequence[Value], indices: Any) -> tuple[list[Value], list[Sha
 def _fields(node: str, creator: Creator, attributes: Mapping[str, Any]) -> list[PluginField]:
     with blaming("the creator's field_names"):
         names = [field.name for field in creator.field_names]
-    if missing := [name for name in names if name not in attributes]:
+    missing = [name for name in names if name not in attributes]
+    extra = [name for name in attributes if name not in names]
+    spellings = {name.lower(): name for name in missing}
+    for name in extra:  # The plugin would use its default in place of a misspelt attribute.
+        if near := difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.8):
+            raise ModelError(
+                f"its plugin does not take the attribute {name!r}",
+                hint=f"rename it to {spellings[near[0]]!r}, or else remove it",
+            )
+    if missing:
         log.warning("%s has no attributes for its plugin's fields %s", node, missing)
-    if extra := [name for name in attributes if name not in names]:
+    if extra:
         log.warning("%s has attributes that its plugin does not take: %s", node, extra)
     return [_field(name, attributes[name]) for name in names if name in attributes]
 
