@@ -256,3 +256,14 @@ def test_an_inputs_values_choose_the_profile(folder):
 def test_a_file_that_gives_no_input_is_not_passed_over(folder):
     np.savez("empty.npz")
     assert "no file gives 'x'" in in_process("run", "net.engine", "--inputs=empty.npz").stderr
+
+
+def test_outputs_are_not_saved_when_an_input_was_forgotten(folder):
+    write_model("two.onnx", "g (float[1] a, float[1] b) => (float[1] y) { y = Add(a, b) }")
+    np.savez("a.npz", a=np.float32([1]))
+    command = ["run", "two.onnx", "--inputs=a.npz", "--save-outputs=y.npz"]
+    done = in_process(*command)
+    assert (done.returncode, (folder / "y.npz").exists()) == (2, False)
+    assert "no file gives 'b'" in done.stderr
+    text_of(*command, "--seed=0")
+    assert 1 <= read_npz("y.npz")["y"][0] < 2

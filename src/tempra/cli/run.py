@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from tempra.cli.groups import with_groups
 from tempra.cli.options import Building, Choosing, Feeding, Json, Loading, Source, writable
+from tempra.errors import InputError, listed
 
 
 @with_groups
@@ -30,6 +31,11 @@ def run(
     files = {"input": save_inputs, "output": save_outputs}
     for path in filter(None, files.values()):
         check_writable(path)
+    if save_outputs and feeding.inputs and feeding.seed is None and session.missing_inputs:
+        raise InputError(
+            f"no file gives {listed(session.missing_inputs)}, so the outputs would be made up",
+            hint="give every input, or --seed N to fill in the rest",
+        )
 
     tensors = {"input": session.feeds, "output": session.run()}
     for role, file in files.items():
@@ -40,14 +46,14 @@ def run(
     facts = {role: [statistics(*x) for x in named.items()] for role, named in tensors.items()}
     if json:
         place = {"device": engine.device, "precision": engine.precision, "profile": session.profile}
-        show_json(place | {f"{role}s": listed for role, listed in facts.items()})
+        show_json(place | {f"{role}s": rows for role, rows in facts.items()})
         return
     show_table(
         ["", "Name", "Type", "Shape", "Min", "Mean", "Max"],
         [
             [role, x["name"], x["dtype"], describe_shape(x["shape"]), *_figures(x)]
-            for role, listed in facts.items()
-            for x in listed
+            for role, rows in facts.items()
+            for x in rows
         ],
     )
     data = ", ".join(feeding.inputs or ["seeded inputs"])

@@ -196,10 +196,13 @@ class Session:
     def sizes(self) -> dict[str, int]:
         return seeding.optimum(seeding.profiles_of(self.engine)[self.profile]) | self._asked
 
+    @property
+    def missing_inputs(self) -> list[str]:
+        return [name for name in self.model.inputs if name not in self._inputs.arrays]
+
     @cached_property
     def feeds(self) -> Tensors:
-        arrays = self._inputs.arrays
-        missing = [name for name in self.model.inputs if name not in arrays]
+        arrays, missing = self._inputs.arrays, self.missing_inputs
         if missing and self.feeding.inputs:
             log.warning("no file gives %s, so seeded values stand in", listed(missing))
         if not missing and self.feeding.seed is not None:
