@@ -2,12 +2,14 @@
 
 import json
 import threading
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from cli_models import NETWORK
 
 from support.commands import report_of, text_of, write_model
+from tempra.tools.bench import profiling
 from tempra.tools.bench.timing import Spread, TimingPlan, race
 
 QUICK = ("--duration=0", "--warm-up=0")
@@ -45,6 +47,26 @@ def test_the_text_says_when_a_rival_disagrees(folder):
     text = text_of("bench", "net.engine", *QUICK, "--profile", "--against=other.onnx")
     assert {"latency", "enqueue", "copies", "compute", "p99", "GFLOP/s"} <= {*text.split()}
     assert "OUTPUTS DIFFER" in text
+
+
+def test_the_profile_lists_the_slowest_kernel_first(folder, monkeypatch):
+    measure = profiling.profile_kernels
+
+    def with_planted_times(*arguments):
+        kernels, events = measure(*arguments)
+        planted = zip(kernels, [20.0, 100.0, 3.0], strict=True)
+        return [replace(kernel, microseconds=time) for kernel, time in planted], events
+
+    monkeypatch.setattr(profiling, "profile_kernels", with_planted_times)
+    write_model(
+        "three.onnx",
+        """g (float[4, 2] x) => (float[4, 2] y) <float[2, 2] w = {1, 2, 3, 4}>
+        { [first] a = MatMul(x, w)  [second] b = MatMul(a, w)  [third] y = MatMul(b, w) }""",
+    )
+    command = ["bench", "three.onnx", "--device=cpu", *QUICK, "--profile"]
+    rows = [line.split() for line in text_of(*command).splitlines() if "MatMul '" in line]
+    assert [row[-1] for row in rows] == ["'second'", "'first'", "'third'"]
+    assert [x["microseconds"] for x in report_of(*command)["kernels"]] == [20, 100, 3]
 
 
 def test_kernels_in_a_loop_are_added_up(folder):
