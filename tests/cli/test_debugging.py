@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from support.commands import report_of, text_of, write_model
+import tempra
+from support.commands import in_process, report_of, text_of, write_model
 from support.interpreter import InterpretedEngine
 from tempra.api.view import EngineView
 from tempra.builder import pipeline
@@ -15,6 +16,7 @@ from tempra.passes.rewrite import rule
 from tempra.precision import rewrites
 from tempra.tools.compare.comparison import Tolerances
 from tempra.tools.debug.debugger import Debugger
+from tempra.tools.debug.rebuilding import suspect_rewrites
 from tempra.tools.models import Model
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -67,7 +69,8 @@ def wrong_rewrite(folder, monkeypatch):
 def test_a_wrong_rewrite_and_its_node_are_named_and_cut_out():
     text = text_of("debug", "deep.engine", "--shapes=batch=3", "--cut=part", status=1)
     assert "FAIL f:" in text
-    assert "Divergence in 'e', at Sub 'victim'" in text
+    assert "Divergence in the step that ends in 'f', at Abs 'bend'" in text
+    assert "The first to fail by itself is 'e', at Sub 'victim'" in text
     assert "it is right with --skip-rewrite subtract_by_adding\n" in text
     assert "fails by itself" in text
 
@@ -93,6 +96,24 @@ def test_an_engine_from_a_faulty_compiler_is_read_as_it_is(monkeypatch):
     monkeypatch.setitem(pipeline.PASSES, "simplify", rules)
     finding = report_of("debug", "deep.engine", status=1)["finding"]
     assert (finding["tensor"], finding["is_stale"]) == ("f", True)
+
+
+@pytest.mark.usefixtures("wrong_rewrite")
+def test_the_diagnosis_is_printed_before_anything_is_built(monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pipeline, "compile_program", interrupt)
+    done = in_process("debug", "deep.engine")
+    assert "Divergence in the step that ends in 'f'" in done.stdout
+    assert "building a part of 4 node(s)...\n" in done.stderr
+
+
+@pytest.mark.usefixtures("wrong_rewrite")
+def test_a_rewrite_that_changed_nothing_is_no_suspect():
+    suspects = suspect_rewrites(tempra.load("deep.engine"))
+    assert {"subtract_by_adding", "fuse_epilogues"} <= {*suspects}
+    assert not {"fuse_attention", "multiply_bytes"} & {*suspects}
 
 
 def test_no_rewrite_is_blamed_for_other_weights():
@@ -145,7 +166,7 @@ def test_a_tie_or_a_threshold_is_called_that(operator, nodes):
     assert debugged(f"{nodes}  y = MatMul(g, w)") == ("tie", f"{operator} 'planted'")
 
 
-def test_a_threshold_that_changes_how_many_boxes_are_kept():
+def test_a_threshold_that_changes_how_many_boxes_are_kept(monkeypatch):
     text = """g (float[1, 1, 3] x, float[1, 3, 4] boxes) => (float[?, 4] y)
     <float[3, 3] w = {1, 0, 0, 0, 1.0, 0, 0, 0, 1}, int64[1] most = {3}, float[1] half = {0.5},
      int64 last = {2}, int64[1] first = {0}>
@@ -155,8 +176,35 @@ def test_a_threshold_that_changes_how_many_boxes_are_kept():
     write_model("other.onnx", text.replace("1.0,", "1.0000002,"))
     boxes = np.float32([[[n, n, n + 1, n + 1] for n in range(3)]])
     np.savez("in.npz", x=np.float32([[[0.9, 0.5, 0.7]]]), boxes=boxes)
-    printed = text_of("debug", "own.onnx", "--against=other.onnx", "--inputs=in.npz", status=1)
+    text_of("build", "own.onnx", "-o", "own.engine", "--device=cpu")
+    monkeypatch.delattr(pipeline, "compile_program")  # A tie needs no further build.
+    printed = text_of("debug", "own.engine", "--against=other.onnx", "--inputs=in.npz", status=1)
     assert "A tie or a threshold in 'kept', at NonMaxSuppression 'planted'" in printed
+
+
+def test_a_later_branch_does_not_keep_a_step_from_running_alone():
+    """torchvision's detectors end in an If around their NonMaxSuppression."""
+    nodes = """[planted] i = ArgMax<axis=1, keepdims=0>(n)  g = Gather(w, i)  h = MatMul(g, w)
+    most = ReduceMax<keepdims=0>(x)  is_large = Greater(most, huge)
+    y = If<then_branch = t () => (float[4, 2] p) { p = Neg(a) },
+           else_branch = e () => (float[4, 2] q) { q = Add(h, a) }>(is_large)"""
+    assert debugged(nodes) == ("tie", "ArgMax 'planted'")
+
+
+def test_a_column_of_indices_is_not_taken_for_the_whole_tensor():
+    """PyTorch exports `scores[scores > threshold].topk(k)` like this, in every detector."""
+    text = """g (float[1, 4] x) => (float[1] y)
+    <float[4, 4] w = {1, 0, 0, 0, 0, 1.0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1}, float low = {0.1},
+     int64[1] k = {1}, int64[1] first = {0}, float[4] boxes = {10, 11, 12, 13}>
+    { row = MatMul(x, w)  scores = Squeeze(row, first)  is_kept = Greater(scores, low)
+      found = NonZero(is_kept)  places = Transpose(found)
+      kept = GatherND(scores, places)  kept_boxes = GatherND(boxes, places)
+      [planted] best, i = TopK(kept, k)  y = Gather(kept_boxes, i) }"""
+    write_model("own.onnx", text)
+    write_model("other.onnx", text.replace("1.0,", "1.0000002,"))
+    np.savez("in.npz", x=np.float32([[0.5, 0.5, 0, 0.3]]))
+    report = report_of("debug", "own.onnx", "--against=other.onnx", "--inputs=in.npz", status=1)
+    assert (report["finding"]["cause"], report["finding"]["node"]) == ("tie", "TopK 'planted'")
 
 
 def test_a_step_that_magnifies_rounding_is_no_fault():
@@ -194,8 +242,8 @@ def test_an_overflow_in_the_gpus_kernels_under_the_interpreter(monkeypatch):
     monkeypatch.setattr(engine, "run", interpreted.run)
     monkeypatch.setattr(EngineView, "check_runnable", lambda view: None)
 
-    debugger = Debugger(engine, Model.read(path), LARGE, Tolerances("fp16"))
-    finding, _ = debugger.investigate(lambda *_: None, bisects=True)
+    debugger = Debugger(engine, Model.read(path), LARGE, Tolerances("fp16"), print)
+    finding, _ = debugger.cut(debugger.diagnose())
     assert (finding.cause, finding.tensor, finding.node) == (
         "overflow",
         "large",

@@ -37,7 +37,7 @@ def debug(
 ) -> None:
     """Find the node where the results go wrong, and why. A fault exits with status 1."""
     from tempra.cli.session import Session
-    from tempra.cli.terminal import progress_bar, say, show_json
+    from tempra.cli.terminal import announce, say, show_json
     from tempra.cli.verdicts import MISMATCH, Judge, show_differences
     from tempra.tools.debug.debugger import Debugger
     from tempra.tools.debug.parts import PART_FILES
@@ -65,27 +65,38 @@ def debug(
     part_files = [cut / name for name in PART_FILES] if cut and cut.exists() else []
     session.will_write(*part_files, reads=judge.file)
 
-    debugger = Debugger(session.engine, judge.model(), session.feeds, judge.tolerances())
-    with progress_bar() as progress:
-        finding, part = debugger.investigate(progress, bisects=not no_bisect) or (None, None)
-    saved = None
-    if cut and part:
-        part.save(cut)
-        saved = {"folder": cut, "nodes": len(part.model.graph), "fails_alone": bool(part.failing)}
+    announce(f"{'loading' if session.is_engine else 'building'} {source}")
+    debugger = Debugger(session.engine, judge.model(), session.feeds, judge.tolerances(), announce)
+    if not json:
+        show_differences(debugger.differences)
+    diagnosis = debugger.diagnose()
+    finding, saved = diagnosis.finding if diagnosis else None, None
+    if not json:  # What follows builds again, so the diagnosis does not wait for it.
+        _show_cause(finding) if finding else say("The outputs are right and finite")
+
+    if diagnosis and (cut or diagnosis.finding.is_a_fault):
+        finding, part = debugger.cut(diagnosis)
+        if cut:
+            part.save(cut)
+            nodes = len(part.model.graph)
+            saved = {"folder": cut, "nodes": nodes, "fails_alone": bool(part.failing)}
+        if not json and finding.is_a_fault and part.failing:
+            say(f"The first to fail by itself is {finding.tensor!r}, at {finding.node}")
+        if not json and cut:
+            alone = "fails by itself" if part.failing else "matches the reference by itself"
+            say(f"Wrote {nodes} node(s) to {cut}, with their inputs; that part {alone}")
+        if finding.is_a_fault and not no_bisect:
+            finding = debugger.blame(finding, part)
+            if not json:
+                _show_blame(finding)
 
     if json:
         show_json({"outputs": debugger.differences, "finding": finding, "part": saved})
-    else:
-        show_differences(debugger.differences)
-        _show(finding) if finding else say("The outputs are right and finite")
-        if saved:
-            alone = "fails by itself" if saved["fails_alone"] else "matches the reference by itself"
-            say(f"Wrote {saved['nodes']} node(s) to {cut}, with their inputs; that part {alone}")
     if finding:
         raise typer.Exit(MISMATCH)
 
 
-def _show(finding: "Finding") -> None:
+def _show_cause(finding: "Finding") -> None:
     from tempra.cli.terminal import describe_some, say
     from tempra.cli.verdicts import show_differences
 
@@ -113,17 +124,22 @@ def _show(finding: "Finding") -> None:
         case "non-finite":
             say(f"Infinity or NaN begins in {place}, where the reference has numbers")
         case "divergence":
-            say(f"Divergence in {place}")
+            say(f"Divergence in the step that ends in {place}")
         case "tie":
             say(f"A tie or a threshold in {place}, is the cause: rounding tips it either way")
             say("The reference changes as much under harmless noise, so neither result is wrong")
         case "sensitivity":
             say(f"The step that ends in {place}, magnifies the rounding errors before it")
             say("Given the engine's inputs, the reference gives the same there")
+
+
+def _show_blame(finding: "Finding") -> None:
+    from tempra.cli.terminal import say
+
     if finding.is_stale:
         say("A fresh build of the same model is right, so build the engine again")
     elif finding.rewrites:
         flags = " ".join(f"--skip-rewrite {name}" for name in finding.rewrites)
         say(f"The rewrite {' and '.join(finding.rewrites)} is to blame: it is right with {flags}")
-    elif finding.rewrites is not None:
+    else:
         say("No rewrite is to blame: it is wrong without any")

@@ -28,6 +28,11 @@ def show_json(result: object, indent: int | None = 2) -> None:
     sys.stdout.flush()
 
 
+def announce(step: str) -> None:
+    """Progress that also reaches a log, where no bar is drawn."""
+    _messages.print(f"{_printable(step)}...", style="dim", soft_wrap=True)
+
+
 def complain(label: str, message: str) -> None:
     text = "\n".join(_printable(line) for line in message.split("\n"))
     _messages.print(Text.assemble((f"{label}: ", "bold red"), text), soft_wrap=True)

@@ -58,6 +58,7 @@ class Graph:
         self.weights = weights
         self.pinned: set[str] = set()  # the weights whose contents the program depends on
         self.nodes: tuple[str, ...] = ()  # the ONNX nodes that new values are credited to
+        self.applied_rules: set[str] = set()  # the names of those that have rewritten it
         self._live: set[Value] = set()
 
     # Building

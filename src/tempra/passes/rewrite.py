@@ -73,6 +73,7 @@ def _apply(graph: Graph, rule: Rule, value: Value) -> bool:
         log.debug("%s declined at %s: %s", rule.name, ", ".join(value.nodes), outcome.reason)
     if outcome is None or isinstance(outcome, Declined):
         return False
+    graph.applied_rules.add(rule.name)
     replacements = {value: outcome} if isinstance(outcome, Value) else outcome
     made = ancestors(replacements.values(), stop=graph.__contains__)
     dropped = [gone for old, new in replacements.items() for gone in graph.replace(old, new)]

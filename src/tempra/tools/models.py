@@ -118,8 +118,7 @@ class Model:
         """What its node reads, with all that the node's bodies read from around them."""
         if (node := self.producers.get(tensor)) is None:
             return []
-        bodies = (x.value for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
-        inner = (x for body in bodies for each in body.all_nodes() for x in each.inputs)
+        inner = (x for each in _nodes_inside(node) for x in each.inputs)
         read = (*node.inputs, *(x for x in inner if x and x.graph is self.onnx.graph))
         return [x.name for x in read if x and x.name]
 
@@ -161,7 +160,8 @@ class Model:
                 graph.inputs.append(new := ir.Value(name=name, type=kind, shape=shape))
                 old.replace_all_uses_with(new)
                 old.name = f"{name} (replaced)"
-        RemoveUnusedNodesPass()(model)
+        _remove_unused_nodes(graph)
+        RemoveUnusedNodesPass()(model)  # This also removes the unused weights.
         for name, value in graph.initializers.items():
             assert value.const_value is not None
             declared = value.const_value.dtype
@@ -170,3 +170,18 @@ class Model:
         if known:
             graph.inputs[:] = [x for x in graph.inputs if x.uses() or x.is_graph_output()]
         return model
+
+
+def _nodes_inside(node: ir.Node) -> list[ir.Node]:
+    bodies = (x.value for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
+    return [each for body in bodies for each in body.all_nodes()]
+
+
+def _remove_unused_nodes(graph: ir.Graph) -> None:
+    """onnx-ir's own pass keeps whatever the body of a removed If or Loop has read."""
+    for node in reversed(graph):
+        if not any(x.uses() or x.is_graph_output() for x in node.outputs):
+            for inner in _nodes_inside(node):
+                for place in range(len(inner.inputs)):
+                    inner.replace_input_with(place, None)
+            graph.remove(node, safe=True)

@@ -1,9 +1,12 @@
-"""Find where an engine goes wrong and why, cut that part out, and find the rewrite to blame."""
+"""Find where an engine goes wrong and why, cut that part out, and find the rewrite to blame.
+
+The diagnosis compiles nothing. Cutting and blaming do, so they are separate steps.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -15,7 +18,6 @@ from tempra.api.view import EngineView
 from tempra.errors import Error
 from tempra.precision.weights import LARGEST_FP16
 from tempra.symbolic.dtypes import F16, Array, is_float
-from tempra.tools.bench.timing import Progress
 from tempra.tools.compare.comparison import (
     DEFAULT_RTOL,
     MASK_MAGNITUDE,
@@ -58,13 +60,31 @@ class Finding:
     is_stale: bool = False  # whether a fresh build of the same model is right
     rewrites: tuple[str, ...] | None = None  # None if they were not bisected
 
+    @property
+    def is_a_fault(self) -> bool:
+        """Whether the compiler is to blame, and not the model or the precision."""
+        return self.cause in ("divergence", "non-finite")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    finding: Finding
+    sources: Sequence[str]  # the tensors that a part which shows it starts from
+    onward: Sequence[str]  # where such a part may end, nearest first
+
 
 class Debugger:
     def __init__(
-        self, engine: Engine, model: Model, feeds: Mapping[str, Array], tolerances: Tolerances
+        self,
+        engine: Engine,
+        model: Model,
+        feeds: Mapping[str, Array],
+        tolerances: Tolerances,
+        announce: Callable[[str], None],
     ) -> None:
-        """`model` has the exported weights, and ONNX Runtime computes all of its tensors."""
+        """`model` has the exported weights. `announce` is told of each step that may take long."""
         self.engine, self.model, self.feeds, self.tolerances = engine, model, feeds, tolerances
+        self._announce = announce
         EngineView(engine).check_runnable()
         self.outputs, self._failure = dict[str, Array](), None
         try:
@@ -73,13 +93,14 @@ class Debugger:
             if not self._has_fp16:
                 raise
             self._failure = error
+        announce("computing every tensor with ONNX Runtime")
         names = model.choose([*model.tensors, *(x.name for x in engine.outputs)], ())
         self.expected = {**feeds, **OnnxRuntime(model, names).run(feeds)}
         self.differences = compare(self.outputs, self.expected, tolerances)
-        self._cutter = PartCutter(engine, model, self.expected, tolerances)
+        self._cutter = PartCutter(engine, model, self.expected, tolerances, announce)
         self._replayer = Replayer(model, self.expected, tolerances)
 
-    def investigate(self, progress: Progress, *, bisects: bool) -> tuple[Finding, ModelPart] | None:
+    def diagnose(self) -> Diagnosis | None:
         """None if the outputs are right and finite."""
         if self._failure:
             return self._of_a_failed_run(self._failure)
@@ -87,36 +108,58 @@ class Debugger:
             broken = [name for name, x in self.outputs.items() if not is_finite(x)]
             return self._in_the_model(broken[0]) if broken else None
 
-        progress("reading tensors", 0, 1)
+        self._announce("following the error through the engine's tensors")
         stored = stored_tensors(self.engine, self.feeds, self.expected.keys() - self.feeds.keys())
         actual = {**self.feeds, **{name: x.array for name, x in stored.items()}}
         errors = {name: relative_error(x, self.expected[name]) for name, x in actual.items()}
         path = error_path(self.model, max(wrong, key=errors.__getitem__), errors)
-        cause, tensor, step = self._diagnosis(path, actual)
+        cause, tensor, step = self._cause_on(path, actual)
         if cause == "model":
             return self._in_the_model(tensor)
-
-        progress("cutting", 0, 1)
-        onward = [x.tensor for x in path[path.index(step) :]]
-        part = self._cutter.reproducing(onward, step.sources)
-        is_a_fault = cause in ("divergence", "non-finite")
-        if is_a_fault and part.failing:
-            part = self._cutter.shortened(part, step.sources)
-            (tensor,) = part.expected
         finding = replace(
             self._finding(cause, tensor),
             step=step,
             first_stored=self._difference(step.tensor, actual, self.expected),
             kernel=self._kernel_of(step.tensor, stored[step.tensor].kernel),
         )
-        if bisects and is_a_fault:
-            progress("bisecting rewrites", 0, 1)
-            finding = self._with_blame(finding, part)
-        return finding, part
+        return Diagnosis(finding, step.sources, [x.tensor for x in path[path.index(step) :]])
+
+    def cut(self, diagnosis: Diagnosis) -> tuple[Finding, ModelPart]:
+        """A small part that shows what was found, and for a fault, its first node that fails."""
+        finding, sources = diagnosis.finding, diagnosis.sources
+        if finding.cause == "model":
+            return finding, self._cutter.cut(finding.tensor, sources)
+        part = self._cutter.reproducing(diagnosis.onward, sources)
+        if not (finding.is_a_fault and part.failing):
+            return finding, part
+        part = self._cutter.shortened(part, sources)
+        (tensor,) = part.expected
+        node, magnitude = self.model.node_of(tensor), _peak(self.expected[tensor])
+        return replace(finding, tensor=tensor, node=node, magnitude=magnitude), part
+
+    def blame(self, finding: Finding, part: ModelPart) -> Finding:
+        """A part builds faster, but the verdict must hold for the whole."""
+        is_right, announce = self._cutter.is_right, self._announce
+
+        def whole_is_right(engine: Engine) -> bool:
+            return is_right(engine, self.feeds)
+
+        def rebuilt_is_right(skipped: Sequence[str]) -> bool:
+            announce("building the whole model again")
+            return whole_is_right(rebuilt(self.engine, skipped))
+
+        if part.failing:
+            guilty = guilty_rewrites(part.failing, lambda x: is_right(x, part.feeds), announce)
+            if not guilty or rebuilt_is_right(guilty):
+                return replace(finding, rewrites=tuple(guilty))
+        elif rebuilt_is_right(()):
+            return replace(finding, is_stale=True)
+        guilty = guilty_rewrites(self.engine, whole_is_right, announce)
+        return replace(finding, rewrites=tuple(guilty))
 
     # The cause
 
-    def _diagnosis(
+    def _cause_on(
         self, path: Sequence[ErrorStep], actual: Mapping[str, Array]
     ) -> tuple[Cause, str, ErrorStep]:
         """The cause, the tensor at which it begins, and the step that holds that tensor."""
@@ -151,7 +194,7 @@ class Debugger:
         errors = {name: relative_error(x, self.expected[name]) for name, x in replayed.items()}
         return "non-finite", next((x for x in errors if errors[x] == math.inf), step.tensor)
 
-    def _of_a_failed_run(self, failure: Error) -> tuple[Finding, ModelPart]:
+    def _of_a_failed_run(self, failure: Error) -> Diagnosis:
         """A run that overflows raises an error, which names the nodes of the kernel."""
         named = [x for x in self.model.producers if self.model.node_of(x) in failure.message]
         read = [x for name in named for x in self.model.operands_of(name)]
@@ -161,32 +204,16 @@ class Debugger:
                 known = [x for x in self.model.operands_of(name) if x in self.expected]
                 # An output is not stored in FP16, so the part may need to go on to a reader.
                 readers = [x for x in self.expected if name in self.model.operands_of(x)]
-                part = self._cutter.reproducing([name, *readers[:1]], known)
-                return self._finding("overflow", name), part
+                return Diagnosis(self._finding("overflow", name), known, [name, *readers[:1]])
         raise failure
 
-    def _in_the_model(self, name: str) -> tuple[Finding, ModelPart]:
+    def _in_the_model(self, name: str) -> Diagnosis:
         """Follow infinities and NaN back through the reference, to where they begin."""
         while True:
             operands = [x for x in self.model.operands_of(name) if x in self.expected]
             if not (broken := [x for x in operands if not is_finite(self.expected[x])]):
-                return self._finding("model", name), self._cutter.cut(name, operands)
+                return Diagnosis(self._finding("model", name), operands, [name])
             name = broken[0]
-
-    def _with_blame(self, finding: Finding, part: ModelPart) -> Finding:
-        """A part builds faster, but the verdict must hold for the whole."""
-        is_right = self._cutter.is_right
-
-        def whole_is_right(engine: Engine) -> bool:
-            return is_right(engine, self.feeds)
-
-        if part.failing:
-            guilty = guilty_rewrites(part.failing, lambda x: is_right(x, part.feeds))
-            if not guilty or whole_is_right(rebuilt(self.engine, guilty)):
-                return replace(finding, rewrites=tuple(guilty))
-        elif whole_is_right(rebuilt(self.engine)):
-            return replace(finding, is_stale=True)
-        return replace(finding, rewrites=tuple(guilty_rewrites(self.engine, whole_is_right)))
 
     # Helpers
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,6 +47,7 @@ class PartCutter:
     model: Model
     expected: Mapping[str, Array]  # the inputs and all of the reference's tensors, in order
     tolerances: Tolerances
+    announce: Callable[[str], None]  # It is told of each build.
 
     def cut(self, output: str, known: Sequence[str]) -> ModelPart:
         """What computes `output` from the `known` tensors and the model's inputs."""
@@ -89,6 +90,7 @@ class PartCutter:
 
     def _tried(self, part: ModelPart) -> ModelPart:
         settings = EngineView(self.engine).settings
+        self.announce(f"building a part of {len(part.model.graph)} node(s)")
         try:
             engine = tempra.build(
                 ir.to_proto(part.model),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -12,6 +13,7 @@ from tempra.backends.interface import Dump, no_dump
 from tempra.builder import pipeline
 from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
+from tempra.lowering.kernel_graph import SharedBuffers
 from tempra.tools.inspect.kernels import kernels_of
 
 _LONGEST_OPERATION = 200
@@ -30,19 +32,44 @@ def rebuilt(engine: Engine, skipped: Sequence[str] = (), dump: Dump = no_dump) -
     return view.with_program(durable, program)
 
 
-def guilty_rewrites(engine: Engine, is_right: Callable[[Engine], bool]) -> list[str]:
+def suspect_rewrites(engine: Engine) -> list[str]:
+    """All but those that are skipped already, and the graph's rules that change nothing here."""
+    view, applied = EngineView(engine), set[str]()
+
+    def note(name: str, contents: Graph | str) -> None:
+        if isinstance(contents, Graph):
+            applied.update(contents.applied_rules)
+
+    model = pipeline.optimized_model(view.durable, note)
+    pipeline.kernel_graphs(model, view.durable, view.program.target, SharedBuffers(), False, note)
+    idle = {rule.name for rules in pipeline.PASSES.values() for rule in rules} - applied
+    return [
+        x for x in pipeline.rewrite_names() if x not in {*idle, *view.settings.skipped_rewrites}
+    ]
+
+
+def guilty_rewrites(
+    engine: Engine, is_right: Callable[[Engine], bool], announce: Callable[[str], None]
+) -> list[str]:
     """The fewest rewrites, found by bisection, without which a wrong engine is right.
 
-    There are none if it is wrong even without any.
+    There are none if it is wrong even without any. `announce` is told of each build.
     """
-    guilty, suspects = list[str](), pipeline.rewrite_names()
-    if not is_right(rebuilt(engine, suspects)):
+    guilty, suspects = list[str](), suspect_rewrites(engine)
+    count = len(suspects)
+
+    @functools.cache
+    def is_right_without(*names: str) -> bool:
+        announce(f"building without {len(names)} of {count} rewrites")
+        return is_right(rebuilt(engine, names))
+
+    if not is_right_without(*suspects):
         return []
-    while suspects and not (guilty and is_right(rebuilt(engine, guilty))):
+    while suspects and not (guilty and is_right_without(*guilty)):
         low, high = 0, len(suspects) - 1  # Skipping all up to `high` is known to help.
         while low < high:
             middle = (low + high) // 2
-            if is_right(rebuilt(engine, [*guilty, *suspects[: middle + 1]])):
+            if is_right_without(*suspects[: middle + 1], *guilty):
                 high = middle
             else:
                 low = middle + 1

@@ -25,10 +25,13 @@ def element_picks(x: Value, indices: Value, axis: int) -> list[Value]:
 
 
 def index_columns(indices: Value, depth: int) -> list[Value]:
-    """The indices along the last axis, named so that an error can speak of them."""
+    """The indices along the last axis, named so that an error can speak of them.
+
+    The bare name would not do, since `tempra debug` would take a column for the whole tensor.
+    """
     columns = indices.unstacked(-1, depth)
-    for column in columns:
-        column.name = column.name or indices.name
+    for number, column in enumerate(columns):
+        column.name = column.name or (indices.name and f"{indices.name}[..., {number}]")
     return columns
 
 
