@@ -212,6 +212,12 @@ def test_a_step_that_magnifies_rounding_is_no_fault():
     assert debugged(nodes, "float[4, 2] y, float[4, 2] z") == ("sensitivity", "Sin 'planted'")
 
 
+def test_rounding_inside_a_fused_step_is_no_fault_either():
+    """A vocoder takes the sine of a large phase, whose last bit depends on how it was computed."""
+    nodes = "m = Mul(a, huge)  [planted] s = Sin(m)  y = Neg(s)"
+    assert debugged(nodes, fault=("1e7", "10000001.0")) == ("sensitivity", "Sin 'planted'")
+
+
 def test_a_quantizing_rewrite_can_be_blamed(monkeypatch):
     @rule(p.Quantize)
     def fold_scale(value):

@@ -39,7 +39,7 @@ CASES = {
         "n = Shape<end=1>(x); s = Sub(n, three); all = Expand(s, n); y = ReverseSequence(x, all)",
         x=f32["N", "N"], three=[3],
     ),
-    r"index 7 in 'at\[..., 0\]' is out of range": Case("GatherND(x, at)", x=X, at=[[7]]),
+    "index 7 in 'at' is out of range": Case("GatherND(x, at)", x=X, at=[[7]]),
     "index -4 in 'at' is out of range": Case("Gather(x, at)", x=X, at=[-4, -4]),
     "index 5 .* an axis of size 1": Case("Gather(x, at)", x=f32[1, 3], at=i64[2].between(5, 6)),
     "index 6 .* an axis of size 1": Case(

@@ -129,8 +129,8 @@ def _show_cause(finding: "Finding") -> None:
             say(f"A tie or a threshold in {place}, is the cause: rounding tips it either way")
             say("The reference changes as much under harmless noise, so neither result is wrong")
         case "sensitivity":
-            say(f"The step that ends in {place}, magnifies the rounding errors before it")
-            say("Given the engine's inputs, the reference gives the same there")
+            say(f"Earlier rounding errors are magnified in {place}")
+            say("The reference changes as much under such errors, so neither result is wrong")
 
 
 def _show_blame(finding: "Finding") -> None:

@@ -172,12 +172,15 @@ class Debugger:
             return "model", worst.tensor, worst
         for step in suspects:  # A step that is wrong by itself comes before one that is sensitive.
             replayed = self._replayer.on_engine_values(step, actual) or self.expected
-            is_right = self._difference(step.tensor, actual, replayed).passed
-            if not is_right and not self._replayer.tie_in(step):
+            if not (
+                self._difference(step.tensor, actual, replayed).passed
+                or self._replayer.tie_in(step)
+                or self._replayer.magnifier_in(step, rounding)
+            ):
                 return "divergence", step.tensor, step
         if tie := self._replayer.tie_in(worst):
             return "tie", tie, worst
-        return "sensitivity", worst.tensor, worst
+        return "sensitivity", self._replayer.magnifier_in(worst, rounding) or worst.tensor, worst
 
     def _origin_of_non_finite(
         self, step: ErrorStep, actual: Mapping[str, Array]

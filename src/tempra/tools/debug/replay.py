@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -59,6 +60,27 @@ class Replayer:
                 except Error:  # The step cannot run alone.
                     continue
         return None
+
+    def magnifier_in(self, step: ErrorStep, rounding: float) -> str | None:
+        """The result of a node that makes about as much error as was seen, out of rounding alone.
+
+        Rounding inside a fused step is not stored, so noise in the step's sources stands for it.
+        """
+        random, inner = np.random.default_rng(0), self.inner_tensors(step)
+        shaken = {name: self.expected[name] for name in step.sources}
+        for name, x in shaken.items():
+            if is_float(x.dtype):
+                shaken[name] = (x * (1 + rounding * random.uniform(-1, 1, x.shape))).astype(x.dtype)
+        results = self.on_engine_values(step, shaken)
+        errors = {name: relative_error(x, self.expected[name]) for name, x in results.items()}
+        if not step.error / 4 < errors.get(step.tensor, 0) < math.inf:
+            return None
+
+        def growth(name: str) -> float:
+            inherited = (errors.get(x, 0) for x in self.model.operands_of(name))
+            return errors.get(name, 0) / max([rounding, *inherited])
+
+        return max(inner, key=growth)
 
     def _error_from_noise(self, step: ErrorStep, noisy: Sequence[str]) -> float:
         feeds = {name: self.expected[name] for name in (*step.sources, *noisy)}

@@ -27,11 +27,13 @@ def element_picks(x: Value, indices: Value, axis: int) -> list[Value]:
 def index_columns(indices: Value, depth: int) -> list[Value]:
     """The indices along the last axis, named so that an error can speak of them.
 
-    The bare name would not do, since `tempra debug` would take a column for the whole tensor.
+    The tools read computed tensors from memory by name, so a column must not pass for one.
     """
     columns = indices.unstacked(-1, depth)
+    is_computed = indices.name and indices.name not in indices.graph.inputs
     for number, column in enumerate(columns):
-        column.name = column.name or (indices.name and f"{indices.name}[..., {number}]")
+        name = f"{indices.name}[..., {number}]" if is_computed else indices.name
+        column.name = column.name or name
     return columns
 
 
