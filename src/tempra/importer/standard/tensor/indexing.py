@@ -30,9 +30,9 @@ def index_columns(indices: Value, depth: int) -> list[Value]:
     The tools read computed tensors from memory by name, so a column must not pass for one.
     """
     columns = indices.unstacked(-1, depth)
-    is_computed = indices.name and indices.name not in indices.graph.inputs
+    is_given = indices.name in indices.graph.inputs or indices.is_constant
     for number, column in enumerate(columns):
-        name = f"{indices.name}[..., {number}]" if is_computed else indices.name
+        name = indices.name if is_given or not indices.name else f"{indices.name}[..., {number}]"
         column.name = column.name or name
     return columns
 
