@@ -23,7 +23,12 @@ from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph, SharedBuffe
 from tempra.lowering.kernels import LoopKernel, Store
 from tempra.lowering.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.products import has_template, product_kernel, result_order
-from tempra.lowering.reductions import LANES, LONGEST_ROW, split_reduction
+from tempra.lowering.reductions import (
+    LANES,
+    LONGEST_ROW,
+    is_strided_normalization,
+    split_reduction,
+)
 from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
 from tempra.lowering.serial import emit_serial
 from tempra.precision.formats import TYPES
@@ -48,8 +53,9 @@ def lower(
     skipped: Collection[str] = (),
 ) -> KernelGraph:
     """`narrow` has the types to store some values as, and `precisions` is for products."""
-    blocks = constraints.blocks if constraints and "split_reductions" not in skipped else 0
-    return _Fusion(graph, narrow, precisions, KernelBuilder(buffers), blocks, skipped).run()
+    if constraints is None or "split_reductions" in skipped:
+        constraints = Constraints()
+    return _Fusion(graph, narrow, precisions, KernelBuilder(buffers), constraints, skipped).run()
 
 
 def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
@@ -63,11 +69,12 @@ class _Fusion:
         narrow: Mapping[Value, DType],
         precisions: Mapping[Value, str],
         builder: KernelBuilder,
-        blocks: int,
+        constraints: Constraints,
         skipped: Collection[str],
     ) -> None:
         self.graph, self.narrow, self.precisions = graph, narrow, precisions
-        self.builder, self.blocks, self.skipped = builder, blocks, skipped
+        self.builder, self.skipped = builder, skipped
+        self.blocks, self.strided_blocks = constraints.blocks, constraints.strided_blocks
         self.position = {value: place for place, value in enumerate(graph)}
         self.formulas: dict[Value, Lazy] = {}
 
@@ -124,7 +131,10 @@ class _Fusion:
             return lazy
         if not isinstance(value.op, (p.Reduce, p.Softmax, p.Normalize)):
             return None
-        if lazy := split_reduction(value, operands[0], self.builder, self.blocks):
+        blocks = self.blocks
+        if self.strided_blocks and is_strided_normalization(value, operands[0]):
+            blocks = self.strided_blocks
+        if lazy := split_reduction(value, operands[0], self.builder, blocks):
             nodes = _joined(lazy.nodes, value.nodes)
             return replace(lazy, nodes=nodes, dtype=self.narrow.get(value, lazy.dtype))
         return None

@@ -33,6 +33,14 @@ LONGEST_COLUMN = 512  # of strided elements, which one thread can reduce without
 LANES = 64  # neighbouring results that one block takes when their elements are strided
 
 
+def is_strided_normalization(value: Value, x: Lazy) -> bool:
+    """Whether it is like a group or instance normalization of an image with channels last."""
+    if not isinstance(value.op, p.Normalize) or x.reductions or 0 in x.shape:
+        return False
+    layout = _Layout.of(x, value.op.axes)
+    return not layout.reads_rows and layout.runs != (len(layout.x.shape) - 1,)
+
+
 def split_reduction(value: Value, x: Lazy, builder: KernelBuilder, blocks: int) -> Lazy | None:
     """The formula of a Reduce, Softmax or Normalize of `x`, if it should be done in chunks."""
     op = value.op

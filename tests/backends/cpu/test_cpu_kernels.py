@@ -10,6 +10,8 @@ import tempra
 from support.cases import Case, boolean, f16, f32, f64, i8, i64
 from tempra.backends.cpu.kernels import loops
 from tempra.backends.cpu.kernels.loops import Loops
+from tempra.lowering.loops import loop_nest
+from tempra.symbolic import dims
 
 PADDED = "Conv<pads=[1,1,1,1]>"
 IMAGES = [{"N": 2, "H": 17, "W": 22}, {"N": 1, "H": 3, "W": 5}, {"N": 3, "H": 8, "W": 31}]
@@ -381,6 +383,26 @@ def test_a_widely_dilated_convolution_neither_copies_nor_multiplies_its_padding(
     first, second, *_ = check(case, target)._program.code.steps
     assert first.kind == "matmul"
     assert "padding skipped" in second.launches[0].tactic
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+def test_a_group_normalization_with_channels_last_gathers_no_pixels(symbolic):
+    case = Case(
+        "c = Conv(x, u); r = Reshape(c, groups); n = InstanceNormalization(r, s, b)"
+        "; shape = Shape(c); m = Reshape(n, shape); t = Sigmoid(m); Conv(t, w)",
+        sizes=[{"N": 2, "H": 40, "W": 37}, *IMAGES],
+        x=f32["N", 4, "H", "W"],
+        u=f32[30, 4, 1, 1].weight,
+        groups=[0, 6, -1],
+        s=f32[6].weight,
+        b=f32[6].weight,
+        w=f32[5, 30, 1, 1].weight,
+    )
+    with mock.patch.object(Loops, "emit", autospec=True, side_effect=Loops.emit) as emit:
+        check(case, symbolic=symbolic, threads=3)
+    formulas = [loop_nest(call.args[0].result).store.values for call in emit.call_args_list]
+    first = next(values for values in formulas if values.reductions)
+    assert {dims.stride(load.offset, first.axes[-1]) for load in first.loads} == {1}
 
 
 def test_a_gather_that_every_row_repeats():

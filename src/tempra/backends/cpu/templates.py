@@ -29,7 +29,8 @@ class CpuTemplates:
     machine: Machine
 
     # A set of the first-level cache holds eight lines, and scattered columns may all map to one.
-    constraints = Constraints(scattered_columns=8)
+    # The number of blocks is fixed, so that results do not depend on the number of threads.
+    constraints = Constraints(scattered_columns=8, strided_blocks=64)
 
     def stage(self, kernel: Kernel, builder: KernelBuilder) -> None:
         machine = self.machine
