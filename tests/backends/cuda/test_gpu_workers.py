@@ -1,27 +1,22 @@
-"""Triton's worker processes: a crash fails one kernel, and any process may start them."""
+"""Triton's worker processes."""
 
-import multiprocessing
-import os
-import time
-from concurrent.futures import ThreadPoolExecutor
+import base64
 
-from tempra.backends.cuda.triton.workers import in_worker
+from support.older_gpus import SERVE_PTX
+from tempra.backends.cuda.triton import workers
 
-
-def echo_or_crash(request):
-    if request["number"] == 0:
-        os.abort()
-    time.sleep(0.2)
-    return request
+KERNEL = {"types": ["*fp32"], "warps": 1, "stages": 1, "architecture": 80}
 
 
-def test_a_crash_fails_only_its_own_request():
-    with ThreadPoolExecutor(2) as threads:
-        replies = threads.map(lambda n: in_worker(echo_or_crash, {"number": n}), range(3))
-    assert [*replies] == [{"error": "Triton's process crashed"}, {"number": 1}, {"number": 2}]
+def test_a_crash_is_one_kernels_error():
+    reply = workers.Worker.acquire().ask({"text": "import os; os.abort()", **KERNEL})
+    assert reply == {"error": "Triton's process ended with status -6"}
 
 
-def test_a_forked_pools_worker_has_workers_of_its_own():
-    assert in_worker(dict, {"number": 1}) == {"number": 1}
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(in_worker, (dict, {"number": 2})).get(60) == {"number": 2}
+def test_the_tests_of_older_gpus_get_ptx(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(workers, "_SERVE", SERVE_PTX)
+    worker = workers.Worker.acquire()
+    reply = worker.ask({"text": "def kernel(p):\n    tl.store(p, 1.0)\n", **KERNEL})
+    worker.kill()
+    assert b".target sm_80" in base64.b64decode(reply["cubin"])

@@ -1,10 +1,16 @@
-"""The one place that knows Triton's private compiler interface, for releases 3.6 to 3.8."""
+"""The one place that knows Triton's private compiler interface, for releases 3.6 to 3.8.
+
+`serve` is a worker process: each line of its input is a source, and each of its output a binary.
+"""
 
 from __future__ import annotations
 
 import base64
+import json
 import linecache
+import os
 import re
+import sys
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
@@ -92,8 +98,7 @@ def launch_details(built: Any) -> dict[str, Any]:
     }
 
 
-def reply_to(request: dict[str, Any]) -> dict[str, Any]:
-    """In a worker process, the binary of a `KernelSource`, or the error."""
+def _reply(request: dict[str, Any]) -> dict[str, Any]:
     try:
         built = compile_kernel(**request)
         binary = binary_of(built, "dot_unsigned" in request["text"])
@@ -107,3 +112,12 @@ def reply_to(request: dict[str, Any]) -> dict[str, Any]:
         # Triton may move a tile as several narrower boxes.
         "boxes": [(x["block_size"], x["swizzle"]) for x in meta.tensordesc_meta or ()],
     }
+
+
+def serve() -> None:
+    os.nice(10)  # the process that hands out the work must never wait for a core
+    # Whatever Triton prints must not get into the replies.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        replies.write(json.dumps(_reply(json.loads(line))) + "\n")

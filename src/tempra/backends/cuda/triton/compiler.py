@@ -11,10 +11,13 @@ from dataclasses import asdict, dataclass, replace
 
 from tempra.backends.cuda.generation import KernelSource, PendingLaunch
 from tempra.backends.cuda.targets import Architecture
-from tempra.backends.cuda.triton import adapter, workers
+from tempra.backends.cuda.triton.workers import Worker
 from tempra.backends.interface import Progress
 from tempra.errors import DeviceError, install
+from tempra.host import usable_cores
 from tempra.program.records import EntryPoint, Launch, TensorMap
+
+MOST_WORKERS = 32
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,19 @@ class Compiler(ExitStack):
     def __init__(self, gpu: Architecture, progress: Progress) -> None:
         super().__init__()
         try:
-            self.version, _ = map(importlib.metadata.version, ("triton", "loky"))
-        except importlib.metadata.PackageNotFoundError as error:
+            self.version = importlib.metadata.version("triton")
+        except importlib.metadata.PackageNotFoundError:
             raise DeviceError(
-                f"compiling for a GPU needs the package {error.name}, which is not installed",
+                "compiling for a GPU needs the package triton, which is not installed",
                 hint=install("cuda") + ', or use device="cpu"',
             ) from None
         self.gpu, self.progress = gpu, progress
         self.binaries: list[bytes] = []
         self.failures: dict[KernelSource, str] = {}
         self._compiled: dict[KernelSource, _Compiled] = {}
-        self._threads = ThreadPoolExecutor(workers.worker_count())
-        # After an error or an interrupt, no further kernel starts to compile.
-        self.callback(self._threads.shutdown, wait=False, cancel_futures=True)
+        self._busy: set[Worker] = set()
+        self._threads = ThreadPoolExecutor(min(usable_cores(), MOST_WORKERS))
+        self.callback(self._stop)
 
     def compile(self, drafts: Iterable[PendingLaunch]) -> None:
         sources = dict.fromkeys(draft.source for draft in drafts)
@@ -74,4 +77,15 @@ class Compiler(ExitStack):
             self._compiled[source] = _Compiled(function, boxes)
 
     def _ask(self, source: KernelSource) -> dict:
-        return workers.in_worker(adapter.reply_to, asdict(source))
+        self._busy.add(worker := Worker.acquire())
+        reply = worker.ask(asdict(source))
+        self._busy.remove(worker)
+        worker.rest()
+        return reply
+
+    def _stop(self) -> None:
+        """After an error or an interrupt, nothing goes on compiling."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(self._busy):
+            worker.kill()
+        self._threads.shutdown()

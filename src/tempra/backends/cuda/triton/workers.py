@@ -1,64 +1,86 @@
 """Triton holds the GIL and may crash on an odd tile, so it runs in processes of its own.
 
-The executors are loky's, which do not import the user's main script again as the standard ones do.
-Each has one process, so a crash fails one kernel, and a small build starts no more than it needs. A
-process takes seconds to import Triton, so it outlives its build a little, in case of another.
+A worker takes seconds to start, so it outlives its build for a little while, in case of another.
+
+They are plain subprocesses, because no library's pool fits. The standard one imports the user's
+main script again, and cannot start inside another pool's worker. With loky's, a process that had
+built many engines could hang at exit, and a killed one printed its leaked semaphores.
 """
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing
+import json
 import os
-from collections import defaultdict
-from collections.abc import Callable, Hashable
-from concurrent.futures.process import BrokenProcessPool
+import subprocess
+import sys
+import threading
 from typing import Any
 
-from tempra.host import usable_cores
-
 IDLE_SECONDS = 20
-MOST_WORKERS = 32
-_ENVIRONMENT = {
-    "TRITON_DISABLE_LINE_INFO": "1",
-    "TRITON_INTERPRET": "0",
-    "OPENBLAS_NUM_THREADS": "1",
-}
-# By the process that started them, which a forked child is not, and by Triton's settings then.
-_idle: dict[Hashable, list[Any]] = defaultdict(list)
+_SERVE = "from tempra.backends.cuda.triton.adapter import serve; serve()"
 
-Message = dict[str, Any]
+_idle: dict[Worker, threading.Timer] = {}
+_lock = threading.Lock()
+os.register_at_fork(after_in_child=_idle.clear)
 
 
-def worker_count() -> int:
-    return min(usable_cores(), MOST_WORKERS)
+class Worker:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.environment = environment
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _SERVE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            text=True,
+        )
+
+    @staticmethod
+    def acquire() -> Worker:
+        """An idle worker that was started as a new one would be, or else a new one."""
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TRITON_DISABLE_LINE_INFO": "1",
+            "TRITON_INTERPRET": "0",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        with _lock:
+            for worker in _idle:
+                if _settings(worker.environment) == _settings(environment) and worker.is_alive:
+                    _idle.pop(worker).cancel()
+                    return worker
+        return Worker(environment)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._process.stdin.write(json.dumps(request) + "\n")
+        self._process.stdin.flush()
+        if line := self._process.stdout.readline():
+            return dict(json.loads(line))
+        return {"error": f"Triton's process ended with status {self._process.wait()}"}
+
+    def rest(self) -> None:
+        with _lock:
+            timer = _idle[self] = threading.Timer(IDLE_SECONDS, self._retire)
+            timer.daemon = True  # at exit, a worker sees its input end
+            timer.start()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _retire(self) -> None:
+        with _lock:
+            is_idle = _idle.pop(self, None)
+        if is_idle:
+            with self._process:
+                self.kill()
 
 
-def in_worker(function: Callable[[Message], Message], request: Message) -> Message:
-    """The function's reply, or an "error" if it ends its process."""
-    idle = _idle[os.getpid(), *(x for x in os.environ.items() if x[0].startswith("TRITON"))]
-    try:
-        executor = idle.pop()
-    except IndexError:
-        executor = _new_executor()
-    try:
-        reply = executor.submit(function, request).result()
-    except BrokenProcessPool:
-        return {"error": "Triton's process crashed"}
-    idle.append(executor)
-    return dict(reply)
-
-
-def _new_executor() -> Any:
-    import loky
-
-    # A build may itself run in a pool's worker, which may start no process while it is a daemon.
-    multiprocessing.current_process().daemon = False
-    return loky.ProcessPoolExecutor(1, timeout=IDLE_SECONDS, initializer=_start, env=_ENVIRONMENT)
-
-
-def _start() -> None:
-    os.nice(10)  # The process that hands out the work must never wait for a core.
-    for stream in (1, 2):  # Triton prints pages about each tile that it cannot compile.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    atexit.register(os._exit, 0)  # The user's process waits for this one, and unloading is slow.
+def _settings(environment: dict[str, str]) -> dict[str, str]:
+    return {k: v for k, v in environment.items() if k.startswith(("TRITON", "PYTHON"))}
