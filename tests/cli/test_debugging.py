@@ -218,6 +218,14 @@ def test_rounding_inside_a_fused_step_is_no_fault_either():
     assert debugged(nodes, fault=("1e7", "10000001.0")) == ("sensitivity", "Sin 'planted'")
 
 
+def test_no_node_is_blamed_for_rounding_that_only_adds_up():
+    write_model("deep.onnx", DEEP)
+    write_model("other.onnx", DEEP.replace("{1, 2, -3, 4}", "{1.0000005, 2, -3, 4}"))
+    options = ["--against=other.onnx", "--shapes=batch=64", "--rtol=1e-9"]
+    report = report_of("debug", "deep.onnx", *options, status=1)
+    assert report["finding"]["cause"] == "rounding"
+
+
 def test_a_quantizing_rewrite_can_be_blamed(monkeypatch):
     @rule(p.Quantize)
     def fold_scale(value):

@@ -131,6 +131,8 @@ def _show_cause(finding: "Finding") -> None:
         case "sensitivity":
             say(f"Earlier rounding errors are magnified in {place}")
             say("The reference changes as much under such errors, so neither result is wrong")
+        case "rounding":
+            say("No step stands out: rounding errors add up, and pass the tolerance in the end")
 
 
 def _show_blame(finding: "Finding") -> None:

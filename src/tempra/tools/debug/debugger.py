@@ -36,6 +36,7 @@ from tempra.tools.models import Model
 from tempra.tools.probing import stored_tensors
 
 MOST_SUSPECTS = 4  # So many of the steps where the error grows most are replayed.
+LEAST_MAGNIFICATION = 4  # A step whose error grows less than this does not stand out.
 ROUNDING_SHARE = 0.01  # One step's rounding error is about this share of the default tolerance.
 
 Cause: TypeAlias = Literal[
@@ -45,6 +46,7 @@ Cause: TypeAlias = Literal[
     "divergence",  # The step computes something else than the reference does.
     "tie",  # Rounding tips a tie or a threshold.
     "sensitivity",  # The step is right, and magnifies the error of its inputs.
+    "rounding",  # No step stands out, and small errors add up.
 ]
 
 
@@ -180,6 +182,8 @@ class Debugger:
                 return "divergence", step.tensor, step
         if tie := self._replayer.tie_in(worst):
             return "tie", tie, worst
+        if worst.growth(rounding) < LEAST_MAGNIFICATION:
+            return "rounding", worst.tensor, worst
         return "sensitivity", self._replayer.magnifier_in(worst, rounding) or worst.tensor, worst
 
     def _origin_of_non_finite(
