@@ -39,3 +39,8 @@ def private_cache(tmp_path, monkeypatch):
 def backend(request):
     """Where to run: "interpreted" is the GPU's kernels under Triton's interpreter."""
     return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -75,13 +75,13 @@ def test_whatever_changes_the_result_changes_the_key(monkeypatch):
 
 
 def test_a_plugin_is_never_served_from_the_cache():
-    model, registry = Case("Twice(x)", x=f32[3]).model(), get_plugin_registry()
+    model, registry = Case("Uncached(x)", x=f32[3]).model(), get_plugin_registry()
     for factor in (2, 3):
-        tempra.plugins.fused("Twice")(lambda x, factor=factor: x * float(factor))
+        tempra.plugins.fused("Uncached")(lambda x, factor=factor: x * float(factor))
         try:
             result = built(model)[0].run({"x": np.ones(3, np.float32)})["y"]
         finally:
-            registry.deregister_creator(registry.get_creator("Twice"))
+            registry.deregister_creator(registry.get_creator("Uncached"))
         assert result.tolist() == [factor] * 3
     with pytest.raises(tempra.Error, match="not registered"):
         built(model)

@@ -12,11 +12,6 @@ def toolchain(tmp_path_factory):
     return Toolchain(tmp_path_factory.mktemp("runtime"))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(scope="session")
 def exported(toolchain, tmp_path_factory):
     """A function from an engine to its shared library and its weights."""

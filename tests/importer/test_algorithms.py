@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from support.cases import Case, assert_close, build, f16, f32, i64
+from support.interpreter import build_sources
+from tempra.api.view import EngineView
 from tempra.builder import pipeline
 from tempra.graph import primitives as p
 from tempra.importer.source import read_source
+from tempra.runtime.execution.shapes import Sizes
 from tempra.symbolic import dims
 
 
@@ -41,6 +44,15 @@ def test_a_fourier_transform_of_free_length(backend):
         found = engine.run({"x": x})
         assert_close(found, {"y": as_pairs(np.fft.rfft(x[..., 0].astype(float)))})
         assert not found["y"][:, 0, 1].any()
+
+
+def test_the_index_limit_of_one_branch_does_not_bind_the_others():
+    """On a GPU, the short way's table of T by T factors outgrows 32 bits. Long inputs skip it."""
+    model = Case("DFT<onesided=1>(x)", x=f32[2, "T", 1]).model()
+    stages = EngineView(build_sources(model, optimization_level=0)).program.stages
+    sizes = Sizes({"T": 2**18})
+    accepts = [all(sizes(guard.holds) for guard in stage.guards) for stage in stages]
+    assert accepts == [False, True, True, True]
 
 
 @pytest.mark.parametrize("length", [4099, 3 * 2053, 40_000])

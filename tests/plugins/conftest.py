@@ -12,8 +12,3 @@ def own_plugins():
     for creator in registry.all_creators:
         if creator not in before:
             registry.deregister_creator(creator)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param

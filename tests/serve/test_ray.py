@@ -154,3 +154,15 @@ def test_an_address_with_no_cluster_is_refused_at_once(tmp_path):
         unused.bind(("127.0.0.1", 0))
         done = in_process("serve", model, "--ray", f"127.0.0.1:{unused.getsockname()[1]}")
     assert (done.returncode, "cannot join a Ray cluster" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("running", [{"applications": {"other": None}}, {"proxies": {"a": "OK"}}])
+def test_a_server_for_localhost_does_not_join_proxies_that_may_be_public(running, monkeypatch):
+    from ray.serve.schema import ServeStatus
+
+    from tempra.serve import replicas
+
+    monkeypatch.setattr(replicas.serve, "status", lambda: ServeStatus(**running))
+    with pytest.raises(tempra.Error, match="beyond localhost"):
+        replicas._check_running_serve("127.0.0.1")
+    replicas._check_running_serve("0.0.0.0")

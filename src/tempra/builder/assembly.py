@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
@@ -28,10 +29,11 @@ def assemble(
 ) -> Program:
     whole, code = model.whole, replace(code, stages=tuple(map(_all_named, code.stages)))
 
-    def stage(graph: Graph, kernels: KernelGraph, steps: tuple[Step, ...]) -> Stage:
+    def stage(number: int, graph: Graph) -> Stage:
+        kernels, steps = stages[number], code.stages[number]
         inputs, outputs = _ports(Role.INPUT, graph.inputs), _ports(Role.OUTPUT, graph.outputs)
-        symbols = symbols_in(inputs, outputs, steps if model.script else ())
-        limits = (guard for guard in code.guards if symbols_in(guard) <= symbols)
+        limits = code.guards[number] if code.guards else ()
+        symbols = symbols_in(inputs, outputs, (steps, limits) if model.script else ())
         guards = (*(() if model.script else graph.guards), *limits)  # a script checks its own
         names = tuple(sorted(symbol.name for symbol in symbols))
         used = set(buffers_of(steps))
@@ -48,7 +50,7 @@ def assemble(
         ),
         literals=literals,
         code=code,
-        stages=tuple(map(stage, model.stages, stages, code.stages)),
+        stages=tuple(starmap(stage, enumerate(model.stages))),
         script=model.script,
         pinned=tuple(sorted(whole.pinned)),
     )

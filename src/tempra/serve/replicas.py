@@ -126,7 +126,7 @@ def serve_on_ray(
         "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0" if has_one_proxy else "1",
     }
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    _check_running_serve()
+    _check_running_serve(host)
     deployment = serve.deployment(
         serve.ingress()(ServeReplica),
         num_replicas=replicas,
@@ -162,16 +162,20 @@ def serve_on_ray(
             serve.shutdown()
 
 
-def _check_running_serve() -> None:
+def _check_running_serve(host: str) -> None:
     """A Serve that is running keeps its own port and proxies, which lack this server's limits."""
     status = serve.status()
-    if others := status.applications.keys() - {APPLICATION}:
-        logging.getLogger("tempra").warning(
-            "Ray Serve is already running %s, so it keeps its own host, port and proxies",
-            ", ".join(sorted(others)),
-        )
-    elif APPLICATION in status.applications:  # A command that was killed has left it behind.
+    if status.applications.keys() == {APPLICATION}:  # A command that was killed left it behind.
         serve.shutdown()
+    elif status.applications or status.proxies:
+        if host in _LOOPBACK:
+            raise InputError(
+                "Ray Serve is already running, and its proxies may listen beyond localhost",
+                hint="Stop it with `serve shutdown`, or accept its address with --host 0.0.0.0.",
+            )
+        logging.getLogger("tempra").warning(
+            "Ray Serve is already running, so it keeps its own host, port and proxies"
+        )
 
 
 def _check_room(replicas: int, share: ReplicaShare) -> None:

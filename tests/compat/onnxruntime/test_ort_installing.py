@@ -18,7 +18,7 @@ GRAPH = """g (float[1, 2] x) => (float[1, 2] y) <float[2, 2] w = {1, 2, 3, 4}>
     { a = Identity(x) y = MatMul(a, w) }"""
 FIND = """import importlib.util as u
 print([x for x in ("onnxruntime", "tensorrt", "TopsInference")
-       if "shims" in getattr(u.find_spec(x), "origin", "")])"""
+       if "shims" in str(u.find_spec(x))])"""
 RUN = """
 import importlib.metadata, importlib.util
 import onnxruntime as ort

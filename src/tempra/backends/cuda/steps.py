@@ -63,7 +63,7 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
         prepare=prepare,
         stages=tuple(steps),
         faults=tuple(generator.faults),
-        guards=tuple(guard for stage in stages for guard in _index_guards(stage)),
+        guards=tuple(tuple(_index_guards(stage)) for stage in stages),
     )
 
 

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+import tempra
 from compat.tensorrt.client import Client, infer, noise
 from support.commands import read_npz, succeed
 from tempra.compat import tensorrt as trt
@@ -41,6 +42,12 @@ def test_plugins_survive_build_save_and_load_in_another_process(written, tmp_pat
     for times, name in enumerate(("parsed3", "parsed2", "added2", "added3"), 2):
         np.testing.assert_array_equal(results[name], np.tile(x, times))
     np.testing.assert_array_equal(results["above"], x[x > limits])
+
+
+def test_a_misspelt_field_does_not_leave_the_default():
+    creator = trt.get_plugin_registry().get_plugin_creator("EfficientNMS_TRT", "1")
+    with pytest.raises(tempra.Error, match="Use 'iou_threshold'"):
+        creator.create_plugin("nms", [trt.PluginField("iou_treshold", np.float32([0.1]))])
 
 
 def test_a_standard_plugin_is_added_by_its_creator():

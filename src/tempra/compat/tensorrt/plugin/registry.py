@@ -8,12 +8,14 @@ from abc import ABC
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from tempra import plugins
 from tempra.compat.devices import current_device
 from tempra.compat.tensorrt.foundation.enums import APILanguage
 from tempra.compat.tensorrt.foundation.reporting import left_to_subclass
+from tempra.errors import InputError
 from tempra.plugins.classes import Creator
 from tempra.plugins.registry import Identity
 from tempra.tools.facades.nodes import standard_plugins
@@ -95,6 +97,8 @@ class _StandardCreator(Creator):
         for x in field_collection:
             if x.name in self._is_single:
                 attributes[x.name] = x.data.item() if self._is_single[x.name] else x.data.tolist()
+            elif meant := get_close_matches(x.name, self._is_single, cutoff=0.9):
+                raise InputError(f"{self.name} has no field {x.name!r}", hint=f"Use {meant[0]!r}.")
             else:
                 log.warning("the field %r is ignored: %s has no such field", x.name, self.name)
         return NodePlugin(self._identity, attributes, 4 if "NMS" in self.name else 1)
