@@ -6,7 +6,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tempra.lowering.lazy import flatten, position_in, unflatten
+from tempra.lowering.formulas.lazy import flatten, position_in, unflatten
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Axis, Symbol
 

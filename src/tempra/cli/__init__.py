@@ -11,16 +11,16 @@ from typing import Annotated, NoReturn
 import typer
 
 from tempra._version import __version__
-from tempra.cli.bench import bench
-from tempra.cli.build import build
-from tempra.cli.cache import cache
-from tempra.cli.compare import compare
-from tempra.cli.compat import PASSED_ON, compat
-from tempra.cli.debug import debug
-from tempra.cli.export import export
-from tempra.cli.inspect import inspect
-from tempra.cli.run import run
-from tempra.cli.serve import ServeCommand, serve
+from tempra.cli.commands.bench import bench
+from tempra.cli.commands.build import build
+from tempra.cli.commands.cache import cache
+from tempra.cli.commands.compare import compare
+from tempra.cli.commands.compat import PASSED_ON, compat
+from tempra.cli.commands.debug import debug
+from tempra.cli.commands.export import export
+from tempra.cli.commands.inspect import inspect
+from tempra.cli.commands.run import run
+from tempra.cli.commands.serve import ServeCommand, serve
 from tempra.errors import Error
 
 USER_MISTAKE = 2

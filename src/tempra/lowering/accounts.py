@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from tempra.lowering.formulas.lazy import Lazy, offset_of, position_in
 from tempra.lowering.kernels import Kernel
-from tempra.lowering.lazy import Lazy, offset_of, position_in
 from tempra.program.records import TensorLocation, Work
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role

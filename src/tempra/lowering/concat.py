@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.lowering.bodies import concatenated
+from tempra.lowering.formulas.bodies import concatenated
+from tempra.lowering.formulas.lazy import Lazy, natural_order, stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import LoopKernel, Store
-from tempra.lowering.lazy import Lazy, natural_order, stored_in, strides_of
 from tempra.lowering.relocation import relocation_for
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Role

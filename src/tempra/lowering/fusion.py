@@ -14,14 +14,14 @@ from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
 from tempra.graph.serial import Serial
 from tempra.graph.value import Value
-from tempra.lowering import quantized  # noqa: F401 - importing it registers its bodies
-from tempra.lowering.bodies import body_of
 from tempra.lowering.concat import MOST_FUSED_PIECES, concat_in_groups, concat_in_place
-from tempra.lowering.constants import constant_formula
 from tempra.lowering.constraints import Constraints
+from tempra.lowering.formulas import quantized  # noqa: F401 - importing it registers its bodies
+from tempra.lowering.formulas.bodies import body_of
+from tempra.lowering.formulas.constants import constant_formula
+from tempra.lowering.formulas.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph, SharedBuffers
 from tempra.lowering.kernels import LoopKernel, Store
-from tempra.lowering.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.products import has_template, product_kernel, result_order
 from tempra.lowering.reductions import (
     LANES,

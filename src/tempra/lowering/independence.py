@@ -15,11 +15,11 @@ from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
 from tempra.graph.serial import Accumulate, Order
 from tempra.graph.value import Value
-from tempra.lowering.bodies import body_of
-from tempra.lowering.constants import constant_formula
+from tempra.lowering.formulas.bodies import body_of
+from tempra.lowering.formulas.constants import constant_formula
+from tempra.lowering.formulas.lazy import Lazy, Position, flatten, pointwise, position_in, stored_in
 from tempra.lowering.fusion import MOST_PARTS
 from tempra.lowering.kernel_graph import KernelBuilder
-from tempra.lowering.lazy import Lazy, Position, flatten, pointwise, position_in, stored_in
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Axis, Dim, Symbol

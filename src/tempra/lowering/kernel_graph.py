@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from tempra.lowering.formulas.lazy import Lazy, natural_order, stored_in, strides_of
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
-from tempra.lowering.lazy import Lazy, natural_order, stored_in, strides_of
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim

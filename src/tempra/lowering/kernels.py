@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from tempra.graph.primitives import Window
-from tempra.lowering.lazy import Lazy, offset_of, position_in
+from tempra.lowering.formulas.lazy import Lazy, offset_of, position_in
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim, Shape

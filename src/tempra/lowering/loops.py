@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tempra.lowering.formulas.lazy import Lazy, divisions, typical_stride
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import Lazy, divisions, typical_stride
 from tempra.symbolic import scalar
 from tempra.symbolic.dims import Shape
 

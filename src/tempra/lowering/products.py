@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.lowering.bodies import under_window
+from tempra.lowering.formulas.bodies import under_window
+from tempra.lowering.formulas.lazy import Lazy, Position, position_in, unflatten
 from tempra.lowering.kernels import (
     TOTAL,
     AttentionKernel,
@@ -16,7 +17,6 @@ from tempra.lowering.kernels import (
     ProductKernel,
     Store,
 )
-from tempra.lowering.lazy import Lazy, Position, position_in, unflatten
 from tempra.precision.formats import FP8
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dtypes import F32, I8, U8, DType, computed_as

@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.lowering.bodies import reduced
-from tempra.lowering.kernel_graph import KernelBuilder
-from tempra.lowering.lazy import (
+from tempra.lowering.formulas.bodies import reduced
+from tempra.lowering.formulas.lazy import (
     Lazy,
     Position,
     digits_of,
@@ -24,6 +23,7 @@ from tempra.lowering.lazy import (
     pointwise,
     position_in,
 )
+from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.scalar import Scalar, apply, select

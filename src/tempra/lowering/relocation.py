@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tempra.lowering.formulas.lazy import Lazy, divisions, offset_of, unflatten
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import Lazy, divisions, offset_of, unflatten
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim, Shape

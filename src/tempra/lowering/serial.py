@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from tempra.graph import serial as ops
 from tempra.graph.value import Value
+from tempra.lowering.formulas.lazy import Lazy, Position, pointwise, stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
-from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in, strides_of
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import BOOL, I64, is_float

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tempra.lowering.formulas.lazy import Lazy, position_in
 from tempra.lowering.kernel_graph import KernelGraph
 from tempra.lowering.kernels import TOTAL, Kernel, LoopKernel, MatmulKernel, Store
-from tempra.lowering.lazy import Lazy, position_in
 from tempra.scheduling.context import PassContext
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Role

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tempra.lowering.formulas.lazy import stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import Kernel, LoopKernel, ProductKernel, Store
-from tempra.lowering.lazy import stored_in, strides_of
 from tempra.scheduling.context import PassContext
 from tempra.symbolic import dims
 

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from tempra.lowering.formulas.lazy import Lazy, Position, digits_of, pointwise, stored_in
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import TOTAL, AttentionKernel, Kernel, KeyRanges
-from tempra.lowering.lazy import Lazy, Position, digits_of, pointwise, stored_in
 from tempra.scheduling.context import PassContext
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Role

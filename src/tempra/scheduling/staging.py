@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tempra.lowering.formulas.lazy import Lazy, position_in
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import ConvKernel, Kernel, MatmulKernel
-from tempra.lowering.lazy import Lazy, position_in
 from tempra.scheduling.context import PassContext
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Shape

@@ -13,9 +13,9 @@ from tempra.backends.cpu.machines import Machine, machine_of
 from tempra.backends.cpu.thread_pool import pool_module
 from tempra.backends.interface import Dump, Request
 from tempra.lowering.accounts import work_of
+from tempra.lowering.formulas.lazy import Lazy
 from tempra.lowering.kernel_graph import KernelGraph
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import Lazy
 from tempra.program.records import Code, EntryPoint, Launch, Step
 from tempra.symbolic import scalar
 from tempra.symbolic.buffer import Buffer, Role

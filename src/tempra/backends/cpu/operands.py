@@ -8,9 +8,9 @@ from dataclasses import replace
 from tempra.backends.cpu.kernels.tiles import Depth, Left
 from tempra.backends.cpu.llvm.emitter import Write
 from tempra.backends.cpu.llvm.multipliers import FLOATS, Multiplier
+from tempra.lowering.formulas.lazy import Lazy, Position, pointwise
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ProductKernel, Store
-from tempra.lowering.lazy import Lazy, Position, pointwise
 from tempra.scheduling import staging
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer

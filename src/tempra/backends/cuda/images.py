@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tempra.backends.cuda.targets import packs_tightly
+from tempra.lowering.formulas.lazy import Lazy, position_in, stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, LoopKernel, MatmulKernel, Store
-from tempra.lowering.lazy import Lazy, position_in, stored_in, strides_of
 from tempra.lowering.products import as_matmul
 from tempra.scheduling.staging import with_padding, with_stored_image
 from tempra.symbolic import dims, scalar

@@ -14,10 +14,10 @@ from tempra.backends.cuda.kernels.sorting import add_sorting
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.upsampling import in_phases
 from tempra.lowering.constraints import Constraints
-from tempra.lowering.encodings import rounded_to_tf32
+from tempra.lowering.formulas.encodings import rounded_to_tf32
+from tempra.lowering.formulas.lazy import Lazy, digits_of
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, MatmulKernel
-from tempra.lowering.lazy import Lazy, digits_of
 from tempra.lowering.products import as_matmul, is_dequantized
 from tempra.lowering.serial import ScatterKernel, SortKernel
 from tempra.scheduling.staging import packed, with_stored_image

@@ -13,8 +13,8 @@ import operator
 from dataclasses import replace
 
 from tempra.graph.primitives import Window
+from tempra.lowering.formulas.lazy import Lazy, Position, position_in
 from tempra.lowering.kernels import ConvKernel
-from tempra.lowering.lazy import Lazy, Position, position_in
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.scalar import Scalar
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tempra.api import Engine
 from tempra.api.view import EngineView
-from tempra.lowering.lazy import strides_of
+from tempra.lowering.formulas.lazy import strides_of
 from tempra.runtime.execution.probe import Finished, Probe
 from tempra.symbolic.buffer import Role
 from tempra.symbolic.dims import Shape

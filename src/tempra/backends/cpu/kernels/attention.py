@@ -20,9 +20,9 @@ from tempra.backends.cpu.llvm.approximations import normal_exp
 from tempra.backends.cpu.llvm.emitter import Write, computed
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.operands import depth_loops, finished, rows_in_place
+from tempra.lowering.formulas.lazy import Lazy
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import TOTAL, AttentionKernel
-from tempra.lowering.lazy import Lazy
 from tempra.scheduling.staging import without_reductions
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim

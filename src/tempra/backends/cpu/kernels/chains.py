@@ -9,9 +9,9 @@ from tempra.backends.cpu.kernels.matmul import TiledProduct
 from tempra.backends.cpu.kernels.tiles import RowBlocks
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
+from tempra.lowering.formulas.lazy import Lazy, flatten, position_in, stored_in
 from tempra.lowering.kernel_graph import KernelGraph
 from tempra.lowering.kernels import Kernel, Store
-from tempra.lowering.lazy import Lazy, flatten, position_in, stored_in
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim, Shape

@@ -18,10 +18,10 @@ from tempra.backends.cpu.llvm.routine import Routine
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import as_left, depth_loops, packed, start_of, with_sign_restored
 from tempra.graph.primitives import Window
-from tempra.lowering.bodies import under_window
+from tempra.lowering.formulas.bodies import under_window
+from tempra.lowering.formulas.lazy import Lazy, Position, natural_order, unflatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, Store
-from tempra.lowering.lazy import Lazy, Position, natural_order, unflatten
 from tempra.scheduling.staging import with_padding, with_stored_image, without_reductions
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim

@@ -12,10 +12,10 @@ from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed
 from tempra.graph.primitives import Window
-from tempra.lowering.bodies import under_window
+from tempra.lowering.formulas.bodies import under_window
+from tempra.lowering.formulas.lazy import Lazy, Position, flatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel
-from tempra.lowering.lazy import Lazy, Position, flatten
 from tempra.lowering.products import is_dequantized
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim

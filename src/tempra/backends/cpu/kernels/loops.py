@@ -8,8 +8,8 @@ from functools import partial
 
 from tempra.backends.cpu.llvm.emitter import MOST_UNROLLED
 from tempra.backends.cpu.llvm.routine import Routine, Task
+from tempra.lowering.formulas.lazy import Lazy, flatten, position_in
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import Lazy, flatten, position_in
 from tempra.lowering.loops import LoopNest, loop_nest
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Axis, Dim

@@ -31,9 +31,9 @@ from tempra.backends.cpu.operands import (
     start_of,
     with_sign_restored,
 )
+from tempra.lowering.formulas.lazy import Lazy, position_in
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import MatmulKernel
-from tempra.lowering.lazy import Lazy, position_in
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.scalar import Scalar

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from tempra.backends.cpu.kernels.tiles import LINE_BYTES
 from tempra.backends.cpu.llvm.emitter import Emitter
+from tempra.lowering.formulas.lazy import Lazy
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import Lazy
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim, Shape

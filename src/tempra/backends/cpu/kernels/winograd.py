@@ -43,9 +43,9 @@ from tempra.backends.cpu.llvm.multipliers import FLOATS, PAIRS, Multiplier, mult
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed, start_of
+from tempra.lowering.formulas.lazy import Lazy, position_in, stored_in, unflatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, Store
-from tempra.lowering.lazy import Lazy, position_in, stored_in, unflatten
 from tempra.scheduling.staging import with_stored_image
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer

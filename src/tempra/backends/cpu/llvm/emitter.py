@@ -13,7 +13,7 @@ from tempra.backends.cpu.llvm.casts import cast, element_of, saturated_byte, sto
 from tempra.backends.cpu.llvm.indices import Indexer, Lane, is_bound, lane_among
 from tempra.backends.cpu.llvm.ir import IrValue, Variable, constant
 from tempra.backends.cpu.machines import Machine
-from tempra.lowering.encodings import rounded_to_odd, spelled_out
+from tempra.lowering.formulas.encodings import rounded_to_odd, spelled_out
 from tempra.program.records import STATUS
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role

@@ -15,8 +15,8 @@ from typing import ClassVar
 
 from tempra.backends.cpu.llvm.emitter import WORKSPACE, Emitter
 from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, constant
+from tempra.lowering.formulas.lazy import Position, unflatten
 from tempra.lowering.kernels import Kernel
-from tempra.lowering.lazy import Position, unflatten
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim, Shape
 

@@ -13,9 +13,9 @@ from tempra.backends.cuda.kernels.tma_matmul import descriptor, tensor_map
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import elements
 from tempra.backends.cuda.triton.writer import Writer
-from tempra.lowering.encodings import rounded_to_tf32
+from tempra.lowering.formulas.encodings import rounded_to_tf32
+from tempra.lowering.formulas.lazy import Lazy, digits_of, unflatten
 from tempra.lowering.kernels import TOTAL, AttentionKernel, KeyRanges
-from tempra.lowering.lazy import Lazy, digits_of, unflatten
 from tempra.program.records import TensorMap
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
-from tempra.lowering.bodies import under_window
+from tempra.lowering.formulas.bodies import under_window
 from tempra.lowering.kernels import TOTAL, ConvKernel
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim

@@ -8,7 +8,7 @@ from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.spelling import type_name
 from tempra.backends.cuda.triton.writer import Writer
-from tempra.lowering.encodings import rounded_to_tf32
+from tempra.lowering.formulas.encodings import rounded_to_tf32
 from tempra.lowering.kernels import ConvKernel, MatmulKernel, OverflowCheck, ProductKernel, Store
 from tempra.scheduling.gates import GATE_COLUMNS
 from tempra.scheduling.overflow import can_overflow, overflow_fault

@@ -10,9 +10,9 @@ from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import spelling
 from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.formulas.lazy import stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Store
-from tempra.lowering.lazy import stored_in, strides_of
 from tempra.lowering.serial import ScatterKernel, within
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim

@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.formulas.lazy import Lazy, Position, pointwise, stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
-from tempra.lowering.lazy import Lazy, Position, pointwise, stored_in, strides_of
 from tempra.lowering.serial import SortKernel, within
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim

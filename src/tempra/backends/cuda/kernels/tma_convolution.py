@@ -16,8 +16,8 @@ from tempra.backends.cuda.kernels.tma_matmul import (
     written_by,
 )
 from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.formulas.lazy import Lazy, flatten, pointwise, unflatten
 from tempra.lowering.kernels import ConvKernel
-from tempra.lowering.lazy import Lazy, flatten, pointwise, unflatten
 from tempra.program.records import TensorMap
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim, Shape

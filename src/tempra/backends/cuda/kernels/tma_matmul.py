@@ -16,8 +16,8 @@ from tempra.backends.cuda.kernels.matmul import (
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.triton import elements
 from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.formulas.lazy import Lazy, pointwise
 from tempra.lowering.kernels import MatmulKernel
-from tempra.lowering.lazy import Lazy, pointwise
 from tempra.program.records import TensorMap
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Role

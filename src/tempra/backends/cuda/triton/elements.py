@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import spelling
-from tempra.lowering.encodings import bits_type
+from tempra.lowering.formulas.encodings import bits_type
 from tempra.precision.formats import BF16, FP8
 from tempra.symbolic.dtypes import F32, I8, U8, DType, is_added
 

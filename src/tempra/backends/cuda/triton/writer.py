@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import elements, overflow, spelling
-from tempra.lowering.encodings import bits_type, spelled_out
+from tempra.lowering.formulas.encodings import bits_type, spelled_out
+from tempra.lowering.formulas.lazy import unflatten
 from tempra.lowering.kernels import OverflowCheck, Store
-from tempra.lowering.lazy import unflatten
 from tempra.program.records import STATUS, TensorMap
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer

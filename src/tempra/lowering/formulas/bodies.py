@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.lowering.lazy import Lazy, Position, pointwise, unflatten
+from tempra.lowering.formulas.lazy import Lazy, Position, pointwise, unflatten
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import I64, is_float

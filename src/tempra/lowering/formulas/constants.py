@@ -6,8 +6,8 @@ import numpy as np
 
 from tempra.graph.folding import elements_of
 from tempra.graph.primitives import Constant
+from tempra.lowering.formulas.lazy import Lazy, Position, flatten, offset_of, pointwise
 from tempra.lowering.kernel_graph import KernelBuilder
-from tempra.lowering.lazy import Lazy, Position, flatten, offset_of, pointwise
 from tempra.symbolic import scalar
 from tempra.symbolic.dtypes import Array
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.lowering.bodies import lowering
-from tempra.lowering.lazy import Lazy, pointwise
+from tempra.lowering.formulas.bodies import lowering
+from tempra.lowering.formulas.lazy import Lazy, pointwise
 from tempra.symbolic import scalar
 from tempra.symbolic.dtypes import F32, is_float
 from tempra.symbolic.scalar import Apply, Scalar, apply

@@ -1,0 +1,1 @@
+"""Tensors as formulas for their elements, which fusion substitutes into each other."""
