@@ -138,6 +138,30 @@ def test_the_interpreter_exits_with_work_in_flight(saved):
     run_script(saved, script)
 
 
+def test_a_thread_that_outlives_the_main_one_keeps_its_streams(saved):
+    script = """
+        import time
+        from concurrent.futures import Future
+        stream, gate, queued, order = tempra.Stream(), Future(), threading.Event(), []
+
+        def go_on():
+            stream.wait(gate)
+            early = stream.submit(order.append, "early")
+            queued.set()
+            time.sleep(0.5)  # The main thread ends.
+            late = [stream.submit(order.append, "late"), engine.run_async(feeds, stream=stream)]
+            assert not early.done()
+            gate.set_result(None)
+            assert (late[1].result()["y0"] == first).all()
+            assert order == ["early", "late"]
+
+        threading.excepthook = lambda _: os._exit(2)
+        threading.Thread(target=go_on).start()
+        queued.wait()
+    """
+    run_script(saved, script)
+
+
 def test_a_child_forked_with_work_in_flight_carries_on(saved):
     script = """
         context, stream = engine.context(), tempra.Stream()

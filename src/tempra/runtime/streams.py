@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Generator, Mapping
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from tempra.errors import DeviceError, InputError
@@ -70,16 +71,13 @@ class Stream:
                 raise InputError("the stream is closed")
             future: Future[_Result] = Future()
             _pending[future] = None
+            task = partial(
+                _do, future, lambda: function(*arguments), claims.caller(), self._running
+            )
             try:
-                self._last = self._executor.submit(
-                    _do, future, lambda: function(*arguments), claims.caller(), self._running
-                )
-            except RuntimeError as error:
-                del _pending[future]
-                raise DeviceError(
-                    f"the stream cannot take work: {error}",
-                    hint="streams end with the main thread, so let that wait for the others",
-                ) from error
+                self._last = self._executor.submit(task)
+            except RuntimeError:  # Executors end with the main thread, but other threads may go on.
+                self._last = _in_new_thread(task, after=self._last)
             return future
 
     @recorded
@@ -100,7 +98,7 @@ class Stream:
             raise InputError(f"a stream waits for an event or a future, not {event!r}")
         passed: Future[None] = Future()  # `futures.wait` would overlook an event that is cancelled.
         event.add_done_callback(lambda _: passed.set_result(None))
-        self.submit(futures.wait, [passed, _exiting], None, futures.FIRST_COMPLETED)
+        self.submit(_wait_unless_abandoned, passed)
 
     @recorded
     def synchronize(self) -> None:
@@ -141,6 +139,28 @@ def _nothing() -> futures.Future[None]:
     return done
 
 
+def _in_new_thread(task: Callable[[], None], after: futures.Future[None]) -> futures.Future[None]:
+    def run() -> None:
+        after.result()
+        task()
+        done.set_result(None)
+
+    done: futures.Future[None] = futures.Future()
+    threading.Thread(target=run, name="tempra stream").start()
+    return done
+
+
+def _is_abandoned(submitter: threading.Thread) -> bool:
+    """Whether the process is ending, and will not wait for the thread that queued some work."""
+    goes_on = submitter.is_alive() and not submitter.daemon
+    return _exiting.is_set() and (submitter is threading.main_thread() or not goes_on)
+
+
+def _wait_unless_abandoned(event: futures.Future[None]) -> None:
+    while not event.done() and not _is_abandoned(claims.caller()):
+        futures.wait([event], timeout=0.1)
+
+
 def _do(
     future: Future[_Result],
     work: Callable[[], _Result],
@@ -148,7 +168,7 @@ def _do(
     running: threading.local,
 ) -> None:
     claims.submitter.thread, running.is_worker = submitter, True
-    if _exiting.done():
+    if _is_abandoned(submitter):
         future.cancel()
     if future.set_running_or_notify_cancel():
         try:
@@ -231,6 +251,6 @@ def _after_fork() -> None:
 
 # At exit, executors finish all their work, before any `atexit` function is called. This hook is the
 # one that they use, and it comes before theirs, so that work which has not begun is cancelled.
-_exiting: futures.Future[None] = futures.Future()
-threading._register_atexit(_exiting.set_result, None)  # type: ignore[attr-defined]
+_exiting = threading.Event()
+threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_after_fork)
