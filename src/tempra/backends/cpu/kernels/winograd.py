@@ -189,7 +189,7 @@ class WinogradProduct(Task):
                             f, sums, row * stride + column, corner, first + column
                         )
                         if spread is not None:
-                            with f.when(spread):
+                            with f.when(spread, is_rare=True):
                                 self._emit_directly(f, corner, panel, column)
 
     def _transformed(self, f: Routine, rows: Rows) -> Callable[[Dim], Left]:

@@ -102,8 +102,8 @@ class Indexer(IrBuilder):
         self.known = self.known.parents
 
     @contextmanager
-    def when(self, condition: IrValue) -> Iterator[None]:
-        with super().when(condition), self.scope():
+    def when(self, condition: IrValue, is_rare: bool = False) -> Iterator[None]:
+        with super().when(condition, is_rare), self.scope():
             yield
 
     def either(self, condition: IrValue) -> Iterator[bool]:

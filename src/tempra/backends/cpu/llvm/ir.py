@@ -218,9 +218,11 @@ class IrBuilder:
     # Control flow. A generator stands for a loop: the body of the `for` over it is the loop's.
 
     @contextmanager
-    def when(self, condition: IrValue) -> Iterator[None]:
+    def when(self, condition: IrValue, is_rare: bool = False) -> Iterator[None]:
+        """LLVM takes deep loops for hot ones, and gives them registers, unless they are rare."""
         inside, after = self._label(), self._label()
-        self.do(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 100000000}' if is_rare else ""
+        self.do(f"br {condition}, label %{inside}, label %{after}{odds}\n{inside}:")
         yield
         self.do(f"br label %{after}\n{after}:")
 
