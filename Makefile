@@ -11,7 +11,7 @@ CLIENTS_VENV := .venv-clients
 export ORT_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-targets test-clients lint format bench clean
+.PHONY: demo test test-targets test-clients test-floors lint format bench clean
 
 demo: $(VENV)/installed-core
 	$(BIN)/python examples/digits/demo.py
@@ -25,6 +25,12 @@ test-clients: $(CLIENTS_VENV)/installed
 # AVX-512 under Bochs, ARM under qemu, and the C export under sanitizers. See docs/targets.md.
 test-targets: $(VENV)/installed-test build/aarch64/installed
 	$(BIN)/pytest --numprocesses auto tests/targets $(ARGS)
+
+# The tests again, with the oldest release that pyproject.toml allows of each dependency.
+test-floors:
+	$(PYTHON) -m venv build/floors
+	build/floors/bin/pip install --quiet --editable '.[test]' $$($(PYTHON) .ci/floors.py)
+	build/floors/bin/pytest --numprocesses auto $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

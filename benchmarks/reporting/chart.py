@@ -16,11 +16,12 @@ COLOURS = ["#1f6feb", "#f0883e", "#8fb8f7", "#f8c9a3"]
 
 def draw(axes: plt.Axes, report: dict) -> None:
     series: dict[str, dict[str, float]] = {}
+    models = list(dict.fromkeys(result["model"] for result in report["results"]))
+    is_repeated = len(models) < len(report["results"])
     for result in report["results"]:
         threads = f", {result['threads']} thread(s)" if result["threads"] else ""
-        label = f"batch {result['batch']}{threads}"
+        label = f"batch {result['batch']}{threads}" if is_repeated else "each at its usual batch"
         series.setdefault(label, {})[result["model"]] = result["speedup"]
-    models = list(dict.fromkeys(result["model"] for result in report["results"]))
     height = 0.8 / len(series)
     for number, (label, speedups) in enumerate(series.items()):
         places = np.arange(len(models)) - 0.4 + (number + 0.5) * height

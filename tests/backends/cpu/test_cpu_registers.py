@@ -1,4 +1,4 @@
-"""A product's tile fills every vector register, so anything else that keeps one halves its speed."""
+"""A tile fills every vector register, so anything else that keeps one halves a product's speed."""
 
 import platform
 import re
