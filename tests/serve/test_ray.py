@@ -156,6 +156,7 @@ def test_an_address_with_no_cluster_is_refused_at_once(tmp_path):
     assert (done.returncode, "cannot join a Ray cluster" in done.stderr) == (2, True)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray has many on import.
 @pytest.mark.parametrize("running", [{"applications": {"other": None}}, {"proxies": {"a": "OK"}}])
 def test_a_server_for_localhost_does_not_join_proxies_that_may_be_public(running, monkeypatch):
     from ray.serve.schema import ServeStatus
