@@ -7,7 +7,6 @@ are written atomically and have checksums, so processes share the folder without
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import json
 import logging
 import os
@@ -202,6 +201,8 @@ def trim_cache(limit: int) -> list[CachedFile]:
 @functools.cache
 def _compiler_digest() -> bytes:
     """Tempra's source stands for its release, so that an edited checkout never finds old code."""
+    import importlib.metadata  # It is slow to import, and `load` does not need it.
+
     digest = xxhash.xxh3_128()
     for path in sorted(Path(__file__).parents[1].rglob("*.py*")):
         if path.parent.name != "__pycache__":
