@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import starmap
 
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
@@ -17,6 +16,7 @@ from tempra.program.records import Code, Port, Profile, Program, Stage, Step, Ta
 from tempra.scheduling.memory import place_activations
 from tempra.symbolic.buffer import Role
 from tempra.symbolic.dtypes import Array
+from tempra.symbolic.types import Guard
 
 
 def assemble(
@@ -29,10 +29,10 @@ def assemble(
 ) -> Program:
     whole, code = model.whole, replace(code, stages=tuple(map(_all_named, code.stages)))
 
-    def stage(number: int, graph: Graph) -> Stage:
-        kernels, steps = stages[number], code.stages[number]
+    def stage(
+        graph: Graph, kernels: KernelGraph, steps: tuple[Step, ...], limits: tuple[Guard, ...]
+    ) -> Stage:
         inputs, outputs = _ports(Role.INPUT, graph.inputs), _ports(Role.OUTPUT, graph.outputs)
-        limits = code.guards[number] if code.guards else ()
         symbols = symbols_in(inputs, outputs, (steps, limits) if model.script else ())
         guards = (*(() if model.script else graph.guards), *limits)  # a script checks its own
         names = tuple(sorted(symbol.name for symbol in symbols))
@@ -50,7 +50,7 @@ def assemble(
         ),
         literals=literals,
         code=code,
-        stages=tuple(starmap(stage, enumerate(model.stages))),
+        stages=tuple(map(stage, model.stages, stages, code.stages, code.guards)),
         script=model.script,
         pinned=tuple(sorted(whole.pinned)),
     )

@@ -129,7 +129,7 @@ class Code:
     prepare: tuple[Step, ...]  # run once, at load; these use no activations and no free dimensions
     stages: tuple[tuple[Step, ...], ...]
     faults: tuple[Fault, ...]
-    guards: tuple[tuple[Guard, ...], ...] = ()  # for each stage, if its code has limits of its own
+    guards: tuple[tuple[Guard, ...], ...]  # for each stage, the limits of its generated code
 
     @property
     def steps(self) -> tuple[Step, ...]:

@@ -45,7 +45,8 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
 
         binaries = tuple(modules.objects(report))
     request.progress("compiling", total, total)
-    return Code(binaries, tuple(prepare), tuple(map(tuple, stages)), tuple(compiler.faults))
+    faults, no_guards = tuple(compiler.faults), ((),) * len(stages)
+    return Code(binaries, tuple(prepare), tuple(map(tuple, stages)), faults, no_guards)
 
 
 class _KernelCompiler:
