@@ -309,14 +309,15 @@ class DeviceContext:
         """A tensor for each output that is wanted: the caller's own, or a new one."""
         given = {} if given is None else checks.allocated(self._program.outputs, shapes, given)
         results = {}
-        for name, dtype, shape in zip(self._output_names, self._output_types, shapes, strict=True):
+        outputs = zip(self._output_names, self._output_types, shapes, self._purposes, strict=True)
+        for name, dtype, shape, purpose in outputs:
             if name in given:
                 results[name] = given[name]
             elif names is None or name in names:
                 results[name] = (
                     Tensor._new(self.device, dtype, shape)
                     if is_on_device
-                    else new_array(dtype, shape, f"output {name!r}")
+                    else new_array(dtype, shape, purpose)
                 )
         return results
 
