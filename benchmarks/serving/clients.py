@@ -1,6 +1,7 @@
 """Clients that cost little: they send ready-made bytes, and each process has many connections."""
 
 import asyncio
+import gc
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -123,6 +124,7 @@ async def closed_loop(
 
 class _Sender:
     def run(self, function: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        gc.freeze()  # Scanning all that was imported would count as the server's delay.
         return uvloop.run(function(*arguments))
 
 

@@ -75,9 +75,9 @@ def run(args: argparse.Namespace) -> int:
         note(f"capacity is {capacity:,.0f} requests/s")
         load = (port, good, careless, 2 * capacity / count, args.seconds, tolerance)
         calls = [(open_loop, *load, MOST_CONNECTIONS // count, seed) for seed in range(count)]
-        *counts, (health, memory) = at_once([*calls, (watch, port, process.pid, args.seconds)])
+        *counts, watched = at_once([*calls, (watch, port, process.pid, args.seconds)])
 
-    outcomes = sum(counts, Counter())
+    outcomes, (health, stolen, memory) = sum(counts, Counter()), np.transpose(watched)
     sent = (outcomes.total() - outcomes[UNSENT]) / args.seconds
     _, early, _, _, late = (statistics.median(x) / 1e6 for x in np.array_split(memory, 5))
     rows = [
@@ -88,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
             "Health check: median, worst, ms",
             f"{1e3 * np.median(health):.1f}, {1e3 * max(health):.1f}",
         ],
+        ["CPU time stolen during the worst, ms", f"{1e3 * stolen[health.argmax()]:.0f}"],
         ["Memory: second fifth, last fifth, MB", f"{early:.0f}, {late:.0f}"],
         ["Memory: peak, MB", f"{max(memory) / 1e6:.0f}"],
     ]
@@ -190,15 +191,18 @@ def judged(behaviour: Behaviour, status: int, body: bytes, tolerance: float) -> 
     return f"failed: status {status}"
 
 
-async def watch(port: int, pid: int, seconds: float) -> tuple[list[float], list[int]]:
-    """Each health check's seconds, on a new connection, and the resident bytes of the server."""
-    server, health, memory = psutil.Process(pid), [], []
+async def watch(port: int, pid: int, seconds: float) -> list[tuple[float, float, int]]:
+    """For each health check on a new connection: its seconds, the CPU seconds that a virtual
+    machine's host took away meanwhile, and the resident bytes of the server."""
+    server, checks = psutil.Process(pid), []
     processes, end = [server, *server.children()], time.monotonic() + seconds
-    while (began := time.monotonic()) < end:
+    while time.monotonic() < end:
+        stolen, began = psutil.cpu_times().steal, time.monotonic()
         link = await Connection.to(port)
         status, _ = await link.ask(b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        health.append(time.monotonic() - began if status == 200 else np.inf)
+        took = time.monotonic() - began if status == 200 else np.inf
         link.transport.close()
-        memory.append(sum(x.memory_info().rss for x in processes))
+        resident = sum(x.memory_info().rss for x in processes)
+        checks.append((took, psutil.cpu_times().steal - stolen, resident))
         await asyncio.sleep(0.1)
-    return health, memory
+    return checks

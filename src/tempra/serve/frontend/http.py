@@ -209,7 +209,7 @@ class _CancelOnDisconnect:
 
     def __enter__(self) -> _CancelOnDisconnect:
         self._task: Any = asyncio.current_task()
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None]
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None
         self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._start)
         return self
 
@@ -219,7 +219,11 @@ class _CancelOnDisconnect:
 
     def stop_watching(self) -> None:
         """ASGI also reports a disconnect once the answer is complete."""
-        self._watcher.cancel()
+        if self._watcher:
+            self._watcher.cancel()
+            # A cancelled task's traceback refers to this object. Such cycles would pile up until
+            # a full garbage collection, which stalls the event loop.
+            self._watcher = None
 
     def _start(self) -> None:
         self._watcher = asyncio.create_task(self._watch())

@@ -18,6 +18,16 @@ from tempra.serve.frontend.service import Service
 from tempra.serve.settings import DRAIN_SECONDS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A waiting request is about 100 objects, which are freed without the collector. With Python's
+# default of 700, every ripple in the queue's length would start a collection.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
+
+def shorten_gc_pauses() -> None:
+    """The garbage collector stalls every request while it scans, so give it little to scan."""
+    gc.collect()  # Garbage that is frozen is never freed.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 class FrontEnd(uvicorn.Server):
@@ -56,7 +66,7 @@ class FrontEnd(uvicorn.Server):
 
             self._grpc = grpc_server(self._service, self._grpc_address)
             await self._grpc.start()
-        gc.freeze()  # A full collection over all that was loaded would stall requests.
+        shorten_gc_pauses()
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

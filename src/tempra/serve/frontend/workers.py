@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
 import multiprocessing
 import socket
@@ -14,7 +13,7 @@ import uvloop
 
 from tempra.errors import Error
 from tempra.serve.frontend.link import Channel, RemoteModels, serve_link
-from tempra.serve.frontend.server import STOP_SIGNALS, FrontEnd
+from tempra.serve.frontend.server import STOP_SIGNALS, FrontEnd, shorten_gc_pauses
 from tempra.serve.frontend.service import Service
 from tempra.serve.models import ModelHost
 from tempra.serve.protocol.signature import ModelSignature
@@ -43,7 +42,7 @@ class Supervisor:
         """Until a stop signal, and then until every front end has finished its requests."""
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._stop)
-        gc.freeze()  # A full collection over all that was loaded would stall requests.
+        shorten_gc_pauses()
         if not all(await asyncio.gather(*map(self._keep_running, self._listeners))):
             raise Error("a front end could not start", hint="its own error is printed above")
 
