@@ -46,7 +46,7 @@ def _write(folder: Path, files: Mapping[str, Contents]) -> None:
 
 
 def _recorded(folder: Path) -> dict[str, list[str]]:
-    """A damaged manifest vouches for nothing, and no manifest for files outside its folder."""
+    """The digests of the files that an export wrote. Paths outside the folder are ignored."""
     with suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
         entries = json.loads((folder / MANIFEST).read_bytes()).items()
         root = folder.resolve()

@@ -36,7 +36,7 @@ def write_project(
     """Write a CMake project that builds the engine, with all its targets, as a C library.
 
     Args:
-        engine: A built or loaded engine. It need not be one that this machine runs.
+        engine: A built or loaded engine, which this machine need not be able to run.
         folder: An earlier export there is replaced. Nothing else is, nor any file that was edited.
         name: Letters, digits and underscores. By default it is made from the folder's.
         samples: Feeds for the project's own test. By default, seeded ones for each profile.
@@ -103,5 +103,5 @@ def _plugin_libraries(decoded: Sequence[Program]) -> dict[str, bytes]:
                 hint="write it as a fused plugin, as Triton kernels or as a C library",
             )
         paths[Path(path)] = None
-    # One that the system's loader found by its name alone is left to that loader again.
+    # A library that was loaded by its bare name is a system's, so it is not copied.
     return {f"plugins/{n}-{x.name}": x.read_bytes() for n, x in enumerate(paths) if x.is_absolute()}

@@ -33,7 +33,7 @@ class BufferLayout:
         }
 
     def fields(self, buffer: Buffer, file_offset: Callable[[Buffer], int]) -> dict[str, Any]:
-        """Those of its `TempraBuffer`."""
+        """The fields of the buffer's `TempraBuffer`."""
         return {
             "storage": f"TEMPRA_{self._storage(buffer).upper()}",
             "last_stage": self._last_stages.get(buffer, -1),
@@ -50,6 +50,7 @@ class BufferLayout:
         return "mapped" if self._is_on_host and buffer.role in _STORED else "temporary"
 
     def _cut(self, steps: Iterable[Step]) -> list[list[Step]]:
+        """Group the preparing steps into stages of at most `MOST_TEMPORARY_BYTES`."""
         stages: list[list[Step]] = []
         room = 0
         for step in steps:

@@ -28,7 +28,7 @@ class Numbering(Generic[T], dict[T, int]):
 
 
 class CFunction:
-    """One that takes the context, and returns whether it succeeded."""
+    """A C function that takes the context, and returns whether it succeeded."""
 
     def __init__(self, name: str, symbols: Numbering[str], *parameters: str) -> None:
         self.name, self.symbols = name, symbols
@@ -130,6 +130,7 @@ class CFunction:
 
 
 def applied(function: str, *arguments: object) -> str:
+    """The code that calls one of the runtime's functions with the context."""
     return f"tempra_{function}({', '.join(['context', *map(str, arguments)])})"
 
 

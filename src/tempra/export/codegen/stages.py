@@ -34,6 +34,7 @@ class ProgramNumbers:
 
 
 def has_fixed_rank(port: Port) -> bool:
+    """An output whose rank depends on a branch has the one dimension "..."."""
     return [*map(str, port.shape)] != ["..."]
 
 
@@ -66,6 +67,7 @@ def write_stage(file: CFile, name: str, stage: Stage, numbers: ProgramNumbers) -
     for step in stage.steps:
         planner.add(step)
 
+    # Each launch refers to this table, even one that has no arguments.
     file.table("int32_t", f"{name}_picks", planner.picks or [0] * bool(stage.steps))
     file.add(str(f))
     return {
@@ -84,6 +86,8 @@ def write_stage(file: CFile, name: str, stage: Stage, numbers: ProgramNumbers) -
 
 
 class _Planner:
+    """Writes a stage's plan function. A cell is one argument's value, and a pick its number."""
+
     def __init__(self, name: str, numbers: ProgramNumbers, buffers: Sequence[Buffer]) -> None:
         self._name, self._kernels = name, numbers.kernels
         self.function = CFunction(f"{name}_plan", numbers.symbols, "TempraPlan *plan")

@@ -9,9 +9,13 @@ static void append_formatted(TempraError *error, const char *format, va_list arg
     vsnprintf(error->message + used, sizeof error->message - used, format, arguments);
 }
 
-bool tempra_fail(TempraError *error, TempraStatus status, const char *format, ...) {
+void tempra_begin_error(TempraError *error, TempraStatus status) {
     error->status = status;
     error->message[0] = '\0';
+}
+
+bool tempra_fail(TempraError *error, TempraStatus status, const char *format, ...) {
+    tempra_begin_error(error, status);
     va_list arguments;
     va_start(arguments, format);
     append_formatted(error, format, arguments);
@@ -44,7 +48,7 @@ static void append_size(TempraError *error, TempraSize size) {
 bool tempra_report(TempraContext *context, TempraStatus status, const char *text,
                    const TempraSize *numbers) {
     TempraError *error = &context->error;
-    tempra_fail(error, status, "%s", "");
+    tempra_begin_error(error, status);
     for (; *text; text++) {
         if (*text == '%' && *++text == 'd') append_size(error, *numbers++);
         else tempra_append(error, "%c", *text);

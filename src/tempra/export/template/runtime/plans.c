@@ -25,8 +25,7 @@ bool tempra_reserve_arena(TempraContext *context, TempraPlan *plan, TempraSize b
     const int64_t *shape = plan->shapes;
     for (int32_t n = 0; n < plan->stage->output_count; n++) {
         const TempraPort *output = &plan->stage->outputs[n];
-        plan->output_bytes[n] = tempra_bytes_of(output->type, output->rank, shape);
-        if (plan->output_bytes[n] < 0) {
+        if (tempra_bytes_of(output->type, output->rank, shape) < 0) {
             tempra_fail(error, TEMPRA_ERROR_SHAPE, "output '%s' is too large with ", output->name);
             return tempra_append_symbols(context, INT32_MAX);
         }
@@ -48,7 +47,7 @@ void tempra_add_launch(TempraPlan *plan, TempraLaunch launch) {
 
 static TempraPlan *new_plan(TempraContext *context, const TempraStage *stage, int64_t rounds) {
     int32_t sizes = tempra_total_rank(stage->output_count, stage->outputs);
-    int32_t words = stage->symbol_count + stage->cell_count + sizes + stage->output_count;
+    int32_t words = stage->symbol_count + stage->cell_count + sizes;
     size_t tables = stage->step_count * sizeof(TempraLaunch) + words * sizeof(int64_t);
     TempraPlan *plan = tempra_calloc(&context->error, 1, sizeof *plan + tables);
     if (!plan) return NULL;
@@ -58,7 +57,6 @@ static TempraPlan *new_plan(TempraContext *context, const TempraStage *stage, in
     plan->key = (int64_t *)(plan->launches + stage->step_count);
     plan->cells = plan->key + stage->symbol_count;
     plan->shapes = plan->cells + stage->cell_count;
-    plan->output_bytes = plan->shapes + sizes;
 
     for (int32_t n = 0; n < stage->symbol_count; n++)
         plan->key[n] = context->symbols[stage->symbols[n]];

@@ -93,7 +93,6 @@ struct TempraPlan {
     int64_t *key; /* the values of the stage's symbols */
     int64_t *cells;
     int64_t *shapes; /* of the outputs, one after another */
-    int64_t *output_bytes;
     TempraLaunch *launches;
     int32_t launch_count;
     void *driver_data;

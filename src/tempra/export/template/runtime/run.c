@@ -2,16 +2,15 @@
 #include "runtime.h"
 #include "script/script.h"
 
-#define GPU_VECTOR_BYTES \
-    16 /* GPU kernels are compiled for addresses that are multiples of this. \
-        */
+/* GPU kernels are compiled for addresses that are multiples of this. */
+#define GPU_VECTOR_BYTES 16
 
 static bool overlap(const char *a, int64_t a_bytes, const char *b, int64_t b_bytes) {
     intptr_t distance = (intptr_t)a - (intptr_t)b;
     return a_bytes && b_bytes && -a_bytes < distance && distance < b_bytes;
 }
 
-static bool is_in_place(const TempraContext *context, TempraMemory memory, TempraType type) {
+static bool suits_kernels(const TempraContext *context, TempraMemory memory, TempraType type) {
     bool is_host = context->driver->is_host;
     uintptr_t unit = is_host ? (uintptr_t)tempra_type_bytes(type) : GPU_VECTOR_BYTES;
     return memory.bytes > 0 && memory.is_on_host == is_host &&
@@ -22,7 +21,7 @@ static bool is_in_place(const TempraContext *context, TempraMemory memory, Tempr
 static bool choose_address(TempraContext *context, int32_t port, TempraMemory memory,
                            TempraType type) {
     TempraBinding *binding = &context->bindings[port];
-    if (!is_in_place(context, memory, type)) {
+    if (!suits_kernels(context, memory, type)) {
         TRY(tempra_reserve(context, &binding->staging, binding->bytes, false,
                            "a copy of a tensor"));
         memory = binding->staging;
@@ -114,6 +113,7 @@ static bool copy_inputs(TempraContext *context) {
     return true;
 }
 
+/* Finds the plan and the addresses for the bindings as they are now. */
 static bool get_ready(TempraContext *context) {
     const TempraProgram *program = context->program;
     TRY(tempra_bind_inputs(context));
@@ -177,7 +177,7 @@ static bool check_earlier_runs(TempraContext *context) {
     return !has_fault || context->is_capturing || tempra_wait(context);
 }
 
-/* Without a stream, it waits. */
+/* `stream` points to the caller's stream. If it is NULL, the run waits for its results. */
 static TempraStatus run(TempraContext *context, void *const *stream, TempraError *error) {
     const TempraDriver *driver = context->driver;
     if (context->keeps_on_host != !stream) context->ready = NULL;

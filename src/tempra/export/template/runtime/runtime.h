@@ -25,13 +25,14 @@ typedef struct {
     int64_t bytes, count, target_step, source_step;
 } TempraCopy;
 
-/* What differs between devices. All but `accepts` are called between `enter` and `leave`. */
+/* What differs between devices. */
 struct TempraDriver {
     const char *kind;
     bool is_host; /* Its memory is the host's, and its work is done by the time it is queued. */
     bool (*accepts)(const TempraProgram *program, int32_t ordinal, TempraError *error);
-    bool (*open)(TempraEngine *engine, TempraError *error); /* This one enters by itself. */
-    void (*close)(TempraEngine *engine);                    /* So does this one. */
+    bool (*open)(TempraEngine *engine, TempraError *error);
+    void (*close)(TempraEngine *engine);
+    /* Make the device current in this thread. All that follows is called between these two. */
     bool (*enter)(const TempraEngine *engine, TempraError *error);
     void (*leave)(const TempraEngine *engine);
 
@@ -71,7 +72,7 @@ typedef struct {
     int64_t *shape, bytes;
     char *data;               /* where the caller finds it */
     TempraMemory staging;     /* for kernels, when they cannot use `data` itself */
-    TempraMemory kept, spare; /* for an output that the caller gave no memory for */
+    TempraMemory kept, spare; /* An output with no `given` memory takes turns in these two. */
 } TempraBinding;
 
 typedef struct TempraValue TempraValue;
@@ -89,12 +90,14 @@ struct TempraContext {
     TempraBinding *bindings; /* the inputs, then the outputs */
     int64_t *addresses;      /* that kernels use for them */
     int64_t *inferred_shapes;
-    TempraPlan *ready; /* the plan that `addresses` suit, until a binding changes */
-    bool keeps_on_host, has_results;
+    TempraPlan *ready;  /* the plan that `addresses` suit, until a binding changes */
+    bool keeps_on_host; /* where it allocates outputs */
+    bool has_results;
 
     int64_t *symbols;
     int32_t *bound, bound_count; /* the symbols that have values, in the order they got them */
-    bool *is_bound, has_overflowed;
+    bool *is_bound;
+    bool has_overflowed;
 
     TempraPlan **plans; /* for each stage, the most recently used first */
     TempraMemory arena, state, status;
@@ -106,8 +109,9 @@ struct TempraContext {
     int32_t plugins_created;
 };
 
-/* errors.c */
+/* errors.c. Those that return a bool return false, so that a caller can return their result. */
 
+void tempra_begin_error(TempraError *error, TempraStatus status);
 __attribute__((format(printf, 3, 4))) bool tempra_fail(TempraError *error, TempraStatus status,
                                                        const char *format, ...);
 __attribute__((format(printf, 2, 3))) bool tempra_append(TempraError *error, const char *format,

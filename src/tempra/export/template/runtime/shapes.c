@@ -95,7 +95,7 @@ bool tempra_check_profiles(TempraContext *context) {
         if (misfit(context, profile) < 0) return true;
 
     TempraError *error = &context->error;
-    tempra_fail(error, TEMPRA_ERROR_SHAPE, "%s", "");
+    tempra_begin_error(error, TEMPRA_ERROR_SHAPE);
     for (int32_t profile = 0; profile < program->profile_count; profile++) {
         int32_t symbol = misfit(context, profile);
         TempraRange range = program->ranges[profile * program->ranged_count + symbol];
@@ -124,7 +124,7 @@ bool tempra_bind_inputs(TempraContext *context) {
             int32_t symbol = *symbols++;
             if (symbol < 0) continue;
             if (context->is_bound[symbol] && context->symbols[symbol] != binding->shape[axis]) {
-                tempra_fail(&context->error, TEMPRA_ERROR_SHAPE, "%s", "");
+                tempra_begin_error(&context->error, TEMPRA_ERROR_SHAPE);
                 append_axis(context, input, axis, symbol);
                 tempra_append(&context->error, ", but ");
                 append_source(context, symbol);

@@ -9,6 +9,7 @@
 #define LINE_BYTES 128
 #define LEAST_BLOCKS 8 /* A smaller job is over before a worker could join it. */
 
+/* Step and Job have the layouts that the pool's machine code reads. */
 typedef struct {
     TempraCpuKernel *function;
     const int32_t *picks;

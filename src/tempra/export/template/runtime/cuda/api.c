@@ -4,6 +4,8 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#define OLDEST_VERSION 12020
+
 CudaApi tempra_cuda;
 static void *library;
 static const char *missing_function;
@@ -27,10 +29,17 @@ bool tempra_open_cuda(TempraError *error) {
     if (!library)
         return tempra_fail(error, TEMPRA_ERROR_DEVICE,
                            "NVIDIA's driver (libcuda) is not installed");
-    if (missing_function) {
+    int version = 0;
+    if (tempra_cuda.cuDriverGetVersion) tempra_cuda.cuDriverGetVersion(&version);
+    if (version < OLDEST_VERSION) {
         return tempra_fail(error, TEMPRA_ERROR_DEVICE,
-                           "NVIDIA's driver is older than CUDA 12, and lacks %s", missing_function);
+                           "NVIDIA's driver is for CUDA %d.%d, and 12.2 (driver 535) is the oldest "
+                           "that works",
+                           version / 1000, version % 1000 / 10);
     }
+    if (missing_function)
+        return tempra_fail(error, TEMPRA_ERROR_DEVICE, "NVIDIA's driver lacks %s",
+                           missing_function);
     return CUDA(error, cuInit, 0);
 }
 

@@ -70,6 +70,7 @@ typedef struct {
 
 #define CUDA_FUNCTIONS(F) \
     F(cuInit, unsigned) \
+    F(cuDriverGetVersion, int *) \
     F(cuGetErrorName, int, const char **) \
     F(cuDeviceGetCount, int *) \
     F(cuDeviceGet, int *, int) \

@@ -1,6 +1,7 @@
 /* Sequences of tensors. Each function stores its result in `slot`. */
 #include "script.h"
 
+/* A sequence is a value whose one size is its length. Its element type means nothing. */
 static bool store_sequence(TempraContext *context, int32_t slot, TempraList *list, int64_t length) {
     TempraValue *sequence = tempra_new_value(context, TEMPRA_TYPE_BOOL, 1, &length);
     if (!sequence && list->references == 0) free(list);
@@ -16,7 +17,7 @@ static bool store_empty(TempraContext *context, int32_t slot) {
     return list && store_sequence(context, slot, list, 0);
 }
 
-/* For a sequence that nothing else holds yet, and that ends where its list does. */
+/* The sequence in `slot` must be new, and must end where its list does. */
 static bool append(TempraContext *context, int32_t slot, TempraValue *item) {
     TempraValue *sequence = context->slots[slot];
     TempraList *list = sequence->list;
