@@ -10,6 +10,7 @@ import numpy as np
 
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
+from tempra.graph.encoded import Decode
 from tempra.graph.serial import Serial
 from tempra.symbolic import scalar
 from tempra.symbolic.dims import Dim
@@ -48,6 +49,8 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
             return saturated(np.where(zero == 0, steps, steps + zero.astype(F32)), zero.dtype)
         case p.Dequantize(), [q, scale, zero]:
             return (q.astype(F32) - zero.astype(F32)) * scale
+        case Decode(), _:
+            return op.meaning(*inputs)
         case p.Reshape(shape), [x]:
             return x.reshape([size(dim) for dim in shape])
         case p.Transpose(perm), [x]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tempra.lowering.formulas.encoded import CodeLayout
+
 
 @dataclass(frozen=True)
 class Constraints:
@@ -24,3 +26,5 @@ class Constraints:
     patches_inputs: bool = False
     # Whether kernels can report values that overflow float16.
     checks_overflow: bool = False
+    # How its kernels want the codes of encoded weights, if they decode them.
+    code_layout: CodeLayout | None = None

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from tempra.graph.primitives import Window
+from tempra.lowering.formulas.encoded import EncodedWeight, Panels
 from tempra.lowering.formulas.lazy import Lazy, offset_of, position_in
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
@@ -116,7 +117,7 @@ class Kernel:
                 return formula(item)
             if isinstance(item, Store):
                 return store(replace(item, values=formula(item.values)))
-            if isinstance(item, (Kernel, KeyRanges)):
+            if isinstance(item, (Kernel, KeyRanges, EncodedWeight, Panels)):
                 return replace(item, **{f.name: visit(getattr(item, f.name)) for f in fields(item)})
             return tuple(map(visit, item)) if type(item) is tuple else item
 
@@ -174,11 +175,14 @@ class MatmulKernel(ProductKernel):
 
     With several `gates`, the columns of `b` are that many equal slices, and the epilogue combines
     the n-th sum of each. Argument g then stands for the sum in slice g.
+
+    If `b` is an `encoded` weight, it is the formula that decodes it. A template may read either.
     """
 
     a: Lazy
     b: Lazy
     gates: int = field(default=1, kw_only=True)
+    encoded: EncodedWeight | None = field(default=None, kw_only=True)
 
     @property
     def operands(self) -> tuple[Lazy, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tempra.graph import primitives as p
+from tempra.graph.encoded import Decode
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Outcome, rule
 from tempra.symbolic import dims
@@ -26,7 +27,8 @@ def merge_projections(value: Value) -> Outcome:
     """
     x = value.inputs[0]
     found = [_projection(user) for user in dict.fromkeys(x.users) if user.inputs[0] is x]
-    parts = [part for part in found if part]
+    storage = _storage(value.inputs[1])
+    parts = [part for part in found if part and _storage(part.weights) == storage]
     if len(parts) < 2 or x.is_constant:
         return None
     merged = x @ parts[0].weights.concat(1, *(part.weights for part in parts[1:]))
@@ -43,6 +45,15 @@ def merge_projections(value: Value) -> Outcome:
         part.result: merged.slice(-1, dims.total(widths[:n]), widths[n])
         for n, part in enumerate(parts)
     }
+
+
+def _storage(weights: Value) -> object:
+    """The format of quantized weights, or None. Joined with another, they would be widened."""
+    while isinstance(weights.op, (p.Cast, p.Transpose)):
+        (weights,) = weights.inputs
+    if isinstance(weights.op, Decode):
+        return weights.op.format
+    return weights.inputs[0].dtype if isinstance(weights.op, p.Dequantize) else None
 
 
 def _projection(product: Value) -> _Projection | None:

@@ -15,9 +15,9 @@ from tempra.passes.staging import Staged
 from tempra.precision.formats import BYTES
 from tempra.precision.half_precision import factors_of, read_by
 from tempra.precision.magnitudes import estimate_magnitudes
+from tempra.precision.operands import quantized_in
 from tempra.precision.overrides import OVERRIDDEN, RequestedPrecisions
 from tempra.precision.quantizer import products_of
-from tempra.precision.rewrites import quantized_in
 from tempra.precision.weights import SMALLEST_FP16, overflows_fp16, underflows_fp16
 from tempra.program.settings import BuildSettings, Layer
 from tempra.symbolic.dtypes import F16, F32

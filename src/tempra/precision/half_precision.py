@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from tempra.graph import primitives as p
+from tempra.graph.encoded import Decode
 from tempra.graph.graph import Graph, ancestors
 from tempra.graph.value import Value
 from tempra.precision.formats import BYTES, HALVES, TYPES
@@ -142,7 +143,7 @@ def _moderate(values: list[Value], kept: set[Value]) -> set[Value]:
     for value in values:
         floats = [x for x in value.inputs if is_float(x.dtype)]
         match value.op:
-            case p.Normalize() | p.Softmax() | p.Weight() | p.Dequantize():
+            case p.Normalize() | p.Softmax() | p.Weight() | p.Dequantize() | Decode():
                 keeps = True
             case p.Constant():
                 keeps = value.dtype == F32 and not overflows_fp16(value.graph.contents(value))

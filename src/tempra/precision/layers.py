@@ -11,9 +11,9 @@ from tempra.graph.value import Value
 from tempra.precision.formats import BYTES, HALVES, TYPES
 from tempra.precision.half_precision import HalfPrecisionChoice
 from tempra.precision.interface import Hardware
+from tempra.precision.operands import quantized_in
 from tempra.precision.overrides import OVERRIDDEN, RequestedPrecisions
 from tempra.precision.quantizer import products_of
-from tempra.precision.rewrites import quantized_in
 from tempra.program.settings import BuildSettings, Layer
 from tempra.symbolic.dtypes import is_float
 

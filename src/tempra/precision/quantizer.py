@@ -17,8 +17,8 @@ from tempra.graph.quantized import dequantize, quantize
 from tempra.graph.value import Value
 from tempra.passes.staging import Staged
 from tempra.precision.formats import BYTES
+from tempra.precision.operands import quantized_in
 from tempra.precision.overrides import RequestedPrecisions
-from tempra.precision.rewrites import quantized_in
 from tempra.program.ranges import SCALES, Range, Scaling
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32, I8, U8, DType, computed_as, is_float, limits

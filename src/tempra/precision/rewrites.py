@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tempra.graph import primitives as p
-from tempra.graph.quantized import as_type, dequantize, integer_product, quantize, uniform
+from tempra.graph.quantized import as_type, dequantize, integer_product, quantize
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Declined, Outcome, Rule, rule
-from tempra.precision.formats import FP8
-from tempra.symbolic.dtypes import F32, I8, U8, computed_as, is_float
-
-
-class _Parts(NamedTuple):
-    """(q - zero) * scale. All three have one rank."""
-
-    q: Value
-    scale: Value
-    zero: Value
+from tempra.precision.encoded import keep_tables_encoded, keep_weights_encoded
+from tempra.precision.operands import quantized_in, quantized_parts
+from tempra.symbolic.dtypes import F32, I8, U8, computed_as
 
 
 @rule(p.Quantize)
@@ -41,7 +33,7 @@ def recentre(value: Value) -> Outcome:
 def skip_round_trip(value: Value) -> Outcome:
     """Quantizing what was just dequantized, with the same parameters, changes nothing."""
     x, scale, zero = value.inputs
-    if not _is_positive(scale) or scale.size != 1 or not (parts := _parts(x)):
+    if not _is_positive(scale) or scale.size != 1 or not (parts := quantized_parts(x)):
         return None
     is_same = (parts.scale.number, parts.zero.number) == (scale.number, zero.number)
     is_exact = zero.number is not None and value.dtype in (I8, U8)
@@ -63,7 +55,7 @@ def multiply_bytes(value: Value) -> Outcome:
     """(s * a) @ (t * b) == s * t * (a @ b), if the scales do not vary along the summed axis."""
     if not isinstance(value.op, (p.MatMul, p.Conv)) or not (precision := quantized_in(value)):
         return None
-    a, b = map(_parts, value.inputs)
+    a, b = map(quantized_parts, value.inputs)
     assert a is not None
     assert b is not None
     if precision == "fp8":
@@ -73,60 +65,6 @@ def multiply_bytes(value: Value) -> Outcome:
         total = integer_product(value.op, *narrow)
     scale = b.scale.along(1, value.rank) if isinstance(value.op, p.Conv) else b.scale
     return dequantize(total, a.scale * scale).cast(value.dtype)
-
-
-def quantized_in(product: Value) -> str | None:
-    """The 8-bit precision that a product of dequantized operands could multiply in, if any."""
-    if isinstance(product.op, p.Attention) or computed_as(product.dtype) != F32:
-        return None
-    a, b = map(_parts, product.inputs)
-    if not a or not b or a.q.is_constant or not b.q.is_constant or b.q.size == 0:
-        return None
-    if isinstance(product.op, p.Conv):
-        summed = [*a.scale.shape, *a.zero.shape, *b.scale.shape[1:], *b.zero.shape[1:]]
-    else:
-        summed = [a.scale.shape[-1], a.zero.shape[-1], b.scale.shape[-2], b.zero.shape[-2]]
-    if any(size != 1 for size in summed):
-        return None
-    if a.q.dtype == b.q.dtype == FP8:
-        return "fp8" if uniform(a.zero) == uniform(b.zero) == 0 else None
-    return "int8" if {computed_as(a.q.dtype), computed_as(b.q.dtype)} <= {I8, U8} else None
-
-
-def _parts(x: Value) -> _Parts | None:
-    """The integers, scale and zero point behind a Dequantize, or behind a view of one."""
-
-    def ranked(q: Value, *others: Value) -> _Parts:
-        return _Parts(q, *(y.reshape(*[1] * (q.rank - y.rank), *y.shape) for y in others))
-
-    if isinstance(x.op, p.Dequantize):
-        return ranked(*x.inputs) if x.inputs[0].shape == x.shape else None
-    is_float_cast = isinstance(x.op, p.Cast) and is_float(x.dtype) and x.dtype.itemsize > 1
-    if not (is_float_cast or isinstance(x.op, (*p.VIEWS, p.Concat))):
-        return None
-    pieces = [parts for y in x.inputs if (parts := _parts(y))]
-    if len(pieces) < len(x.inputs) or len({parts.q.dtype for parts in pieces}) > 1:
-        return None
-    q, scale, zero = pieces[0]
-    match x.op:
-        case p.Cast():
-            return pieces[0]
-        case p.Transpose():
-            return _Parts(*(y.apply(x.op) for y in pieces[0]))
-        case p.Concat(axis):
-            return _joined(pieces, axis) if x.is_constant else None
-    is_single = scale.size == zero.size == 1
-    return ranked(q.apply(x.op), scale.reshape(), zero.reshape()) if is_single else None
-
-
-def _joined(pieces: list[_Parts], axis: int) -> _Parts | None:
-    if any(y.size != y.shape[axis] for parts in pieces for y in parts[1:]):
-        return None
-    spread = (
-        (q, *(y.broadcast_to(*p.replaced(y.shape, axis, q.shape[axis])) for y in others))
-        for q, *others in pieces
-    )
-    return _Parts(*(first.concat(axis, *rest) for first, *rest in zip(*spread, strict=True)))
 
 
 @rule(p.Quantize)
@@ -204,6 +142,7 @@ QUANTIZING_PASSES = {
     "narrow": [recentre],
     "quantize": [skip_round_trip, quantize_before_pooling, multiply_bytes],
     "rescale": [fold_scale],
+    "encode": [keep_weights_encoded, keep_tables_encoded],
 }
 
 

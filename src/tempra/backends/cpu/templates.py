@@ -14,6 +14,7 @@ from tempra.backends.cpu.kernels.serial import SERIAL_TASKS
 from tempra.backends.cpu.kernels.winograd import add_winograd, quickest_filter
 from tempra.backends.cpu.machines import Machine
 from tempra.lowering.constraints import Constraints
+from tempra.lowering.formulas.encoded import CodeLayout
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import (
     AttentionKernel,
@@ -28,9 +29,15 @@ from tempra.lowering.products import as_matmul, is_pointwise
 class CpuTemplates:
     machine: Machine
 
-    # A set of the first-level cache holds eight lines, and scattered columns may all map to one.
-    # The number of blocks is fixed, so that results do not depend on the number of threads.
-    constraints = Constraints(scattered_columns=8, strided_blocks=64)
+    @property
+    def constraints(self) -> Constraints:
+        return Constraints(
+            # A set of the first-level cache holds eight lines, and all columns may map to one.
+            scattered_columns=8,
+            # This is fixed, so that results do not depend on the number of threads.
+            strided_blocks=64,
+            code_layout=CodeLayout(2 * self.machine.lanes, fields=4),
+        )
 
     def stage(self, kernel: Kernel, builder: KernelBuilder) -> None:
         machine = self.machine

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
+from tempra.graph.encoded import CodeFormat, Encoding
 from tempra.graph.quantized import dequantize
 from tempra.graph.value import Value
 from tempra.importer.registry import importer, one_of
 from tempra.importer.standard.nn.layers import matmul
-from tempra.importer.standard.quantized.conversions import spread
+from tempra.importer.standard.quantized.conversions import encoded_in_blocks, spread
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F32, I32, I64, U8
+from tempra.symbolic.dtypes import I64, U8
 
 # What the 16 codes of bitsandbytes' two formats stand for, as fractions of a block's peak.
 _FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
@@ -48,10 +51,10 @@ def matmul_n_bits(
     N: int,  # noqa: N803
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # It permits rounding the activations, which is never done here.
+    accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """Each column of weights is cut into blocks."""
+    """Each column of weights is cut into blocks. Accuracy level 4 allows 8-bit activations."""
     one_of("weight_prepacked", weight_prepacked, {0: None})
     one_of("bits", bits, dict.fromkeys((2, 4, 8)))
     if min(K, N, block_size) < 1:
@@ -61,20 +64,17 @@ def matmul_n_bits(
     def codes_of(x: Value, count: Dim) -> Value:
         return unpacked(x.reshape(N, dims.ceildiv(count * bits, 8)), bits, count)
 
-    def for_each_weight(x: Value) -> Value:
-        x = x.reshape(N, blocks)
-        if groups is None:
-            return spread(x, q, 1, block_size)
-        x.graph.require(dims.is_at_most(K, groups.size), "g_idx of {} is too short", groups.shape)
-        return x.gather(1, groups.reshape(groups.size).slice(0, 0, K))
-
-    q = codes_of(packed, blocks * block_size).slice(1, 0, K)
+    codes, scales = codes_of(packed, blocks * block_size).slice(1, 0, K), scales.reshape(N, blocks)
     if zeros is None:
-        weights = dequantize(q, for_each_weight(scales), q.like(2 ** (bits - 1)))
+        zeros = codes.like(2 ** (bits - 1)).stretched(N, blocks)
     else:
-        zeros = for_each_weight(codes_of(zeros, blocks) if zeros.dtype == U8 else zeros)
-        weights = dequantize(q.cast(zeros.dtype), for_each_weight(scales), zeros)
-    result = matmul(a, weights.cast(a.dtype).swap_last())
+        zeros = codes_of(zeros, blocks) if zeros.dtype == U8 else zeros.reshape(N, blocks)
+    if groups is not None:  # Any row of the weights may then belong to any block.
+        a.graph.require(dims.is_at_most(K, groups.size), "g_idx of {} is too short", groups.shape)
+        groups, block_size = groups.reshape(groups.size).slice(0, 0, K), 1
+        scales, zeros = (x.gather(1, groups) for x in (scales, zeros))
+    format = CodeFormat(bits, block_size, int8_activations=accuracy_level == 4)
+    result = matmul(a, Encoding.of_rows(format, codes, scales, zeros).decoded().cast(a.dtype))
     return result + bias if bias else result
 
 
@@ -93,14 +93,16 @@ def matmul_bnb4(
 ) -> Value:
     """Blocks run through the flattened [N, K] weights, and a byte's first code is its high half."""
     one_of("transB", transB, {1: None})  # The other form is for training.
-    table = a.graph.constant(one_of("quant_type", quant_type, {0: _FP4, 1: _NF4}), F32)
+    levels = one_of("quant_type", quant_type, {0: _FP4, 1: _NF4})
     if min(K, N, block_size) < 1:
         raise ShapeError("K, N and block_size must be positive")
     pairs = unpacked(packed.reshape(dims.ceildiv(N * K, 2), 1), 4).flipped(1)
     codes = pairs.reshape(pairs.size).slice(0, 0, N * K)
-    scales = spread(peaks.reshape(peaks.size), codes, 0, block_size).cast(F32)
-    weights = (table.gather(0, codes.cast(I32)) * scales).reshape(N, K).cast(a.dtype)
-    return matmul(a, weights.swap_last())
+    block = math.gcd(K, block_size)  # No run of this many crosses the end of a block or a row.
+    scales = spread(peaks.reshape(peaks.size), codes, 0, block_size)
+    scales = scales.slice(0, 0, N * K // block, block).reshape(N, K // block)
+    encoding = Encoding.of_rows(CodeFormat(4, block, levels), codes.reshape(N, K), scales)
+    return matmul(a, encoding.decoded().cast(a.dtype))
 
 
 @importer("com.microsoft.GatherBlockQuantized")
@@ -140,5 +142,24 @@ def gather_block_quantized(
         zero = spread(unpacked(zeros.gather(axis, rows), bits, count), codes, -1, block_size)
     else:
         zero = for_each_code(zeros)
-    values = dequantize(codes, for_each_code(scales), zero).cast(scales.dtype)
+    values = dequantize(codes, for_each_code(scales), zero)
+    if (table.rank, axis, blocked) == (2, 0, 1):  # It may be the weight of a product too.
+        whole = _encoded_table(table, scales, zeros, bits, block_size)
+        values = whole.gather(0, rows) if whole else values
+    values = values.cast(scales.dtype)
     return is_inside.reshape(*indices.shape, *[1] * (table.rank - axis - 1)).select(values, 0)
+
+
+def _encoded_table(
+    table: Value, scales: Value, zeros: Value | None, bits: int, block_size: int
+) -> Value | None:
+    if not all(x.is_constant for x in (table, scales, zeros) if x):
+        return None
+    scales = scales.stretched(table.shape[0], scales.shape[-1])
+    if table.dtype != U8:
+        return encoded_in_blocks(
+            table, scales, zeros and zeros.stretched(*scales.shape), 1, block_size
+        )
+    zero = unpacked(zeros, bits, scales.shape[1]) if zeros else table.like(2 ** (bits - 1))
+    encoding = Encoding.of_rows(CodeFormat(bits, block_size), unpacked(table, bits), scales, zero)
+    return encoding.decoded().swap_last()

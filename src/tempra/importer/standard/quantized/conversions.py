@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tempra.errors import ModelError
 from tempra.graph import primitives as p
+from tempra.graph.encoded import Encoding
 from tempra.graph.quantized import dequantize, quantize
 from tempra.graph.value import Value
 from tempra.importer.registry import element_type, importer, one_of
@@ -49,11 +50,27 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    zero = zero and spread(zero, q, axis, block_size)
-    result = dequantize(q, spread(scale, q, axis, block_size), zero)
+    zeros = zero and spread(zero, q, axis, block_size)
+    result = dequantize(q, spread(scale, q, axis, block_size), zeros)  # It checks the operands.
+    result = encoded_in_blocks(q, scale, zero, axis, block_size) or result
     if output_dtype:
         return result.cast(element_type(output_dtype))
     return result if scale.dtype == _POWER_OF_TWO else result.cast(scale.dtype)
+
+
+def encoded_in_blocks(
+    q: Value, scale: Value, zero: Value | None, axis: int, block_size: int
+) -> Value | None:
+    """A constant matrix that is quantized in blocks, as a weight that can stay narrow."""
+    if q.rank != 2 or not q.is_constant or block_size < 1:
+        return None
+
+    def as_rows(x: Value) -> Value:
+        return x.swap_last() if q.axis(axis) == 0 else x
+
+    zeros = as_rows(zero) if zero else q.like(0)
+    encoding = Encoding.of_numbers(as_rows(q), block_size, as_rows(scale), zeros)
+    return encoding and as_rows(encoding.decoded().swap_last())
 
 
 @importer("DynamicQuantizeLinear", since=11)
