@@ -225,6 +225,32 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
+class Update(Op):
+    """A target, with values written along an axis from each sample's own start, as in a cache.
+
+    The target is first extended with zeros to `length`. With `truncates`, what it has from the
+    start on becomes zero too. With `wraps`, values go on from the end to the beginning. A sample
+    whose start is negative, or whose values do not fit, gets none of them.
+    """
+
+    axis: int
+    length: Dim
+    truncates: bool = False
+    wraps: bool = False
+
+    def infer(self, require: Require, *inputs: TensorType) -> TensorType:
+        target, values, starts = inputs
+        message, shapes = "cannot write {} into {}", (values.shape, target.shape)
+        require(int(values.rank == target.rank), message, *shapes)
+        longest = dims.maximum(target.shape[self.axis], values.shape[self.axis])
+        require(dims.is_at_most(longest, self.length), message, *shapes)
+        pairs = zip(*(replaced(shape, self.axis, self.length) for shape in shapes), strict=True)
+        shape = tuple(unify(a, b, require, message, *shapes) for a, b in pairs)
+        assert starts == TensorType(I64, values.shape[:1]), starts
+        return TensorType(_common_type(target, values), shape)
+
+
+@dataclass(frozen=True)
 class Gather(Op):
     """x[:, ..., :, i, j, ...] with `axis` leading slices. The index tensors broadcast.
 
