@@ -19,9 +19,11 @@ from tempra.lowering.constraints import Constraints
 from tempra.lowering.formulas import quantized  # noqa: F401 - importing it registers its bodies
 from tempra.lowering.formulas.bodies import body_of
 from tempra.lowering.formulas.constants import constant_formula
+from tempra.lowering.formulas.encoded import EncodedWeight
 from tempra.lowering.formulas.lazy import Lazy, inverse, stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph, SharedBuffers
-from tempra.lowering.kernels import LoopKernel, Store
+from tempra.lowering.kernels import LoopKernel, MatmulKernel, Store
+from tempra.lowering.packing import encoded_weight, stays_encoded
 from tempra.lowering.products import has_template, product_kernel, result_order
 from tempra.lowering.reductions import (
     LANES,
@@ -77,6 +79,8 @@ class _Fusion:
         self.blocks, self.strided_blocks = constraints.blocks, constraints.strided_blocks
         self.position = {value: place for place, value in enumerate(graph)}
         self.formulas: dict[Value, Lazy] = {}
+        self.code_layout = constraints.code_layout
+        self.encoded: dict[Value, EncodedWeight] = {}
 
     def run(self) -> KernelGraph:
         products = [value for value in self.position if has_template(value)]
@@ -93,6 +97,10 @@ class _Fusion:
             elif isinstance(value.op, Serial):
                 operands = [self.without_reductions(value, x) for x in value.inputs]
                 self.formulas[value] = emit_serial(value, operands, self.builder, self.blocks)
+            elif stays_encoded(value):
+                parts = [self.without_reductions(value, x) for x in value.inputs]
+                self.encoded[value] = encoded_weight(value, parts, self.builder, self.code_layout)
+                self.formulas[value] = self.encoded[value].decoded
             elif value not in absorbed:
                 self.formulas[value] = self.inline(value)
                 if not outputs and self.is_worth_storing(value):
@@ -150,6 +158,8 @@ class _Fusion:
         """The formula of `value`, stored first if inlining it into `user` would repeat work."""
         lazy = self.formulas[value]
         if lazy.access or (not lazy.loads and not lazy.reductions and lazy.cost <= CHEAP):
+            return lazy
+        if value in self.encoded and isinstance(user.op, p.Gather):
             return lazy
         if value.is_constant and not user.is_constant:
             return self.store(value)
@@ -229,6 +239,8 @@ class _Fusion:
         if any(x.repeats_reductions for x in kernel.operands):  # joining axes can hide sharing
             operands = [self.without_reductions(product, x) for x in product.inputs]
             kernel = product_kernel(product.op, operands, store, precision)
+        if isinstance(kernel, MatmulKernel):
+            kernel = replace(kernel, encoded=self.encoded.get(product.inputs[1]))
         self.builder.add(replace(kernel, tf32=chosen == "tf32"))
         return result
 

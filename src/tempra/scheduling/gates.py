@@ -81,7 +81,8 @@ def _side_by_side(first: MatmulKernel, second: MatmulKernel) -> MatmulKernel | N
         (x.a.shape, x.a.value, x.b.shape, x.b.is_constant, x.precision, x.tf32)
         for x in (first, second)
     ]
-    if traits[0] != traits[1]:
+    encoded = first.encoded and second.encoded and first.encoded.beside(second.encoded)
+    if traits[0] != traits[1] or (not encoded and (first.encoded or second.encoded)):
         return None
     batch, depth, columns = first.b.shape
     b, k, n = position_in((batch, depth, 2 * columns))
@@ -93,7 +94,8 @@ def _side_by_side(first: MatmulKernel, second: MatmulKernel) -> MatmulKernel | N
     sums = dict([_written(first, position_in(first.result.shape), 0)])
     epilogue = scalar.replace(second.result.values.value, {TOTAL: Argument(TOTAL.dtype, 1)})
     result = replace(second.result, values=replace(second.result.values, value=epilogue))
-    return replace(second, result=_reading(first, sums, result), b=weights, gates=2)
+    result = _reading(first, sums, result)
+    return replace(second, result=result, b=weights, gates=2, encoded=encoded)
 
 
 def _written(product: MatmulKernel, position: tuple[Dim, ...], gate: int) -> tuple[Dim, Scalar]:
