@@ -1,6 +1,7 @@
 """Tempra compiles an ONNX model into an engine of fused, tuned native kernels, and runs it."""
 
 import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tempra._version import __version__
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
         init,
         load,
     )
+    from tempra.generation import generate
 
 __all__ = [
     "Binding",
@@ -47,6 +49,7 @@ __all__ = [
     "copy",
     "devices",
     "finish",
+    "generate",
     "init",
     "load",
 ]
@@ -56,9 +59,7 @@ def __getattr__(name: str) -> Any:
     # NumPy loads only when the API is used, so that `tempra --help` answers at once.
     if name not in __all__:
         raise AttributeError(f"module 'tempra' has no attribute {name!r}")
-    from tempra import api
-
-    return getattr(api, name)
+    return getattr(import_module("tempra.generation" if name == "generate" else "tempra.api"), name)
 
 
 def __dir__() -> list[str]:

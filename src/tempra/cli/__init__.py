@@ -18,6 +18,7 @@ from tempra.cli.commands.compare import compare
 from tempra.cli.commands.compat import PASSED_ON, compat
 from tempra.cli.commands.debug import debug
 from tempra.cli.commands.export import export
+from tempra.cli.commands.generate import generate
 from tempra.cli.commands.inspect import inspect
 from tempra.cli.commands.run import run
 from tempra.cli.commands.serve import ServeCommand, serve
@@ -32,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (build, export, run, bench, compare, inspect, debug, cache):
+for _command in (build, export, run, generate, bench, compare, inspect, debug, cache):
     app.command()(_command)
 app.command(cls=ServeCommand)(serve)
 app.command(context_settings=PASSED_ON)(compat)

@@ -23,6 +23,14 @@ def say(line: str) -> None:
     _results.print(_printable(line), soft_wrap=True)
 
 
+def stream_text(pieces: Iterable[str]) -> None:
+    """Print each piece as it comes, with its own line ends and tabs, and then end the line."""
+    for piece in pieces:
+        sys.stdout.write("".join(x if x.isspace() or x >= "\xa0" else _printable(x) for x in piece))
+        sys.stdout.flush()
+    sys.stdout.write("\n")
+
+
 def show_json(result: object, indent: int | None = 2) -> None:
     sys.stdout.write(json.dumps(_plain(result), indent=indent) + "\n")
     sys.stdout.flush()
