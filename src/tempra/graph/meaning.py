@@ -63,6 +63,8 @@ def _meaning(op: p.Op, inputs: list[Array], size: Sizes) -> Any:
             return np.concatenate(inputs, axis)
         case p.Pad(), [x, *fill]:
             return _pad(x, [*map(size, op.before)], [*map(size, op.after)], op.mode, *fill)
+        case p.Update(), [target, values, starts]:
+            return _update(op, target, values, starts, size(op.length))
         case p.Gather(axis), [x, *indices]:
             try:
                 key: Any = (*[slice(None)] * axis, *indices, ...)
@@ -112,6 +114,18 @@ def _reduce(function: str, x: Array, axes: tuple[int, ...]) -> Array:
 def _softmax(x: Array, axis: int) -> Array:
     powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+def _update(op: p.Update, target: Array, values: Array, starts: Array, length: int) -> Array:
+    target, values = (np.moveaxis(x, op.axis, 1) for x in (target, values))
+    result = np.zeros((len(target), length, *target.shape[2:]), target.dtype)
+    result[:, : target.shape[1]] = target
+    for sample, new, start in zip(result, values, starts.tolist(), strict=True):
+        if op.truncates:
+            sample[max(start, 0) :] = 0
+        if start >= 0 and (op.wraps or start + len(new) <= length):
+            sample[(start + np.arange(len(new))) % max(length, 1)] = new
+    return np.moveaxis(result, 1, op.axis)
 
 
 def _pad(x: Array, before: list[int], after: list[int], mode: Any, fill: Any = None) -> Array:

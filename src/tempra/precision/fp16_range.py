@@ -110,5 +110,5 @@ def _wide_results(sizes: Mapping[Value, float]) -> Iterator[Value]:
 
 def _keeps_scale(x: Value) -> bool:
     """Whether it only moves, adds or picks elements, and so cannot magnify a rounding error."""
-    is_move = isinstance(x.op, (*p.VIEWS, p.Concat, p.Pad, p.Gather))
+    is_move = isinstance(x.op, (*p.VIEWS, p.Concat, p.Pad, p.Update, p.Gather))
     return is_move or any(map(x.is_map, _ADDS_OR_PICKS))

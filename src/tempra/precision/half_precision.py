@@ -22,7 +22,7 @@ from tempra.precision.weights import overflows_fp16, underflows_fp16
 from tempra.program.settings import BuildSettings
 from tempra.symbolic.dtypes import F16, F32, DType, is_float
 
-_MOVES = (*p.VIEWS, p.Concat, p.Pad, p.Gather)
+_MOVES = (*p.VIEWS, p.Concat, p.Pad, p.Update, p.Gather)
 _COMPUTES = (p.Map, p.Dequantize, p.Reduce, p.Pool, p.Softmax, p.Normalize, *p.PRODUCTS)
 _KEEPS_RANGE = {"add", "sub", "mul", "min", "max", "neg", "abs", "select", "tanh", "erf", "sigmoid"}
 _OUT_OF_RANGE = "its result is likely to leave the range of fp16"

@@ -100,7 +100,7 @@ def _of_elements(
             return largest._replace(rms=0.5)
         case p.Map("min") if any(x.number for x in operands):  # It is a clip, as in ReLU6.
             return min(sizes)._replace(products=oldest)
-        case p.Map("max" | "min" | "select" | "neg" | "abs") | p.Concat():
+        case p.Map("max" | "min" | "select" | "neg" | "abs") | p.Concat() | p.Update():
             return largest
         case p.Pool("max") | p.Reduce("max" | "min"):
             return largest

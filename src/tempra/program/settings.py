@@ -38,6 +38,7 @@ class BuildSettings:
     calibrated_weights: Mapping[str, int] = field(default_factory=dict)  # a digest of each
     wide_results: tuple[str, ...] = ()  # nodes whose results are likely not to fit FP16
     wide_weights: tuple[str, ...] | None = None  # those too large for FP16, if the build looked
+    state: Mapping[str, str] = field(default_factory=dict)  # If empty, pairs are found by name.
 
     @property
     def has_fp16(self) -> bool:
@@ -69,6 +70,7 @@ class BuildSettings:
             {name: int(x) for name, x in given.get("calibrated_weights", {}).items()},
             tuple(map(str, given.get("wide_results", ()))),
             None if (wide := given.get("wide_weights")) is None else tuple(map(str, wide)),
+            state={name: str(output) for name, output in given.get("state", {}).items()},
         )
 
 
