@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from microsoft_cases import Fused
 
 import tempra
 from support.cases import assert_close, build, f32, i8, i32, i64, onnx_runtime, u8
+from support.microsoft import Fused
 from tempra.graph import primitives as p
 
 X, GAIN, BIAS = f32["N", "S", 16], f32[16].weight, f32[16].weight

@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from microsoft_cases import Fused
 
 import tempra
 from support.cases import build, f32, i8, i32, i64, u8
+from support.microsoft import Fused
 
 BYTES, CODES = u8.between(0, 256).weight, i8.between(-60, 60).weight
 SCALES = f32.between(0.005, 0.02).weight

@@ -10,11 +10,12 @@ from tempra.backends.cpu.kernels.chains import chained
 from tempra.backends.cpu.kernels.convolution import add_convolution
 from tempra.backends.cpu.kernels.depthwise import add_depthwise
 from tempra.backends.cpu.kernels.matmul import add_matmul
+from tempra.backends.cpu.kernels.narrow.choice import add_narrow_product, has_narrow_weights
+from tempra.backends.cpu.kernels.narrow.panels import code_layout
 from tempra.backends.cpu.kernels.serial import SERIAL_TASKS
 from tempra.backends.cpu.kernels.winograd import add_winograd, quickest_filter
 from tempra.backends.cpu.machines import Machine
 from tempra.lowering.constraints import Constraints
-from tempra.lowering.formulas.encoded import CodeLayout
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import (
     AttentionKernel,
@@ -36,12 +37,14 @@ class CpuTemplates:
             scattered_columns=8,
             # This is fixed, so that results do not depend on the number of threads.
             strided_blocks=64,
-            code_layout=CodeLayout(2 * self.machine.lanes, fields=4),
+            code_layout=code_layout(self.machine),
         )
 
     def stage(self, kernel: Kernel, builder: KernelBuilder) -> None:
         machine = self.machine
         match kernel:
+            case MatmulKernel() if has_narrow_weights(machine, kernel):
+                add_narrow_product(builder, machine, kernel)
             case MatmulKernel():
                 add_matmul(builder, machine, kernel)
             case ConvKernel() if is_pointwise(kernel):

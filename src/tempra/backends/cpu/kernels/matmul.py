@@ -86,8 +86,7 @@ class TiledProduct(Task):
 
     def emit_block(self, f: Routine, b: Dim, rows: Rows, start: Dim, stop: Dim | None) -> None:
         """The panels from `start` to `stop`, or to the end, for one block of rows."""
-        left = self.left_of(f, b, rows)
-        is_far, columns = not self.fits_cache(f.machine), self.tile.columns
+        left, columns = self.left_of(f, b, rows), self.tile.columns
 
         def finish(panel: Dim, row: Dim, column: Dim, total: Scalar) -> Write:
             wraps = dims.is_at_most(self.result.shape[2], (panel + 1) * columns)
@@ -98,9 +97,12 @@ class TiledProduct(Task):
             return finished(self.result, (b, rows.first + row, column), total)
 
         for panel, width in f.pieces(self.result.shape[2], columns, start, stop):
-            weights = f.address(*start_of(self.right, (b, panel)))
-            right = Right(weights, panel * columns, width, is_far)
-            multiply(f, left, rows, right, partial(finish, panel))
+            multiply(f, left, rows, self.right_of(f, b, panel, width), partial(finish, panel))
+
+    def right_of(self, f: Routine, b: Dim, panel: Dim, width: Dim) -> Right:
+        """Where a panel of the right operand is read."""
+        start, is_far = start_of(self.right, (b, panel)), not self.fits_cache(f.machine)
+        return Right(f.address(*start), panel * self.tile.columns, width, is_far)
 
     def left_of(self, f: Routine, b: Dim, rows: Rows) -> Left | IndirectLeft:
         """Where a block's rows of the left operand are read."""
@@ -135,11 +137,8 @@ class TiledProduct(Task):
 
 
 def add_matmul(builder: KernelBuilder, machine: Machine, matmul: MatmulKernel) -> None:
-    a, b, multiplier = matmul.a, matmul.b, multiplier_for(machine, matmul)
+    a, b, multiplier = cheap_left(builder, matmul.a), matmul.b, multiplier_for(machine, matmul)
     _, rows, columns = matmul.result.shape
-    is_scattered = any(dims.stride(load.offset, a.axes[2]) not in (0, 1) for load in a.loads)
-    if a.reductions or a.cost > _CHEAP or (is_scattered and not dims.at_most(a.shape[2], _SHALLOW)):
-        a = builder.store(a, range(3), a.value.dtype)
     # Packing pays only if each weight is used again, and tiles only if there are columns to fill.
     if columns == 1 or (rows == 1 and not b.is_constant):
         builder.add(_as_reduction(matmul, a, builder.store(b) if b.reductions else b))
@@ -150,6 +149,14 @@ def add_matmul(builder: KernelBuilder, machine: Machine, matmul: MatmulKernel) -
     a = a.padded((0, 0, 0), (*a.shape[:2], dims.ceildiv(a.shape[2], group) * group))
     a = as_left(a, multiplier)
     builder.add(TiledProduct(result, a, right, tile, staged=depth_loops(a, multiplier) is None))
+
+
+def cheap_left(builder: KernelBuilder, a: Lazy) -> Lazy:
+    """A left operand, stored first unless each thread can afford to compute its rows."""
+    is_scattered = any(dims.stride(load.offset, a.axes[2]) not in (0, 1) for load in a.loads)
+    if a.reductions or a.cost > _CHEAP or (is_scattered and not dims.at_most(a.shape[2], _SHALLOW)):
+        return builder.store(a, range(3), a.value.dtype)
+    return a
 
 
 def _as_reduction(matmul: MatmulKernel, a: Lazy, b: Lazy) -> Loops:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, type_of
+from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, constant, type_of
 from tempra.backends.cpu.machines import Machine
 from tempra.lowering.kernels import ProductKernel
 from tempra.precision.formats import BF16
@@ -73,6 +73,52 @@ _PAIR_PRODUCTS = {
 }
 
 
+_BYTE_PRODUCTS = {
+    128: "x86.ssse3.pmadd.ub.sw.128",
+    256: "x86.avx2.pmadd.ub.sw",
+    512: "x86.avx512.pmaddubs.w.512",
+}
+
+
+class CodeSums:
+    """In each lane, the exact sum of up to 32 products of an unsigned code and an int8.
+
+    Before VNNI, x86 adds products of bytes in 16 bits, which hold such a sum for codes of 4 bits.
+    """
+
+    def __init__(self, b: IrBuilder) -> None:
+        self.b, lanes = b, b.machine.lanes
+        has_instruction = _PAIR_PRODUCTS[32 * lanes][0] in b.machine.features
+        self.is_short = has_instruction and not b.machine.multiplies_bytes
+        element, count = ("i16", 2 * lanes) if self.is_short else ("i32", lanes)
+        self.running = b.splat(constant(0, element), count)
+
+    @staticmethod
+    def most_bits(machine: Machine) -> int:
+        """Of a code. A longer one is multiplied in parts."""
+        return 8 if machine.has_vnni else 4
+
+    def add(self, codes: IrValue, activations: IrValue) -> None:
+        """Each lane of both has four bytes."""
+        b = self.b
+        if self.is_short:
+            name = _BYTE_PRODUCTS[32 * codes.lanes]
+            pairs = _call(b, name, self.running, [], "i8", codes, activations)
+            self.running = b.binary("add", self.running, pairs)
+        else:
+            multiplier = SIGNED_QUADS if b.machine.has_sdot else QUADS
+            self.running = multiplier.accumulate(b, codes, activations, self.running)
+
+    def total(self, factor: int) -> IrValue:
+        """The sums in 32 bits, times a small factor."""
+        b, lanes = self.b, self.b.machine.lanes
+        if not self.is_short:
+            return b.binary("mul", self.running, factor)
+        operands = f"{self.running}, {b.splat(constant(factor, 'i16'), 2 * lanes)}"
+        name = _PAIR_PRODUCTS[32 * lanes][1]
+        return b.compute(f"call {type_of('i32', lanes)} @llvm.{name}({operands})", "i32", lanes)
+
+
 def multiplier_for(machine: Machine, kernel: ProductKernel) -> Multiplier:
     if kernel.is_integer:
         return QUADS if machine.has_vnni else SIGNED_QUADS if machine.has_sdot else PAIRS
@@ -83,7 +129,7 @@ def _call(
     b: IrBuilder, name: str, like: IrValue, first: list[IrValue], element: str, *words: IrValue
 ) -> IrValue:
     """Call an intrinsic on `first`, and then on the `words` as vectors of their members."""
-    lanes = like.lanes * (4 if element == "i8" else 2)
+    lanes = words[0].lanes * (4 if element == "i8" else 2)
     groups = [b.compute(f"bitcast {x} to {type_of(element, lanes)}", element, lanes) for x in words]
     arguments = ", ".join(map(str, [*first, *groups]))
     return b.compute(f"call {like.type} @llvm.{name}({arguments})", like.element, like.lanes)

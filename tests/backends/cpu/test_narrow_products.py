@@ -1,0 +1,89 @@
+"""The kernels that decode 2-, 4-, 8- and 16-bit weights, in each target's shapes."""
+
+import numpy as np
+import pytest
+from cpu_harness import build_like, check, fenced
+
+import tempra
+from support.cases import Case, assert_close, f16, f32, onnx_runtime, u8
+from support.microsoft import Fused
+
+BYTES, SCALES = u8.between(0, 256).weight, f32.between(0.005, 0.02).weight
+ROWS = [{"S": 1}, {"S": 7}, {"S": 70}]
+TARGETS = ["avx2", "avx512", "sse4"]
+
+
+def layers(accuracy_level):
+    """Each has ragged edges. The first two share their input."""
+    product = f"ms.MatMulNBits<accuracy_level={accuracy_level}, "
+    return Fused(
+        f"""y0 = {product}K=96, N=41, block_size=32>(a, w0, s0, z0, , bias)
+        y1 = {product}K=96, N=33, bits=8, block_size=64>(a, w1, s1)
+        y2 = {product}K=40, N=5, bits=2, block_size=16>(b, w2, s2)""",
+        a=f32["S", 96],
+        b=f32["S", 40],
+        w0=BYTES[41, 3, 16],
+        s0=SCALES[41, 3],
+        z0=BYTES[41, 2],
+        bias=f32[41].weight,
+        w1=BYTES[33, 2, 64],
+        s1=SCALES[33, 2],
+        w2=BYTES[5, 3, 4],
+        s2=SCALES[5, 3],
+        sizes=ROWS,
+    )
+
+
+HALVES = Case("MatMul(x, w)", x=f16["S", 45], w=f16[45, 37].weight, sizes=ROWS)
+
+
+def rounded_to_bytes(x, chunk):
+    """Each chunk of a row as the nearest multiples of its peak / 127."""
+    rows, depth = x.shape
+    chunks = np.pad(x, [(0, 0), (0, -depth % chunk)]).reshape(rows, -1, chunk)
+    peaks = np.abs(chunks).max(-1, keepdims=True)
+    steps = np.rint(chunks * (np.float32(127) / peaks))
+    return (steps * peaks / 127).reshape(rows, -1)[:, :depth].copy()
+
+
+def with_rounded_activations(model, feeds):
+    """What accuracy level 4 means here, by ONNX Runtime's float kernels."""
+    rounded = {"a": rounded_to_bytes(feeds["a"], 32), "b": rounded_to_bytes(feeds["b"], 16)}
+    return onnx_runtime(layers(0).model(), rounded)
+
+
+def products(engine):
+    return [step for step in engine._program.code.steps if step.kind == "matmul"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_activations_stay_floats_unless_the_model_allows_bytes(target):
+    engine = check(layers(0), target, threads=2)
+    assert {step.work.precision for step in products(engine)} == {"float32"}
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "avx512_vnni", "neon_dot"])
+def test_sums_of_rounded_activations_are_exact(target):
+    case = layers(4)
+    engine = build_like(target, case.model(), threads=2)
+    for feeds in map(case.feeds, range(len(ROWS))):
+        feeds["a"][0, :32] = 1  # These give the largest sums that 16 bits must hold.
+        results = engine.run({name: fenced(x) for name, x in feeds.items()})
+        assert_close(results, with_rounded_activations(case.model(), feeds))
+    assert [step.kind for step in engine._program.code.steps].count("loop") == 2
+
+
+def test_zeros_and_nan_in_rounded_activations():
+    case = layers(4)
+    feeds = case.feeds(1)
+    feeds["a"][0], feeds["a"][1, 40] = 0, np.nan
+    y = tempra.build(case.model(), device="cpu").run(feeds)["y1"]
+    assert (y[0] == 0).all()
+    assert np.isnan(y[1]).all()
+    assert np.isfinite(y[2:]).all()
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+def test_float16_weights_stay_float16(target):
+    engine = check(HALVES, target)
+    assert [step.launches[0].tactic for step in products(engine)] == ["float16 weights"]
