@@ -77,7 +77,9 @@ class EncodedWeight:
         k, n = position_in(self.codes.shape)
         parameters = (x[k // self.format.block, n] for x in self.parameters)
         value = decoded_element(level_of(self.codes.value, self.format.levels), *parameters)
-        nodes = dict.fromkeys(node for x in (self.codes, *self.parameters) for node in x.nodes)
+        # A parameter that is just a number is shared by all layers, and has all their names.
+        parts = (self.codes, *(x for x in self.parameters if x.loads))
+        nodes = dict.fromkeys(node for x in parts for node in x.nodes)
         return Lazy(self.codes.shape, value, self.dtype, tuple(nodes))
 
     def beside(self, other: EncodedWeight) -> EncodedWeight | None:
