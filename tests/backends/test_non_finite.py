@@ -18,10 +18,11 @@ def spread(case, backend, values, **options):
         yield engine.run(feeds)["y"], expected
 
 
-@pytest.mark.parametrize(("side", "channels"), [(9, 64), (50, 20)])
-def test_winograd_keeps_an_outlier_to_its_windows(side, channels):
+@pytest.mark.parametrize(("side", "channels", "step"), [(11, 64, 2), (50, 20, 1)])
+def test_winograd_keeps_an_outlier_to_its_windows(side, channels, step):
     weights = f32[channels, channels, 3, 3].weight
-    case = Case("Conv<pads=[1,1,1,1]>(x, w)", x=f32[1, channels, side, side], w=weights)
+    text = f"Conv<pads=[1,1,1,1], dilations=[{step},{step}]>(x, w)"
+    case = Case(text, x=f32[1, channels, side, side], w=weights)
     assert "winograd" in {step.kind for step in build(case.model(), "cpu")._program.code.steps}
     for actual, expected in spread(case, "cpu", [np.nan, np.inf, -3.4e38, 1e20, -99999]):
         np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=1e-3)

@@ -192,6 +192,15 @@ EDGES = {
         "winograd",
         Case("Conv<pads=[0,1,2,1]>(x, w)", x=f32["N", 48, 5, 5], w=f32[64, 48, 3, 3].weight),
     ),
+    "dilated patches interleave, three outputs to a side": (
+        "winograd",
+        Case(
+            "Conv<pads=[3,2,1,2], dilations=[3,2]>(x, w)",
+            sizes=[{"N": 2, "H": 20, "W": 18}, *IMAGES],
+            x=f32["N", 48, "H", "W"],
+            w=f32[40, 48, 3, 3].weight,
+        ),
+    ),
     "large images transform their patches a block at a time": (
         "winograd",
         Case(

@@ -93,7 +93,7 @@ def add_convolution(builder: KernelBuilder, machine: Machine, conv: ConvKernel) 
     multiplier = multiplier_for(machine, conv)
     conv = _in_whole_groups(replace(conv, x=without_reductions(builder, conv.x)), multiplier.group)
     # Bytes that `as_left` moves by 128 have padding that is not zero, which cannot be skipped.
-    if _has_much_padding(conv) and as_left(conv.x, multiplier) is conv.x:
+    if share_multiplied(conv) < 1 and as_left(conv.x, multiplier) is conv.x:
         _add_indirect(builder, machine, conv, multiplier)
     else:
         _add_direct(builder, machine, conv, multiplier)
@@ -150,13 +150,14 @@ def _as_product(
     return with_sign_restored(builder, conv, result, weights, multiplier), right, tile
 
 
-def _has_much_padding(conv: ConvKernel) -> bool:
-    """Whether a dilated window meets so much padding that finding each tap's address pays."""
+def share_multiplied(conv: ConvKernel) -> float:
+    """Of all the taps. Padding is skipped where there is enough to pay for finding addresses."""
     windows, space = conv.windows, conv.x.shape[1:-1]
     if all(w.dilation == 1 for w in windows) or dims.typical(conv.weights.shape[-1]) < _LONG_TAP:
-        return False
+        return 1
     inside = dims.typical(dims.product(map(_taps_inside, windows, space)))
-    return inside < _MOST_INSIDE * dims.typical(dims.product(w.outputs * w.size for w in windows))
+    taps = dims.typical(dims.product(w.outputs * w.size for w in windows))
+    return inside / taps if inside < _MOST_INSIDE * taps else 1
 
 
 def _taps_inside(window: Window, size: Dim) -> Dim:

@@ -1,4 +1,4 @@
-"""The transforms of Winograd's F(2, 3) and F(4, 3), along one axis: y == At [(G w) * (Bt x)].
+"""The transforms of Winograd's F(2, 3) to F(4, 3), along one axis: y == At [(G w) * (Bt x)].
 
 Each evaluates polynomials at a few points, among them 0 and infinity.
 """
@@ -53,8 +53,24 @@ def _small_outputs(m: Line) -> Line:
     return m[0] + (m[1] + m[2]), (m[1] - m[2]) + m[3]
 
 
-# In floats, the points are 5/8 and 3/2 on either side of 0. They are exact in binary, and round
-# less than the usual 1 and 2.
+def _medium_inputs(x: Line) -> Line:
+    odd = x[3] - x[1]
+    return (
+        odd + (x[0] - x[2]) * 2,
+        odd - (x[2] + x[1]),
+        odd - (x[2] - x[1]) * 3,
+        odd,
+        x[4] - x[2] - odd * 2,
+    )
+
+
+def _medium_outputs(m: Line) -> Line:
+    plus = m[1] + m[2]
+    return m[0] + plus + m[3], m[1] - m[2] + m[3] * 2, plus + m[3] * 4 + m[4]
+
+
+# In floats, the points of F(4, 3) are 5/8 and 3/2 on either side of 0. They are exact in binary,
+# and round less than the usual 1 and 2.
 _A, _B = 0.625, 1.5
 
 
@@ -111,6 +127,7 @@ def _integer_outputs(m: Line) -> Line:
 
 FOR_FLOATS = (
     MinimalFilter(_weights_at(0, 1, -1), _small_inputs, _small_outputs),
+    MinimalFilter(_weights_at(0, 1, -1, 2), _medium_inputs, _medium_outputs),
     MinimalFilter(_weights_at(0, _A, -_A, _B, -_B), _float_inputs, _float_outputs),
 )
 FOR_INTEGERS = (

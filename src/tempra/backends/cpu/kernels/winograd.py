@@ -1,4 +1,4 @@
-"""3 by 3 convolution by Winograd's minimal filtering, F(4x4, 3x3) or F(2x2, 3x3).
+"""3 by 3 convolution by Winograd's minimal filtering, from F(2x2, 3x3) to F(4x4, 3x3).
 
 A patch of n by n outputs is At [(G w Gt) * (Bt x B)] A, summed over channels: (n + 2)**2 products
 where direct convolution takes 9 n**2. One kernel transforms the input. Another does a matrix
@@ -7,8 +7,9 @@ product for each point of the patch, and transforms the sums while they are stil
 The transforms mix all the pixels of a patch. So one that is NaN, infinite or huge would spoil
 outputs whose windows do not hold it, and such a patch is computed again by direct convolution.
 
-A convolution of volumes is transformed along its last two axes. Without VNNI, bytes are transformed
-as 16-bit integers, and their sums are exact.
+With a dilation, a patch takes pixels that lie that far apart. A convolution of volumes is
+transformed along its last two axes. Without VNNI, bytes are transformed as 16-bit integers, and
+their sums are exact.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from functools import partial
 
 import numpy as np
 
+from tempra.backends.cpu.kernels.convolution import share_multiplied
 from tempra.backends.cpu.kernels.minimal_filters import (
     FOR_FLOATS,
     FOR_INTEGERS,
@@ -43,6 +45,7 @@ from tempra.backends.cpu.llvm.multipliers import FLOATS, PAIRS, Multiplier, mult
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed, start_of
+from tempra.graph.primitives import Window
 from tempra.lowering.formulas.lazy import Lazy, position_in, stored_in, unflatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, Store
@@ -90,6 +93,7 @@ class WinogradInput(Task):
     x: Lazy
     filter: MinimalFilter
     grid: Shape  # It counts the patches by image, row and column.
+    dilations: tuple[int, int]
     multiplier: Multiplier
 
     @property
@@ -110,10 +114,10 @@ class WinogradInput(Task):
         self, f: Routine, patch: Dim, buffer: Buffer, slot: Dim, start: Dim, stop: Dim | None
     ) -> None:
         """The vectors of channels from `start` to `stop`, or to the end, into one slot."""
-        (image, top, left), channels = self.corner(f, patch), self.x.shape[3]
+        corner, channels = self.corner(f, patch), self.x.shape[3]
 
         def element(channel: Dim, y: int, x: int) -> Scalar:
-            return self.x[image, top + y, left + x, channel].to(buffer.dtype)
+            return self.x[*self.pixel(corner, y, x), channel].to(buffer.dtype)
 
         for channel in f.vectors(channels, start, stop, f.machine.lanes * self.multiplier.group):
             rows = _both_ways(
@@ -124,8 +128,13 @@ class WinogradInput(Task):
 
     def corner(self, f: Routine, patch: Dim) -> Shape:
         """A patch's image, and its first row and column of outputs."""
-        image, row, column = map(f.let, unflatten(patch, self.grid))
-        return image, row * self.filter.size, column * self.filter.size
+        image, *place = map(f.let, unflatten(patch, self.grid))
+        steps = zip(place, self.dilations, strict=True)
+        return image, *(n // d * d * self.filter.size + n % d for n, d in steps)
+
+    def pixel(self, corner: Shape, y: Dim, x: Dim) -> Shape:
+        (image, top, left), (down, across) = corner, self.dilations
+        return image, top + y * down, left + x * across
 
 
 @dataclass(frozen=True)
@@ -210,8 +219,8 @@ class WinogradProduct(Task):
         """One pixel of a patch's outputs for each of the first points, to spread the traffic."""
         size = self.source.filter.size
         for _ in f.if_less(pixel, size * size):
-            image, top, left = self.source.corner(f, patch)
-            position = image, top + pixel // size, left + pixel % size, column
+            corner = self.source.corner(f, patch)
+            position = *self.source.pixel(corner, pixel // size, pixel % size), column
             prefetch_epilogue(f, self.result, position, self.tile.columns)
 
     def _emit_patch(
@@ -219,21 +228,21 @@ class WinogradProduct(Task):
     ) -> IrValue | None:
         """Store a patch's outputs. For floats, gives whether the patch has an outlier."""
         sizes = _Magnitudes(f, k) if sums.dtype == F32 else None
-        (image, top, left), (_, height, width, _) = corner, self.result.shape
         size, gain = self.source.filter.size, self.source.filter.gain**2
 
         def element(y: int, x: int) -> Scalar:
             return scalar.load(sums, offset + (y * (size + 2) + x) * self.tile.columns)
 
-        def inside(start: Dim, step: int, extent: Dim) -> Scalar:
-            is_sure = step == 0 or extent % size == 0
-            return scalar.TRUE if is_sure else scalar.less(start + step, extent)
+        def inside(axis: int, step: int) -> Scalar:
+            extent, dilation = self.result.shape[axis], self.source.dilations[axis - 1]
+            is_sure = step == 0 or extent % (size * dilation) == 0
+            return scalar.TRUE if is_sure else scalar.less(corner[axis] + step * dilation, extent)
 
         for y, totals in enumerate(_both_ways(f, self.source.filter.outputs, size + 2, element)):
-            with f.when(f.value(inside(top, y, height))):
+            with f.when(f.value(inside(1, y))):
                 for x, total in enumerate(totals):
-                    with f.when(f.value(inside(left, x, width))):
-                        position = image, top + y, left + x, k
+                    with f.when(f.value(inside(2, x))):
+                        position = *self.source.pixel(corner, y, x), k
                         f.store(*finished(self.result, position, _divided(total, gain)))
                         if sizes:
                             sizes.include(total)
@@ -241,10 +250,13 @@ class WinogradProduct(Task):
 
     def _emit_directly(self, f: Routine, corner: Shape, panel: Dim, column: Dim) -> None:
         """A patch's outputs from their own windows, with the taps recovered from `right`."""
-        (image, top, left), (_, height, width, _) = corner, self.result.shape
-        x, method = self.source.x, self.source.filter
+        source, method = self.source, self.source.filter
 
-        def window(y: Dim, across: Dim, c: Dim) -> Scalar:
+        def steps(axis: int) -> Dim:
+            room = self.result.shape[axis] - corner[axis]
+            return dims.minimum(dims.ceildiv(room, source.dilations[axis - 1]), method.size)
+
+        def window(y: Dim, x: Dim, c: Dim) -> Scalar:
             terms = []
             for (dy, rows), (dx, columns) in itertools.product(
                 enumerate(method.recovery), repeat=2
@@ -253,15 +265,16 @@ class WinogradProduct(Task):
                     self.right[panel, a * (method.size + 2) + b, c, column] * (rows[a] * columns[b])
                     for a, b in itertools.product(rows, columns)
                 ]
-                terms.append(x[image, y + dy, across + dx, c].to(F32) * sum(parts[1:], parts[0]))
+                element = source.x[*source.pixel(corner, y + dy, x + dx), c]
+                terms.append(element.to(F32) * sum(parts[1:], parts[0]))
             return sum(terms[1:], terms[0])
 
-        for y in f.loop(dims.minimum(top + method.size, height), top):
-            for across in f.loop(dims.minimum(left + method.size, width), left):
+        for y in f.loop(steps(1)):
+            for x in f.loop(steps(2)):
                 total = f.variable(f.splat(constant(0, "float"), f.machine.lanes))
-                for c in f.loop(x.shape[3]):
-                    total.set(f.value(computed(total.get(), column) + window(y, across, c)))
-                position = image, y, across, panel * self.tile.columns + column
+                for c in f.loop(source.x.shape[3]):
+                    total.set(f.value(computed(total.get(), column) + window(y, x, c)))
+                position = *source.pixel(corner, y, x), panel * self.tile.columns + column
                 f.store(*finished(self.result, position, computed(total.get(), column)))
 
 
@@ -308,7 +321,7 @@ def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
         is_aligned = conv.x.shape[-1] % machine.lanes == 0
         return quickest_filter(machine, _as_planar(conv)) if is_aligned else None
     filters, *_, channels = map(dims.typical, conv.weights.shape)
-    is_plain = [(w.size, w.stride, w.dilation) for w in conv.windows] == [(3, 1, 1)] * 2
+    is_plain = [(w.size, w.stride) for w in conv.windows] == [(3, 1)] * 2
     if not is_plain or conv.groups > 1 or min(filters, channels) < _LEAST_CHANNELS:
         return None
     if not conv.weights.is_constant or conv.runs_at_load:
@@ -319,7 +332,7 @@ def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
 
     def cost(method: MinimalFilter | None) -> float:
         patches = dims.typical(dims.product(_grid(conv, method.size if method else 1)))
-        points = (method.size + 2) ** 2 if method else 9
+        points = (method.size + 2) ** 2 if method else 9 * share_multiplied(conv)
         transforms = _TRANSFORM_COST * patches * (channels + filters) if method else 0
         return points * (max(patches, _FETCH_COST) * channels * filters + transforms)
 
@@ -337,13 +350,17 @@ def add_winograd(
     x, (filters, _, _, channels), size = conv.x, conv.weights.shape, method.size
     grid, points = _grid(conv, size), (size + 2) ** 2
     before = (0, *(window.before for window in conv.windows), 0)
-    x = x.padded(before, (grid[0], grid[1] * size + 2, grid[2] * size + 2, channels))
+    space = (
+        (dims.ceildiv(w.outputs, size * w.dilation) * size + 2) * w.dilation for w in conv.windows
+    )
+    x, (down, across) = x.padded(before, (grid[0], *space, channels)), conv.windows
 
     shape, dtype = (dims.product(grid), points, channels), multiplier.left
     strides = (points * channels + _SKEW * multiplier.group, channels, 1)
     buffer = builder.buffer(dtype, shape[0] * strides[0])
     nothing = Lazy(shape, scalar.const(0, dtype), dtype)
-    source = WinogradInput(Store.strided(buffer, strides, nothing), x, method, grid, multiplier)
+    store, dilations = Store.strided(buffer, strides, nothing), (down.dilation, across.dilation)
+    source = WinogradInput(store, x, method, grid, dilations, multiplier)
     fused = dims.typical(shape[0]) >= _FUSED_PATCHES
     if not fused:
         builder.add(source)
@@ -372,7 +389,15 @@ def _as_planar(conv: ConvKernel) -> ConvKernel:
 
 
 def _grid(conv: ConvKernel, size: int) -> Shape:
-    return conv.result.shape[0], *(dims.ceildiv(w.outputs, size) for w in conv.windows)
+    def patches(window: Window) -> Dim:
+        """As many as the dilation lie interleaved. Those that would start outside are left out."""
+        length, dilation = window.outputs, window.dilation
+        if dilation == 1:
+            return dims.ceildiv(length, size)
+        span = size * dilation
+        return length // span * dilation + dims.minimum(length % span, dilation)
+
+    return conv.result.shape[0], *map(patches, conv.windows)
 
 
 def _transformed_weights(
