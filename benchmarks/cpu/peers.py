@@ -13,7 +13,8 @@ def onnx_runtime(case: Case) -> Runner:
     for dimension, size in case.sizes.items():
         options.add_free_dimension_override_by_name(dimension, size)
     session = onnxruntime.InferenceSession(case.path, options, ["CPUExecutionProvider"])
-    return lambda feeds: session.run(None, feeds)
+    names = [output.name for output in session.get_outputs()]
+    return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
 
 
 def open_vino(case: Case, precision: str = "f32") -> Runner:

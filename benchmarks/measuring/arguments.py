@@ -48,6 +48,21 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timing-cache", type=Path, metavar="FILE", help="for Tempra's builds")
 
 
+def add_saved_engines(parser: argparse.ArgumentParser) -> None:
+    text = "load the engines that are in this folder, and save the others there"
+    parser.add_argument("--engines", type=Path, metavar="FOLDER", help=text)
+    text = "fill the folder of engines, and time nothing"
+    parser.add_argument("--build-only", action="store_true", help=text)
+
+
+def engine_folder(args: argparse.Namespace) -> Path | None:
+    if args.engines:
+        args.engines.mkdir(parents=True, exist_ok=True)
+    elif args.build_only:
+        raise SystemExit("--build-only needs --engines FOLDER, which it fills")
+    return args.engines
+
+
 def build_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for `tempra.build`; it keeps its own defaults for the rest."""
     options = {"optimization_level": args.optimization_level, "timing_cache": args.timing_cache}

@@ -20,12 +20,18 @@ def seconds_of(function: Callable[..., object], *arguments: Any) -> float:
 
 
 def interleaved(runners: dict[str, Runner], feeds: Tensors, rounds: int) -> dict[str, list[float]]:
-    """The milliseconds of each runner's median call, in each round."""
+    """The milliseconds of each runner's median call, in each round.
+
+    A call that is longer than a round is a round by itself.
+    """
+    for run in runners.values():
+        run(feeds)
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
             _wait_until_idle()
-            times[name].append(time_round(run, feeds))
+            first = seconds_of(run, feeds)
+            times[name].append(first * 1e3 if first > ROUND_SECONDS else time_round(run, feeds))
     return times
 
 

@@ -24,6 +24,7 @@ class Operator:
     torch: Callable[..., Any]
     drawn: dict[str, Draw]
     constants: dict[str, Any]
+    opset: int
 
     def tensors(self) -> Tensors:
         rng = np.random.default_rng(0)
@@ -31,7 +32,7 @@ class Operator:
 
     def model_and_feeds(self) -> tuple[onnx.ModelProto, Tensors]:
         lines = self.text.replace(";", " ")
-        header = '<ir_version: 10, opset_import: ["": 23]>'
+        header = f'<ir_version: 10, opset_import: ["": {self.opset}]>'
         model, tensors = (
             onnx.parser.parse_model(f"{header} g () => (y) {{{lines}}}"),
             self.tensors(),
@@ -48,10 +49,10 @@ class Operator:
         return model, feeds
 
 
-def op(text: str, torch: Callable[..., Any], **tensors: Any) -> Operator:
+def op(text: str, torch: Callable[..., Any], opset: int = 21, **tensors: Any) -> Operator:
     drawn = {name: x for name, x in tensors.items() if callable(x)}
     constants = {name: x for name, x in tensors.items() if name not in drawn}
-    return Operator(text if " = " in text else f"y = {text}", torch, drawn, constants)
+    return Operator(text if " = " in text else f"y = {text}", torch, drawn, constants, opset)
 
 
 def normal(*shape: int, scale: float = 1) -> Draw:
@@ -85,7 +86,7 @@ def vision() -> Any:
 
 
 IMAGES, TOKENS, LOGITS = normal(8, 128, 128, 128), normal(16, 512, 1024), normal(1, 128256)
-HEADS = dict.fromkeys("qkv", normal(4, 16, 1024, 64))
+HEADS = {"opset": 23, **dict.fromkeys("qkv", normal(4, 16, 1024, 64))}
 PADDED = "pads=[1,1,1,1]"
 
 OPERATORS = {

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=arguments.positive, default=3, metavar="N")
     arguments.add_device(parser)
     arguments.add_build_options(parser)
+    arguments.add_saved_engines(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,13 +46,18 @@ def run(args: argparse.Namespace) -> int:
         raise SystemExit(f"there is no operator {unknown.pop()!r}: see --help")
     options = arguments.build_options(args) | {"device": args.device}
     spawn, rows, failed = multiprocessing.get_context("spawn"), [], False
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.engine_folder(args) or Path(scratch)
         with ProcessPoolExecutor(usable_cores(), spawn) as pool:
             names = args.operators or OPERATORS
-            builds = {name: pool.submit(_build, name, Path(folder), options) for name in names}
+            builds = {name: pool.submit(_build, name, folder, options) for name in names}
+        if args.build_only:
+            for build in builds.values():
+                build.result()  # It raises what the build did.
+            return 0
         for name, build in builds.items():
             try:
-                rows.append((name, *_measure(name, *build.result(), args.device, args.rounds)))
+                rows.append((name, *_measure(name, build.result(), args.device, args.rounds)))
                 note(f"{name}: {rows[-1][1]:.3f} ms beside {rows[-1][2]:.3f}")
             except (tempra.Error, ValueError) as error:
                 note(f"{name} failed: {describe_exception(error)}")
@@ -66,18 +72,21 @@ def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _build(name: str, folder: Path, options: dict) -> tuple[Path, Tensors]:
-    """The engine's file, beside the model's, and the outputs that are expected."""
-    (model, feeds), path = OPERATORS[name].model_and_feeds(), folder / f"{name}.onnx"
+def _build(name: str, folder: Path, options: dict) -> Path:
+    """The model's file. The engine and the outputs that are expected lie beside it."""
+    if (path := folder / f"{name}.onnx").with_suffix(".engine").exists():
+        return path
+    model, feeds = OPERATORS[name].model_and_feeds()
     path.write_bytes(model.SerializeToString())
-    expected = Reference(path, 1).run(feeds)
+    np.savez(path.with_suffix(".npz"), **Reference(path, 1).run(feeds))
     with GpuTurns(folder / "lock") as turns:
         progress = turns.progress if options["device"] == "cuda" else None
         tempra.build(path, progress=progress, **options).save(path.with_suffix(".engine"))
-    return path, expected
+    return path
 
 
-def _measure(name: str, path: Path, expected: Tensors, device: str, count: int) -> list[float]:
+def _measure(name: str, path: Path, device: str, count: int) -> list[float]:
+    expected = dict(np.load(path.with_suffix(".npz")))
     engine, tensors = tempra.load(path.with_suffix(".engine")), OPERATORS[name].tensors()
     feeds = {name: x for name, x in tensors.items() if name.islower()}
     # ONNX Runtime's own long sums are less exact than a single product.
