@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
+from tempra.backends.cpu.kernels.single_query import FEW_QUERIES, add_span_attention
 from tempra.backends.cpu.kernels.tiles import (
     Finish,
     Left,
@@ -30,7 +31,6 @@ from tempra.symbolic.dtypes import F32, I64
 from tempra.symbolic.scalar import Scalar, apply, select
 
 _QUERIES = 24  # A block is whole tiles of any height, and its scores stay in the nearest caches.
-_FEW_QUERIES = 2  # Up to this many, packing a head would cost more than the products.
 _SKEW = 16  # These floats between rows of scores put the rows into different cache sets.
 
 
@@ -41,6 +41,7 @@ class FusedAttention(AttentionKernel, Task):
     A thread packs one head's keys and values into its scratch memory, and takes the queries a block
     at a time: scores, their exponentials, and the weighted sum, which is divided at the very end.
     Lanes run along the keys, as masks do in memory. No scores leave the thread's cache.
+    A few queries are left to `SpanAttention`, and this kernel then has no blocks.
     """
 
     kind = "attention"
@@ -49,29 +50,23 @@ class FusedAttention(AttentionKernel, Task):
         (heads, queries, depth), (_, length, width) = self.q.shape, self.v.shape
         keys, values = _Panels(f, self.k.transposed(0, 2, 1)), _Panels(f, self.v)
         weights = _Weights(f, length, self.zero_if_masked)
-        count = dims.ceildiv(queries, _QUERIES)
+        count = dims.ceildiv(queries, _QUERIES) * dims.is_at_most(FEW_QUERIES + 1, queries)
         cycles = _QUERIES * length * (depth + width + 32) // (2 * f.machine.lanes)
 
         for (head,), start, stop in f.share((heads,), count, cycles):
-            for _ in f.if_less(queries, _FEW_QUERIES + 1):
-                for query in f.loop(queries):
-                    self._emit_query(f, weights, head, query)
-            for _ in f.if_less(_FEW_QUERIES, queries):
-                with f.unless_done(head):
-                    keys.pack(head)
-                    values.pack(head)
-                for number in f.loop(stop, start):
-                    first = f.let(number * _QUERIES)
-                    height = f.let(dims.minimum(queries - first, _QUERIES))
-                    score, output = (
-                        partial(x, weights, head, first) for x in (self._score, self._output)
-                    )
-                    rows, seen = (first, height, queries), self._keys_seen(f, head, first, height)
-                    keys.multiply(rows_in_place(self.q, head, first), *rows, score, seen)
-                    weights.exponentiate(height, length if seen is None else seen)
-                    values.multiply(
-                        weights.as_left(length if seen is None else seen), *rows, output
-                    )
+            with f.unless_done(head):
+                keys.pack(head)
+                values.pack(head)
+            for number in f.loop(stop, start):
+                first = f.let(number * _QUERIES)
+                height = f.let(dims.minimum(queries - first, _QUERIES))
+                score, output = (
+                    partial(x, weights, head, first) for x in (self._score, self._output)
+                )
+                rows, seen = (first, height, queries), self._keys_seen(f, head, first, height)
+                keys.multiply(rows_in_place(self.q, head, first), *rows, score, seen)
+                weights.exponentiate(height, length if seen is None else seen)
+                values.multiply(weights.as_left(length if seen is None else seen), *rows, output)
 
     def _keys_seen(self, f: Routine, head: Dim, first: Dim, height: Dim) -> Dim | None:
         """How many keys a block of queries must visit, if its mask may hide the last ones."""
@@ -79,26 +74,6 @@ class FusedAttention(AttentionKernel, Task):
             return None
         stop = scalar.reduce("max", height, lambda row: ranges.stop[head, first + row])
         return f.named(f.value(stop.to(I64)))
-
-    def _emit_query(self, f: Routine, weights: _Weights, head: Dim, query: Dim) -> None:
-        """One query, as in decoding, with keys and values read in place."""
-        _, length, width = self.v.shape
-
-        def dot(j: Dim) -> Scalar:
-            return scalar.reduce(
-                "add", self.q.shape[2], lambda d: self.q[head, query, d] * self.k[head, j, d]
-            )
-
-        def weighted(e: Dim) -> Scalar:
-            return scalar.reduce("add", length, lambda j: weights.at(0, j) * self.v[head, j, e])
-
-        for j in f.loop(length):
-            f.store(weights.buffer, j, dot(j))
-        for j in f.vectors(length):
-            f.store(*self._score(weights, head, query, 0, j, weights.at(0, j)))
-        weights.exponentiate(1, length)
-        for e in f.vectors(width, width=4 * f.machine.lanes):
-            f.store(*self._output(weights, head, query, 0, e, computed(f.value(weighted(e)), e)))
 
     def _score(
         self, weights: _Weights, head: Dim, first: Dim, row: Dim, j: Dim, total: Scalar
@@ -192,6 +167,8 @@ def add_attention(builder: KernelBuilder, attention: AttentionKernel) -> None:
     q = attention.q if depth_loops(attention.q) else builder.store(attention.q, range(3), F32)
     k, v = (without_reductions(builder, x) for x in (attention.k, attention.v))
     zeros = attention.zero_if_undefined, attention.zero_if_masked
-    builder.add(
-        FusedAttention(attention.result, q, k, v, attention.scores, *zeros, attention.ranges)
-    )
+    fused = FusedAttention(attention.result, q, k, v, attention.scores, *zeros, attention.ranges)
+    if not dims.at_most(FEW_QUERIES + 1, q.shape[1]):
+        add_span_attention(builder, fused)
+    if not dims.at_most(q.shape[1], FEW_QUERIES):
+        builder.add(fused)
