@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tempra.errors import ModelError
+from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
 from tempra.graph.folding import MOST_ELEMENTS, constant_of, fold
 from tempra.program.control import Read
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _MOST_FOLLOWED = 16  # Larger operands are computed by a kernel, and not symbolically.
 _MOST_DEPTH = 24
+_MOST_STEPS = 128
+_ARITHMETIC = (p.Constant, p.Weight, p.Map, p.Cast, p.Reduce, p.Concat, p.Gather, *p.VIEWS)
 
 
 class FreeLengthError(ModelError):
@@ -83,8 +85,31 @@ def _elements(value: Value, depth: int, span: _Span) -> Shape:
             return graph.scope.read[value]
     low, high, typical = (0, 1, 1) if value.dtype == BOOL else span
     low = max(low, 0) if value.dtype.kind == "u" else low
-    names = (element_name(value.name or "size", n) for n in range(dims.typical(value.size)))
-    return read_as(value, tuple(graph.symbol(name, low, high, typical) for name in names))
+    usual = _at_typical_sizes(value) or [0] * dims.typical(value.size)
+    symbols = (
+        graph.symbol(element_name(value.name or "size", n), low, high, x if x > 0 else typical)
+        for n, x in enumerate(usual)
+    )
+    return read_as(value, tuple(symbols))
+
+
+def _at_typical_sizes(value: Value) -> list[int] | None:
+    """The elements that kernels are tuned for, if they come from other sizes and not from data.
+
+    A detector scales its image by arithmetic in floats, and all its layers take their sizes so.
+    """
+    behind, waiting = {value}, [value]
+    while waiting:
+        x = waiting.pop()
+        is_small = x.type.is_static and dims.typical(x.size) <= _MOST_FOLLOWED
+        if not is_small or not isinstance(x.op, _ARITHMETIC) or len(behind) > _MOST_STEPS:
+            return None
+        waiting += set(x.inputs) - behind
+        behind.update(x.inputs)
+    try:
+        return [*map(int, value.graph.evaluate([value], {}, dims.typical)[0].flat)]
+    except (ModelError, ShapeError, IndexError):  # The model may not run at its typical sizes.
+        return None
 
 
 def is_raw(dim: dims.Dim, graph: Graph) -> bool:
