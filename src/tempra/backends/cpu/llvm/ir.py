@@ -14,7 +14,7 @@ from tempra.backends.cpu.machines import Machine
 BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # A frozen one takes three times as long to make.
 class IrValue:
     """A register or a constant. With one lane it is a scalar."""
 
@@ -31,7 +31,7 @@ class IrValue:
         return not self.name.startswith("%")
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{type_of(self.element, self.lanes)} {self.name}"
 
 
 Operand: TypeAlias = "IrValue | float"
@@ -50,7 +50,7 @@ def constant(number: float, element: str) -> IrValue:
 
 
 def integers(numbers: Sequence[int], element: str) -> IrValue:
-    return IrValue(f"<{_listed(constant(n, element) for n in numbers)}>", element, len(numbers))
+    return IrValue(f"<{_listed([f'{element} {n}' for n in numbers])}>", element, len(numbers))
 
 
 @dataclass(frozen=True)
@@ -90,16 +90,18 @@ class IrBuilder:
         self._lines.append(instruction)
 
     def compute(self, instruction: str, element: str, lanes: int = 1) -> IrValue:
-        result = self.fresh(element, lanes)
-        self.do(f"{result.name} = {instruction}")
-        return result
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return IrValue(name, element, lanes)
 
     # Arithmetic
 
     def matched(self, *operands: Operand) -> list[IrValue]:
-        values = [x for x in operands if isinstance(x, IrValue)]
-        element, lanes = values[0].element, max(value.lanes for value in values)
-        typed = (x if isinstance(x, IrValue) else constant(x, element) for x in operands)
+        element, lanes = "", 1
+        for x in operands:
+            if isinstance(x, IrValue):
+                element, lanes = element or x.element, max(lanes, x.lanes)
+        typed = [x if isinstance(x, IrValue) else constant(x, element) for x in operands]
         return [self.splat(x, lanes) for x in typed]
 
     def binary(self, operation: str, a: Operand, b: Operand) -> IrValue:
