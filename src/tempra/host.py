@@ -1,6 +1,7 @@
 """This machine's processor, and how many cores and bytes the process may use, in a container too.
 
-psutil knows the machine as a whole. It does not read control groups, so that is done here.
+psutil knows the machine as a whole, and does not read control groups. loky and Dask read the limits
+of one group, but not those of the groups above it, nor the memory in use, so that is done here.
 """
 
 from __future__ import annotations

@@ -17,7 +17,8 @@ SOURCES = [f"define i64 @f{n}() {{ ret i64 {n} }}" for n in range(12)]
 @pytest.fixture(autouse=True)
 def eager_workers(monkeypatch):
     monkeypatch.setattr(workers, "usable_cores", lambda: 2)
-    monkeypatch.setattr(workers, "_BACKLOG_FOR_A_WORKER", 0)
+    monkeypatch.setattr(workers, "_WORTH_A_WORKER", 0)
+    monkeypatch.setattr(workers, "_BATCH", 0)
     monkeypatch.setattr(workers, "_remembered", {})
 
 
@@ -40,5 +41,6 @@ def test_a_cancelled_build_leaves_no_process():
     before = set(psutil.Process().children())
     with workers.ModuleCompiler(MACHINE) as modules:
         modules.add(SOURCES[0])
-        assert set(psutil.Process().children()) - before
+        while not set(psutil.Process().children()) - before:
+            time.sleep(0.001)
     assert not set(psutil.Process().children()) - before

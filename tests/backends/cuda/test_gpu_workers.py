@@ -1,22 +1,29 @@
-"""Triton's worker processes."""
+"""Triton in the worker processes."""
 
-import base64
+from types import SimpleNamespace
 
-from support.older_gpus import SERVE_PTX
-from tempra.backends.cuda.triton import workers
+from support.older_gpus import compile_to_ptx
+from tempra.backends.cuda.generation import KernelSource
+from tempra.backends.cuda.triton import compiler
 
-KERNEL = {"types": ["*fp32"], "warps": 1, "stages": 1, "architecture": 80}
+GPU = SimpleNamespace(shared_bytes=2**15, is_hopper_or_later=False)
+STORE = KernelSource("def kernel(p):\n    tl.store(p, 1.0)\n", ("*fp32",), 1, 1, 80)
+CRASH = KernelSource("import os; os.abort()", ("*fp32",), 1, 1, 80)
+
+
+def compiled(*sources):
+    with compiler.Compiler(GPU, lambda *_: None) as triton:
+        triton.compile(SimpleNamespace(source=source) for source in sources)
+    return triton
 
 
 def test_a_crash_is_one_kernels_error():
-    reply = workers.Worker.acquire().ask({"text": "import os; os.abort()", **KERNEL})
-    assert reply == {"error": "Triton's process ended with status -6"}
+    triton = compiled(CRASH, STORE)
+    assert triton.failures == {CRASH: "the compiler's process ended with status -6"}
+    assert triton.binaries[0].startswith(b"\x7fELF")
 
 
 def test_the_tests_of_older_gpus_get_ptx(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(workers, "_SERVE", SERVE_PTX)
-    worker = workers.Worker.acquire()
-    reply = worker.ask({"text": "def kernel(p):\n    tl.store(p, 1.0)\n", **KERNEL})
-    worker.kill()
-    assert b".target sm_80" in base64.b64decode(reply["cubin"])
+    monkeypatch.setattr(compiler, "compile_request", compile_to_ptx)
+    assert b".target sm_80" in compiled(STORE).binaries[0]

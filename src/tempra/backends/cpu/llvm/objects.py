@@ -29,3 +29,7 @@ def compile_object(source: str, machine: Machine) -> bytes:
         with llvm.create_pass_builder(generator, options) as passes:
             passes.getModulePassManager().run(module, passes)
         return bytes(generator.emit_object(module))
+
+
+def compile_objects(sources: list[str], machine: Machine) -> list[bytes]:
+    return [compile_object(source, machine) for source in sources]

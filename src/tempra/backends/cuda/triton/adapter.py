@@ -1,20 +1,15 @@
-"""The one place that knows Triton's private compiler interface, for releases 3.6 to 3.8.
-
-`serve` is a worker process: each line of its input is a source, and each of its output a binary.
-"""
+"""The one place that knows Triton's private compiler interface, for releases 3.6 to 3.8."""
 
 from __future__ import annotations
 
-import base64
-import json
 import linecache
 import os
 import re
-import sys
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
+_NICENESS = 10
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
 _SIGNED_PRODUCT = re.compile(r"(mma\S*)\.s32\.s8\.s8")
 _IN_HALVES = (
@@ -98,7 +93,10 @@ def launch_details(built: Any) -> dict[str, Any]:
     }
 
 
-def _reply(request: dict[str, Any]) -> dict[str, Any]:
+def compile_request(request: dict[str, Any]) -> dict[str, Any]:
+    """A worker's job. Triton holds the GIL, and may crash on an odd tile."""
+    # The process that hands out the work must never wait for a core.
+    os.nice(max(_NICENESS - os.nice(0), 0))
     try:
         built = compile_kernel(**request)
         binary = binary_of(built, "dot_unsigned" in request["text"])
@@ -107,17 +105,8 @@ def _reply(request: dict[str, Any]) -> dict[str, Any]:
     meta = built.metadata
     assert not meta.global_scratch_size, "the launcher passes null scratch pointers"
     return {
-        "cubin": base64.b64encode(binary).decode(),
+        "cubin": binary,
         **launch_details(built),
         # Triton may move a tile as several narrower boxes.
         "boxes": [(x["block_size"], x["swizzle"]) for x in meta.tensordesc_meta or ()],
     }
-
-
-def serve() -> None:
-    os.nice(10)  # the process that hands out the work must never wait for a core
-    # Whatever Triton prints must not get into the replies.
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    for line in sys.stdin:
-        replies.write(json.dumps(_reply(json.loads(line))) + "\n")

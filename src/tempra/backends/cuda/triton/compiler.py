@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import base64
 import importlib.metadata
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
 from tempra.backends.cuda.generation import KernelSource, PendingLaunch
 from tempra.backends.cuda.targets import Architecture
-from tempra.backends.cuda.triton.workers import Worker
+from tempra.backends.cuda.triton.adapter import compile_request
 from tempra.backends.interface import Progress
+from tempra.backends.workers import WorkerError, WorkerPool
 from tempra.errors import DeviceError, install
 from tempra.host import usable_cores
 from tempra.program.records import EntryPoint, Launch, TensorMap
 
 MOST_WORKERS = 32
+_IDLE_SECONDS = 20  # A worker takes seconds to start, so it waits this long for another build.
+_ENVIRONMENT = {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_INTERPRET": "0"}
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,20 @@ class Compiler(ExitStack):
         self.binaries: list[bytes] = []
         self.failures: dict[KernelSource, str] = {}
         self._compiled: dict[KernelSource, _Compiled] = {}
-        self._busy: set[Worker] = set()
-        self._threads = ThreadPoolExecutor(min(usable_cores(), MOST_WORKERS))
-        self.callback(self._stop)
+        workers = WorkerPool(min(usable_cores(), MOST_WORKERS), _ENVIRONMENT, _IDLE_SECONDS)
+        self._workers = self.enter_context(workers)
 
     def compile(self, drafts: Iterable[PendingLaunch]) -> None:
         sources = dict.fromkeys(draft.source for draft in drafts)
         new = [s for s in sources if s not in self._compiled and s not in self.failures]
-        jobs = {source: self._threads.submit(self._ask, source) for source in new}
+        jobs = {source: self._workers.submit(compile_request, asdict(source)) for source in new}
         for done, _ in enumerate(as_completed(jobs.values()), 1):
             self.progress("compiling", done, len(jobs))
         for source, job in jobs.items():
-            self._keep(source, job.result())
+            try:
+                self._keep(source, job.result())
+            except WorkerError as error:
+                self.failures[source] = str(error)
 
     def launch(self, draft: PendingLaunch) -> Launch:
         compiled = self._compiled[draft.source]
@@ -69,23 +73,9 @@ class Compiler(ExitStack):
         elif reply["shared_bytes"] > self.gpu.shared_bytes:
             self.failures[source] = f"it needs {reply['shared_bytes']} bytes of shared memory"
         else:
-            self.binaries.append(base64.b64decode(reply.pop("cubin")))
+            self.binaries.append(reply.pop("cubin"))
             boxes = reply.pop("boxes")
             function = EntryPoint(
                 len(self.binaries) - 1, is_dependent_launch=self.gpu.is_hopper_or_later, **reply
             )
             self._compiled[source] = _Compiled(function, boxes)
-
-    def _ask(self, source: KernelSource) -> dict:
-        self._busy.add(worker := Worker.acquire())
-        reply = worker.ask(asdict(source))
-        self._busy.remove(worker)
-        worker.rest()
-        return reply
-
-    def _stop(self) -> None:
-        """After an error or an interrupt, nothing goes on compiling."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in list(self._busy):
-            worker.kill()
-        self._threads.shutdown()
