@@ -10,7 +10,6 @@ import asyncio
 import json
 import random
 import resource
-import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -79,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
     outcomes, (health, stolen, memory) = sum(counts, Counter()), np.transpose(watched)
     sent = (outcomes.total() - outcomes[UNSENT]) / args.seconds
-    _, early, _, _, late = (statistics.median(x) / 1e6 for x in np.array_split(memory, 5))
+    _, early, _, _, late = (np.median(x) / 1e6 for x in np.array_split(memory, 5))
     rows = [
         ["Capacity, requests/s", f"{capacity:,.0f}"],
         ["All requests sent, over capacity", f"{sent / capacity:.2f}"],

@@ -99,6 +99,7 @@ class _Methods:
         service, began, model, status = self._service, time.perf_counter(), None, CLIENT_LEFT
         try:
             self._authorize(context)
+            await service.admit()
             with Lease(service.in_flight) as lease:
                 request = await self._read(context, "InferRequest", lease)
                 signature = service.signature(request.model_name, request.model_version)

@@ -99,6 +99,7 @@ class _InferEndpoint:
             service.authorize(headers.get(b"authorization", b""))
             signature = _signature(service, scope)
             model = signature.name
+            await service.admit()
             with Lease(service.in_flight) as lease:
                 body = await read_body(headers, receive, lease, service.settings)
                 with _CancelOnDisconnect(receive) as client:

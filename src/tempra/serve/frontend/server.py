@@ -18,6 +18,7 @@ from tempra.serve.frontend.service import Service
 from tempra.serve.settings import DRAIN_SECONDS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ACCEPTS_PER_PASS = 16
 # A waiting request is about 100 objects, which are freed without the collector. With Python's
 # default of 700, every ripple in the queue's length would start a collection.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
@@ -60,7 +61,10 @@ class FrontEnd(uvicorn.Server):
             signal.signal(number, self.handle_exit)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        # libuv accepts one connection for each socket in a pass of the event loop. A busy loop
+        # makes few passes, so new clients and health checks would wait in the kernel's backlog.
+        copies = [x.dup() for x in sockets or () for _ in range(_ACCEPTS_PER_PASS - 1)]
+        await super().startup([*(sockets or ()), *copies])
         if self._grpc_address:
             from tempra.serve.frontend.grpc_server import grpc_server
 

@@ -15,12 +15,15 @@ from tempra.serve.refusals import RefusalError
 from tempra.serve.samples import Tensors
 from tempra.serve.settings import Settings
 
+_REQUESTS_PER_PASS = 16
+
 
 class Service:
     def __init__(self, models: ServedModels, settings: Settings) -> None:
         self.models, self.settings = models, settings
         self.in_flight = InFlight(settings.max_in_flight)
         self._turn = asyncio.Lock()
+        self._admissions = asyncio.Semaphore(_REQUESTS_PER_PASS)
 
     def authorize(self, header: bytes) -> None:
         if (token := self.settings.token) is not None:
@@ -39,6 +42,14 @@ class Service:
         else:
             return known[name]
         raise RefusalError(HTTPStatus.NOT_FOUND, reason)
+
+    async def admit(self) -> None:
+        """Let only a few requests begin in each pass of the event loop.
+
+        Otherwise a pass would grow with the number of clients, and a health check takes several.
+        """
+        await self._admissions.acquire()
+        asyncio.get_running_loop().call_soon(self._admissions.release)
 
     async def take_turn(self) -> None:
         """Wait before a slice of long work, so that each pass of the event loop has at most one."""

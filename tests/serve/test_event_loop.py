@@ -1,9 +1,10 @@
-"""Requests must leave no reference cycles: collecting those stalls every other request."""
+"""What would stall a front end's event loop, and with it every client and health check."""
 
 import asyncio
 import gc
 import json
 
+import pytest
 from serving import LOOKUP, as_json, lookup_feeds
 
 import tempra
@@ -32,8 +33,26 @@ async def status_of(app, body, leaves_after=60):
     return next((x["status"] for x in sent if "status" in x), None)
 
 
-def test_no_outcome_of_a_request_needs_the_garbage_collector():
-    engine = tempra.build(model_of(LOOKUP), device="cpu", optimization_level=0)
+@pytest.fixture(scope="module")
+def engine():
+    return tempra.build(model_of(LOOKUP), device="cpu", optimization_level=0)
+
+
+def test_a_crowd_of_requests_is_spread_over_many_passes(engine):
+    host = ModelHost({"lookup": engine}, Settings())
+    app = application(Service(host, Settings()))
+
+    async def main():
+        crowd = [asyncio.create_task(status_of(app, {"inputs": 1})) for _ in range(200)]
+        await asyncio.sleep(0)
+        assert 0 < sum(task.done() for task in crowd) < 50
+        assert set(await asyncio.gather(*crowd)) == {400}
+        await host.close()
+
+    asyncio.run(main())
+
+
+def test_no_outcome_of_a_request_needs_the_garbage_collector(engine):
     settings = Settings(max_wait_ms=200, max_queue=3)
     host = ModelHost({"lookup": engine}, settings)
     app = application(Service(host, settings))
