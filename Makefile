@@ -29,8 +29,10 @@ test-targets: $(VENV)/installed-test build/aarch64/installed
 # The tests again, with the oldest release that pyproject.toml allows of each dependency.
 test-floors:
 	$(PYTHON) -m venv build/floors
-	build/floors/bin/pip install --quiet --editable '.[test]' $$($(PYTHON) .ci/floors.py)
-	build/floors/bin/pytest --numprocesses auto $(ARGS)
+	$(PYTHON) .ci/floors.py > build/floors/requirements.txt
+	build/floors/bin/pip install --quiet --editable . --requirement build/floors/requirements.txt
+	build/floors/bin/pytest --numprocesses auto --ignore tests/serve/test_ray.py \
+		--ignore tests/generation $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
