@@ -6,7 +6,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 from tempra.plugins.fields import PluginField, PluginFieldCollection
 from tempra.plugins.tensors import (
@@ -39,6 +39,14 @@ class ResourceContext:
     """What `attach_to_context` is told."""
 
     device: str  # The plugin's tensors will be on "cpu" or "cuda:N".
+    error_recorder = None  # A plugin reports an error by raising it.
+
+    @property
+    def gpu_allocator(self) -> NoReturn:
+        raise AttributeError(
+            "gpu_allocator is not supported: ask for memory with get_workspace_size, "
+            "or allocate a tempra.Tensor"
+        )
 
 
 class _Owned:

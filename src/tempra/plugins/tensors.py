@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -127,6 +127,7 @@ class DimensionExpr:
     """A size that may be known only at run time. It takes `+`, `-`, `*` and `//`."""
 
     _dim: Dim
+    _is_size_tensor: bool = field(default=False, compare=False)
 
     def __repr__(self) -> str:
         return str(self._dim)
@@ -136,6 +137,10 @@ class DimensionExpr:
 
     def is_constant(self) -> bool:
         return isinstance(self._dim, int)
+
+    def is_size_tensor(self) -> bool:
+        """Whether `declare_size_tensor` gave it."""
+        return self._is_size_tensor
 
     def get_constant_value(self) -> int:
         if not isinstance(self._dim, int):
@@ -190,4 +195,4 @@ class ExprBuilder:
         most, usual = dim_of(upper_bound), dims.typical(dim_of(opt))
         symbol = self._new_symbol("count", 0, dims.bounds(most)[1], usual)
         self._counts.append(Count(operator.index(output_index), symbol, most))
-        return DimensionExpr(symbol.dim)
+        return DimensionExpr(symbol.dim, _is_size_tensor=True)

@@ -181,15 +181,23 @@ from tempra.compat.tensorrt.network.layers.windows import (
 from tempra.compat.tensorrt.network.model_reader import ParserError
 from tempra.compat.tensorrt.network.parser import OnnxParser, get_nv_onnx_parser_version
 from tempra.compat.tensorrt.network.tensors import ITensor
-from tempra.compat.tensorrt.plugin.registry import (
+from tempra.compat.tensorrt.plugin.bases import (
     InterfaceInfo,
     IPluginCapability,
     IPluginCreator,
     IPluginCreatorInterface,
     IPluginCreatorV3One,
-    IPluginRegistry,
     IPluginResource,
+    IPluginV2,
+    IPluginV3,
+    IPluginV3OneBuild,
+    IPluginV3OneBuildV2,
+    IPluginV3OneCore,
+    IPluginV3OneRuntime,
     IVersionedInterface,
+)
+from tempra.compat.tensorrt.plugin.registry import (
+    IPluginRegistry,
     get_builder_plugin_registry,
     get_plugin_registry,
     init_libnvinfer_plugins,
@@ -217,11 +225,8 @@ NodeIndices = SubGraphCollection = list
 PluginFieldCollection_ = PluginFieldCollection
 
 IDimensionExpr, IExprBuilder = _plugins.DimensionExpr, _plugins.tensors.ExprBuilder
-IPluginV2 = IPluginV2Ext = IPluginV2DynamicExt = IPluginV2DynamicExtBase = _plugins.PluginV2
-IPluginV3, IPluginV3OneCore = _plugins.PluginV3, _plugins.PluginV3Core
-IPluginV3OneBuild = IPluginV3OneBuildV2 = _plugins.PluginV3Build
-IPluginV3OneRuntime, TensorRTPhase = _plugins.PluginV3Runtime, _plugins.Phase
-IPluginResourceContext = _plugins.classes.ResourceContext
+IPluginV2Ext = IPluginV2DynamicExt = IPluginV2DynamicExtBase = IPluginV2
+IPluginResourceContext, TensorRTPhase = _plugins.classes.ResourceContext, _plugins.Phase
 
 
 def __getattr__(name: str) -> object:

@@ -46,6 +46,7 @@ class RepeatV3(
         self.num_outputs, self.times = 1, times
 
     def get_output_shapes(self, inputs, shape_inputs, expr_builder):
+        assert not inputs[0][0].is_size_tensor()
         return [self.widened(inputs[0], expr_builder)]
 
     def supports_format_combination(self, pos, in_out, num_inputs):

@@ -44,6 +44,19 @@ def test_plugins_survive_build_save_and_load_in_another_process(written, tmp_pat
     np.testing.assert_array_equal(results["above"], x[x > limits])
 
 
+def test_the_base_classes_answer_as_tensorrts_do(written, caplog):
+    old, new = written.RepeatV2(12), written.RepeatV3(2)
+    assert old.serialization_size == len("12")
+    assert old.get_output_data_type(0, [trt.float16]) == trt.float16
+    with pytest.raises(AttributeError, match="implicit batches, so use enqueue"):
+        old.execute_async(1, [], [], 0, 0)
+    build = new.get_capability_interface(trt.PluginCapabilityType.BUILD)
+    assert isinstance(build, trt.IPluginCapability)
+    assert trt.IPluginV3OneBuildV2().interface_info == trt.InterfaceInfo("PLUGIN_V3ONE_BUILD", 2, 0)
+    build.metadata_string = "repeats"
+    assert "metadata_string is ignored" in caplog.text
+
+
 def test_a_misspelt_field_does_not_leave_the_default():
     creator = trt.get_plugin_registry().get_plugin_creator("EfficientNMS_TRT", "1")
     with pytest.raises(tempra.Error, match="Use 'iou_threshold'"):

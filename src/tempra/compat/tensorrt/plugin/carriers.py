@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from tempra import plugins
-from tempra.compat.tensorrt.plugin.registry import IPluginCreator, IPluginCreatorV3One, NodePlugin
+from tempra.compat.tensorrt.plugin.bases import IPluginCreator, IPluginCreatorV3One
+from tempra.compat.tensorrt.plugin.registry import NodePlugin
 from tempra.plugins import Phase, PluginCapabilityType, PluginField, PluginFieldCollection
 from tempra.plugins.failures import made
 from tempra.plugins.instances import serialized

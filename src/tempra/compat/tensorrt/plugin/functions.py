@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tempra import plugins
-from tempra.compat.tensorrt.plugin.registry import IPluginCreatorV3One
+from tempra.compat.tensorrt.plugin.bases import IPluginCreatorV3One
 from tempra.compat.tensorrt.plugin.tensors import DECLARE, PluginTensor, TensorDesc
 from tempra.plugins import PluginError, PluginField
 

@@ -1,10 +1,9 @@
-"""The registry and the creators. The plugin classes themselves are those of `tempra.plugins`."""
+"""The registry of plugins, with creators for the standard ones."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from abc import ABC
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,9 +11,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from tempra import plugins
-from tempra.compat.devices import current_device
-from tempra.compat.tensorrt.foundation.enums import APILanguage
-from tempra.compat.tensorrt.foundation.reporting import left_to_subclass
+from tempra.compat.tensorrt.plugin.bases import IPluginResource
 from tempra.errors import InputError
 from tempra.plugins.classes import Creator
 from tempra.plugins.registry import Identity
@@ -23,54 +20,6 @@ from tempra.tools.facades.nodes import standard_plugins
 log = logging.getLogger("tempra")
 
 _STANDARD = standard_plugins()
-
-
-@dataclass
-class InterfaceInfo:
-    kind: str = ""
-    major: int = 1
-    minor: int = 0
-
-
-class IVersionedInterface:
-    api_language = APILanguage.PYTHON
-    _KIND = ""
-
-    @property
-    def interface_info(self) -> InterfaceInfo:
-        return InterfaceInfo(self._KIND)
-
-
-class IPluginCreatorInterface(IVersionedInterface):
-    """A client's plugins get addresses on the facade's device, as the rest of its code does."""
-
-    @property
-    def devices(self) -> tuple[str]:
-        return (current_device().partition(":")[0],)
-
-
-class IPluginCreator(IPluginCreatorInterface, plugins.CreatorV2):  # type: ignore[misc]
-    _KIND = "PLUGIN CREATOR_V1"
-
-
-class IPluginCreatorV3One(IPluginCreatorInterface, plugins.CreatorV3):  # type: ignore[misc]
-    _KIND = "PLUGIN CREATOR_V3ONE"
-
-
-class IPluginCapability(ABC):  # noqa: B024 - it only answers `isinstance`
-    """What a V3 plugin's `get_capability_interface` gives."""
-
-
-for _capability in (plugins.PluginV3Core, plugins.PluginV3Build, plugins.PluginV3Runtime):
-    IPluginCapability.register(_capability)
-
-
-class IPluginResource(IVersionedInterface):
-    """Something that plugins share through the registry, such as a library's handle."""
-
-    _KIND = "IPluginResource"
-    clone = left_to_subclass("clone")
-    release = left_to_subclass("release")
 
 
 @dataclass
