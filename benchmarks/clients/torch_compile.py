@@ -2,6 +2,7 @@
 
 Both have fixed shapes, and are FP16 on a GPU and FP32 on the CPU. Times are the host's, so they
 include Dynamo's guards and the check for changed weights. Outputs are checked against PyTorch's.
+"Dynamo alone" is a call whose back end returns at once, which no back end could undercut.
 """
 
 import argparse
@@ -28,18 +29,40 @@ ROUND_SECONDS = 0.05
 ALLOWED_RATIO, ALLOWED_MICROSECONDS = 1.05, 50
 
 
+class Bypassable:
+    """Tempra's back end. While `is_bypassed`, its graph gives the results of its first call."""
+
+    def __init__(self) -> None:
+        self.is_bypassed = False
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Callable[..., Any]:
+        graph, first = backend(*arguments, **keywords), []
+
+        def call(*inputs: Any) -> Any:
+            if not first:
+                first.append(graph(*inputs))
+            return first[0] if self.is_bypassed else graph(*inputs)
+
+        return call
+
+
 def as_arrays(results: Any) -> dict[str, Any]:
     tensors = [results] if isinstance(results, torch.Tensor) else results
     return {str(n): x.cpu().numpy() for n, x in enumerate(tensors)}
 
 
-def called_directly(
+def exported_engine(
     module: torch.nn.Module, inputs: list[torch.Tensor], device: str, options: dict[str, Any]
-) -> Callable[[], Any]:
+) -> tempra.Engine:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         torch.onnx.export(module, tuple(inputs), path, dynamo=True, verbose=False)
-        engine = tempra.build(path, device=device, **options)
+        return tempra.build(path, device=device, **options)
+
+
+def called_directly(
+    engine: tempra.Engine, inputs: list[torch.Tensor], device: str
+) -> Callable[[], Any]:
     feeds = {binding.name: x for binding, x in zip(engine.inputs, inputs, strict=True)}
     outputs = {
         x.name: torch.empty(x.shape, dtype=getattr(torch, x.dtype.name), device=device)
@@ -73,31 +96,36 @@ def microseconds(call: Callable[[], Any], device: str, waits: bool) -> float:
 def rows_of(name: str, args: argparse.Namespace, timings: Path) -> list[list[str]]:
     model, device = MODELS[name], args.device
     module = network(model).to(device)
-    inputs = [torch.from_numpy(x).to(device) for x in model.feeds(model.sizes(args.batch)).values()]
+    feeds = model.feeds(model.sizes(args.batch or model.batches[device][0]))
+    inputs = [torch.from_numpy(x).to(device) for x in feeds.values()]
     precision = "fp16" if device == "cuda" else "fp32"
     options = {"precision": precision, "optimization_level": args.optimization_level}
     options |= {"timing_cache": timings, "threads": torch.get_num_threads()}
     torch.compiler.reset()
-    compiled = torch.compile(module, backend=backend, fullgraph=True, options=options)
-    sides = [called_directly(module, inputs, device, options), lambda: compiled(*inputs)]
+    switch, engine = Bypassable(), exported_engine(module, inputs, device, options)
+    compiled = torch.compile(module, backend=switch, fullgraph=True, options=options)
+    sides = [called_directly(engine, inputs, device), lambda: compiled(*inputs)]
     expected = as_arrays(module(*inputs))
     for side in sides:
         check_close(as_arrays(side()), expected, precision)
     note(f"{name} is built and right")
-    rows = []
+    switch.is_bypassed = True
+    dynamo = statistics.median(microseconds(sides[1], device, False) for _ in range(args.rounds))
+    switch.is_bypassed, rows = False, []
     for waits in (True, False) if device == "cuda" else (True,):
         turns = [[microseconds(x, device, waits) for x in sides] for _ in range(args.rounds)]
         direct, through = map(statistics.median, zip(*turns, strict=True))
         is_within = through <= direct * ALLOWED_RATIO + ALLOWED_MICROSECONDS
         calls = "waiting for each" if waits else "back to back"
-        rows.append([name, calls, f"{direct:.0f}", f"{through:.0f}", "yes" if is_within else "no"])
+        times = (f"{x:.0f}" for x in (direct, through, dynamo))
+        rows.append([name, calls, *times, "yes" if is_within else "no"])
     return rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_models(parser, sets=("zoo", "workloads"))
     add_device(parser)
-    parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--batch", type=positive, help="default: each model's first")
     parser.add_argument("--rounds", type=positive, default=11)
     parser.add_argument("--optimization-level", type=int, default=3, metavar="N")
 
@@ -110,5 +138,6 @@ def run(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:  # one timing cache, so that both choose alike
         timings = Path(scratch, "timings")
         rows = [row for name in chosen_models(args) for row in rows_of(name, args, timings)]
-    headings = ["Model", "Calls", "Engine, µs", "torch.compile, µs", "Within 5% + 50 µs"]
+    times = ["Engine, µs", "torch.compile, µs", "Dynamo alone, µs"]
+    headings = ["Model", "Calls", *times, "Within 5% + 50 µs"]
     print_table(headings, rows, machine.describe(args.device))

@@ -161,6 +161,15 @@ def test_modules_of_one_class_share_a_build_and_keep_their_own_weights(device, b
     assert builds.call_count == 1
 
 
+def test_a_module_that_is_gone_leaves_nothing_for_the_next(device, builds):
+    call, x = compiled(lambda model, x: model(x)), torch.randn(2, 4, device=device)
+    for _ in range(4):
+        model = nn.Linear(4, 3).to(device)  # Its weights may lie where the last one's did.
+        assert_close(call(model, x), model(x))
+        del model
+    assert builds.call_count == 1
+
+
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,7 +18,7 @@ from tempra.compat.torch.replicas import Replica, check_types
 from tempra.compat.torch.weights import bytes_of
 from tempra.errors import InputError
 
-MOST_PLANS = 4096
+MOST_PLANS = 4096  # Beyond this many shapes, they are all forgotten and made again as needed.
 
 
 class RefitRefusedError(Exception):
@@ -47,6 +47,12 @@ class Specialization:
             replica = self.replicas[tuple(map(id, weights))] = Replica(self.engine, len(weights))
             replica.watcher.changed(weights)
 
+    def likely_replica(self, weights: Sequence[torch.Tensor]) -> Replica | None:
+        """Its watcher has the last word. Most graphs have one replica, and then no key is made."""
+        if len(self.replicas) == 1:
+            return next(iter(self.replicas.values()))
+        return self.replicas.get(tuple(map(id, weights)))
+
     def refitted(self, weights: Sequence[torch.Tensor]) -> Replica:
         """The replica for these weights, brought up to date."""
         key = tuple(map(id, weights))
@@ -66,10 +72,10 @@ class Specialization:
         return replica
 
     def _spare(self) -> Replica:
-        """That of a module which is gone, or else a new one."""
-        abandoned = [key for key, x in self.replicas.items() if x.watcher.is_abandoned]
-        if abandoned:
-            return [*map(self.replicas.pop, abandoned)][0]  # noqa: RUF015 - all are dropped
+        """The replica of a module that is gone, or else a new one. Other such ones are freed."""
+        keys = [key for key, x in self.replicas.items() if x.watcher.is_abandoned]
+        if abandoned := [self.replicas.pop(key) for key in keys]:
+            return abandoned[0]
         assert self.engine
         engine = load(self.engine.to_bytes(), device=self.engine.device, threads=self._threads)
         return Replica(engine, len(self.module.weights))
@@ -104,7 +110,7 @@ class CompiledGraph:
         self._integers_in = _picker(list(graph.integers))
         self._finishers = [(n, _finisher(x, graph.device)) for n, x in graph.computed.items()]
         self._specializations: list[Specialization] = []
-        self._demoted: set[int] = set()
+        self._demoted: set[int] = set()  # The weights and floats that have become inputs.
         self._plans: dict[Any, CallPlan] = {}
         self._lock = threading.Lock()
 
@@ -132,7 +138,7 @@ class CompiledGraph:
         if not found.engine:
             return plan, []
         weights, inputs = found.weights_in(arguments), plan.inputs(arguments)
-        if replica := found.replicas.get(tuple(map(id, weights))):
+        if replica := found.likely_replica(weights):
             # A GPU starts at once, and the weights are checked while it works.
             early = self._is_on_gpu and replica.run(inputs, plan.outputs)
             if replica.watcher.are_untouched(weights):

@@ -40,12 +40,13 @@ class ExportedGraph(torch.nn.Module):
         self.fed = sorted({*graph.tensors, *demoted, *mutated})
         self.weights = [place for place in graph.weights if place not in self.fed]
         self.constants = self.constants_of(arguments)
+        # Integers other than -1, 0 and 1 may vary, so each is given to the engine in a carrier.
         self.carried = [place for place in graph.free_integers if abs(self.constants[place]) == 2]
         self.input_names = [f"input_{place}" for place in (*self.fed, *self.carried)]
         self.output_names = [f"output_{n}" for n in range(len(graph.computed) + len(self.mutated))]
         self.weight_names = [f"weight_{place}" for place in self.weights]
         self.initializers: Collection[str] = ()
-        self._guards = "True"
+        self.guards = "True"  # What the exporter assumed of the sizes, as a Python expression.
 
     def constants_of(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """What is compiled in: floats, and of each integer its sign and whether it is 0 or 1."""
@@ -63,7 +64,7 @@ class ExportedGraph(torch.nn.Module):
         if repr(self.constants_of(arguments)) != repr(self.constants):  # NaN must equal NaN
             return False
         sizes = [size for x in self._inputs(arguments) for size in x.shape]
-        return ShapeEnv().evaluate_guards_expression(self._guards, sizes)
+        return ShapeEnv().evaluate_guards_expression(self.guards, sizes)
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         graph, values = self.captured, dict(zip((*self.fed, *self.carried), inputs, strict=True))
@@ -83,7 +84,7 @@ class ExportedGraph(torch.nn.Module):
     def _inputs(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         return [arguments[place] for place in self.fed] + self.carriers(arguments)
 
-    def _free_sizes(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[dict, dict]:
+    def free_sizes(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[dict, dict]:
         """The ONNX inputs' shapes, and a profile that is tuned for this call.
 
         Sizes take Dynamo's names, since it knows which are equal and the exporter has forgotten.
@@ -99,7 +100,7 @@ class ExportedGraph(torch.nn.Module):
                     profile[name] = (0, tensor.shape[axis], None)
         return shapes, profile
 
-    def _to_onnx(self, arguments: Sequence[Any]) -> torch.onnx.ONNXProgram:
+    def to_onnx(self, arguments: Sequence[Any]) -> torch.onnx.ONNXProgram:
         # The exporter needs only their layouts, and must not see that some share memory.
         inputs = [x.new_empty_strided(x.shape, x.stride()) for x in self._inputs(arguments)]
         free = torch.export.Dim.AUTO
@@ -135,17 +136,17 @@ def exported(
 ) -> tuple[ExportedGraph, Engine | None]:
     """There is no engine if the graph only makes views and numbers."""
     module = ExportedGraph(graph, arguments, demoted)
-    program = module._to_onnx(arguments)
+    program = module.to_onnx(arguments)
     _check_strided_reads(program.exported_program)
     _check_running_statistics(program.exported_program)
     if mutated := _mutated(module, program.exported_program):
         module = ExportedGraph(graph, arguments, demoted, mutated)
-        program = module._to_onnx(arguments)
-    module._guards = _guards_of(program.exported_program)
+        program = module.to_onnx(arguments)
+    module.guards = _guards_of(program.exported_program)
     module.initializers = set(program.model.graph.initializers)
     if not module.output_names:
         return module, None
-    shapes, profile = module._free_sizes(program.model.graph.inputs, arguments)
+    shapes, profile = module.free_sizes(program.model.graph.inputs, arguments)
     ClearMetadataAndDocStringPass()(program.model)  # Stack traces would defeat the build cache.
     with tempfile.TemporaryDirectory() as folder:
         program.save(path := Path(folder, "model.onnx"), external_data=True)

@@ -23,6 +23,7 @@ class Replica:
         self.engine, self.watcher = engine, WeightWatcher(weight_count)
         self._inputs = [(x.name, x.dtype) for x in engine.inputs]
         self._device = torch.device(engine.device)
+        self._index = self._device.index or 0
         self._context = None if engine.device == "cpu" else engine.context()
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[Binding]) -> list[torch.Tensor]:
@@ -53,7 +54,8 @@ class Replica:
             else allocate(x.name, x.shape, x.dtype)
             for x in outputs
         }
-        context.enqueue(feeds, targets, stream=torch.cuda.current_stream(device).cuda_stream)
+        # The public `current_stream` makes an object, which takes microseconds.
+        context.enqueue(feeds, targets, stream=torch._C._cuda_getCurrentRawStream(self._index))
         return [results[x.name] for x in outputs]
 
 

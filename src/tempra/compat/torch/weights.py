@@ -21,10 +21,10 @@ import xxhash
 log = logging.getLogger("tempra")
 
 _is_marked = torch._C._is_cow_tensor
-_OWN_USES = 2  # of a storage: by its tensor, and by the Python object through which we ask
+_OWN_USES = 2  # A storage is used by its tensor, and by the Python object through which we ask.
 
 _marking = threading.Lock()
-_marks = 0  # how many have been set: by any watcher, since graphs may share a weight
+_marks = 0  # This counts the marks that all watchers have set, since graphs may share a weight.
 
 
 def _address_and_offset(tensor: torch.Tensor) -> tuple[int, int]:
@@ -60,7 +60,8 @@ class WeightWatcher:
                 state = _mark(tensor), _address(tensor)
                 if state[0] is None or state != self._states[place]:
                     digest = xxhash.xxh3_128_intdigest(bytes_of(tensor).data)
-                    found += [place] if digest != self._digests[place] else []
+                    if digest != self._digests[place]:
+                        found.append(place)
                     self._states[place], self._digests[place] = state, digest
             self._marks_seen, self._addresses = _marks, [*map(_address, weights)]
         self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in weights]
