@@ -15,6 +15,7 @@ import numpy as np
 Job = Callable[[], Any]
 
 CPU = "CPUExecutionProvider"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 SPEECH = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
 LINES = ["Invoice 20417 of 3 March", "Two tickets to Lisbon", "Total due: 148.50", "Thank you"]
 SENTENCES = [
@@ -80,18 +81,39 @@ def rapidocr(folder: Path) -> Job:
     return lambda: list(reader(page).txts)
 
 
-def kokoro(folder: Path) -> Job:
+def kokoro(folder: Path, model: Path | None = None) -> Job:
     """The voice is downloaded with the model, unless the folder has it already."""
     from huggingface_hub import hf_hub_download
     from kokoro_onnx import Kokoro
 
-    name, voice = "onnx-community/Kokoro-82M-v1.0-ONNX", folder / "af_heart.bin"
+    voice = folder / "af_heart.bin"
     styles = np.fromfile(
-        voice if voice.exists() else hf_hub_download(name, f"voices/{voice.name}"), "f4"
+        voice if voice.exists() else hf_hub_download(KOKORO, f"voices/{voice.name}"), "f4"
     )
     np.savez(voices := folder / "voices.npz", af_heart=styles.reshape(-1, 1, 256))
-    speaker = Kokoro(hf_hub_download(name, "onnx/model.onnx"), str(voices))
+    speaker = Kokoro(str(model or hf_hub_download(KOKORO, "onnx/model.onnx")), str(voices))
     return lambda: speaker.create(SPEECH, "af_heart", trim=False)[0]
+
+
+def steadied_kokoro(folder: Path) -> Job:
+    return kokoro(folder, folder / "steadied-kokoro.onnx")
+
+
+def prepare_steadied_kokoro(folder: Path) -> None:
+    """A copy without the two steps that amplify rounding, so that its waveform can be compared.
+
+    One multiplies a phase by 300 before its sine is taken. The other takes the angles of a
+    spectrum that, in unvoiced sounds, is zero but for rounding.
+    """
+    import onnx
+    from huggingface_hub import hf_hub_download
+
+    model = onnx.load(hf_hub_download(KOKORO, "onnx/model.onnx"))
+    nodes = {x.name.removeprefix("/decoder/decoder/generator/"): x for x in model.graph.node}
+    scaling, angle = nodes["m_source/l_sin_gen/Mul_4"], nodes["Where_1"]
+    for node, source in (scaling, scaling.input[0]), (angle, nodes["Gather_5"].output[0]):
+        node.op_type, node.input[:] = "Identity", [source]
+    onnx.save(model, folder / "steadied-kokoro.onnx")
 
 
 def _spoken(text: str) -> np.ndarray:
@@ -112,11 +134,6 @@ def _spoken(text: str) -> np.ndarray:
 
 
 def spectrogram(audio: np.ndarray) -> np.ndarray:
-    """Kokoro's waveform is chaotic, so only its spectrum is compared, and loosely.
-
-    The model takes the angle of numbers that are real but for rounding, where the sign of that
-    rounding decides between pi and -pi. ONNX Runtime's own optimizer moves the spectrum by 3%.
-    """
     frames = np.lib.stride_tricks.sliding_window_view(audio, 1024)[::256]
     return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
@@ -137,5 +154,8 @@ PROGRAMS = {
     "sentence-transformers": ClientProgram(sentence_transformers, "64 sentences, MiniLM"),
     "optimum": ClientProgram(whisper, "one sentence, whisper-tiny", prepare_whisper),
     "rapidocr": ClientProgram(rapidocr, "four lines, its own models"),
-    "kokoro-onnx": ClientProgram(kokoro, "one sentence", compared=spectrogram, tolerance=0.15),
+    # ONNX Runtime's own spectrogram moves by 0.32 if the model's STFT is done in float64. So the
+    # real model is only checked roughly, and its steadied copy to the usual tolerance.
+    "kokoro-onnx": ClientProgram(kokoro, "one sentence", compared=spectrogram, tolerance=0.3),
+    "kokoro-steadied": ClientProgram(steadied_kokoro, "one sentence", prepare_steadied_kokoro),
 }
