@@ -20,8 +20,8 @@ from tempra.errors import Error, ShapeError, choose_from
 class Signature(NamedTuple):
     """How a feed departs from what the model declares. Each needs an engine of its own."""
 
-    ranks: tuple[tuple[str, int], ...] = ()  # of overridden initializers and of rankless inputs
-    is_untied: bool = False  # whether axes of one name have different sizes
+    ranks: tuple[tuple[str, int], ...] = ()  # Of overridden initializers and of rankless inputs.
+    is_untied: bool = False  # Whether axes of one name have different sizes.
 
 
 class CompiledModel:

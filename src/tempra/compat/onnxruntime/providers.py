@@ -17,6 +17,7 @@ from tempra.tools.facades.machine import check_gpu
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _ON_GPU = (CUDA, TENSORRT, "NvTensorRTRTXExecutionProvider")
+_BOUNDS = ("min", "opt", "max")
 
 Providers = dict[str, dict[str, str]]  # the options of each, in order of preference
 
@@ -114,9 +115,6 @@ def _gpu_settings(unread: dict[str, str]) -> ProviderSettings:
     unread.pop("has_user_compute_stream", None)
     stream = int(unread.pop("user_compute_stream", "0") or "0", 0)
     return ProviderSettings(f"cuda:{int(unread.pop('device_id'))}", stream, build)
-
-
-_BOUNDS = ("min", "opt", "max")
 
 
 def _profiles(*bounds: str) -> list[dict[str, Any]]:

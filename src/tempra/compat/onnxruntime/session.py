@@ -165,16 +165,13 @@ class InferenceSession:
         """The callback gets the results, `user_data`, and the text of any error."""
 
         def run_and_call_back(feed: Mapping[str, Any]) -> None:
+            results, failure = [], ""
             try:
-                results, failure = (
-                    [*map(on_host, self._results(output_names, feed, run_options))],
-                    "",
-                )
+                results = [*map(on_host, self._results(output_names, feed, run_options))]
+            except Error as error:
+                failure = Error.__str__(error)  # A callback's text has no status before it.
             except Exception as error:  # noqa: BLE001 - the program is waiting to be told
-                results, failure = (
-                    [],
-                    Error.__str__(error) if isinstance(error, Error) else repr(error),
-                )
+                failure = repr(error)
             try:
                 callback(results, user_data, failure)
             except Exception:

@@ -168,10 +168,9 @@ class OrtValue:
         source = data._data if isinstance(data, OrtValue) else data
         if not isinstance(source, (np.ndarray, Tensor)):
             raise TypeError("data must be a numpy.ndarray or an OrtValue.")
-        if isinstance(source, np.ndarray) and source.nbytes == self._data.nbytes:
-            source = (
-                source.reshape(self._data.shape) if source.dtype == self._data.dtype else source
-            )
+        is_alike = (source.dtype, source.nbytes) == (self._data.dtype, self._data.nbytes)
+        if is_alike and isinstance(source, np.ndarray):
+            source = source.reshape(self._data.shape)
         with as_runtime_error():
             copy(self._data, source)
 

@@ -53,12 +53,8 @@ DT_FLOAT16, DT_FLOAT32, DT_FLOAT64, DT_BOOL = map(_np.dtype, ("f2", "f4", "f8", 
 DT_INT8, DT_INT16, DT_INT32, DT_INT64 = map(_np.dtype, ("i1", "i2", "i4", "i8"))
 DT_UINT8, DT_UINT16, DT_UINT32, DT_UINT64 = map(_np.dtype, ("u1", "u2", "u4", "u8"))
 
-set_device, create_parser, create_optimizer, create_engine = (
-    DeviceHandle,
-    PyParser,
-    PyOptimizer,
-    PyEngine,
-)
+set_device = DeviceHandle
+create_parser, create_optimizer, create_engine = PyParser, PyOptimizer, PyEngine
 create_stream, create_refitter, create_error_manager = PyStream, PyRefitter, PyErrorManager
 
 destroy_stream = release_stream = PyStream.close

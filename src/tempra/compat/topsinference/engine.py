@@ -159,15 +159,20 @@ def _deliver(results: list[Any], outputs: list[Any], device: str | None) -> None
     if not outputs and device is None:
         outputs += (x.numpy() if isinstance(x, tempra.Tensor) else x for x in results)
         return
-    outputs += [] if outputs else [tempra.Tensor(x.shape, x.dtype, str(device)) for x in results]
+    if not outputs:
+        outputs += (tempra.Tensor(x.shape, x.dtype, str(device)) for x in results)
     for target, result in zip(outputs, results, strict=True):
         if isinstance(target, tempra.Tensor):
             target = target.view(result.shape, result.dtype)
-        elif isinstance(target, np.ndarray) and target.flags.c_contiguous:
-            target = (
-                target.reshape(result.shape) if target.size == np.prod(result.shape) else target
-            )
+        elif _can_view(target, result.shape):
+            target = target.reshape(result.shape)
         tempra.copy(target, result)
+
+
+def _can_view(array: Any, shape: Sequence[int]) -> bool:
+    return (
+        isinstance(array, np.ndarray) and array.flags.c_contiguous and array.size == np.prod(shape)
+    )
 
 
 class PyRefitter:

@@ -81,7 +81,7 @@ class ContextBindings:
     def _addresses_in(self, bindings: Sequence[Any]) -> Iterator[tuple[str, Any]]:
         """The list may hold all profiles' bindings, or those of one."""
         count = len(self.engine)
-        first = count * self.active_optimization_profile * (len(bindings) > count)
+        first = count * self.active_optimization_profile if len(bindings) > count else 0
         if len(bindings) < first + count:  # Or some would keep the last run's addresses.
             raise InputError(f"there are {len(bindings)} bindings, and {first + count} are needed")
         return zip(self.engine, bindings[first : first + count], strict=True)

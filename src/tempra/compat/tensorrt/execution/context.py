@@ -137,7 +137,8 @@ class IExecutionContext(ContextBindings, ObservedContext):
         if output_allocator is not allocators.get(name):
             self.engine._engine.outputs.index(name)  # This raises unless it is an output.
             allocators.pop(name, None)
-            allocators |= {name: output_allocator} if output_allocator else {}
+            if output_allocator:
+                allocators[name] = output_allocator
             self._bound = None
         return True
 

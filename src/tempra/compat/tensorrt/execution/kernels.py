@@ -46,7 +46,8 @@ def kernels_of(engine: tempra.Engine) -> list[EngineLayer]:
     kernels, seen = [], Counter[str]()
     for x in connections(engine):
         seen[name := " + ".join(x.nodes) or x.kind] += 1
-        name += f" ({seen[name]})" * (seen[name] > 1)
+        if seen[name] > 1:
+            name += f" ({seen[name]})"
         inputs, outputs = [*map(_described, x.reads)], [*map(_described, x.writes)]
         kernels.append(EngineLayer(name, x.kind, x.nodes, " | ".join(x.tactics), inputs, outputs))
     return kernels

@@ -81,7 +81,7 @@ class ObservedContext(Reporter):
 
     def _show_unfused(self, feeds: Mapping[str, Any], stream: int) -> None:
         """Their memory is reused within a run, so they are read in a run of their own."""
-        if self.unfused_tensors_debug_state and self._listener:
+        if self._listener:
             wait_for_stream(self._device, stream)
             for name, array in unfused_tensors(self.engine._engine, feeds).items():
                 if has_data_type(array.dtype):

@@ -140,7 +140,8 @@ class INetworkDefinition(LayerFactory, Reporter, Flagged):
                 f"{tensor.name!r} is not the output of one of this network's layers",
                 hint="pass an input through add_identity first",
             )
-        marked += [tensor] * (tensor not in marked)
+        if tensor not in marked:
+            marked.append(tensor)
         return True
 
     # Weights. All can be refitted, whether or not they are marked.

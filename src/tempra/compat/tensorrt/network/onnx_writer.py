@@ -102,7 +102,8 @@ class OnnxWriter:
             source = next((x for x in sources if x not in done and x not in self.nodes), None)
             if source is None:
                 del path[layer]
-                done |= {layer: None} if layer else {}
+                if layer:
+                    done[layer] = None
             elif source in path:
                 raise ModelError(f"layer {source.name!r} depends on its own output")
             elif source._network is not self._network:
