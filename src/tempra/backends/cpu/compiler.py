@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tempra.backends.cpu.kernels.loops import Loops
@@ -58,6 +58,7 @@ class _KernelCompiler:
         self.faults: list[Fault] = []
         self._launches: dict[Task, Launch] = {}
         self._functions: dict[str, EntryPoint] = {}
+        self._defined: set[str] = set()
 
     def step(self, task: Task) -> Step:
         form, buffers = _anonymous(task)
@@ -72,12 +73,16 @@ class _KernelCompiler:
         f = Routine(self.machine, self.faults)
         f.fuses = task.is_product
         task.emit(f)
-        function = self._function(f.module(flushes=task.is_product))
+        function = self._function(f.module(flushes=task.is_product), f.subroutines)
         return Launch(function, tuple(f.parameters), f.blocks, workspace=4 * f.scratch_size)
 
-    def _function(self, source: str) -> EntryPoint:
+    def _function(self, source: str, subroutines: Mapping[str, str]) -> EntryPoint:
+        """A subroutine is defined in the module of the first kernel that calls it."""
         name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         if name not in self._functions:
+            for declaration in subroutines.keys() - self._defined:
+                source = source.replace(declaration, subroutines[declaration])
+                self._defined.add(declaration)
             number = len(self._modules.sources)
             self._dump(f"kernel{number}.ll", source)
             self._functions[name] = EntryPoint(number, name)

@@ -122,7 +122,8 @@ class _Panels:
     ) -> None:
         """With `columns`, only the panels that hold that many."""
         stop = None if columns is None else self.f.let(self.tile.panels(columns))
-        f, rows = self.f, Rows(first, height, RowBlocks(queries, _QUERIES, self.tile))
+        f, blocks = self.f, RowBlocks(queries, _QUERIES, self.tile, are_often_short=True)
+        rows = Rows(first, height, blocks)
         for panel, width in f.pieces(self.columns, self.tile.columns, 0, stop):
             start = f.address(self.buffer, panel * self.size)
             right = Right(start, panel * self.tile.columns, width, is_far=False)

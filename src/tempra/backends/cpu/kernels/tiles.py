@@ -13,19 +13,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
+from tempra.backends.cpu.llvm import subroutines
 from tempra.backends.cpu.llvm.casts import element_of
 from tempra.backends.cpu.llvm.emitter import Emitter, Write, computed
 from tempra.backends.cpu.llvm.ir import IrValue, Variable, constant
 from tempra.backends.cpu.llvm.multipliers import FLOATS, PAIRS, Multiplier
 from tempra.backends.cpu.machines import Machine
 from tempra.symbolic import dims, scalar
-from tempra.symbolic.buffer import Buffer
-from tempra.symbolic.dims import Dim
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dims import Dim, Symbol
+from tempra.symbolic.dtypes import I64, U8
 from tempra.symbolic.scalar import Scalar
 
 _UNROLL = 4  # One trip of the innermost loop takes this many steps along the depth.
 _MOST_UNROLLED = 8  # A window's row of up to 7 taps needs no loop at all.
 _CHAINS = 8  # Two FMA units with a latency of four cycles need this many independent sums.
+_WORTH_A_CALL = 2048  # A call takes about 40 cycles, which is 2% of this many.
 LINE_BYTES = 64
 
 Finish = Callable[[Dim, Dim, Scalar], Write]
@@ -96,6 +99,7 @@ class RowBlocks:
     total: Dim
     most: int
     tile: Tile
+    are_often_short: bool = False  # Whatever `total` typically is, as in decoding.
 
     @property
     def height(self) -> Dim:
@@ -166,7 +170,7 @@ def sum_tiles(
     right: Right,
     sums: Buffer,
     place: Callable[[Dim, Dim], Dim],
-) -> Iterator[tuple[Dim, int]]:
+) -> Iterator[tuple[Dim, Dim]]:
     """Write the sums for each row of each tile, in whole vectors, at `place(top, row)`.
 
     Gives the top row and the height of each tile as it is finished. A deep panel is taken in slices
@@ -177,13 +181,16 @@ def sum_tiles(
     slices, unit = _slices(f.machine, left, tile), 1 if inner else _UNROLL
     length = extent if slices == 1 else dims.ceildiv(extent, slices * unit) * unit
 
+    heights = [*_heights(rows.among)]
+    shares = isinstance(left, Left) and _shares_short_tiles(rows.among, heights, left)
+
     for number in f.loop(slices):
         done, is_even = number * length, slices * length == extent
         steps = f.let(length if is_even else dims.minimum(dims.maximum(extent - done, 0), length))
         start = f.advanced(right.start, f.index(done * floats))
         end = f.advanced(start, f.index(steps * floats))
         ahead = _Prefetch(f, rows, end) if right.is_far else None
-        for top, height in _tiles(f, rows):
+        for top, height in _tiles(f, rows.count, heights[:1] if shares else heights):
             registers = _Sums(f, tile, height, start, _vectors(tile, right), ahead)
             if isinstance(left, Left):
                 offsets = (left.start(top + row) + done * stride for row in range(height))
@@ -201,6 +208,22 @@ def sum_tiles(
                 f.store(sums, offset, total)
             with f.when(f.is_less(slices - 2, number)):
                 yield top, height
+        if shares:
+            assert isinstance(left, Left)
+            rest = f.let(rows.count % tile.rows)
+            top = f.let(rows.count - rest)
+            for _ in f.if_less(0, rest):
+                addresses = {
+                    "left": f.address(left.buffer, done * stride),
+                    "offsets": _row_offsets(f, left, top, rest, tile),
+                    "right": start,
+                    "ahead": ahead.pointer.get() if ahead else start,
+                    "sums": f.address(sums, place(top, 0)),
+                }
+                sizes = {"rows": rest, "pitch": place(0, 1) - place(0, 0), "slice": number}
+                _ShortTiles.call(f, tile, right, ((steps, stride), *inner), addresses, sizes)
+                with f.when(f.is_less(slices - 2, number)):
+                    yield top, rest
 
 
 def _slices(machine: Machine, left: Left | IndirectLeft, tile: Tile) -> Dim:
@@ -214,11 +237,11 @@ def _vectors(tile: Tile, right: Right) -> int:
     return -(-right.width // tile.lanes) if isinstance(right.width, int) else tile.vectors
 
 
-def _tiles(f: Emitter, rows: Rows) -> Iterator[tuple[Dim, int]]:
+def _tiles(f: Emitter, rows: Dim, heights: Sequence[int]) -> Iterator[tuple[Dim, int]]:
     """Whole tiles, then shorter ones for what is left: the top row and the height of each."""
     covered: Dim = 0
-    for height in _heights(rows.among):
-        count = f.let((rows.count - covered) // height)
+    for height in heights:
+        count = f.let((rows - covered) // height)
         for number in f.loop(count):
             yield covered + number * height, height
         covered = f.let(covered + count * height)
@@ -235,6 +258,83 @@ def _heights(blocks: RowBlocks) -> Iterator[int]:
         if max(rests) >= height:
             yield height
             rests = {rest % height for rest in rests}
+
+
+def _shares_short_tiles(blocks: RowBlocks, heights: Sequence[int], left: Left) -> bool:
+    """Short tiles of several heights would be most of a kernel's code, and little of its time."""
+    depth = dims.product(extent for extent, _ in left.depth)
+    cycles = dims.typical(blocks.total * blocks.tile.cycles(depth))
+    return len(heights) > 2 and cycles >= _WORTH_A_CALL and not blocks.are_often_short
+
+
+def _row_offsets(f: Emitter, left: Left, top: Dim, count: Dim, tile: Tile) -> IrValue:
+    offsets = f.scratch(tile.rows, I64)
+    for row in f.loop(count):
+        f.store(offsets, row, scalar.index(left.start(top + row)))
+    return f.address(offsets, 0)
+
+
+@dataclass(frozen=True)
+class _ShortTiles:
+    """The subroutine for fewer rows than a tile has. `offsets` says where each starts in `left`."""
+
+    tile: Tile
+    vectors: int
+    is_far: bool
+    depth: Depth
+
+    @staticmethod
+    def call(
+        f: Emitter,
+        tile: Tile,
+        right: Right,
+        depth: Depth,
+        addresses: dict[str, IrValue],
+        sizes: dict[str, Dim],
+    ) -> None:
+        """Only what unrolls the innermost loop is compiled in, so that few variants serve all."""
+        *outer, (extent, stride) = depth
+        symbols = {_symbol(name): size for name, size in sizes.items()}
+
+        def passed(size: Dim) -> Dim:
+            symbols[symbol := _symbol(f"depth{len(symbols)}")] = size
+            return symbol.dim
+
+        is_unrolled = isinstance(extent, int) and extent <= _MOST_UNROLLED
+        general = (
+            *((passed(count), passed(step)) for count, step in outer or [(1, 0)]),
+            (
+                extent if is_unrolled else passed(extent),
+                stride if stride == tile.multiplier.group else passed(stride),
+            ),
+        )
+        code = _ShortTiles(tile, _vectors(tile, right), right.is_far, general)
+        buffers = {code._buffer(name): address for name, address in addresses.items()}
+        subroutines.call(f, code, buffers, dict(symbols.items()))
+
+    def emit(self, f: Emitter) -> None:
+        tile, count, pitch = self.tile, _symbol("rows").dim, _symbol("pitch").dim
+        left, offsets, sums = map(self._buffer, ("left", "offsets", "sums"))
+        right, upcoming = (f.address(self._buffer(name), 0) for name in ("right", "ahead"))
+        rows = Rows(0, count, RowBlocks(count, tile.rows, tile))
+        ahead = _Prefetch(f, rows, upcoming) if self.is_far else None
+        for top, height in _tiles(f, f.let(count), [h for h in (3, 2, 1) if h < tile.rows]):
+            registers = _Sums(f, tile, height, right, self.vectors, ahead)
+            starts = (f.value(scalar.load(offsets, top + row)) for row in range(height))
+            registers.add([f.address(left, f.named(start)) for start in starts], self.depth)
+            for row, vector, total in registers.totals():
+                offset = (top + row) * pitch + vector * tile.lanes + f.lanes()
+                earlier = scalar.load(sums, offset, scalar.less(0, _symbol("slice").dim))
+                f.store(sums, offset, total + earlier)
+
+    def _buffer(self, name: str) -> Buffer:
+        multiplier = self.tile.multiplier
+        types = {"left": multiplier.left, "sums": multiplier.total, "offsets": I64}
+        return Buffer(Role.INPUT, name, types.get(name, U8), 0)
+
+
+def _symbol(name: str) -> Symbol:
+    return Symbol(name, 0, math.inf, 1)
 
 
 class _Prefetch:

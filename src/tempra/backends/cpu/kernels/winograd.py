@@ -15,7 +15,7 @@ their sums are exact.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -183,17 +183,21 @@ class WinogradProduct(Task):
         for (number,), start, stop in f.share((blocks.count,), tile.panels(filters), cycles):
             rows = blocks.block(f, number)
             left_for = self._transformed(f, rows)
-            for panel, width in f.pieces(filters, tile.columns, start, stop):
+            for panel in f.loop(stop, start):
                 first = panel * tile.columns
-                for point in f.loop(points):
-                    weights = f.address(*start_of(self.right, (panel, point)))
-                    left, right = left_for(point), Right(weights, first, width, is_far=True)
-                    for top, height in sum_tiles(f, left, rows, right, sums, partial(place, point)):
-                        for row in f.loop(height):
-                            self._prefetch(f, rows.first + top + row, point, first)
+                for width in _widths(f, filters, panel, tile):
+                    for point in f.loop(points):
+                        weights = f.address(*start_of(self.right, (panel, point)))
+                        left, right = left_for(point), Right(weights, first, width, is_far=True)
+                        places = partial(place, point)
+                        for top, height in sum_tiles(f, left, rows, right, sums, places):
+                            for row in f.loop(height):
+                                self._prefetch(f, rows.first + top + row, point, first)
+                # The transform's code is long, so one copy of it serves panels of either width.
+                filled = _filled(f, filters, panel, tile)
                 for row in f.loop(rows.count):
                     corner = self.source.corner(f, rows.first + row)
-                    for column in f.vectors(width):
+                    for column in f.vectors(filled):
                         spread = self._emit_patch(
                             f, sums, row * stride + column, corner, first + column
                         )
@@ -276,6 +280,25 @@ class WinogradProduct(Task):
                     total.set(f.value(computed(total.get(), column) + window(y, x, c)))
                 position = *source.pixel(corner, y, x), panel * self.tile.columns + column
                 f.store(*finished(self.result, position, computed(total.get(), column)))
+
+
+def _widths(f: Routine, filters: Dim, panel: Dim, tile: Tile) -> Iterator[Dim]:
+    """The widths that a panel may have, each in a branch of its own."""
+    whole, rest = filters // tile.columns, filters % tile.columns
+    if whole == 0 or rest == 0:
+        yield rest or tile.columns
+        return
+    for is_whole in f.either(f.is_less(panel, whole)):
+        yield tile.columns if is_whole else rest
+
+
+def _filled(f: Routine, filters: Dim, panel: Dim, tile: Tile) -> Dim:
+    """A panel's width at run time, in a form that shows whether it is of whole vectors."""
+    if filters // tile.columns == 0 or filters % tile.columns == 0:
+        return dims.minimum(filters, tile.columns)
+    unit = tile.lanes if filters % tile.lanes == 0 else 1
+    left = (filters - panel * tile.columns) // unit
+    return unit * f.let(dims.minimum(left, tile.columns // unit))
 
 
 class _Magnitudes:

@@ -66,6 +66,7 @@ class Emitter(Indexer):
         self.faults = faults  # The whole program shares this list.
         self.fuses = False  # If set, a product and a sum may be rounded just once.
         self.scratch_size: Dim = _LINE  # In floats. `Routine.remember` uses the first line.
+        self.subroutines: dict[str, str] = {}  # The definitions of some of the declarations.
         self._scratch: dict[Buffer, Dim] = {}
 
     def value(self, expression: Scalar) -> IrValue:
