@@ -42,8 +42,11 @@ _REBUILD = "build a new engine from the new model"
 
 
 def refittable(durable: Durable, pinned: Collection[str]) -> dict[str, Array]:
-    weights = durable.weights.items()
-    return {name: x for name, x in weights if name not in pinned and not is_scales(name)}
+    """Arrays of the weights' types and shapes. Those of packed weights have no contents."""
+    weights = dict(durable.weights)
+    for name, packing in durable.settings.packings.items():
+        weights[name] = np.broadcast_to(np.zeros((), named(packing.type)), packing.shape)
+    return {name: x for name, x in weights.items() if name not in pinned and not is_scales(name)}
 
 
 def refit(
@@ -91,20 +94,20 @@ def refit(
 
 def _new_weights(durable: Durable, pinned: Collection[str], source: Any) -> dict[str, Array]:
     """Checked copies of the given weights. A pinned one may be given too, if it is unchanged."""
-    new = {}
+    new, known = {}, refittable(durable, ())
     for name, tensor in _read(source, durable).items():
-        if name not in durable.weights or is_scales(name):
+        if name not in known:
             raise InputError(
                 f"the engine has no weight {name!r}",
                 hint=choose_from(name, refittable(durable, pinned)),
             )
-        stored = durable.weights[name]
-        array = _checked(name, tensor, stored, name in durable.settings.scalings)
+        stored = known[name]
+        array = _checked(name, tensor, stored, name + SCALES in durable.weights)
         if name not in pinned:
             _check_fp16_range(name, array, durable)
             is_callers = isinstance(source, Mapping) and array.dtype == stored.dtype
             new[name] = array.copy() if is_callers else array  # Any other is copied by conversion.
-        elif array.astype(stored.dtype).tobytes() != stored.tobytes():
+        elif narrowed(durable, {name: array})[name].tobytes() != durable.weights[name].tobytes():
             raise InputError(
                 f"weight {name!r} cannot change, since the engine was compiled for its contents",
                 hint=_REBUILD,
@@ -142,7 +145,10 @@ def _check_fp16_range(name: str, weight: Array, durable: Durable) -> None:
     """A build keeps wide whatever such a weight reaches, which a refit cannot do."""
     settings, old = durable.settings, durable.weights[name]
     problem = ""
-    if old.dtype == F16:
+    if name in settings.packings and name + SCALES in durable.weights:
+        problem = "beyond the range of fp16" if overflows_fp16(weight) else ""
+        problem = problem or ("too small for fp16" if underflows_fp16(weight) else "")
+    elif old.dtype == F16:
         is_too_small = underflows_fp16(weight) and (weight != weight.astype(F16)).any()
         problem = "too small for fp16" if is_too_small else ""
     elif old.dtype == F32 and settings.has_fp16 and overflows_fp16(weight):

@@ -99,7 +99,7 @@ class Building:
     ] = None
     precision: Annotated[
         str | None,
-        option("TYPE", "fp32 (the default), tf32, fp16, bf16, int8 or fp8.", "--precision"),
+        option("TYPE", "fp32 (the default), tf32, fp16, bf16, int8, fp8 or int4.", "--precision"),
     ] = None
     override: Annotated[
         list[str] | None,

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tempra.errors import ModelError
 from tempra.graph import primitives as p
 from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32, I32, U8, Array, DType, is_float, limits, named
 from tempra.symbolic.types import Require, TensorType
 
@@ -105,6 +107,19 @@ class Encoding(NamedTuple):
     def decoded(self, dtype: DType = F32) -> Value:
         """As [depth, columns]."""
         return self.codes.apply(Decode(self.format, dtype), *self.parts[1:])
+
+
+def unpacked(packed: Value, bits: int, count: Dim | None = None) -> Value:
+    """The first `count` codes along the last axis. A byte holds them from its low bits up."""
+    if packed.dtype != U8:
+        raise ModelError(f"packed codes must be uint8, not {packed.type}")
+    total, codes = packed.shape[packed.axis(-1)] * (8 // bits), packed
+    if bits < 8:
+        shifts = packed.graph.constant(range(0, 8, bits), U8)
+        codes = packed.stacked(-1).map("shr", shifts) & (2**bits - 1)
+    count = total if count is None else count
+    packed.graph.require(dims.is_at_most(count, total), "{} holds too few codes", packed.shape)
+    return codes.reshape(*packed.shape[:-1], total).slice(-1, 0, count)
 
 
 def side_by_side(pieces: Sequence[Encoding]) -> Encoding | None:

@@ -108,11 +108,12 @@ class Walk:
         array, dtype = self.graph.weights.get(name), element_type(tensor.dtype)
         if array is None or not is_stored_type(array.dtype):
             raise ModelError(f"there are no numbers for the initializer {name!r}")
-        if array.ndim == 0 or (not is_float(dtype) and array.size <= MOST_ELEMENTS):
+        shape = tuple(tensor.shape.numpy())  # The array has another if it is stored packed.
+        if not shape or (not is_float(dtype) and tensor.size <= MOST_ELEMENTS):
             self.graph.pinned.add(name)
             value = self.graph.constant(array)
         else:
-            value = self.graph.apply(p.Weight(TensorType(dtype, array.shape), name))
+            value = self.graph.apply(p.Weight(TensorType(dtype, shape), name))
         value.name = name
         return value
 

@@ -22,7 +22,7 @@ from tempra.graph.value import Value
 from tempra.precision import layers
 from tempra.precision.calibration.batches import Batch
 from tempra.precision.calibration.ranges import in_fp32, on_host
-from tempra.precision.formats import BYTES
+from tempra.precision.formats import QUANTIZED
 from tempra.precision.interface import Run, TrialBuilder
 from tempra.precision.quantizer import products_of
 from tempra.program.engine_file import Durable
@@ -44,7 +44,7 @@ def within_budget(
     trials: TrialBuilder,
 ) -> Durable:
     settings = durable.settings
-    reduced, higher = settings.precision, "fp16" if settings.precision in BYTES else "fp32"
+    reduced, higher = settings.precision, "fp16" if settings.precision in QUANTIZED else "fp32"
     gains = _gains(durable, trials)
     expected = _outputs(trials.compiled(in_fp32(durable)), samples)
 

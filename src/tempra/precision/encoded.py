@@ -5,12 +5,19 @@ Whatever lies between a `Decode` and its user would be computed at load, and sto
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from tempra.graph import primitives as p
 from tempra.graph.encoded import Decode, Encoding, side_by_side
+from tempra.graph.graph import Graph
 from tempra.graph.quantized import dequantize
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Outcome, rule
+from tempra.precision.formats import QUANTIZED
 from tempra.precision.operands import is_float_cast, quantized_in, quantized_parts
+from tempra.precision.overrides import OVERRIDDEN
+from tempra.program.settings import Layer
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32, computed_as
 
@@ -39,6 +46,22 @@ def keep_tables_encoded(value: Value) -> Outcome:
         x.gather(0, *indices) if x is parts.q or x.shape[0] != 1 else x.without([0]) for x in parts
     )
     return dequantize(q, scale, zero).cast(value.dtype)
+
+
+def keep_activations_in_floats(graph: Graph, layers: Mapping[str, Layer]) -> None:
+    """An override of a product's precision takes back the model's leave to round its input."""
+    overridden = {
+        node
+        for node, layer in layers.items()
+        if layer.reason.startswith(OVERRIDDEN) and layer.precision not in QUANTIZED
+    }
+    for value in graph:
+        if isinstance(value.op, p.MatMul) and not overridden.isdisjoint(value.nodes):
+            x, weights = value.inputs
+            if isinstance(weights.op, Decode) and weights.op.format.int8_activations:
+                exact = replace(weights.op.format, int8_activations=False)
+                with graph.crediting(value.nodes):
+                    graph.replace(value, x @ Encoding(exact, *weights.inputs).decoded(x.dtype))
 
 
 def _encoding_of(x: Value, *, is_transposed: bool) -> Encoding | None:

@@ -18,6 +18,9 @@ TYPES: dict[str, DType] = {
     "bf16": BF16,
     "int8": I8,
     "fp8": FP8,
+    "int4": named("uint4"),
 }
 HALVES = ("fp16", "bf16")
 BYTES = ("int8", "fp8")
+INT4 = "int4"  # It is for weights alone, which every target can decode.
+QUANTIZED = (*BYTES, INT4)

@@ -12,7 +12,7 @@ from tempra.graph import primitives as p
 from tempra.graph.graph import ancestors
 from tempra.graph.value import Value
 from tempra.passes.staging import Staged
-from tempra.precision.formats import BYTES
+from tempra.precision.formats import BYTES, INT4
 from tempra.precision.half_precision import factors_of, read_by
 from tempra.precision.magnitudes import estimate_magnitudes
 from tempra.precision.operands import quantized_in
@@ -67,8 +67,8 @@ def _multiplies_in_fp16(product: Value, requested: RequestedPrecisions) -> bool:
     if quantized_in(product) or requested.of(product) in BYTES:
         return False
     if dtype == F16:
-        return requested.of_nodes(product) in (None, "fp16")
-    return dtype == F32 and requested.of(product) == "fp16"
+        return requested.of_nodes(product) in (None, "fp16", INT4)
+    return dtype == F32 and requested.float_of(product) == "fp16"
 
 
 def _layer_for_weights(

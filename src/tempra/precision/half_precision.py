@@ -15,7 +15,7 @@ from tempra.graph import primitives as p
 from tempra.graph.encoded import Decode
 from tempra.graph.graph import Graph, ancestors
 from tempra.graph.value import Value
-from tempra.precision.formats import BYTES, HALVES, TYPES
+from tempra.precision.formats import HALVES, QUANTIZED, TYPES
 from tempra.precision.overrides import RequestedPrecisions
 from tempra.precision.quantizer import products_of
 from tempra.precision.weights import overflows_fp16, underflows_fp16
@@ -78,7 +78,7 @@ def choose_half_precision(graph: Graph, settings: BuildSettings) -> HalfPrecisio
         x: precision
         for x in every
         if x.inputs[0].dtype == F16
-        if (precision := requested.of_nodes(x)) not in (None, "fp16", *BYTES)
+        if (precision := requested.of_nodes(x)) not in (None, "fp16", *QUANTIZED)
     }
     wide = {*at_risk, *raised, *read_by(raised)}
     stored |= widened(values, lambda x: x in wide or requested.of_nodes(x) == "fp32")

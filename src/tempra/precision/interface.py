@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Rule
 from tempra.passes.staging import Staged
+from tempra.precision.formats import INT4
 from tempra.program.engine_file import Durable
 from tempra.program.records import Target
 
@@ -34,7 +35,7 @@ class Hardware:
     target: Target
 
     def has(self, precision: str) -> bool:
-        return precision in self.backend.precisions_of(self.target)
+        return precision == INT4 or precision in self.backend.precisions_of(self.target)
 
     def why_unsupported(self, precision: str) -> str:
         return "" if self.has(precision) else f"{self.target.name} does not multiply in {precision}"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from tempra.errors import listed
+from tempra.graph.encoded import Decode
 from tempra.graph.graph import Graph
 from tempra.graph.value import Value
-from tempra.precision.formats import BYTES, HALVES, TYPES
+from tempra.precision.formats import BYTES, HALVES, INT4, TYPES
 from tempra.precision.half_precision import HalfPrecisionChoice
 from tempra.precision.interface import Hardware
 from tempra.precision.operands import quantized_in
@@ -69,8 +71,13 @@ def _corrections(
     hardware: Hardware,
 ) -> dict[str, Layer]:
     """The entries for a product's nodes, wherever `layers` does not yet say what it runs in."""
-    if not (actual := _actual_layer(product, chosen, requested, hardware)):
+    actual = _actual_layer(product, chosen, requested, hardware)
+    if not actual or requested.of(product) == INT4:
         return {}
+    weights = product.inputs[1].op
+    if isinstance(weights, Decode) and requested.of(product) not in BYTES:
+        rounds = ", and lets its input be rounded to 8" * weights.format.int8_activations
+        actual = replace(actual, reason=f"it keeps weights of {weights.format.bits} bits{rounds}")
     has_only_narrow_weights = requested.of(product) in BYTES and product in chosen.products
     if has_only_narrow_weights and not quantized_in(product):
         return {node: actual for node in product.nodes if node not in layers}

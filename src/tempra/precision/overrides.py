@@ -10,7 +10,7 @@ from tempra.errors import EngineFileError, InputError, choose_from
 from tempra.graph.value import Value
 from tempra.importer.source import ModelSource, flat_model
 from tempra.importer.walk import label as label_of
-from tempra.precision.formats import BYTES, TYPES
+from tempra.precision.formats import BYTES, QUANTIZED, TYPES
 from tempra.program.engine_file import Durable
 from tempra.program.settings import BuildSettings, Layer
 
@@ -37,8 +37,8 @@ class RequestedPrecisions:
 
     @property
     def otherwise(self) -> str:
-        """The precision of whatever is not in 8 bits."""
-        return "fp16" if self.precision in BYTES else self.precision
+        """The precision of whatever is not quantized."""
+        return "fp16" if self.precision in QUANTIZED else self.precision
 
     def of(self, value: Value) -> str:
         return self.of_nodes(value) or self.precision
@@ -49,7 +49,7 @@ class RequestedPrecisions:
         return min(asked, key=list(TYPES).index, default=None)
 
     def float_of(self, value: Value) -> str:
-        return self.otherwise if (asked := self.of(value)) in BYTES else asked
+        return self.otherwise if (asked := self.of(value)) in QUANTIZED else asked
 
 
 def checked_precision(precision: object) -> str:

@@ -16,18 +16,20 @@ from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.passes.staging import Staged
 from tempra.precision import layers
+from tempra.precision.encoded import keep_activations_in_floats
 from tempra.precision.formats import BYTES, TYPES
 from tempra.precision.fp16_range import kept_within_range
 from tempra.precision.half_precision import HalfPrecisionChoice, choose_half_precision, widened
 from tempra.precision.interface import Hardware, Passes
 from tempra.precision.overrides import RequestedPrecisions
+from tempra.precision.packed_weights import read_packed_weights, with_packings
 from tempra.precision.quantizer import Candidate, Quantizer, candidates_in
 from tempra.precision.rewrites import quantizing_passes_for
 from tempra.precision.weights import converted_weights
 from tempra.program.engine_file import Durable
 from tempra.program.ranges import Scaling
 from tempra.program.settings import BuildSettings, Layer
-from tempra.symbolic.dtypes import DType
+from tempra.symbolic.dtypes import U8, DType
 
 log = logging.getLogger("tempra")
 
@@ -56,15 +58,19 @@ def plan_precisions(
     if narrows:
         durable = _with_byte_weights(model, durable, hardware)
         durable = replace(durable, settings=kept_within_range(model, durable.settings))
+        durable = _with_packed_weights(model, durable)
     else:
         warn_if_emulated(durable.settings, hardware)
     settings, requested = durable.settings, RequestedPrecisions.of_build(durable.settings)
     byte_types = [TYPES[precision] for precision in BYTES if hardware.has(precision)]
     for stage in model.stages:
         stage.weights = durable.weights
+        read_packed_weights(stage, settings.packings)
         Quantizer(settings.ranges, settings.scalings, byte_types).apply(stage)
     refusal_reason = functools.partial(hardware.refusal_reason, otherwise=requested.otherwise)
     rewrite(quantizing_passes_for(refusal_reason))
+    for stage in model.stages:
+        keep_activations_in_floats(stage, settings.layers)
     choices = {stage: choose_half_precision(stage, settings) for stage in model.stages}
     if narrows:
         durable = _with_half_weights(choices, durable, hardware)
@@ -101,6 +107,11 @@ def _with_byte_weights(model: Staged, durable: Durable, hardware: Hardware) -> D
         for weight, axis in layer.axes.items():
             scalings[weight.name], types[weight.name] = Scaling(axis, tensor), TYPES[precision]
     return _converted(durable, types, replace(settings, layers=record, scalings=scalings))
+
+
+def _with_packed_weights(model: Staged, durable: Durable) -> Durable:
+    settings = with_packings(model, durable.settings)
+    return _converted(durable, dict.fromkeys(settings.packings, U8), settings)
 
 
 def _with_half_weights(

@@ -206,12 +206,7 @@ class Quantizer:
 
     def _dequantized(self, weight: Value) -> Value:
         graph, name = weight.graph, _name(weight)
-        q, scales = (
-            graph.apply(
-                p.Weight(TensorType(graph.weights[key].dtype, graph.weights[key].shape), key)
-            )
-            for key in (name, name + SCALES)
-        )
+        q, scales = stored_weight(graph, name), stored_weight(graph, name + SCALES)
         return dequantize(q, scales).cast(weight.dtype)
 
     def _unsmoothed(self, weight: Value) -> Value:
@@ -220,6 +215,12 @@ class Quantizer:
             return restored
         factors = scaling.factors(tuple(map(dims.typical, weight.shape)), range_)
         return restored / weight.graph.constant(factors, weight.dtype)
+
+
+def stored_weight(graph: Graph, name: str) -> Value:
+    """In the type and the shape that the engine stores it in."""
+    array = graph.weights[name]
+    return graph.apply(p.Weight(TensorType(array.dtype, array.shape), name))
 
 
 def _name(weight: Value) -> str:

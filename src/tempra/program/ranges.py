@@ -1,4 +1,4 @@
-"""What calibration found out about a tensor, and how a weight is quantized because of it."""
+"""What calibration found out about a tensor, and how a weight is quantized and stored."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tempra.symbolic.dtypes import F32, Array
 
-SCALES = " (scales)"  # An 8-bit weight's scales are stored under its name plus this.
+SCALES = " (scales)"  # A quantized weight's scales are stored under its name plus this.
 
 
 class Range(NamedTuple):
@@ -39,3 +39,15 @@ class Scaling(NamedTuple):
     def factors(self, shape: tuple[int, ...], range_: Range) -> Array:
         """What smoothing multiplies a matrix of weights by."""
         return np.expand_dims(range_.divisors(shape[1 - self.axis]), self.axis)
+
+
+class Packing(NamedTuple):
+    """A weight that is stored as flat bytes, each with codes of 2 or 4 bits from its low bits up.
+
+    With an `axis` of output channels, the model has floats, and each block of 32 along the other
+    axis stands for (code - 8) * scale. The scales are float16 [channel, block].
+    """
+
+    type: str  # of the codes
+    shape: tuple[int, ...]
+    axis: int | None = None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tempra.program.ranges import Range, Scaling
+from tempra.program.ranges import Packing, Range, Scaling
 from tempra.program.records import Profile
 
 
@@ -39,12 +39,13 @@ class BuildSettings:
     wide_results: tuple[str, ...] = ()  # nodes whose results are likely not to fit FP16
     wide_weights: tuple[str, ...] | None = None  # those too large for FP16, if the build looked
     state: Mapping[str, str] = field(default_factory=dict)  # If empty, pairs are found by name.
+    packings: Mapping[str, Packing] = field(default_factory=dict)  # by weight
 
     @property
     def has_fp16(self) -> bool:
-        """Whether the build makes anything FP16, which 8-bit builds do between their layers."""
+        """Whether the build makes anything FP16, which quantized builds do between their layers."""
         nodes = (layer.precision for layer in self.layers.values())
-        return self.precision in ("fp16", "int8", "fp8") or "fp16" in nodes
+        return self.precision in ("fp16", "int8", "fp8", "int4") or "fp16" in nodes
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -71,9 +72,16 @@ class BuildSettings:
             tuple(map(str, given.get("wide_results", ()))),
             None if (wide := given.get("wide_weights")) is None else tuple(map(str, wide)),
             state={name: str(output) for name, output in given.get("state", {}).items()},
+            packings={name: _packing(*x) for name, x in given.get("packings", {}).items()},
         )
 
 
 def _range(peak: Any, low: Any, high: Any, outliers: Any) -> Range:
     divisors = tuple((operator.index(channel), float(x)) for channel, x in outliers)
     return Range(float(peak), float(low), float(high), divisors)
+
+
+def _packing(name: Any, shape: Any, axis: Any) -> Packing:
+    if name not in ("int2", "uint2", "int4", "uint4", "float4_e2m1fn") or axis not in (None, 0, 1):
+        raise ValueError(f"a weight is packed as {name!r} along axis {axis!r}")
+    return Packing(name, tuple(map(operator.index, shape)), axis)

@@ -20,6 +20,7 @@ from tempra.builder.profiles import complete_profiles
 from tempra.errors import InputError, choose_from
 from tempra.importer.model import declared_inputs, opsets_of
 from tempra.importer.source import ModelSource, flat_model, read_source, source_from
+from tempra.precision.weights import unpacked_codes
 from tempra.program.records import Profile
 from tempra.symbolic.dtypes import Array
 from tempra.symbolic.types import declared_name
@@ -56,7 +57,9 @@ class Model:
     def inside(engine: Engine | str | os.PathLike[str]) -> Model:
         """The model in an engine, whose weights are as stored, and so may have been narrowed."""
         durable = (EngineView(engine) if isinstance(engine, Engine) else read_file(engine)).durable
-        return Model(ModelSource(durable.model, dict(durable.weights)))
+        packings = durable.settings.packings.items()
+        codes = {name: unpacked_codes(durable.weights[name], x) for name, x in packings}
+        return Model(ModelSource(durable.model, {**durable.weights, **codes}))
 
     def settled(self, input_shapes: InputShapes | None = None) -> Model:
         """With the inputs' ranks and dimensions as a build sees them."""

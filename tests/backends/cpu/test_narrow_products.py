@@ -87,3 +87,10 @@ def test_zeros_and_nan_in_rounded_activations():
 def test_float16_weights_stay_float16(target):
     engine = check(HALVES, target)
     assert [step.launches[0].tactic for step in products(engine)] == ["float16 weights"]
+
+
+def test_an_override_keeps_activations_in_floats():
+    overrides = {"MatMulNBits": "fp32"}
+    engine = tempra.build(layers(4).model(False), device="cpu", precision_overrides=overrides)
+    feeds = layers(4).feeds()
+    assert_close(engine.run(feeds), onnx_runtime(layers(0).model(), feeds))

@@ -6,7 +6,7 @@ import math
 
 from tempra.errors import ModelError, ShapeError
 from tempra.graph import primitives as p
-from tempra.graph.encoded import CodeFormat, Encoding
+from tempra.graph.encoded import CodeFormat, Encoding, unpacked
 from tempra.graph.quantized import dequantize
 from tempra.graph.value import Value
 from tempra.importer.registry import importer, one_of
@@ -22,20 +22,6 @@ _NF4 = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
-
-
-def unpacked(packed: Value, bits: int, count: Dim | None = None) -> Value:
-    """The first `count` codes along the last axis. A byte holds them from its low bits up."""
-    one_of("bits", bits, dict.fromkeys((2, 4, 8)))
-    if packed.dtype != U8:
-        raise ModelError(f"packed codes must be uint8, not {packed.type}")
-    total, codes = packed.shape[packed.axis(-1)] * (8 // bits), packed
-    if bits < 8:
-        shifts = packed.graph.constant(range(0, 8, bits), U8)
-        codes = packed.stacked(-1).map("shr", shifts) & (2**bits - 1)
-    count = total if count is None else count
-    packed.graph.require(dims.is_at_most(count, total), "{} holds too few codes", packed.shape)
-    return codes.reshape(*packed.shape[:-1], total).slice(-1, 0, count)
 
 
 @importer("com.microsoft.MatMulNBits")
@@ -118,6 +104,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Value:
     """Only the rows that are picked are decoded, so the table stays narrow in memory."""
+    one_of("bits", bits, dict.fromkeys((2, 4, 8)))
     axis, blocked, is_packed = table.axis(gather_axis), table.axis(quantize_axis), table.dtype == U8
     if is_packed and bits < 8 and not axis < blocked == table.rank - 1:
         raise ModelError("packed codes must be quantized along the last axis, and not gathered")

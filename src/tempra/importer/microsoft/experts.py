@@ -14,11 +14,11 @@ from dataclasses import dataclass
 
 from tempra.errors import ModelError
 from tempra.graph import primitives as p
+from tempra.graph.encoded import unpacked
 from tempra.graph.quantized import dequantize
 from tempra.graph.value import Value
 from tempra.importer.flow.loops import scan_rows
 from tempra.importer.items import Item
-from tempra.importer.microsoft.block_quantized import unpacked
 from tempra.importer.registry import importer, one_of
 from tempra.importer.standard.math.ordering import running, top_k_1
 from tempra.importer.standard.math.pointwise import gelu, relu, swish
@@ -56,6 +56,7 @@ class _ExpertLayer:
         matrix = self.weights.gather(0, expert)
         if self.scales is None:
             return matrix
+        one_of("bits", self.bits, dict.fromkeys((2, 4, 8)))
         codes, scales = unpacked(matrix, self.bits), self.scales.gather(0, expert)
         if scales.shape[:1] != codes.shape[:1]:
             raise ModelError(

@@ -10,7 +10,13 @@ from tempra.importer.source import ModelSource, flat_model
 from tempra.precision.calibration.batches import Data, batches
 from tempra.precision.calibration.ranges import calibrated
 from tempra.precision.interface import TrialBuilder
-from tempra.precision.weights import converted_weights, dequantized, digests_of, is_scales
+from tempra.precision.weights import (
+    converted_weights,
+    dequantized,
+    digests_of,
+    is_scales,
+    unpacked_weight,
+)
 from tempra.program.engine_file import Durable
 from tempra.symbolic.dtypes import Array
 
@@ -22,6 +28,8 @@ def recalibrated(
     old, stored = durable.settings, durable.weights
     floats = {name: x for name, x in stored.items() if not is_scales(name)}
     floats |= {name: dequantized(name, stored, old) for name in old.scalings if name not in new}
+    packings = old.packings.items()
+    floats |= {name: unpacked_weight(name, stored, x) for name, x in packings if name not in new}
     floats |= new
     inputs = list(declared_inputs(flat_model(ModelSource(durable.model, {}))))
     method = old.calibration_method or None

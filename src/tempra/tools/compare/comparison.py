@@ -12,7 +12,15 @@ from tempra.api.view import EngineView
 from tempra.symbolic.dtypes import Array, DType, is_float
 
 # Several times the worst error of a sound build of a deep network.
-DEFAULT_RTOL = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 3e-2, "bf16": 0.15, "int8": 0.3, "fp8": 0.3}
+DEFAULT_RTOL = {
+    "fp32": 1e-4,
+    "tf32": 2e-2,
+    "fp16": 3e-2,
+    "bf16": 0.15,
+    "int8": 0.3,
+    "fp8": 0.3,
+    "int4": 1.0,
+}
 MASK_MAGNITUDE = 1e30  # Such numbers stand for infinity, and say nothing of a tensor's scale.
 
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}
