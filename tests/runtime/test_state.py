@@ -93,14 +93,12 @@ def test_a_state_survives_a_refit(decoder):
 
 
 def test_recurrent_state_starts_as_zeros(device):
-    engine = tempra.build(RECURRENT.model(), device=device, optimization_level=0)
-    state, hidden = engine.state(pairs={"h": "y1"}), np.zeros((2, 4), "f4")
+    engine = tempra.build(RECURRENT.model(), device=device, optimization_level=0, state={"h": "y1"})
+    state, hidden = tempra.load(engine.to_bytes()).state(), np.zeros((2, 4), "f4")
     for x in np.random.default_rng(0).normal(size=(3, 2, 4)).astype("f4"):
         expected = onnx_runtime(RECURRENT.model(), {"x": x, "h": hidden})
         hidden = expected.pop("y1")
         assert_close(engine.run({"x": x}, state=state), expected)
-    with pytest.raises(tempra.Error, match=r"(?s)past_key_values.*pairs="):
-        engine.state()
 
 
 def test_a_merged_decoder_keeps_the_encoders_cache_from_its_first_step(device):
@@ -128,8 +126,9 @@ def test_a_merged_decoder_keeps_the_encoders_cache_from_its_first_step(device):
     ("mistake", "message"),
     [
         (lambda x: x.state(), "(?s)capacity must be.*past_key_values"),
-        (lambda x: x.state(4, pairs={"ids": "y"}), "cannot feed"),
-        (lambda x: x.state(4, pairs={"past": "y"}), "no input 'past'"),
+        (lambda x: tempra.build(decoder_model(), state={"ids": "y"}), "cannot feed"),
+        (lambda x: tempra.build(decoder_model(), state={"past": "y"}), "no input 'past'"),
+        (lambda x: tempra.build(RECURRENT.model()).state(), "(?s)past_key_values.*state="),
         (lambda x: x.state(4, sizes={"batch": 1}), "no dimension 'batch'"),
         (lambda x: x.state(4)[PAST], "before its first run"),
         (lambda x: x.state(4).truncate(1), "length 0 to 1"),

@@ -66,7 +66,15 @@ class InterpretedEngine(HostRunner):
                     self.constants[buffer] = _poison(Sizes({}).bytes(buffer))
         if prepares:
             self._execute(program.code.prepare, Sizes({}), self.constants)
-        self.run = DeviceContext(CPU, self, range(len(program.profiles))).run
+        self._context = DeviceContext(CPU, self, range(len(program.profiles)))
+
+    def run(self, feeds, outputs=None, state=None):
+        if state is None:
+            return self._context.run(feeds, outputs)
+        return state._run(self._context, feeds, outputs, None, None)
+
+    def state(self, capacity):
+        return tempra.State(self.program, CPU, capacity, None)
 
     def bind(self, layout, rounds):
         stage, sizes, offsets = (
@@ -82,8 +90,9 @@ class InterpretedEngine(HostRunner):
                 for port, place in zip(stage.ports, places, strict=True):
                     cells = (ctypes.c_uint8 * sizes.bytes(port.buffer)).from_address(place)
                     memory[port.buffer] = np.ndarray(len(cells), np.uint8, cells)
-                for port in stage.outputs:
-                    memory[port.buffer][:] = 0xFF
+                for port, place in zip(stage.outputs, places[len(stage.inputs) :], strict=True):
+                    if place not in places[: len(stage.inputs)]:  # unless it is updated in place
+                        memory[port.buffer][:] = 0xFF
                 self._execute(stage.steps, sizes, memory | self.constants)
 
         return start

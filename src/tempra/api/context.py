@@ -89,17 +89,40 @@ class Context:
 
     @recorded
     def enqueue(
-        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], *, stream: int | None = None
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        *,
+        stream: int | None = None,
+        state: State | None = None,
     ) -> None:
         """Queue a run's kernels on a CUDA stream, by default the context's own, without waiting.
 
-        Every input and output is a device tensor, which must stay alive until the run is done.
-        If an earlier run has failed a check by now, its error is raised, and nothing is queued.
+        Inputs and outputs are device tensors, which must stay alive until the run is done. An
+        input may also be a NumPy array, which is copied. If an earlier run has failed a check by
+        now, its error is raised, and nothing is queued. `state` is as in `Engine.run`.
 
-        The call can be captured into a CUDA graph. The context must then outlive that graph.
+        A call with only device tensors and no state can be captured into a CUDA graph. The context
+        must then outlive that graph.
         """
         with self._lock:
-            self._current().enqueue(feeds, outputs, stream)
+            if state is None:
+                self._current().enqueue(feeds, outputs, stream)
+            else:
+                checked_state(state)._enqueue(self._current(), feeds, outputs, stream)
+
+    @property
+    def stream(self) -> int:
+        """Its own CUDA stream's handle, valid until a refit or a new claim. On a CPU it is 0."""
+        with self._lock:
+            return self._current().runner.own_stream
+
+    @recorded
+    def check(self) -> None:
+        """Raise the error of any run of `enqueue` that has failed by now, without waiting."""
+        with self._lock:
+            if self._inner:
+                self._inner.check()
 
     @recorded
     def synchronize(self) -> None:

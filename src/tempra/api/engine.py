@@ -196,23 +196,18 @@ class Engine:
 
     @recorded
     def state(
-        self,
-        capacity: int | None = None,
-        *,
-        pairs: Mapping[str, str] | None = None,
-        sizes: Mapping[str, int] | None = None,
+        self, capacity: int | None = None, *, sizes: Mapping[str, int] | None = None
     ) -> State:
         """Tensors that stay on the device, and that each `run(feeds, state=state)` updates.
 
+        They are the inputs that `build` was given as `state`, or that have the usual names.
         Caches start empty, and tensors of a fixed size as zeros.
 
         Args:
             capacity: The most entries that a cache can grow to.
-            pairs: For each input of the state, the output that it gets in the next run. By
-                default, they are found by names such as `past_key_values.*` and `present.*`.
-            sizes: By name, the free dimensions of those inputs that no other input has.
+            sizes: By name, the free dimensions of the state's inputs that no other input has.
         """
-        return State(self._program, self._device, capacity, pairs, sizes)
+        return State(self._program, self._device, capacity, sizes)
 
     # Memory
 

@@ -14,10 +14,12 @@ from tempra.builder.assembly import assemble
 from tempra.builder.inputs import InputShapes, with_inputs_settled
 from tempra.builder.plugin_finishing import with_expansions, with_plugins_finished
 from tempra.builder.profiles import complete_profiles, dimensions
+from tempra.builder.state import checked_pairs, state_pairs
 from tempra.errors import InputError, choose_from
 from tempra.importer.model import declared_inputs, import_graph
 from tempra.importer.source import ModelSource, flat_model
 from tempra.lowering import fusion
+from tempra.lowering.caches import find_caches
 from tempra.lowering.kernel_graph import KernelGraph, SharedBuffers
 from tempra.passes.attention import fuse_attention
 from tempra.passes.merge import merge_projections
@@ -28,7 +30,7 @@ from tempra.precision.interface import Hardware, Passes, Run
 from tempra.precision.plan import StagePrecisions, plan_precisions
 from tempra.precision.rewrites import QUANTIZING_PASSES
 from tempra.program.engine_file import Durable
-from tempra.program.records import Program, Target
+from tempra.program.records import CAPACITY, Program, Target
 from tempra.program.settings import BuildSettings
 from tempra.runtime.devices import Device
 from tempra.scheduling import passes as scheduling
@@ -50,11 +52,14 @@ def durable_half(
     optimization_level: int,
     skipped_rewrites: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Durable:
     source = with_inputs_settled(source, profiles, input_shapes)
-    complete = complete_profiles(profiles, declared_inputs(source.parsed or flat_model(source)))
+    model = source.parsed or flat_model(source)
+    complete = complete_profiles(profiles, declared_inputs(model))
     skipped = _rewrites_named(skipped_rewrites or ())
-    settings = BuildSettings(precision, complete, optimization_level, skipped)
+    named = {} if state is None else checked_pairs(model, state)
+    settings = BuildSettings(precision, complete, optimization_level, skipped, state=named)
     return Durable(with_expansions(source, dimensions(complete)), source.weights, settings)
 
 
@@ -79,7 +84,7 @@ def compile_program(
     progress("importing", 1, 1)
     buffers = SharedBuffers()
     durable, stages = kernel_graphs(model, durable, target, buffers, narrows, dump)
-    symbols = model.whole.symbols.items()
+    symbols = (model.whole.symbols | {CAPACITY.name: CAPACITY}).items()
     optima = [
         {s: profile[name][1] if name in profile else s.typical for name, s in symbols}
         for profile in durable.settings.profiles
@@ -88,7 +93,7 @@ def compile_program(
     level = durable.settings.optimization_level
     request = Request(target, optima, level, timings, progress, bench, dump)
     code = backend_for(target.device).compile(stages, request)
-    program = assemble(model, stages, buffers.literals, code, durable.settings.profiles, target)
+    program = assemble(model, stages, buffers.literals, code, durable.settings, target)
     return durable, with_plugins_finished(program, request, ordinal)
 
 
@@ -123,8 +128,10 @@ def kernel_graphs(
             text = "".join(f"stage {number}\n{graph}" for number, graph in enumerate(graphs))
             dump(f"kernels-{next(turns):02}-{name}.txt", text)
 
+    pairs = state_pairs(model.whole, durable.settings.state)
+    caches = [] if model.script or "cache_in_place" in skipped else find_caches(model.whole, pairs)
     lowered = [
-        fusion.lower(x.graph, x.stored, x.products, templates.constraints, buffers, skipped)
+        fusion.lower(x.graph, x.stored, x.products, templates.constraints, buffers, skipped, caches)
         for x in stages
     ]
     report("lower", lowered)

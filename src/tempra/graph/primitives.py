@@ -246,7 +246,7 @@ class Update(Op):
         require(dims.is_at_most(longest, self.length), message, *shapes)
         pairs = zip(*(replaced(shape, self.axis, self.length) for shape in shapes), strict=True)
         shape = tuple(unify(a, b, require, message, *shapes) for a, b in pairs)
-        assert starts == TensorType(I64, values.shape[:1]), starts
+        unify(starts.shape[0], shape[0], require, message, *shapes)
         return TensorType(_common_type(target, values), shape)
 
 

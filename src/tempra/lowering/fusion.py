@@ -6,7 +6,7 @@ Each product is emitted at the end of its epilogue.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -14,6 +14,7 @@ from tempra.graph import primitives as p
 from tempra.graph.graph import Graph
 from tempra.graph.serial import Serial
 from tempra.graph.value import Value
+from tempra.lowering.caches import cache_updates, in_cache_layout
 from tempra.lowering.concat import MOST_FUSED_PIECES, concat_in_groups, concat_in_place
 from tempra.lowering.constraints import Constraints
 from tempra.lowering.formulas import quantized  # noqa: F401 - importing it registers its bodies
@@ -34,6 +35,7 @@ from tempra.lowering.reductions import (
 from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
 from tempra.lowering.serial import emit_serial
 from tempra.precision.formats import TYPES
+from tempra.program.records import Cache
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dtypes import I32, DType, computed_as
@@ -43,7 +45,7 @@ CHEAP = 5  # up to this cost, computing an element again beats storing it and lo
 CHEAP_FOR_A_ROW = 16  # normalizations read a row three times, but from the cache
 MOST_PARTS = 160  # of an inlined formula; it bounds compile time and the depth of recursion
 MOST_DIVISIONS, MOST_TERMS = 24, 256  # in the offsets of a view; each further view rewrites them
-OPTIONAL = ("fuse_epilogues", "split_reductions")  # the names under which they can be skipped
+OPTIONAL = ("cache_in_place", "fuse_epilogues", "split_reductions")  # for `skip_rewrites`
 
 
 def lower(
@@ -53,11 +55,13 @@ def lower(
     constraints: Constraints | None = None,
     buffers: SharedBuffers | None = None,
     skipped: Collection[str] = (),
+    caches: Sequence[Cache] = (),
 ) -> KernelGraph:
     """`narrow` has the types to store some values as, and `precisions` is for products."""
     if constraints is None or "split_reductions" in skipped:
         constraints = Constraints()
-    return _Fusion(graph, narrow, precisions, KernelBuilder(buffers), constraints, skipped).run()
+    builder = KernelBuilder(buffers)
+    return _Fusion(graph, narrow, precisions, builder, constraints, skipped, caches).run()
 
 
 def interface_buffer(role: Role, name: str, value: Value) -> Buffer:
@@ -73,6 +77,7 @@ class _Fusion:
         builder: KernelBuilder,
         constraints: Constraints,
         skipped: Collection[str],
+        caches: Sequence[Cache],
     ) -> None:
         self.graph, self.narrow, self.precisions = graph, narrow, precisions
         self.builder, self.skipped = builder, skipped
@@ -81,6 +86,8 @@ class _Fusion:
         self.formulas: dict[Value, Lazy] = {}
         self.code_layout = constraints.code_layout
         self.encoded: dict[Value, EncodedWeight] = {}
+        self.pasts = {graph.inputs[cache.past.buffer.name]: cache for cache in caches}
+        self.presents = {graph.outputs[cache.present.buffer.name]: cache for cache in caches}
 
     def run(self) -> KernelGraph:
         products = [value for value in self.position if has_template(value)]
@@ -91,6 +98,9 @@ class _Fusion:
         ends = {epilogue.end: epilogue for epilogue in epilogues}
         absorbed = {member for epilogue in epilogues for member in epilogue.routes}
         for value in self.position:
+            if value in self.presents:
+                self.formulas[value] = self.update_cache(value)
+                continue
             outputs = self.output_buffers(value)
             if value in ends:
                 self.formulas[value] = self.emit_product(ends[value], outputs)
@@ -108,12 +118,15 @@ class _Fusion:
             for buffer in outputs:
                 self.write_output(value, buffer)
         tensors = {x.name: lazy for x, lazy in self.formulas.items() if x.name and lazy.access}
-        return KernelGraph(tuple(self.builder.kernels), tensors, self.graph.guards)
+        kernels, caches = tuple(self.builder.kernels), tuple(self.presents.values())
+        return KernelGraph(kernels, tensors, self.graph.guards, caches)
 
     # Loops
 
     def inline(self, value: Value) -> Lazy:
         match value.op:
+            case p.Input() if cache := self.pasts.get(value):
+                return in_cache_layout(cache, cache.past)
             case p.Input(name=name):
                 return stored_in(interface_buffer(Role.INPUT, name, value), value.shape)
             case p.Weight(name=name):
@@ -164,7 +177,7 @@ class _Fusion:
         if value.is_constant and not user.is_constant:
             return self.store(value)
         match user.op:
-            case p.Gather() | p.Pool() | p.MatMul() | p.Conv() | p.Attention():
+            case p.Gather() | p.Update() | p.Pool() | p.MatMul() | p.Conv() | p.Attention():
                 repeats = not _is_cheap(lazy)
             case p.Softmax() | p.Normalize():
                 repeats = lazy.cost > CHEAP_FOR_A_ROW
@@ -212,6 +225,13 @@ class _Fusion:
             self.builder.add(LoopKernel(Store.strided(buffer, strides_of(value.shape), lazy)))
         if not lazy.access and not value.is_constant:
             self.formulas[value] = written
+
+    def update_cache(self, value: Value) -> Lazy:
+        cache, formulas = self.presents[value], self.formulas
+        operands = [self.store(x) if formulas[x].reductions else formulas[x] for x in value.inputs]
+        for store in cache_updates(cache, value, operands):
+            self.builder.add(LoopKernel(store))
+        return in_cache_layout(cache, cache.present)
 
     # Products
 

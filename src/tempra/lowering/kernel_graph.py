@@ -9,11 +9,24 @@ from functools import cached_property
 
 from tempra.lowering.formulas.lazy import Lazy, natural_order, stored_in, strides_of
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
+from tempra.program.records import Cache
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer, Role
-from tempra.symbolic.dims import Dim
+from tempra.symbolic.dims import Dim, Symbol
 from tempra.symbolic.dtypes import Array, DType
 from tempra.symbolic.types import Guard
+
+
+@dataclass(frozen=True)
+class SpecialCase:
+    """Kernels that run instead of a stage's own when some dimensions have certain sizes."""
+
+    sizes: Mapping[Symbol, int]
+    kernels: tuple[Kernel, ...]
+
+    @property
+    def applies(self) -> Dim:
+        return dims.product(dims.is_equal(symbol.dim, size) for symbol, size in self.sizes.items())
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,8 @@ class KernelGraph:
     kernels: tuple[Kernel, ...]
     tensors: Mapping[str, Lazy]  # the model's named tensors that reach memory, as views
     guards: tuple[Guard, ...]  # the kernels are safe only at sizes where these hold
+    caches: tuple[Cache, ...] = ()
+    special_case: SpecialCase | None = None
 
     @cached_property
     def readers(self) -> Mapping[Buffer, Sequence[int]]:
@@ -49,10 +64,11 @@ class KernelGraph:
         def listed(buffers: Iterable[Buffer]) -> str:
             return ", ".join(f"{x.role.value} {x.name!r} {x.dtype}[{x.size}]" for x in buffers)
 
+        special = self.special_case.kernels if self.special_case else ()
         return "".join(
             f"{number}: {type(kernel).__name__} {list(kernel.result.shape)} {list(kernel.nodes)}\n"
             f"    reads {listed(kernel.reads)}\n    writes {listed(kernel.writes)}\n"
-            for number, kernel in enumerate(self.kernels)
+            for number, kernel in enumerate((*self.kernels, *special))
         )
 
 

@@ -21,7 +21,7 @@ from tempra.symbolic.types import Guard
 _RECORDS = (
     *(dims.Symbol, dims.Call, dims.Expr, Buffer, Fault, Guard, p.Work, p.TensorLocation),
     *(p.Target, p.EntryPoint, p.TensorMap, p.Launch, p.Step, p.Code, p.Placement, p.Port, p.Stage),
-    *(PluginCall, Recipe, Count),
+    *(p.Cache, PluginCall, Recipe, Count),
     *(
         c.Block,
         c.Read,

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tempra.program.control import Block
 from tempra.symbolic.buffer import Buffer, Role
-from tempra.symbolic.dims import Dim, Shape
+from tempra.symbolic.dims import Dim, Shape, Symbol
 from tempra.symbolic.dtypes import I64, Array
 from tempra.symbolic.scalar import Fault
 from tempra.symbolic.types import Guard
 
 # Raise this whenever stored programs could be misread, or were compiled by a compiler with a
 # known fault. Engines with another ABI are rebuilt from their durable half.
-ABI = 4
+ABI = 5
 
 ALIGNMENT = 256  # of every buffer that the runtime allocates, in bytes
 
 # A failed check writes one more than its index in `Code.faults`, then the offending value.
 # A GPU's threads race, so there each fault has a word of its own for the value, at that number.
 STATUS = Buffer(Role.STATE, "status", I64, 2)
+
+# It is 0, unless each cache's input and output are one buffer, with room for this many entries.
+CAPACITY = Symbol("#capacity", 0, math.inf, 0)
 
 Range = tuple[int, int, int | None]  # min, opt, max
 Profile = Mapping[str, Range]
@@ -46,7 +50,8 @@ class EntryPoint:
     threads: int = 1
     shared_bytes: int = 0
     scratch_pointers: int = 0  # null pointers that Triton expects after the arguments
-    is_dependent_launch: bool = False  # it may start before the previous kernel has finished
+    # Of two neighbours that both have this, the second may start before the first has finished.
+    is_dependent_launch: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,6 +158,18 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """An input, and an output that only adds to it along one axis, or changes a part of it.
+
+    Both are laid out as if that axis had at least `CAPACITY` entries, so they can be one buffer.
+    """
+
+    past: Port
+    present: Port
+    axis: int
+
+
+@dataclass(frozen=True)
 class Stage:
     """Steps that run straight through, once all the `symbols` have values."""
 
@@ -182,3 +199,5 @@ class Program:
     stages: tuple[Stage, ...]
     script: Block[int] | None
     pinned: tuple[str, ...]  # the weights whose contents the code depends on
+    state: Mapping[str, str]  # for some inputs, the output that they get in the next run
+    caches: tuple[Cache, ...]  # those of these pairs that can be updated in place

@@ -26,6 +26,7 @@ from tempra.runtime.execution.runner import (
 )
 from tempra.runtime.execution.shapes import Sizes, bind_inputs
 from tempra.runtime.execution.streaming import Residency
+from tempra.runtime.feedback import Feedback
 from tempra.runtime.scripts.interpreter import ScriptInterpreter
 from tempra.runtime.tensors import feeds as checks
 from tempra.runtime.tensors.dlpack import NO_ORDERING, TensorView, device_of
@@ -37,7 +38,7 @@ from tempra.runtime.tensors.tensor import (
     order_after_earlier_uses,
     view_of,
 )
-from tempra.symbolic.dtypes import U8, Array
+from tempra.symbolic.dtypes import Array
 
 MOST_LAYOUTS = 4096  # of tensors, which `enqueue` remembers having checked
 
@@ -91,15 +92,20 @@ class DeviceContext:
         self.runner, self.device, self._driver = runner, device, device.driver
         self._program, self._profiles = runner.program, profiles
         program = runner.program
-        self._ports = (*program.inputs, *program.outputs)
-        self._input_types = [(port.buffer.name, port.buffer.dtype) for port in program.inputs]
-        self._input_names = [port.buffer.name for port in program.inputs]
-        self._output_names = [port.buffer.name for port in program.outputs]
-        self._output_types = [port.buffer.dtype for port in program.outputs]
-        self._purposes = [f"output {name!r}" for name in self._output_names]
         self._interpreter = ScriptInterpreter(device, runner, profiles) if program.script else None
-        self._checked: dict[Hashable, Shapes] = {}  # by the layouts of the tensors
         self._sizes = Sizes({})  # of the latest run
+        self._expose(program.inputs, program.outputs)
+
+    def _expose(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        """Say which of the program's ports the caller has tensors for."""
+        self._inputs, self._outputs, self._ports = inputs, outputs, (*inputs, *outputs)
+        self._input_types = [(port.buffer.name, port.buffer.dtype) for port in inputs]
+        self._input_names = [port.buffer.name for port in inputs]
+        self._output_names = [port.buffer.name for port in outputs]
+        self._output_types = [port.buffer.dtype for port in outputs]
+        self._purposes = [f"output {name!r}" for name in self._output_names]
+        self._feedback = Feedback(self._program, self._input_names, self._output_names)
+        self._checked: dict[Hashable, Shapes] = {}  # by the layouts of the tensors
 
     def attach(self, probe: Probe) -> None:
         """Report to a probe. The context must not have run yet."""
@@ -130,11 +136,7 @@ class DeviceContext:
     def enqueue(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None
     ) -> None:
-        if not self._driver.has_streams:
-            raise DeviceError(
-                "enqueue needs an engine on a GPU", hint="on the CPU, call run or run_async"
-            )
-        check_stream(stream)
+        self._check_stream(stream)
         runner, inputs = self.runner, len(self._input_names)
         try:  # Most calls repeat a layout that was checked before, and take a few microseconds.
             tensors = [*map(feeds.get, self._input_names), *map(outputs.get, self._output_names)]
@@ -147,20 +149,39 @@ class DeviceContext:
             plan = None if stream is None else runner.cached_plan(self._checked.get(key))
             runner.use(stream)
             try:
-                if plan and math.gcd(*addresses) % self._driver.vector_bytes == 0:
-                    checks.check_apart(self._ports, addresses, plan.layout.port_bytes, inputs)
+                if (
+                    plan
+                    and math.gcd(*addresses) % self._driver.vector_bytes == 0
+                    and checks.are_apart(addresses, plan.layout.port_bytes)
+                ):
                     views = [x._view if type(x) is Tensor else None for x in tensors]
                     self._order(views, inputs, follows_caller=False)
                     self._sizes = plan.layout.sizes
                     plan.start(addresses)
                     return
-                checks.in_order(self._program.outputs, outputs, "output")
-                mode = _ON_OWN_STREAM if stream is None else _ON_CALLERS_STREAM
-                views = self._queue(feeds, outputs, None, mode)[1]
+                views = self._queue_unwaited(feeds, outputs, stream)
                 if key and not self._interpreter and len(self._checked) < MOST_LAYOUTS:
                     self._checked[key] = tuple(view.shape for view in views[:inputs])
             finally:
                 note_queued(views, inputs, runner.mark(self._sizes))
+
+    def _check_stream(self, stream: int | None) -> None:
+        if not self._driver.has_streams:
+            raise DeviceError(
+                "enqueue needs an engine on a GPU", hint="on the CPU, call run or run_async"
+            )
+        check_stream(stream)
+
+    def _queue_unwaited(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None
+    ) -> list[Any]:
+        checks.in_order(self._outputs, outputs, "output")
+        mode = _ON_OWN_STREAM if stream is None else _ON_CALLERS_STREAM
+        return self._queue(feeds, outputs, None, mode)[1]
+
+    def check(self) -> None:
+        with self._driver:
+            self.runner.check()
 
     def synchronize(self) -> None:
         if self.runner.was_captured:
@@ -187,19 +208,18 @@ class DeviceContext:
         inputs: list[Any] | None = self._plain_arrays(feeds) if mode is _WAITED else None
         is_on_device = False
         if inputs is None:
-            ports = self._program.inputs
-            pairs = zip(ports, checks.in_order(ports, feeds), strict=True)
+            pairs = zip(self._inputs, checks.in_order(self._inputs, feeds), strict=True)
             inputs = [self._input(port, tensor, mode) for port, tensor in pairs]
             if is_on_device := any(type(x) is TensorView for x in inputs):
                 self._order(inputs, len(inputs), mode is not _ON_CALLERS_STREAM)
 
         held: list[TensorHandle] | None = None
         if self._interpreter:
-            held = self._interpreter.run([*map(self._handle, inputs)])
+            held = self._interpret(self._interpreter, [*map(self._handle, inputs)])
             self._sizes, shapes = self._interpreter.sizes, tuple(x.shape for x in held)
         else:
-            plan = self._plan(tuple([x.shape for x in inputs]))
-            self._sizes, shapes = plan.layout.sizes, plan.layout.output_shapes
+            plan, shapes = self._plan(tuple([x.shape for x in inputs]))
+            self._sizes = plan.layout.sizes
 
         places: list[Any]
         if given is None and names is None and not is_on_device:
@@ -213,30 +233,49 @@ class DeviceContext:
                 self._output(port, results[name], shape, mode)
                 if (name := port.buffer.name) in results
                 else None
-                for port, shape in zip(self._program.outputs, shapes, strict=True)
+                for port, shape in zip(self._outputs, shapes, strict=True)
             ]
             if given:
-                checks.check_operands_apart(self._ports, inputs + places, len(inputs))
+                shared = self._feedback.shared(inputs, places)
+                apart = [None if n in shared else x for n, x in enumerate(inputs)]
+                checks.check_apart(self._ports, apart + places, len(inputs))
                 self._order(places, 0, mode is not _ON_CALLERS_STREAM)
+                if held:
+                    held = self._feedback.results_apart(self.runner, shared, inputs, held)
+                elif shared:
+                    plan, inputs = self._feedback.untangled(
+                        self.runner, self._driver, plan, shared, inputs, places
+                    )
 
         operands = inputs + places
         if held is None:
             if names is not None:  # The kernels still need somewhere to write the other outputs.
-                sizes, allocate = plan.layout.port_bytes, self.runner.allocate
-                operands = [
-                    allocate(U8, (sizes[n],)) if x is None else x for n, x in enumerate(operands)
-                ]
-            self.runner.launch(plan, operands)
+                for n, (dtype, shape) in enumerate(zip(self._output_types, shapes, strict=True)):
+                    if places[n] is None:
+                        operands[len(inputs) + n] = self.runner.allocate(dtype, shape)
+            self._launch(plan, operands)
         else:
             for place, result in zip(places, held, strict=True):
                 if place is not None:
                     self.runner.copy(address_of(place), result.address, place.nbytes)
         return results, operands
 
-    def _plan(self, shapes: Shapes) -> Plan:
-        return self.runner.cached_plan(shapes) or self.runner.new_plan(
+    # A run with a state has its own versions of these three.
+
+    def _plan(self, shapes: Shapes) -> tuple[Plan, Shapes]:
+        """The plan for inputs of these shapes, and the shapes of the outputs."""
+        plan = self.runner.cached_plan(shapes) or self.runner.new_plan(
             shapes, 0, bind_inputs(self._program, self._profiles, shapes)
         )
+        return plan, plan.layout.output_shapes
+
+    def _launch(self, plan: Plan, operands: list[Any]) -> None:
+        self.runner.launch(plan, operands)
+
+    def _interpret(
+        self, interpreter: ScriptInterpreter, inputs: list[TensorHandle]
+    ) -> list[TensorHandle]:
+        return interpreter.run(inputs)
 
     def _order(self, operands: Sequence[Any], inputs: int, follows_caller: bool) -> None:
         # A captured graph's work is ordered by the caller, who replays it.
@@ -261,7 +300,9 @@ class DeviceContext:
         return arrays
 
     def _input(self, port: Port, tensor: Any, mode: _Mode) -> Operand:
-        if mode is _WAITED and (type(tensor) is np.ndarray or device_of(tensor) == CPU):
+        # A copy from the host is read as it is queued, so a graph could not repeat it.
+        is_array = type(tensor) is np.ndarray and not self.runner.is_capturing
+        if is_array or (mode is _WAITED and device_of(tensor) == CPU):
             return checks.host_input(port, tensor)
         view = self._on_device(port, tensor, mode)
         if view.dtype != port.buffer.dtype:
@@ -297,7 +338,8 @@ class DeviceContext:
         if not self._driver.shares_host_memory:
             return None
         arrays = [x.host for x in held]
-        return arrays if len({*map(id, arrays)} - {*map(id, inputs)}) == len(arrays) else None
+        distinct = {*map(id, arrays)} - {id(None), *map(id, inputs)}
+        return arrays if len(distinct) == len(arrays) else None
 
     def _results(
         self,
@@ -307,7 +349,7 @@ class DeviceContext:
         is_on_device: bool,
     ) -> dict[str, Any]:
         """A tensor for each output that is wanted: the caller's own, or a new one."""
-        given = {} if given is None else checks.allocated(self._program.outputs, shapes, given)
+        given = {} if given is None else checks.allocated(self._outputs, shapes, given)
         results = {}
         outputs = zip(self._output_names, self._output_types, shapes, self._purposes, strict=True)
         for name, dtype, shape, purpose in outputs:

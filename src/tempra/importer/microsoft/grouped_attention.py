@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from tempra.errors import ModelError
+from tempra.graph import primitives as p
 from tempra.graph.value import Value
 from tempra.importer.registry import Sizes, importer, one_of
 from tempra.importer.standard.nn.attention import attend, band, heads_joined, in_heads, rotated
 from tempra.importer.standard.nn.normalizations import rms_norm
-from tempra.importer.standard.tensor.indexing import overwritten, positions
+from tempra.importer.standard.tensor.indexing import positions
 from tempra.importer.standard.tensor.movement import split
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
@@ -103,8 +104,9 @@ def group_query_attention(
         cos, sin = (x.gather(0, position_ids or at.reshape(batch, length)) for x in (cos, sin))
         q = rotated(q, cos, sin, rotary_interleaved)
         k = rotated(k, cos.slice(-2, 0, added), sin.slice(-2, 0, added), rotary_interleaved)
-    kept = first - evicted + (length - added)
-    k, v = (_cached(past, new, kept, room) for past, new in ((past_key, k), (past_value, v)))
+    kept = fits.select(first - evicted + (length - added), -1).reshape(batch)
+    spill = 0 if query_lengths is None else added  # Padding may pass the end of the cache.
+    k, v = (_cached(*pair, kept, room, spill) for pair in ((past_key, k), (past_value, v)))
 
     back = local_window_size - 1 if local_window_size > 0 else -1
     masks = [graph.iota(room) <= last - evicted, *band(q, k, first - evicted, back, causal - 1)]
@@ -132,13 +134,11 @@ def _evicted(tokens: Value, capacity: Dim, window: int) -> Value:
     return ((tokens - capacity).map("max", 0) + (spare - 1)) / spare * spare
 
 
-def _cached(past: Value | None, new: Value, kept: Value, room: Dim) -> Value:
+def _cached(past: Value | None, new: Value, kept: Value, room: Dim, spill: Dim) -> Value:
     """The first `kept` rows of the past, then what is new, and then zeros."""
-    batch, heads, _, width = new.shape
-    offsets = new.graph.iota(room) - kept.without([3])
-    old = new.like(0) if past is None else past.padded(2, 0, room - past.shape[2])
-    is_past = (offsets < 0).reshape(batch, 1, room, 1)
-    return overwritten(is_past.select(old.stretched(batch, heads, room, width), 0), new, offsets)
+    past = new.slice(2, 0, 0) if past is None else past
+    whole = past.apply(p.Update(2, room + spill, truncates=True), new, kept)
+    return whole if spill == 0 else whole.slice(2, 0, room)
 
 
 def _rows_from(cache: Value, first: Value, count: Dim) -> Value:

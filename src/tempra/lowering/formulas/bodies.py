@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.lowering.formulas.lazy import Lazy, Position, pointwise, unflatten
+from tempra.lowering.formulas.lazy import Lazy, Position, pointwise, position_in, unflatten
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import I64, is_float
@@ -132,6 +132,39 @@ def pad(op: p.Pad, out: Value, x: Lazy, fill: Lazy | None = None) -> Lazy:
         out.shape,
         lambda at: [source(i - b, n) for i, b, n in zip(at, op.before, x.shape, strict=True)],
     )
+
+
+@lowering(p.Update)
+def update(op: p.Update, out: Value, target: Lazy, values: Lazy, starts: Lazy) -> Lazy:
+    count, before = values.shape[op.axis], before_update(op, target, starts, out.shape)
+
+    def element(at: Position) -> Scalar:
+        is_written, first = first_updated(op, count, starts[at[:1]])
+        distance = (at[op.axis] - first) % op.length if op.wraps else at[op.axis] - first
+        is_new = is_written & scalar.inside(distance, count)
+        return scalar.guarded(is_new, values[p.replaced(at, op.axis, distance)], before[at])
+
+    return pointwise(out.shape, element, out.dtype)
+
+
+def before_update(op: p.Update, target: Lazy, starts: Lazy, shape: Shape) -> Lazy:
+    """The result, apart from the values that are written."""
+    extended = target.padded((0,) * len(shape), shape)
+    if not op.truncates:
+        return extended
+    at = position_in(shape)
+    is_kept = apply("lt", scalar.index(at[op.axis]), starts[at[:1]])
+    return replace(extended, value=select(is_kept, extended.value, 0))
+
+
+def first_updated(op: p.Update, count: Dim, start: Scalar) -> tuple[Scalar, Dim]:
+    """Whether a sample's values are written, and a place for the first that is safe either way."""
+    is_written, places = apply("le", 0, start), op.length if op.wraps else op.length - count + 1
+    if op.wraps:
+        start = apply("rem", start, scalar.index(dims.maximum(places, 1)))
+    else:
+        is_written &= apply("lt", start, scalar.index(places))
+    return is_written, scalar.indirect(select(is_written, start, 0), places)
 
 
 @lowering(p.Gather)

@@ -79,6 +79,9 @@ class Driver(ABC):
         """Memory for a tensor. If it has a flag `is_exported`, that delays its reuse."""
 
     @abstractmethod
+    def allocate_zeros(self, size: int) -> DeviceMemory: ...
+
+    @abstractmethod
     def allocate_pinned(self, size: int) -> DeviceMemory:
         """Host memory that the device copies from and to at full speed."""
 

@@ -25,6 +25,10 @@ _word_at = ctypes.c_int64.from_address
 
 # Queues a stage's kernels. It takes the address of each input and output, round after round.
 Start: TypeAlias = Callable[[Sequence[int]], None]
+# Runs a loop's rounds until its condition is false, and gives how many ran and whether it goes on.
+# Each row of the table has a round's addresses: those of the ports of each stage in turn, and then
+# that of the condition, or 0 if there is none.
+RunRounds: TypeAlias = Callable[[Array], tuple[int, bool]]
 Rows: TypeAlias = tuple[int, int]  # the first row's address, and the bytes from one to the next
 
 
@@ -73,6 +77,10 @@ class TensorHandle:
     host: Array | None = None  # the same elements, if the host has them
     charge: Charge | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 PortMemory: TypeAlias = Array | DeviceMemory | TensorHandle  # An array is in the host's memory.
 
@@ -112,18 +120,28 @@ class Runner(ABC):
         return plan
 
     def new_plan(self, key: Hashable, stage: int, sizes: Sizes, rounds: int = 1) -> Plan:
-        layout = checked_layout(self.program, self.tables[stage], sizes)
+        return self._planned(key, checked_layout(self.program, self.tables[stage], sizes), rounds)
+
+    def resized_plan(self, sizes: Sizes) -> Plan:
+        """For sizes that will not return, such as a decoder's: the last such plan is changed."""
+        layout = checked_layout(self.program, self.tables[0], sizes)
+        return self._planned(("resized", layout.launches), layout, 1)
+
+    def _planned(self, key: Hashable, layout: StageLayout, rounds: int) -> Plan:
         inner, outputs = layout.inner_bytes(self.threads), layout.output_bytes
         if self.limit:
             self.limit.require(outputs, inner)
         if layout.arena_bytes > self._arena_size:
             self._grow(layout.arena_bytes)
+        earlier = self.plans.pop(key, None)
         if len(self.plans) >= MOST_SHAPES * len(self.tables):
             del self.plans[next(iter(self.plans))]
         self.peak_bytes = max(self.peak_bytes, inner + outputs)
         self.recent_bytes = max(self.recent_bytes, inner + outputs)
-        instrument = self.instrument
-        start = instrument(self, layout, rounds) if instrument else self.bind(layout, rounds)
+        if self.instrument:
+            start = self.instrument(self, layout, rounds)
+        else:
+            start = self.rebind(earlier.start, layout) if earlier else self.bind(layout, rounds)
         plan = self.plans[key] = Plan(layout, start, inner + outputs)
         return plan
 
@@ -151,6 +169,14 @@ class Runner(ABC):
     def bind(self, layout: StageLayout, rounds: int, part: slice = WHOLE) -> Start:
         """Only a probe asks for a `part` of the steps."""
 
+    def rebind(self, start: Start, layout: StageLayout) -> Start:
+        """Like `bind`, for the same launches as `start` has. It may change that and give it."""
+        return self.bind(layout, 1)
+
+    def bind_loop(self, layouts: Sequence[StageLayout]) -> RunRounds | None:
+        """The stages of a loop's body, if this runner can repeat them in native code."""
+        return None
+
     @abstractmethod
     def launch(self, plan: Plan, tensors: Sequence[PortMemory]) -> None:
         """Queue a plan on its inputs and outputs."""
@@ -160,6 +186,10 @@ class Runner(ABC):
     @property
     def stream(self) -> int:
         """The CUDA stream on which work is queued."""
+        return 0
+
+    @property
+    def own_stream(self) -> int:
         return 0
 
     def use(self, stream: int | None) -> None:  # noqa: B027 - a default
@@ -174,6 +204,9 @@ class Runner(ABC):
 
     def wait(self, sizes: Sizes | None = None) -> None:  # noqa: B027 - a default
         """Wait for what is queued, and raise the error of any check that failed in it."""
+
+    def check(self) -> None:  # noqa: B027 - a default
+        """Raise the error of any check that has failed by now, without waiting."""
 
     def timed(self, start: Start, addresses: Sequence[int]) -> float:
         """Run some steps, and give their seconds on the device."""

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 
 from tempra.errors import InputError, ShapeError
-from tempra.program.records import ALIGNMENT, Launch, Placement, Port, Profile, Program, Stage, Step
+from tempra.program.records import (
+    ALIGNMENT,
+    CAPACITY,
+    Launch,
+    Placement,
+    Port,
+    Profile,
+    Program,
+    Stage,
+    Step,
+)
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim, Shape
@@ -18,7 +28,7 @@ class Sizes:
     """The values of a program's dimensions in one run."""
 
     def __init__(self, symbols: dict[str, int]) -> None:
-        self.symbols = symbols
+        self.symbols = symbols = {CAPACITY.name: 0, **symbols}
         self._size_of: Callable[[dims.Symbol], int] = lambda symbol: symbols[symbol.name]
         self._known: dict[dims.Atom | dims.Expr, int] = {}
         self._shapes: dict[Shape, tuple[int, ...]] = {}
@@ -48,11 +58,17 @@ class Sizes:
 
 
 def bind_inputs(
-    program: Program, profiles: Sequence[int], shapes: Sequence[tuple[int, ...]]
+    program: Program,
+    profiles: Sequence[int],
+    shapes: Sequence[tuple[int, ...]],
+    ports: Sequence[Port] | None = None,
 ) -> Sizes:
-    """Check the inputs' shapes against each other, and against one of some profiles."""
-    symbols: dict[str, int] = {}
-    for port, shape in zip(program.inputs, shapes, strict=True):
+    """Check the inputs' shapes against each other, and against one of some profiles.
+
+    The shapes may be those of just some `ports`.
+    """
+    ports, symbols = program.inputs if ports is None else ports, dict[str, int]()
+    for port, shape in zip(ports, shapes, strict=True):
         if len(shape) != len(port.shape):
             raise _wrong_shape(port, shape, f"give it rank {len(port.shape)}")
         for axis, dim in enumerate(port.shape):
@@ -61,22 +77,26 @@ def bind_inputs(
                     raise _wrong_shape(port, shape, f"axis {axis} must have size {dim}")
             elif symbols.setdefault(name := str(dim), shape[axis]) != shape[axis]:
                 raise ShapeError(
-                    f"{_source(port, shape, axis)}, but {_sources(program, shapes)[name]}",
+                    f"{_source(port, shape, axis)}, but {_sources(ports, shapes)[name]}",
                     hint="they must agree; "
                     "if one is meant to broadcast, name them apart with build's input_shapes",
                 )
-    check_profiles(program, profiles, sizes := Sizes(symbols), shapes)
+    check_profiles(program, profiles, sizes := Sizes(symbols), shapes, ports)
     return sizes
 
 
 def check_profiles(
-    program: Program, profiles: Sequence[int], sizes: Sizes, shapes: Sequence[tuple[int, ...]] = ()
+    program: Program,
+    profiles: Sequence[int],
+    sizes: Sizes,
+    shapes: Sequence[tuple[int, ...]] = (),
+    ports: Sequence[Port] = (),
 ) -> None:
-    """With the inputs' `shapes`, the error names the input from which a size came."""
+    """With the `shapes` of some input `ports`, the error names the input from which a size came."""
     misfits = [_misfit(program.profiles[number], sizes) for number in profiles]
     if None not in misfits:
         outside = dict(zip(profiles, misfits, strict=True))
-        raise _outside_profiles(program, outside, sizes, _sources(program, shapes))
+        raise _outside_profiles(program, outside, sizes, _sources(ports, shapes))
 
 
 def check_guards(program: Program, guards: Sequence[Guard], sizes: Sizes) -> None:
@@ -129,10 +149,10 @@ def _source(port: Port, shape: tuple[int, ...], axis: int) -> str:
     return f"input {port.buffer.name!r} has {port.shape[axis]} = {shape[axis]} (axis {axis})"
 
 
-def _sources(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[str, str]:
+def _sources(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[str, str]:
     """For each free dimension, words that say where it first got its size."""
     sources: dict[str, str] = {}
-    for port, shape in zip(program.inputs, shapes, strict=False):
+    for port, shape in zip(ports, shapes, strict=False):
         for axis, dim in enumerate(port.shape[: len(shape)]):
             sources.setdefault(str(dim), _source(port, shape, axis))
     return sources
@@ -166,5 +186,5 @@ def _outside_profiles(
 
 
 def listed_sizes(sizes: Sizes, names: Container[str] | None = None) -> str:
-    pairs = sizes.symbols.items()
+    pairs = (pair for pair in sizes.symbols.items() if pair[0] != CAPACITY.name)
     return ", ".join(f"{name} = {size}" for name, size in pairs if names is None or name in names)

@@ -91,32 +91,37 @@ def check_output(port: Port, dtype: DType, given: tuple[int, ...], shape: tuple[
         )
 
 
-def check_apart(
-    ports: Sequence[Port], starts: Sequence[int], sizes: Sequence[int], inputs: int
-) -> None:
-    """Refuse outputs that overlap any other tensor. The first `inputs` tensors are inputs."""
+def are_apart(starts: Sequence[int], sizes: Sequence[int]) -> bool:
     end = 0
     for start, size in sorted(zip(starts, sizes)):  # noqa: B905 - the keyword costs 0.3 us
         if start < end:
-            break
+            return False
         end = start + size
-    else:
-        return  # Nothing overlaps, not even the inputs.
-    for later in range(inputs, len(starts)):
-        start, size = starts[later], sizes[later]
+    return True
+
+
+def overlap(a: Any, b: Any) -> bool:
+    """Whether two arrays or views share memory."""
+    return bool(a.nbytes and b.nbytes) and -a.nbytes < address_of(a) - address_of(b) < b.nbytes
+
+
+def check_apart(ports: Sequence[Port], operands: Sequence[Any], inputs: int) -> None:
+    """Refuse outputs that overlap any other operand. The first `inputs` operands are inputs.
+
+    One that is None is left out.
+    """
+    present = [x for x in operands if x is not None]
+    if are_apart([*map(address_of, present)], [x.nbytes for x in present]):
+        return
+    for later in range(inputs, len(operands)):
         for earlier in range(later):
-            if -size < start - starts[earlier] < sizes[earlier] and size and sizes[earlier]:
+            pair = operands[later], operands[earlier]
+            if all(x is not None for x in pair) and overlap(*pair):
                 names = ports[later].buffer.name, ports[earlier].buffer.name
                 raise InputError(
                     f"output {names[0]!r} shares memory with {names[1]!r}",
                     hint="give each output an array of its own",
                 )
-
-
-def check_operands_apart(ports: Sequence[Port], operands: Sequence[Any], inputs: int) -> None:
-    """The same for arrays and views. An output that is not wanted is None."""
-    starts = [0 if x is None else address_of(x) for x in operands]
-    check_apart(ports, starts, [0 if x is None else x.nbytes for x in operands], inputs)
 
 
 def _keeps_meaning(array: Array, dtype: DType) -> bool:

@@ -123,22 +123,8 @@ def tensor_scatter(
         dims.is_at_most(count, room), "{} does not fit in {}", update.shape, cache.shape
     )
     update = update.stretched(*p.replaced(cache.shape, axis, count))
-    if starts is None:
-        return update.concat(axis, cache.slice(axis, count, room - count))
-    starts = starts.reshape(cache.shape[0]).along(0, axis + 1)
+    starts = cache.graph.constant(0, I64).broadcast_to(cache.shape[0]) if starts is None else starts
+    starts = starts.cast(I64).reshape(cache.shape[0])
     fits = (starts >= 0) if wraps else (starts >= 0) & (starts <= room - count)
     starts = starts.checked(fits, "an update written at {value} does not fit the cache")
-    source = cache.graph.iota(room) - (starts.map("rem", room) if wraps else starts)
-    return overwritten(cache, update, (source < 0).select(source + room, source))
-
-
-def overwritten(x: Value, update: Value, source: Value) -> Value:
-    """`x`, but `update[..., source]` where that exists. `source` spans the axes up to that one."""
-    axis = source.rank - 1
-    count = update.shape[axis]
-    leading = (x.graph.iota(x.shape[n]).along(n, source.rank) for n in range(axis))
-    # Gathering from an empty tensor is an error, so an empty update is padded by one element.
-    spare = update.padded(axis, 0, 1 - dims.is_at_most(1, count))
-    new = spare.gather(0, *leading, source.clip(0, dims.maximum(count - 1, 0)))
-    is_new = (source >= 0) & (source < count)
-    return is_new.reshape(*is_new.shape, *[1] * (x.rank - source.rank)).select(new, x)
+    return cache.apply(p.Update(axis, room, wraps=wraps), update, fits.select(starts, -1))

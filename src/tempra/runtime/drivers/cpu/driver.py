@@ -65,6 +65,9 @@ class CpuDriver(Driver):
     def allocate(self, size: int) -> _HostBlock:
         return _HostBlock(size)
 
+    def allocate_zeros(self, size: int) -> _HostBlock:
+        return _HostBlock(size)  # New pages are zero.
+
     def allocate_pinned(self, size: int) -> _HostBlock:
         log.info("the memory is not pinned, since there is no GPU to pin it for")
         return _HostBlock(size)

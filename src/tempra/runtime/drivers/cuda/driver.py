@@ -60,6 +60,13 @@ class CudaDriver(Driver):
         with self.gpu:
             return memory.pool_of(self.gpu.ordinal).take(size)
 
+    def allocate_zeros(self, size: int) -> memory.PoolBlock:
+        block = self.allocate(size)
+        with self.gpu:
+            call(cu.cuMemsetD8Async, block.address, 0, size, self.copy_stream)
+            call(cu.cuStreamSynchronize, self.copy_stream)
+        return block
+
     def allocate_pinned(self, size: int) -> memory.Pinned:
         with self.gpu:
             return memory.Pinned(self.gpu, size)

@@ -108,22 +108,23 @@ class BoundLaunch:
         can_overlap = launcher.gpu.driver_version >= DEPENDENT_LAUNCH_DRIVER
         self.is_dependent = function.is_dependent_launch and can_overlap
         self.descriptors: list[TmaDescriptor] = []
-        self.ports: list[int] = []  # the cells of the inputs and outputs that it uses
+        self.grid_cells = [cell_of[x] for x in (launch.blocks, *launch.layers)]
+        self.used_cells = {*self.grid_cells}
 
         places: list[int] = []
         for argument in launch.arguments:
             if isinstance(argument, TensorMap):
                 self.descriptors.append(launcher.descriptor(argument))
                 places.append(self.descriptors[-1].address)
-                first, cells = argument.buffer, [*argument.shape, *argument.strides]
+                self.used_cells.update(cell_of[x] for x in (argument.buffer, argument.offset))
+                cells = [cell_of[x] for x in (*argument.shape, *argument.strides)]
             else:
-                first, cells = argument, [argument]  # type: ignore[assignment, list-item]
-            places += [launcher.address + 8 * cell_of[x] for x in cells]
-            if cell_of[first] < len(launcher.table.ports):
-                self.ports.append(cell_of[first])
+                cells = [cell_of[argument]]
+            places += [launcher.address + 8 * cell for cell in cells]
+            self.used_cells.update(cells)
+        self.ports = [cell for cell in self.used_cells if cell < len(launcher.table.ports)]
         places += [ctypes.addressof(_NULL)] * function.scratch_pointers
         self.parameters = (pointer * len(places))(*places)
-        self.grid_cells = [cell_of[x] for x in (launch.blocks, *launch.layers)]
         self.block = function.threads, 1, 1, function.shared_bytes
 
     def refresh(self) -> None:
@@ -146,8 +147,11 @@ class LaunchSequence:
         self._grid_cells = np.array([x.grid_cells for x in launches], np.intp).reshape(-1, 3)
         self._configs = configs = (LaunchConfig * len(launches))()
         attribute = _dependent_launch().getPtr()
-        for place, launch in enumerate(launches):
-            overlaps = launch.is_dependent and place > 0
+        self.overlaps = [
+            False,
+            *(a.is_dependent and b.is_dependent for a, b in itertools.pairwise(launches)),
+        ]
+        for place, (launch, overlaps) in enumerate(zip(launches, self.overlaps, strict=False)):
             configs[place] = LaunchConfig(1, 1, 1, *launch.block, None, attribute, overlaps)
         words = np.frombuffer(memoryview(configs), np.uint32).reshape(
             -1, ctypes.sizeof(LaunchConfig) // 4

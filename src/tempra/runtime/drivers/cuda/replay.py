@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from tempra.runtime.drivers.cuda.direct import library, pointer
@@ -18,6 +21,14 @@ from tempra.runtime.execution.arguments import WHOLE, StageLayout
 # decoder never return while cached. So one is made at this start, or at the second in a row.
 _STARTS_BEFORE_GRAPH = 3
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # CUgraphEdgeData: from_port, to_port, type
+
+
+@dataclass(slots=True, eq=False)
+class _Node:
+    handle: pointer
+    parameters: Any  # a pointer to them, or None if the grid may have changed
+    launch: BoundLaunch
+    first_port: int  # where the addresses of its round begin
 
 
 class Replay:
@@ -36,8 +47,20 @@ class Replay:
         # A graph's nodes would use the whole GPU, even if the thread has claimed only a part of it.
         self._may_be_graph, self._starts = not prefetches and launcher.gpu.is_whole, 0
         self._graph: pointer | None = None
-        self._addresses: tuple[int, ...] | None = None  # those that the graph's nodes have now
-        self._movable: list[tuple[pointer, Any, BoundLaunch, int]] = []
+        self._addresses: tuple[int, ...] = ()  # those of the graph's latest start
+        self._port_users: defaultdict[int, list[_Node]] = defaultdict(list)  # by place in those
+        self._value_users: defaultdict[int, list[_Node]] = defaultdict(list)
+        self._stale: set[_Node] = set()  # whose parameters differ from the layout or the addresses
+
+    def resize(self, layout: StageLayout) -> None:
+        """Go on with the same launches at other sizes. A graph keeps its unchanged nodes."""
+        if self._graph is not None:
+            old, new = (np.frombuffer(x.values, np.int64) for x in (self._layout, layout))
+            for value in np.flatnonzero(old != new).tolist():
+                for node in self._value_users[value]:
+                    node.parameters = None
+                    self._stale.add(node)
+        self._layout = layout
 
     def start(self, stream: int, addresses: Sequence[int] = (), is_capturing: bool = False) -> None:
         """Queue the launches, with the ports of each round at these addresses."""
@@ -48,8 +71,14 @@ class Replay:
         if self._graph is None or is_capturing:
             self._start_each(stream, addresses)
             return
-        if tuple(addresses) != self._addresses:
-            self._move(addresses)
+        if (addresses := tuple(addresses)) != self._addresses:
+            old, self._addresses = self._addresses, ()  # in case this is interrupted
+            for place, users in self._port_users.items():
+                if not old or old[place] != addresses[place]:
+                    self._stale.update(users)
+            self._addresses = addresses
+        if self._stale:
+            self._patch()
         if status := library().cuGraphLaunch(self._graph, pointer(stream)):
             raise failure("cuGraphLaunch", status)
 
@@ -78,36 +107,50 @@ class Replay:
 
     def make_graph(self, addresses: Sequence[int] = ()) -> None:
         """It is built node by node: a wait for the device, in any thread, would break a capture."""
-        launcher, gpu = self._launcher, self._launcher.gpu
+        launcher, gpu, sequence = self._launcher, self._launcher.gpu, self._sequence
         launcher.load(self._layout, self._arena)
         # The graph outlives its instance, since its nodes name the places to update.
         graph = gpu.own(self, cu.cuGraphDestroy, call(cu.cuGraphCreate, 0))
-        handle, self._movable = pointer(int(graph)), []
-        previous: pointer | None = None
+        handle, previous = pointer(int(graph)), None
+        self._port_users.clear()
+        self._value_users.clear()
+        ends_overlap = all(
+            x.is_dependent for x in (*sequence.launches[:1], *sequence.launches[-1:])
+        )
         for turn in range(self._rounds):
             first = turn * len(launcher.table.ports)
-            for launch in self._sequence.launches:
+            for launch, overlaps in zip(sequence.launches, sequence.overlaps, strict=False):
                 for cell in launch.ports:
                     launcher.cells[cell] = addresses[first + cell]
                 launch.refresh()
                 parameters = ctypes.byref(launch.node())
-                previous = _add_node(handle, parameters, previous, launch.is_dependent)
-                if launch.ports:
-                    self._movable.append((previous, parameters, launch, first))
+                follows_round = launch is sequence.launches[0] and ends_overlap
+                previous = _add_node(handle, parameters, previous, overlaps or follows_round)
+                self._note_uses(_Node(previous, parameters, launch, first))
         instance = gpu.own(self, cu.cuGraphExecDestroy, call(cu.cuGraphInstantiate, graph, 0))
         self._addresses, self._graph = tuple(addresses), pointer(int(instance))
 
-    def _move(self, addresses: Sequence[int]) -> None:
-        self._addresses = None  # in case this is interrupted
+    def _note_uses(self, node: _Node) -> None:
+        table = self._launcher.table
+        for cell in node.launch.used_cells:
+            if cell < len(table.ports):
+                self._port_users[node.first_port + cell].append(node)
+            elif cell >= table.first_value:
+                self._value_users[cell - table.first_value].append(node)
+
+    def _patch(self) -> None:
         self._launcher.load(self._layout, self._arena)
         cells, update = self._launcher.cells, library().cuGraphExecKernelNodeSetParams_v2
-        for node, parameters, launch, first in self._movable:
+        for node in self._stale:
+            launch = node.launch
             for cell in launch.ports:
-                cells[cell] = addresses[first + cell]
+                cells[cell] = self._addresses[node.first_port + cell]
             launch.refresh()
-            if status := update(self._graph, node, parameters):
+            if node.parameters is None:
+                node.parameters = ctypes.byref(launch.node())
+            if status := update(self._graph, node.handle, node.parameters):
                 raise failure("cuGraphExecKernelNodeSetParams", status)
-        self._addresses = tuple(addresses)
+        self._stale.clear()
 
 
 def _add_node(

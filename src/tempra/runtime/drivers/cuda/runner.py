@@ -54,6 +54,15 @@ class LoadedProgram:
     memory: object
 
 
+@dataclass(slots=True)
+class _QueuedReplay:
+    replay: Replay
+    queue: WorkQueue
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        self.replay.start(self.queue.stream, addresses, self.queue.is_capturing)
+
+
 class CudaRunner(Runner):
     def __init__(
         self, gpu: Gpu, loaded: LoadedProgram, profiles: Sequence[int], memory: DeviceMemory | None
@@ -124,7 +133,12 @@ class CudaRunner(Runner):
             steps = [table.step_of[number] for number in layout.launches]
             prefetches = self._prefetcher.prefetches(table.stage, steps)
         replay = Replay(self._launchers[table.stage], layout, self._arena, rounds, part, prefetches)
-        return lambda addresses: replay.start(queue.stream, addresses, queue.is_capturing)
+        return _QueuedReplay(replay, queue)
+
+    def rebind(self, start: Start, layout: StageLayout) -> Start:
+        assert isinstance(start, _QueuedReplay)
+        start.replay.resize(layout)
+        return start
 
     def launch(self, plan: Plan, tensors: Sequence[PortMemory]) -> None:
         """Tensors that are on the host or misaligned go through a copy."""
@@ -158,6 +172,10 @@ class CudaRunner(Runner):
     def stream(self) -> int:
         return self._queue.stream
 
+    @property
+    def own_stream(self) -> int:
+        return self._queue.own_stream
+
     def use(self, stream: int | None) -> None:
         queue = self._queue
         if stream is None and self.was_captured:  # The caller's graph may be running anywhere.
@@ -180,6 +198,11 @@ class CudaRunner(Runner):
         self.is_idle, self._queue.last = True, None
         self._status.sizes = sizes or self._status.sizes
         self._status.check()
+
+    def check(self) -> None:
+        if self._status.words[0]:  # The rest of that run may report more.
+            self.use(None)
+            self.wait()
 
     def _refuse_capture(self) -> None:
         if self.is_capturing:

@@ -1,0 +1,158 @@
+"""Runs that take some of their inputs from a state, and leave some of their outputs in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tempra.errors import DeviceError, ShapeError
+from tempra.program.records import CAPACITY
+from tempra.runtime.context import DeviceContext, Shapes
+from tempra.runtime.execution.runner import Plan, TensorHandle
+from tempra.runtime.execution.shapes import Sizes, bind_inputs
+from tempra.runtime.scripts.interpreter import ScriptInterpreter
+from tempra.runtime.state.groups import Contents, Shape, Storage, TensorGroup
+from tempra.runtime.tensors.tensor import note_queued
+
+
+class StateContext(DeviceContext):
+    """Another face of a context, whose caller sees only the ports that the state does not keep.
+
+    A run reads `before` and sets `after`. It does not change what `before` describes, except that
+    it writes a cache's new entries.
+    """
+
+    def __init__(
+        self,
+        context: DeviceContext,
+        groups: Sequence[TensorGroup],
+        capacity: int,
+        sizes: Mapping[str, int],
+    ) -> None:
+        super().__init__(context.device, context.runner, context._profiles)
+        self._interpreter = context._interpreter  # It has the plugins and the random generators.
+        self._groups, self._capacity, self._given_sizes = groups, capacity, sizes
+        self.before: Sequence[Contents] = ()  # empty before the first run
+        self.after: Sequence[Contents] = ()
+        program = self._program
+        kept = {n for x in groups for n in x.inputs}, {n for x in groups for n in x.outputs}
+        self._own_inputs = [n for n in range(len(program.inputs)) if n not in kept[0]]
+        self._own_outputs = [n for n in range(len(program.outputs)) if n not in kept[1]]
+        self._expose(
+            [program.inputs[n] for n in self._own_inputs],
+            [program.outputs[n] for n in self._own_outputs],
+        )
+        self._sized_ports = [*self._inputs, *(group.past for group in groups)]
+        first_output = len(program.inputs)
+        self._own_ports = [*self._own_inputs, *(first_output + n for n in self._own_outputs)]
+
+    def enqueue(
+        self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None
+    ) -> None:
+        self._check_stream(stream)
+        runner, views = self.runner, list[Any]()
+        if stream is not None and self._driver.is_capturing(stream):
+            raise DeviceError(
+                "a run with a state cannot be captured in a CUDA graph, since each is different",
+                hint="call enqueue outside the capture",
+            )
+        runner.limit = None
+        with self._driver:
+            runner.use(stream)
+            try:
+                views = self._queue_unwaited(feeds, outputs, stream)
+            finally:
+                views += _views_of([*self.before, *self.after])
+                note_queued(views, len(self._inputs), runner.mark(self._sizes))
+
+    def _plan(self, shapes: Shapes) -> tuple[Plan, Shapes]:
+        self._begin(shapes)
+        shapes += tuple([contents.shape for contents in self.before])
+        symbols = bind_inputs(self._program, self._profiles, shapes, self._sized_ports).symbols
+        plan = self.runner.resized_plan(Sizes(symbols | {CAPACITY.name: self._capacity or 1}))
+        outputs = plan.layout.output_shapes
+        self._advance([outputs[group.outputs[0]] for group in self._groups])
+        return plan, tuple([outputs[n] for n in self._own_outputs])
+
+    def _launch(self, plan: Plan, operands: list[Any]) -> None:
+        first_output = len(self._program.inputs)
+        tensors: list[Any] = [None] * len(plan.layout.port_bytes)
+        for place, operand in zip(self._own_ports, operands, strict=True):
+            tensors[place] = operand
+        for group, old, new in zip(self._groups, self.before, self.after, strict=True):
+            for place, handle in zip(group.inputs, old.current.handles, strict=True):
+                tensors[place] = handle
+            for place, handle in zip(group.outputs, new.current.handles, strict=True):
+                tensors[first_output + place] = handle
+        self.runner.launch(plan, tensors)
+
+    def _interpret(
+        self, interpreter: ScriptInterpreter, inputs: list[TensorHandle]
+    ) -> list[TensorHandle]:
+        self._begin(tuple(x.shape for x in inputs))
+        tensors = dict(zip(self._own_inputs, inputs, strict=True))
+        for group, old in zip(self._groups, self.before, strict=True):
+            for number, place in enumerate(group.inputs):
+                tensors[place] = self._state_handle(old, number)
+        results = interpreter.run([tensors[n] for n in range(len(tensors))])
+        # A merged decoder gives an empty tensor for a cache that it leaves as it is.
+        found = ((group, results[group.outputs[0]].shape) for group in self._groups)
+        self._advance([shape if 0 not in shape or x.is_cache else None for x, shape in found])
+        for group, old, new in zip(self._groups, self.before, self.after, strict=True):
+            for place, handle in zip(group.outputs, new.current.handles, strict=True):
+                if new is not old:
+                    self.runner.copy(handle.address, results[place].address, results[place].nbytes)
+        kept = {x.address for x in tensors.values()} - {x.address for x in inputs}
+        own = (results[n] for n in self._own_outputs)
+        # With no array of its own, a result is copied for the caller.
+        return [replace(x, host=None) if x.address in kept else x for x in own]
+
+    def _state_handle(self, contents: Contents, number: int) -> TensorHandle:
+        if self._driver.shares_host_memory:
+            return self.runner.upload(contents.current.tensor(number, contents.shape).numpy())
+        return replace(contents.current.handles[number], shape=contents.shape)
+
+    def _begin(self, shapes: Shapes) -> None:
+        """The first run makes the contents, with the batch size and the like of its inputs."""
+        if not self.before:
+            sizes = bind_inputs(self._program, self._profiles, shapes, self._inputs).symbols
+            self.before = [self._first(x, {**sizes, **self._given_sizes}) for x in self._groups]
+        self._order(_views_of(self.before), 0, follows_caller=False)
+
+    def _first(self, group: TensorGroup, sizes: Mapping[str, int]) -> Contents:
+        shape = tuple(
+            self._capacity if dim is None else dim if isinstance(dim, int) else sizes[dim]
+            for dim in group.first_shape
+        )
+        return Contents(shape, Storage(group, group.room(shape, self._capacity), self.device))
+
+    def _advance(self, shapes: Sequence[Shape | None]) -> None:
+        """Find room for outputs of these shapes. With None, a group stays as it is."""
+        triples = zip(self._groups, self.before, shapes, strict=True)
+        self.after = [old if new is None else self._next(x, old, new) for x, old, new in triples]
+
+    def _next(self, group: TensorGroup, old: Contents, shape: Shape) -> Contents:
+        if group.is_cache and group.axis is not None and shape[group.axis] > self._capacity:
+            raise ShapeError(
+                f"this run would take {group.name!r} to {shape[group.axis]} entries, "
+                f"and the state's capacity is {self._capacity}",
+                hint="the state is unchanged: truncate or reset it, or make a larger one",
+            )
+        room = group.room(shape, self._capacity)
+        if group.updated_axis is not None:
+            if room != old.current.handles[0].shape:
+                raise ShapeError(
+                    f"this run would change {group.name!r} from {[*old.shape]} to {[*shape]}",
+                    hint="the state is unchanged: reset it, or make a larger one",
+                )
+            return Contents(shape, old.current)
+        spare = old.spare
+        if spare is None or spare.each < math.prod(room) * group.past.buffer.dtype.itemsize:
+            spare = Storage(group, room, self.device)
+        return Contents(shape, spare, old.current)
+
+
+def _views_of(contents: Sequence[Contents]) -> list[Any]:
+    return [storage.view for x in contents for storage in (x.current, x.spare) if storage]
