@@ -1,6 +1,7 @@
 """Weights of 2, 4 and 8 bits reach their products and lookups whole, in every form they come in."""
 
 import functools
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from support.cases import assert_close, build, f16, f32, i8, i64, u8
 from support.microsoft import Fused
 from tempra.importer.standard.quantized.gguf import FORMATS
+from tempra.lowering.formulas.encoded import CodeLayout
 from tempra.lowering.fusion import lower
 from tempra.lowering.kernels import MatmulKernel
 from tempra.passes.rewrite import apply_rules
@@ -129,6 +131,12 @@ def test_projections_of_one_format_are_one_product():
     products = products_of(CASES["projections of two formats"])
     assert [(x.encoded.format.bits, x.b.shape[2]) for x in products] == [(4, 80), (8, 40)]
     assert not any(x.encoded.zeros.loads for x in products)
+
+
+def test_a_table_reads_any_layout_back():
+    case, layout = CASES["a tied table of 4 bits"], CodeLayout(1, fields=2, depth=64, words=4)
+    with mock.patch("tempra.backends.cpu.templates.code_layout", return_value=layout):
+        case.check("cpu", symbolic=False)
 
 
 def test_the_meaning_of_decoding():

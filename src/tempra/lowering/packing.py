@@ -49,19 +49,19 @@ def packed_weight(
     words = builder.dense(_words(weight, layout), I32)
     parameters = [_in_panels(builder, x, layout.columns) for x in weight.parameters]
 
-    def read_back(original: Lazy, panels: Lazy, rows_in_one: int = 1) -> Lazy:
-        row, n = position_in(original.shape)
-        value = panels[n // layout.columns, row // rows_in_one, n % layout.columns]
-        return replace(original, value=value)
+    def read_back(original: Lazy, panels: Lazy) -> Lazy:
+        block, n = position_in(original.shape)
+        return replace(original, value=panels[n // layout.columns, block, n % layout.columns])
 
-    bits, per_word = weight.format.bits, weight.format.per_word
-    codes = read_back(weight.codes, words, per_word)
-    shift = scalar.index(layout.shift(position_in(codes.shape)[0] % per_word, bits)).to(I32)
-    code = apply("and", apply("shr", codes.value, shift), 2**bits - 1).to(U8)
+    bits, (k, n) = weight.format.bits, position_in(weight.codes.shape)
+    number, member = layout.place_of(k, weight.format.per_word)
+    word = words[n // layout.columns, number, n % layout.columns]
+    shift = scalar.index(layout.shift(member, bits)).to(I32)
+    code = apply("and", apply("shr", word, shift), 2**bits - 1).to(U8)
     scales, zeros, offsets = map(read_back, weight.parameters, parameters)
     return EncodedWeight(
         weight.format,
-        replace(codes, value=code),
+        replace(weight.codes, value=code),
         scales,
         zeros,
         offsets,
@@ -77,7 +77,7 @@ def _words(weight: EncodedWeight, layout: CodeLayout) -> Lazy:
     panel, word, column = position_in(shape)
 
     def member(number: int) -> Scalar:
-        at = (word * format.per_word + number, panel * layout.columns + column)
+        at = (layout.depth_of(word, number, format.per_word), panel * layout.columns + column)
         shift = dims.typical(layout.shift(number, format.bits))
         return apply("shl", weight.codes.at_or(at, 0).to(I32), shift)
 

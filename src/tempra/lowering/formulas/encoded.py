@@ -18,18 +18,29 @@ from tempra.symbolic.scalar import Scalar, apply, select
 
 @dataclass(frozen=True)
 class CodeLayout:
-    """How a back end wants codes: in 32-bit words, each with neighbours along the depth.
+    """How a back end wants codes: in 32-bit words, each with codes of one column.
 
-    A word is dealt its codes in turn to that many `fields`. With 4 fields, one shift and one mask
-    give four consecutive codes as bytes. With 2, they give two as 16-bit halves.
+    Consecutive codes are dealt in turn to that many `words`, until those are full. A word deals its
+    members in turn to that many `fields`. With 4 fields, one shift and one mask give four
+    consecutive members as bytes. With 2, they give two as 16-bit halves.
     """
 
     columns: int  # in a panel. With 1, each column's words lie together.
     fields: int = 1
     depth: int = 32  # The depth is padded with codes of 0 to a multiple of this.
+    words: int = 1  # `depth` must be a multiple of the codes that they hold.
+
+    def place_of(self, k: Dim, per_word: int) -> tuple[Dim, Dim]:
+        """The word and the member that hold the code at a depth."""
+        run = self.words * per_word
+        return k // run * self.words + k % self.words, k % run // self.words
+
+    def depth_of(self, word: Dim, member: Dim, per_word: int) -> Dim:
+        """The inverse of `place_of`."""
+        return (word // self.words * per_word + member) * self.words + word % self.words
 
     def shift(self, member: Dim, bits: int) -> Dim:
-        """The lowest bit of a word's code of that number."""
+        """The lowest bit of a word's member."""
         return member % self.fields * (WORD_BITS // self.fields) + member // self.fields * bits
 
 
