@@ -41,6 +41,24 @@ CASES = {
     "squeezing free axes": Case(
         "rows = Squeeze(x); y = MatMul(rows, w)", x=f32["N", 1, "S", 4], w=f32[4, 3].weight
     ),
+    "a squeezed batch of one before a Gemm": Case(
+        "rows = Squeeze(x); y = Gemm(rows, w, b)",
+        x=f32["N", 4, 1],
+        w=f32[4, 3].weight,
+        b=f32[3].weight,
+        sizes=[{"N": 3}, {"N": 1}],
+    ),
+    "an empty auto_pad": Case(
+        'y0 = Conv<auto_pad="">(x, w); y1 = ConvTranspose<auto_pad="">(x, w)',
+        x=IMAGE,
+        w=f32[3, 3, 2, 2].weight,
+    ),
+    "the first MeanVarianceNormalization": Case(
+        "y0 = MeanVarianceNormalization(x)\n"
+        "y1 = MeanVarianceNormalization<across_channels=1, normalize_variance=0>(x)",
+        x=IMAGE,
+        opset=8,
+    ),
     "any number of axes to reduce": Case(
         "y0 = ReduceSum(x, axes); y1 = ReduceMax<noop_with_empty_axes=1>(x, axes)",
         x=f32[2, 3, 4],

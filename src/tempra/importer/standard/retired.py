@@ -7,6 +7,7 @@ from tempra.graph.value import Value
 from tempra.importer.registry import Dims, Floats, Ints, importer
 from tempra.importer.standard.math.pointwise import softplus
 from tempra.importer.standard.nn.layers import with_bias
+from tempra.importer.standard.nn.normalizations import mean_variance_norm
 from tempra.importer.standard.tensor.movement import strided_slice
 from tempra.symbolic import dims
 
@@ -35,6 +36,15 @@ def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> V
 def image_scaler(x: Value, *, scale: float = 1.0, bias: Floats = ()) -> Value:
     x.require_rank(4)
     return with_bias(x * scale, x.graph.constant(bias, x.dtype) if bias else None)
+
+
+@importer("MeanVarianceNormalization")
+def mean_variance_norm_1(
+    x: Value, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Value:
+    x.require_rank(4)
+    axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
+    return mean_variance_norm(x, axes=axes) if normalize_variance else x - x.mean(axes)
 
 
 @importer("Crop")

@@ -36,7 +36,9 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Value:
     is_same = one_of(
-        "auto_pad", auto_pad, {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 1}
+        "auto_pad",
+        auto_pad or "NOTSET",
+        {"NOTSET": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 1},
     )
     rank, kernel = x.rank - 2, weights.shape[2:]
     if rank < 1 or len(kernel) != rank or kernel_shape not in ((), kernel):

@@ -31,7 +31,9 @@ def sliding_windows(
     strides, dilations = per_axis("strides", strides, rank), per_axis("dilations", dilations, rank)
     pads = per_axis("pads", pads, 2 * rank, 0)
     odd_pad_first = one_of(
-        "auto_pad", auto_pad, {"NOTSET": None, "VALID": None, "SAME_UPPER": 0, "SAME_LOWER": 1}
+        "auto_pad",
+        auto_pad or "NOTSET",
+        {"NOTSET": None, "VALID": None, "SAME_UPPER": 0, "SAME_LOWER": 1},
     )
     windows, pads_after = [], []
     for axis, size in enumerate(x.shape[2:]):
