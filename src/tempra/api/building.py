@@ -57,8 +57,8 @@ def build(
     Args:
         model: A path, the bytes of a file, or a `ModelProto`.
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if one is usable.
-        precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep the
-            model's own types, and a quantized model keeps its own 8-bit layers.
+        precision: "fp32", "tf32", "fp16", "bf16", "int8", "fp8" or "int4". Inputs and outputs keep
+            the model's own types, and a quantized model keeps its own 8-bit layers.
         threads: The most CPU threads that one run uses. By default, all that the process may.
         profiles: Each maps a dimension's name to (min, opt, max), or an input's name to three
             shapes. A dimension that is left out may have any size.
