@@ -39,6 +39,7 @@ def build(
     threads: int | None = None,
     profiles: Sequence[Mapping[str, Any]] | None = None,
     input_shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    state: Mapping[str, str] | None = None,
     precision_overrides: Mapping[str, str] | None = None,
     calibration: Iterable[Mapping[str, Any] | Path] | Path | None = None,
     calibration_cache: Path | None = None,
@@ -64,6 +65,8 @@ def build(
             shapes. A dimension that is left out may have any size.
         input_shapes: Shapes in place of those that the model declares, with a name or None for a
             free size. An input that has a default value must then be fed.
+        state: For `engine.state`: some inputs, each with the output that it gets in the next run.
+            By default, they are found by names such as `past_key_values.*` and `present.*`.
         precision_overrides: The precisions of some nodes, by patterns such as "/head/*" for their
             names, their outputs or their operators.
         calibration: Real inputs, for 8-bit layers and for `max_error`: an iterable of feeds, or
@@ -96,6 +99,7 @@ def build(
         precision=precision,
         profiles=profiles,
         input_shapes=input_shapes,
+        state=state,
         overrides=precision_overrides,
         level=level,
         skip_rewrites=skip_rewrites,
@@ -129,6 +133,7 @@ class _BuildOptions:
     precision: str
     profiles: Sequence[Mapping[str, Any]] | None
     input_shapes: Mapping[str, Sequence[int | str | None]] | None
+    state: Mapping[str, str] | None
     overrides: Mapping[str, str] | None
     level: int
     skip_rewrites: Sequence[str]
@@ -158,7 +163,13 @@ class _BuildOptions:
 
         precision, runs_here = checked_precision(self.precision), self.place.runs(self.target)
         durable = pipeline.durable_half(
-            source, precision, self.profiles, self.level, self.skip_rewrites, self.input_shapes
+            source,
+            precision,
+            self.profiles,
+            self.level,
+            self.skip_rewrites,
+            self.input_shapes,
+            self.state,
         )
 
         def trial(variant: Durable) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
