@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, Operand, constant
 from tempra.backends.cpu.machines import Machine
@@ -28,6 +29,10 @@ _STEP_WORDS = 3
 # have not yet left, the ranks given out and all the ranks. Then each rank's next block has a line.
 _FINISHED, _PRESENT, _RANKS_TAKEN, _RANKS, _CLAIMS = 0, _LINE, _LINE + 1, _LINE + 2, 2 * _LINE
 
+# A loop's words, of which it writes the last two. A call's are its job and its number of ports.
+_CALLS, _CALL_COUNT, _TABLE, _ROUNDS, _STATUS, _ROUNDS_DONE, _GOES_ON = range(7)
+_CALL_WORDS = 2
+
 # The pool's first line counts the busy threads, and each other line belongs to one worker.
 _POOL = IrValue("@pool", "ptr")
 _POOL_WORDS = (1 + _MOST_WORKERS) * _LINE
@@ -39,17 +44,18 @@ _SPINS = 512  # before a waiting thread starts yielding, in case it waits for it
 _YIELDS = 1000  # before an idle worker sleeps. That is about a millisecond, and bridges two runs.
 _CLAIM_SHARE = 3  # A claim takes this fraction of what is left, so that the last ones are small.
 
-_JOB, _MAILBOX = IrValue("%job", "ptr"), IrValue("%mailbox", "ptr")
+_JOB, _LOOP, _MAILBOX = (IrValue(name, "ptr") for name in ("%job", "%loop", "%mailbox"))
 _RANK, _NULL = IrValue("%rank", "i64"), IrValue("null", "ptr")
 _ZERO, _ONE = constant(0, "i64"), constant(1, "i64")
 
 
 def pool_module(machine: Machine, prefix: str = "tempra") -> str:
-    """It defines `PREFIX_run(job)`, and `PREFIX_forget()` for the child of a fork."""
+    """It defines `PREFIX_run(job)`, `PREFIX_loop(loop)`, and `PREFIX_forget()` for after a fork."""
     functions: list[tuple[str, list[IrValue], Callable[[_Atomics], None]]] = [
         ("internal void @work", [_JOB, _RANK], _work),
         ("internal void @serve", [_MAILBOX], _serve),
         (f"void @{prefix}_run", [_JOB], _run),
+        (f"void @{prefix}_loop", [_LOOP], partial(_loop, f"@{prefix}_run")),
         (f"void @{prefix}_forget", [], _forget),
     ]
     parts = [f"@pool = internal global [{_POOL_WORDS} x i64] zeroinitializer, align 128"]
@@ -144,6 +150,32 @@ def _run(b: _Atomics) -> None:
             _depart(b, present)
     b.wait_while("ne", present, 0)
     b.add(_POOL, -1)
+
+
+def _loop(run: str, b: _Atomics) -> None:
+    """Run jobs in turn with each row of a table as their ports, while the row's condition holds."""
+    cursor = b.variable(b.word(_LOOP, _TABLE, "ptr"))
+
+    def next_word(element: str) -> IrValue:
+        word = b.read(cursor.get(), element)
+        cursor.set(b.at(cursor.get(), 1))
+        return word
+
+    for number in b.count(_ZERO, b.word(_LOOP, _ROUNDS)):
+        for place in b.count(_ZERO, b.word(_LOOP, _CALL_COUNT)):
+            call = b.at(b.word(_LOOP, _CALLS, "ptr"), b.binary("mul", place, _CALL_WORDS))
+            job = b.word(call, 0, "ptr")
+            for port in b.count(_ZERO, b.word(call, 1)):
+                b.write(b.at(b.word(job, _CELLS, "ptr"), port), next_word("i64"))
+            b.do(f"call void {run}({job}) noinline")
+            with b.when(b.compare("ne", b.read(b.word(_LOOP, _STATUS, "ptr"), "i64"), 0)):
+                b.leave()
+        b.write(b.at(_LOOP, _ROUNDS_DONE), b.binary("add", number, 1))
+        condition = next_word("ptr")
+        has_condition = b.compare("ne", condition, _NULL)
+        with b.when(has_condition), b.when(b.compare("eq", b.read(condition, "i8"), 0)):
+            b.write(b.at(_LOOP, _GOES_ON), _ZERO)
+            b.leave()
 
 
 def _offer(

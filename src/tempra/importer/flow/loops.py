@@ -7,6 +7,7 @@ from typing import cast
 
 from tempra.errors import ModelError
 from tempra.graph.graph import Graph
+from tempra.graph.reading import read_as
 from tempra.graph.value import Value
 from tempra.importer.flow.branches import branch, truth
 from tempra.importer.flow.handover import Handover, common, host_sequence, known_outside
@@ -23,7 +24,7 @@ from tempra.importer.items import (
 from tempra.importer.registry import Ints, importer
 from tempra.program import control
 from tempra.symbolic import dims
-from tempra.symbolic.dims import Dim
+from tempra.symbolic.dims import Dim, Symbol
 from tempra.symbolic.dtypes import I64, DType
 from tempra.symbolic.types import TensorType, unify
 
@@ -55,10 +56,20 @@ def loop(
         counter, running = _as_declared(body, number, graph.constant(True))
         if not (results := body(counter, running, *current)):
             raise ModelError("its body gives no condition")
-        return truth(_tensor(results[0])), results[1:]
+        return _goes_on(_tensor(results[0])), results[1:]
 
     start = 1 if condition is None else truth(condition)
     return stacking_loop(graph, limit * start, states, one_round)
+
+
+def _goes_on(condition: Value) -> Dim:
+    """A condition that varies is read as one truth value, which a native loop can test."""
+    graph, known = condition.graph, len(condition.graph.scope.actions)
+    again = truth(condition)
+    is_formula = len(graph.scope.actions) > known and not isinstance(dims.as_atom(again), Symbol)
+    if is_formula:
+        return read_as(condition, (graph.symbol(condition.name or "condition", 0, 1, 1),))[0]
+    return again
 
 
 def _as_declared(body: Body, *scalars: Value) -> list[Value]:
@@ -291,7 +302,7 @@ def _widened(
     pattern: PartialShape | None,
     start: Value | HostSequence,
     end: Value | HostSequence,
-    outer: set[dims.Symbol],
+    outer: set[Symbol],
 ) -> PartialShape | None:
     if (type(start), start.dtype) != (type(end), end.dtype):
         raise ModelError("a state changes its type from one round to the next")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from tempra.program.plugin_call import PluginCall
 from tempra.runtime.devices import Device
 from tempra.runtime.execution.runner import Plan, Runner, TensorHandle
 from tempra.runtime.execution.shapes import Sizes, bind_inputs, check_guards, check_profiles
+from tempra.runtime.scripts.native_loops import INTERPRETED_ROUNDS, NativeLoop
 from tempra.runtime.scripts.sequences import FUNCTIONS
 from tempra.symbolic.dims import Symbol
 
@@ -32,6 +32,7 @@ class ScriptInterpreter:
         self._generators: dict[int, np.random.Generator] = {}
         self._passed: set[tuple[int, ...]] = set()
         self._guarded: dict[int, list[str]] = {}
+        self._native_loops: dict[int, NativeLoop | None] = {}
         self._callers: dict[int, Callable[[list[TensorHandle], Sizes], list[TensorHandle]]] = {}
         self._handlers: dict[type, Callable[[Any, list[Any]], Sequence[Any]]] = {
             c.Read: self._read,
@@ -182,9 +183,18 @@ class ScriptInterpreter:
 
     def _loop(self, action: c.Loop[int], states: list[Any]) -> Sequence[Any]:
         limit = self._sizes(action.limit)
-        for number in itertools.takewhile(lambda n: n < limit, itertools.count()):
+        for number in range(limit):
+            if number == INTERPRETED_ROUNDS and (native := self._native(action)):
+                layouts = [self._plan(each.stage).layout for each in native.runs]
+                if run := self._runner.bind_loop(layouts):
+                    return native.finish(self._runner, run, self._slots, number, limit)
             counter = self._runner.upload(np.array(number, np.int64))
             states = self._block(action.body, [counter, *states])
             if not self._sizes(action.again):
                 break
         return states
+
+    def _native(self, action: c.Loop[int]) -> NativeLoop | None:
+        if id(action) not in self._native_loops:
+            self._native_loops[id(action)] = NativeLoop.of(action, self._program)
+        return self._native_loops[id(action)]

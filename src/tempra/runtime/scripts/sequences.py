@@ -25,6 +25,11 @@ class Tensors:
     def listed(self) -> list[TensorHandle]:
         return self.items[: self.length]
 
+    def extended(self, more: list[TensorHandle]) -> Tensors:
+        items = self.items if self.length == len(self.items) else self.listed()
+        items += more
+        return Tensors(items, len(items))
+
     def position(self, index: int, room: int = 0) -> int:
         if not -self.length <= index < self.length + room:
             raise InputError(f"position {index} is out of range for {self.length} tensor(s)")
@@ -58,19 +63,26 @@ def join(
     """Concatenate along an axis, or stack along a new one. An empty sequence gives `nothing`."""
     if not (items := sequence.listed()):
         return nothing
-    shapes = [(*x.shape[:axis], 1, *x.shape[axis:]) if stacks else x.shape for x in items]
-    before, after = shapes[0][:axis], shapes[0][axis + 1 :]
-    for item, shape in zip(items, shapes, strict=True):
-        if (shape[:axis], shape[axis + 1 :]) != (before, after):
-            raise ShapeError(
-                f"cannot join {list(items[0].shape)} and {list(item.shape)} along axis {axis}"
-            )
-    length = sum(shape[axis] for shape in shapes)
-    joined = runner.empty(nothing.dtype, (*before, length, *after))
-    address, step = joined.address, math.prod(after) * joined.dtype.itemsize
-    for item, shape in zip(items, shapes, strict=True):
-        size = shape[axis] * step
-        runner.copy_rows((address, length * step), (item.address, size), math.prod(before), size)
+    first, rest = items[0].shape, axis + (not stacks)
+    before, after = first[:axis], first[rest:]
+    for shape in dict.fromkeys(item.shape for item in items):
+        if (shape[:axis], shape[rest:]) != (before, after):
+            raise ShapeError(f"cannot join {list(first)} and {list(shape)} along axis {axis}")
+    lengths = [1 if stacks else item.shape[axis] for item in items]
+    joined = runner.empty(nothing.dtype, (*before, sum(lengths), *after))
+    rows, step = math.prod(before), math.prod(after) * joined.dtype.itemsize
+    pieces: list[list[int]] = []  # Each is an address, and the bytes of one row.
+    owner = None
+    for item, length in zip(items, lengths, strict=True):
+        # The rounds of a native loop lie side by side, and are copied as one piece.
+        if pieces and rows == 1 and item.owner is owner and item.address == sum(pieces[-1]):
+            pieces[-1][1] += length * step
+        else:
+            pieces.append([item.address, length * step])
+        owner = item.owner
+    address, pitch = joined.address, joined.shape[axis] * step
+    for source, size in pieces:
+        runner.copy_rows((address, pitch), (source, size), rows, size)
         address += size
     return joined
 

@@ -11,7 +11,7 @@ from tempra.program.records import Program
 from tempra.runtime.drivers.cpu.memory import allocate, allocate_roomy
 from tempra.runtime.drivers.cpu.paging import PagedWeights
 from tempra.runtime.drivers.cpu.steps import LinkedSteps
-from tempra.runtime.drivers.cpu.thread_pool import PoolShare
+from tempra.runtime.drivers.cpu.thread_pool import JobLoop, PoolShare
 from tempra.runtime.execution.arguments import WHOLE, ArgumentTable, StageLayout
 from tempra.runtime.execution.runner import (
     DeviceMemory,
@@ -19,6 +19,7 @@ from tempra.runtime.execution.runner import (
     PortMemory,
     Rows,
     Runner,
+    RunRounds,
     Start,
     TensorHandle,
     address_of,
@@ -110,3 +111,22 @@ class CpuRunner(HostRunner):
                 raise fault_error(program, sizes, *status)
 
         return start
+
+    def bind_loop(self, layouts: Sequence[StageLayout]) -> RunRounds | None:
+        if self._paged or self.instrument or not layouts:
+            return None
+        jobs = []
+        for layout in layouts:
+            steps = self._stages[layout.table.stage]
+            cells = steps.cells(layout, self.arena, self._status)
+            jobs.append((steps.job(self._pool, layout, cells), len(layout.table.ports)))
+        loop, status = JobLoop(self._pool.pool, jobs, self._status), self._status.data
+
+        def run(table: Array) -> tuple[int, bool]:
+            status[0] = 0
+            outcome = loop.run(table)
+            if status[0]:
+                raise fault_error(self.program, layouts[0].sizes, *status)
+            return outcome
+
+        return run

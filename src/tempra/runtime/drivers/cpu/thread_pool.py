@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -30,9 +30,13 @@ class ThreadPool:
     _linked: ClassVar[dict[frozenset[int] | None, ThreadPool]] = {}
 
     def __init__(self, binary: bytes, cores: frozenset[int] | None) -> None:
-        self._library = LinkedCode([binary], ["tempra_run", "tempra_forget"])
-        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["tempra_run"])
-        self.run = run if cores is None else functools.partial(_run_on, cores, run)
+        self._library = LinkedCode([binary], ["tempra_run", "tempra_loop", "tempra_forget"])
+
+        def entry(name: str) -> Callable[[int], None]:
+            call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library[name])
+            return call if cores is None else functools.partial(_run_on, cores, call)
+
+        self.run, self.loop = entry("tempra_run"), entry("tempra_loop")
         forget = ctypes.CFUNCTYPE(None)(self._library["tempra_forget"])
         # The handler keeps this code mapped, even if `shared` keeps another thread's pool instead.
         os.register_at_fork(after_in_child=lambda kept=self: forget())
@@ -95,8 +99,25 @@ class Job:
             np.int64,
         )
         self._memory = words, table, cells, picks, scratch, pool_share.counters
-        self._enter, self._address = pool_share.pool.run, address_of(words)
+        self._enter, self.address = pool_share.pool.run, address_of(words)
 
     def run(self) -> None:
         """It is one native call, with the GIL released."""
-        self._enter(self._address)
+        self._enter(self.address)
+
+
+class JobLoop:
+    """Jobs that run in turn, round after round. Each comes with its number of ports."""
+
+    def __init__(self, pool: ThreadPool, jobs: Sequence[tuple[Job, int]], status: Array) -> None:
+        self._pool, self._jobs, self._status = pool, jobs, status
+        self._calls = np.array([(job.address, ports) for job, ports in jobs], np.int64)
+
+    def run(self, table: Array) -> tuple[int, bool]:
+        """See `RunRounds`. A failed check also ends the loop."""
+        calls, status = address_of(self._calls), address_of(self._status)
+        words = np.array(
+            [calls, len(self._calls), address_of(table), len(table), status, 0, 1], np.int64
+        )
+        self._pool.loop(address_of(words))
+        return int(words[-2]), bool(words[-1])
