@@ -21,7 +21,7 @@ from tempra.symbolic.types import declared_name
 log = logging.getLogger("tempra")
 
 # The optimum assumed for a dimension that no profile mentions.
-_BATCH, _IMAGE_SIDE, _LENGTH = 1, 224, 128
+_BATCH, _IMAGE_SIDE, _LENGTH, _PAST_LENGTH = 1, 224, 128, 512
 
 
 def complete_profiles(
@@ -60,14 +60,23 @@ def dimensions(profiles: Sequence[Profile]) -> dict[str, Dim]:
 
 def _assumed_optima(inputs: Mapping[str, Declared]) -> dict[str, int]:
     optima: dict[str, int] = {}
-    for declared in inputs.values():
-        is_image = len(declared.shape) == 4
-        for axis, dim in enumerate(declared.shape):
+    is_decoder = any(name.startswith("past") for name in inputs)
+    # A decoder's mask comes last, so that it decides only the sizes that it alone has.
+    for name in sorted(inputs, key=lambda name: is_decoder and "mask" in name):
+        shape = inputs[name].shape
+        for axis, dim in enumerate(shape):
+            if axis == 0:
+                size = _BATCH
+            elif name.startswith("past"):
+                size = _PAST_LENGTH
+            elif is_decoder and "mask" in name and axis == len(shape) - 1:
+                size = _PAST_LENGTH + _LENGTH
+            else:
+                size = _IMAGE_SIDE if len(shape) == 4 else _LENGTH
             if isinstance(dim, str):
-                optima.setdefault(
-                    dim, _BATCH if axis == 0 else _IMAGE_SIDE if is_image else _LENGTH
-                )
-    return optima
+                optima.setdefault(dim, size)
+    order = (dim for declared in inputs.values() for dim in declared.shape if isinstance(dim, str))
+    return {dim: optima[dim] for dim in order}
 
 
 def _ranges(profile: Mapping[str, Any], inputs: Mapping[str, Declared]) -> dict[str, Range]:
