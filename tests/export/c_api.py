@@ -19,7 +19,9 @@ def _structure(**fields):
 _Error = _structure(status=c_int32, message=c_char * 1020)
 _Options = _structure(device=c_char_p, target=c_char_p, threads=c_int32, plugins=c_void_p)
 _View = _structure(data=c_void_p, type=c_int32, rank=c_int32, shape=POINTER(c_int64), bytes=c_int64)
-_Port = _structure(name=c_char_p, type=c_int32, rank=c_int32, shape=c_void_p, text=c_char_p)
+_Port = _structure(
+    name=c_char_p, type=c_int32, rank=c_int32, shape=c_void_p, text=c_char_p, is_state=c_bool
+)
 _Summary = _structure(
     **{
         field.name: kind
@@ -61,11 +63,14 @@ class CEngine:
     def target(self):
         return self.get("target", c_char_p, self.handle).decode()
 
-    def names(self, kind):
+    def names(self, kind, with_state=True):
         count = self.get(f"{kind}_count", c_int32, self.handle)
-        return [
-            self.get(kind, POINTER(_Port), self.handle, n)[0].name.decode() for n in range(count)
-        ]
+        ports = (self.get(kind, POINTER(_Port), self.handle, n)[0] for n in range(count))
+        return [port.name.decode() for port in ports if with_state or not port.is_state]
+
+    def state(self, capacity=0):
+        self.call("create_state", self.handle, c_int64(capacity), byref(handle := c_void_p()))
+        return CState(self, handle)
 
     def index(self, kind, key):
         if isinstance(key, int):
@@ -77,6 +82,28 @@ class CEngine:
         self.call("summarize", self.handle, profile, byref(summary := _Summary()))
         values = {name: getattr(summary, name) for name, _ in summary._fields_}
         return tempra.Summary(**values | {"engine_name": summary.engine_name.decode()})
+
+
+class CState:
+    def __init__(self, engine, handle):
+        self.engine, self.handle = engine, handle
+
+    def __del__(self):
+        self.engine.library.tempra_destroy_state(self.handle)
+
+    @property
+    def length(self):
+        return self.engine.get("state_length", c_int64, self.handle)
+
+    def reset(self):
+        self.engine.library.tempra_reset_state(self.handle)
+
+    def truncate(self, length):
+        self.engine.call("truncate_state", self.handle, c_int64(length))
+
+    def copy(self):
+        self.engine.call("copy_state", self.handle, byref(handle := c_void_p()))
+        return CState(self.engine, handle)
 
 
 class CContext:
@@ -124,8 +151,9 @@ class CContext:
         memory = (c_char * view.bytes).from_address(view.data)
         return np.frombuffer(memory, dtype).reshape(view.shape[: view.rank])
 
-    def run(self, feeds):
+    def run(self, feeds, state=None):
+        self.call("set_state", state and state.handle)
         for name, array in feeds.items():
             self.set_input(name, array)
         self.call("run")
-        return {name: self.output(name).copy() for name in self.engine.names("output")}
+        return {name: self.output(name).copy() for name in self.engine.names("output", not state)}

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from export.export_models import MODELS, NETWORK, RANDOM_MODELS
-from export.toolchain import NAME, Toolchain, all_feeds, engine_for, run
+from export.export_models import DECODER, MODELS, NETWORK, RANDOM_MODELS
+from export.toolchain import NAME, WARNINGS, Toolchain, all_feeds, engine_for, run
 from support import hard_models
 from support.cases import build
+from tempra.api.view import EngineView
 from tempra.export import write_project
 
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
@@ -44,4 +45,17 @@ def test_many_threads_with_good_and_bad_inputs(toolchains, tmp_path):
     write_project(engine_for(NETWORK), tmp_path, name=NAME, samples=[])
     for toolchain in toolchains:
         program = toolchain.link(tmp_path, "threads", Path(__file__).with_name("threads.c"))
+        assert run(program, cwd=tmp_path) == "done\n"
+
+
+@pytest.mark.parametrize("skipped", [[], ["cache_in_place"]], ids=["in place", "in two buffers"])
+def test_states_through_the_cpp_wrapper(skipped, toolchains, tmp_path):
+    engine = engine_for(DECODER, state={"past": "y1"}, skip_rewrites=skipped)
+    assert len(EngineView(engine).program.caches) == 1 - len(skipped)
+    write_project(engine, tmp_path, name=NAME, samples=[])
+    source = Path(__file__).with_name("states.cpp")
+    for toolchain in toolchains:
+        options = ("-std=c++20", *WARNINGS, *toolchain.flags, "-Iinclude")
+        run("g++", *options, "-c", source, "-o", "main.o", cwd=tmp_path)
+        program = toolchain.link(tmp_path, "states", "main.o", "-lstdc++")
         assert run(program, cwd=tmp_path) == "done\n"

@@ -22,9 +22,9 @@ class BufferLayout:
         self._is_on_host, code = program.target.device == "cpu", program.code
         resident = [buffer for buffer in buffers_of(code.steps) if buffer.is_constant]
         everything = buffers_of((*code.steps, *code.prepare))
-        state = [buffer for buffer in everything if buffer.role is Role.STATE and buffer != STATUS]
+        persistent = [x for x in everything if x.role is Role.STATE and x != STATUS]
         self._resident, self.resident_bytes = side_by_side(resident)
-        self._state, self.state_bytes = side_by_side(state)
+        self._persistent, self.persistent_bytes = side_by_side(persistent)
         self.preparing = [Stage((), (), (), (), tuple(x), (), ()) for x in self._cut(code.prepare)]
         self._last_stages = {
             buffer: number
@@ -38,13 +38,13 @@ class BufferLayout:
             "storage": f"TEMPRA_{self._storage(buffer).upper()}",
             "last_stage": self._last_stages.get(buffer, -1),
             "bytes": Sizes({}).bytes(buffer),
-            "offset": self._state.get(buffer) or self._resident.get(buffer, 0),
+            "offset": self._persistent.get(buffer) or self._resident.get(buffer, 0),
             "file_offset": file_offset(buffer) if buffer.role in _STORED else -1,
         }
 
     def _storage(self, buffer: Buffer) -> str:
-        if buffer in self._state:
-            return "state"
+        if buffer in self._persistent:
+            return "persistent"
         if buffer in self._resident:
             return "resident"
         return "mapped" if self._is_on_host and buffer.role in _STORED else "temporary"

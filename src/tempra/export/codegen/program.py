@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping, Sequence
 from typing import Any
 
 from tempra.api.summary import summarize
@@ -13,11 +13,12 @@ from tempra.export.codegen.function import CFunction, Numbering, applied
 from tempra.export.codegen.kernels import write_kernels
 from tempra.export.codegen.script import ScriptWriter
 from tempra.export.codegen.stages import ProgramNumbers, has_fixed_rank, port_fields, write_stage
+from tempra.export.codegen.state import state_fields
 from tempra.export.codegen.syntax import INT64_MAX, CFile, string
 from tempra.export.weights import WeightsFile
 from tempra.program.control import symbols_in
 from tempra.program.engine_file import EngineFile
-from tempra.program.records import Program
+from tempra.program.records import Port, Program
 
 
 def program_symbol(model: str, program: Program) -> str:
@@ -51,12 +52,13 @@ def program_source(
         **_profiles(file, engine, program),
         **_faults(file, program, symbols),
         **_script(file, program, symbols),
+        **state_fields(file, program, symbols),
         "kernel_count": len(numbers.kernels),
         "kernels": write_kernels(file, program, numbers.kernels, model, binaries),
         "buffer_count": len(buffers),
         "buffers": file.table("TempraBuffer", "buffers", buffers),
         "resident_bytes": layout.resident_bytes,
-        "state_bytes": layout.state_bytes,
+        "persistent_bytes": layout.persistent_bytes,
         "stage_count": len(stages),
         "preparing_count": len(layout.preparing),
         "stages": file.table("TempraStage", "stages", stages),
@@ -80,11 +82,16 @@ def _ports(file: CFile, program: Program, symbols: Numbering[str]) -> dict[str, 
     axes = (dim for port in program.inputs for dim in port.shape)
     input_symbols = (-1 if isinstance(dim, int) else symbols[str(dim)] for dim in axes)
     labels = (string(repr(port.buffer.name)) for port in (*program.inputs, *program.outputs))
+
+    def table(name: str, ports: Sequence[Port], kept: Collection[str]) -> str:
+        rows = (port_fields(x) | {"is_state": x.buffer.name in kept} for x in ports)
+        return file.table("TempraPort", name, rows)
+
     return {
         "input_count": len(program.inputs),
         "output_count": len(program.outputs),
-        "inputs": file.table("TempraPort", "inputs", map(port_fields, program.inputs)),
-        "outputs": file.table("TempraPort", "outputs", map(port_fields, program.outputs)),
+        "inputs": table("inputs", program.inputs, program.state),
+        "outputs": table("outputs", program.outputs, program.state.values()),
         "labels": file.table("const char *", "labels", labels),
         "input_symbols": file.table("int32_t", "input_symbols", input_symbols),
         "output_shapes": f.name,

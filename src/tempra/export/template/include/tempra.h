@@ -96,6 +96,7 @@ typedef struct {
     int32_t rank;           /* -1 for an output whose rank depends on a branch */
     const int64_t *shape;   /* -1 where the size varies */
     const char *shape_text; /* such as "[batch, 3, 224, 224]" */
+    bool is_state;          /* A context that has a state keeps it there, away from the caller. */
 } TempraPort;
 
 TEMPRA_API int32_t tempra_input_count(const TempraEngine *engine);
@@ -185,6 +186,38 @@ TEMPRA_API TempraStatus tempra_get_output(const TempraContext *context, int32_t 
  * comes from data is -1, as is `bytes` then. So is a rank that depends on a branch. */
 TEMPRA_API TempraStatus tempra_infer_output(TempraContext *context, int32_t index, TempraView *view,
                                             TempraError *error);
+
+/* States
+ *
+ * A state holds a decoder's cache, or other outputs that the next run takes as inputs. It belongs
+ * to no context, and is for one thread at a time. A run that fails, or that would pass the
+ * capacity, leaves it as it was. An enqueued run counts once it is queued, whatever its kernels
+ * find later.
+ */
+
+typedef struct TempraState TempraState;
+
+/* `capacity` is the most entries that a cache can hold. It may be 0 if the model has no cache. The
+ * first run allocates the memory, with the batch size of its inputs. */
+TEMPRA_API TempraStatus tempra_create_state(TempraEngine *engine, int64_t capacity,
+                                            TempraState **state, TempraError *error);
+/* The state is freed once no context has it either. NULL is ignored. */
+TEMPRA_API void tempra_destroy_state(TempraState *state);
+/* Have all later runs read and update the state. With NULL, as at first, every input is the
+ * caller's to set. */
+TEMPRA_API TempraStatus tempra_set_state(TempraContext *context, TempraState *state,
+                                         TempraError *error);
+
+/* How many entries the caches hold. It is 0 if no tensor grows. */
+TEMPRA_API int64_t tempra_state_length(const TempraState *state);
+/* Start again, with empty caches and zeros, at any batch size. */
+TEMPRA_API void tempra_reset_state(TempraState *state);
+/* Keep only the first `length` entries of each cache, as when tokens are taken back. */
+TEMPRA_API TempraStatus tempra_truncate_state(TempraState *state, int64_t length,
+                                              TempraError *error);
+/* Make another state with the same contents, as for a second continuation of one prompt. */
+TEMPRA_API TempraStatus tempra_copy_state(TempraState *state, TempraState **copy,
+                                          TempraError *error);
 
 #ifdef __cplusplus
 }

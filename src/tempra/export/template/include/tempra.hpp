@@ -127,6 +127,35 @@ class Engine {
     std::shared_ptr<TempraEngine> engine_;
 };
 
+// A decoder's cache, or the like. It is for one thread at a time, and keeps its engine alive.
+class State {
+  public:
+    explicit State(const Engine &engine, int64_t capacity = 0) {
+        TempraState *state;
+        detail::call(tempra_create_state, engine.get(), capacity, &state);
+        state_.reset(state);
+    }
+
+    TempraState *get() const { return state_.get(); }
+    int64_t length() const { return tempra_state_length(get()); }
+    void reset() { tempra_reset_state(get()); }
+    void truncate(int64_t length) { detail::call(tempra_truncate_state, get(), length); }
+
+    [[nodiscard]] State copy() const {
+        TempraState *state;
+        detail::call(tempra_copy_state, get(), &state);
+        return State(state);
+    }
+
+  private:
+    explicit State(TempraState *state) : state_(state) {}
+
+    struct Destroy {
+        void operator()(TempraState *state) const { tempra_destroy_state(state); }
+    };
+    std::unique_ptr<TempraState, Destroy> state_;
+};
+
 // For one thread at a time. It keeps its engine alive.
 class Context {
   public:
@@ -172,6 +201,10 @@ class Context {
         detail::call(tempra_set_output, get(), index, bytes.data(),
                      static_cast<int64_t>(bytes.size()));
     }
+
+    // Later runs read and update the state, which the context keeps alive.
+    void set_state(State &state) { detail::call(tempra_set_state, get(), state.get()); }
+    void unset_state() { detail::call(tempra_set_state, get(), nullptr); }
 
     void run() { detail::call(tempra_run, get()); }
     void enqueue(void *stream) { detail::call(tempra_enqueue, get(), stream); }

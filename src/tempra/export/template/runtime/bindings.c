@@ -1,6 +1,16 @@
 /* The caller's inputs and outputs: setting them, and asking about them. */
 #include "runtime.h"
 
+/* `port` counts the inputs, and then the outputs. */
+static bool check_not_kept(const TempraContext *context, int32_t port, TempraError *error) {
+    const TempraProgram *program = context->program;
+    int32_t output = port - program->input_count;
+    return !tempra_is_kept(context,
+                           output < 0 ? &program->inputs[port] : &program->outputs[output]) ||
+           tempra_fail(error, TEMPRA_ERROR_INPUT, "%s is kept by the state, so leave it out",
+                       program->labels[port]);
+}
+
 static bool check_shape(TempraContext *context, int32_t index, const int64_t *shape, int32_t rank) {
     const TempraPort *port = &context->program->inputs[index];
     int32_t axis = 0;
@@ -41,6 +51,7 @@ static bool set_input(TempraContext *context, int32_t index, TempraType type, co
     const TempraProgram *program = context->program;
     TempraError *error = &context->error;
     TRY(tempra_check_index("input", index, program->input_count, error));
+    TRY(check_not_kept(context, index, error));
     TempraBinding *binding = &context->bindings[index];
     if (type != program->inputs[index].type) {
         return tempra_fail(error, TEMPRA_ERROR_INPUT, "input %s must be %s, not %s",
@@ -82,6 +93,7 @@ TempraStatus tempra_set_output(TempraContext *context, int32_t index, void *data
     const TempraProgram *program = context->program;
     bool is_set =
         tempra_check_index("output", index, program->output_count, &context->error) &&
+        check_not_kept(context, program->input_count + index, &context->error) &&
         set_memory(context, &context->bindings[program->input_count + index], data, capacity);
     return tempra_finish(is_set, &context->error, error);
 }
@@ -93,6 +105,7 @@ TempraStatus tempra_get_output(const TempraContext *context, int32_t index, Temp
     TempraError failure;
     bool exists =
         tempra_check_index("output", index, program->output_count, &failure) &&
+        check_not_kept(context, program->input_count + index, &failure) &&
         (context->has_results ||
          tempra_fail(&failure, TEMPRA_ERROR_INPUT,
                      "the context has no results: it has not run, or its last run failed"));

@@ -23,20 +23,16 @@ static bool allocate_tables(TempraContext *context) {
     return true;
 }
 
-static bool allocate_state(TempraContext *context) {
+static bool allocate_buffers(TempraContext *context) {
     const TempraProgram *program = context->program;
     int64_t status_bytes = (2 + program->fault_count) * (int64_t)sizeof(int64_t);
     TRY(tempra_allocate(context, &context->status, status_bytes, true, "the status"));
     memset(context->status.address, 0, (size_t)status_bytes);
-    if (program->state_bytes == 0) return true;
+    if (program->persistent_bytes == 0) return true;
 
-    TRY(tempra_allocate(context, &context->state, program->state_bytes, false, "the state"));
-    char *zeros = tempra_calloc(&context->error, program->state_bytes, 1);
-    bool is_cleared = zeros &&
-                      tempra_copy(context, context->state.address, zeros, program->state_bytes) &&
-                      tempra_wait(context);
-    free(zeros);
-    return is_cleared;
+    TRY(tempra_allocate(context, &context->persistent, program->persistent_bytes, false,
+                        "the kernels' counters"));
+    return context->driver->clear(context, context->persistent) && tempra_wait(context);
 }
 
 TempraContext *tempra_new_context(TempraEngine *engine, TempraError *error) {
@@ -49,7 +45,7 @@ TempraContext *tempra_new_context(TempraEngine *engine, TempraError *error) {
 
     bool is_made = allocate_tables(context) && engine->driver->enter(engine, &context->error);
     if (is_made) {
-        is_made = engine->driver->attach(context) && allocate_state(context) &&
+        is_made = engine->driver->attach(context) && allocate_buffers(context) &&
                   tempra_seed_generators(context) && tempra_create_plugins(context);
         engine->driver->leave(engine);
     }
@@ -79,7 +75,7 @@ static void release_device(TempraContext *context, int32_t ports) {
         tempra_release(context, &context->bindings[n].spare);
     }
     tempra_release(context, &context->arena);
-    tempra_release(context, &context->state);
+    tempra_release(context, &context->persistent);
     tempra_release(context, &context->status);
     context->driver->detach(context);
 }
@@ -101,6 +97,7 @@ void tempra_destroy_context(TempraContext *context) {
     free(context->plans);
     free(context->slots);
     free(context->generators);
+    tempra_destroy_state(context->state);
     tempra_close(context->engine);
     free(context);
 }

@@ -64,8 +64,8 @@ static TempraPlan *new_plan(TempraContext *context, const TempraStage *stage, in
     *cell++ = (intptr_t)context->status.address;
     for (int32_t n = 0; n < stage->buffer_count; n++) {
         const TempraBuffer *buffer = &context->program->buffers[stage->buffers[n]];
-        *cell++ = (intptr_t)(buffer->storage == TEMPRA_STATE
-                                 ? context->state.address + buffer->offset
+        *cell++ = (intptr_t)(buffer->storage == TEMPRA_PERSISTENT
+                                 ? context->persistent.address + buffer->offset
                                  : context->engine->addresses[stage->buffers[n]]);
     }
     if (stage->plan(context, plan) && tempra_check_overflow(context)) return plan;

@@ -45,7 +45,7 @@ typedef struct {
     const char *name;
     const void *binary;
     int32_t threads, shared_bytes;
-    bool is_dependent_launch; /* it may start before the kernel before it has finished */
+    bool is_dependent_launch; /* Two neighbours that both have this may overlap. */
 } TempraKernel;
 
 /* A TMA descriptor. The picks that follow its own are its shape, and then its strides. */
@@ -63,17 +63,17 @@ typedef struct {
 } TempraLaunch;
 
 typedef enum {
-    TEMPRA_RESIDENT,  /* in the engine's block of device memory */
-    TEMPRA_MAPPED,    /* read from the weights file, and only while the weights are prepared */
-    TEMPRA_TEMPORARY, /* allocated for as long as preparing stages use it */
-    TEMPRA_STATE,     /* a context's own, zero at first, and kept from run to run */
+    TEMPRA_RESIDENT,   /* in the engine's block of device memory */
+    TEMPRA_MAPPED,     /* read from the weights file, and only while the weights are prepared */
+    TEMPRA_TEMPORARY,  /* allocated for as long as preparing stages use it */
+    TEMPRA_PERSISTENT, /* a context's own, zero at first, and kept from run to run */
 } TempraStorage;
 
 /* A buffer whose size is fixed. */
 typedef struct {
     TempraStorage storage;
     int32_t last_stage;    /* the last preparing stage that uses a temporary one */
-    int64_t bytes, offset; /* in the engine's block, or in the context's state */
+    int64_t bytes, offset; /* in the engine's block, or in the context's persistent one */
     int64_t file_offset;   /* of its contents, or -1 if kernels compute them */
 } TempraBuffer;
 
@@ -116,6 +116,16 @@ typedef struct {
     TempraSize state, increment; /* The increment is 0 if the node has no seed. */
 } TempraGenerator;
 
+/* An input, and the output that a state gives it in the next run. An axis is -1 if there is none.
+ */
+typedef struct {
+    int32_t input, output;
+    int32_t axis;         /* the one that starts empty and changes */
+    int32_t updated_axis; /* If the output is written into the input's memory, the cache's axis. */
+    bool is_cache;        /* `axis` has an entry for each token, and the capacity limits it. */
+    bool needs_capacity;
+} TempraPair;
+
 typedef struct {
     const char *target;
     const TempraDriver *driver;
@@ -136,7 +146,7 @@ typedef struct {
     int32_t kernel_count, buffer_count, stage_count, preparing_count, fault_count;
     const TempraKernel *kernels;
     const TempraBuffer *buffers;
-    int64_t resident_bytes, state_bytes;
+    int64_t resident_bytes, persistent_bytes;
     const TempraStage *stages; /* The last `preparing_count` run once, at open. */
     bool (*report_fault)(TempraContext *context, int64_t code, int64_t value);
 
@@ -145,6 +155,12 @@ typedef struct {
     const int32_t *port_slots; /* where the script takes its inputs and leaves its outputs */
     const TempraPluginNode *plugins;
     const TempraGenerator *generators;
+
+    const char *why_no_state; /* NULL if the model can have one */
+    int32_t pair_count;
+    int32_t capacity_symbol; /* Kernels update caches in place unless its value is 0. */
+    const TempraPair *pairs;
+    bool (*first_state_shapes)(TempraContext *context, int64_t *shapes);
 } TempraProgram;
 
 struct TempraModel {

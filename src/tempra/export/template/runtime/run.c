@@ -1,6 +1,7 @@
 /* A run: from the caller's memory to the addresses that kernels use, and back. */
 #include "runtime.h"
 #include "script/script.h"
+#include "state/state.h"
 
 /* GPU kernels are compiled for addresses that are multiples of this. */
 #define GPU_VECTOR_BYTES 16
@@ -80,6 +81,11 @@ static bool place_output(TempraContext *context, int32_t index, int32_t rank, co
     TempraBinding *binding = &context->bindings[port];
     TRY(set_shape(context, binding, rank, shape));
     binding->bytes = tempra_bytes_of(output->type, rank, shape);
+    if (tempra_is_kept(context, output)) {
+        TRY(tempra_place_in_state(context, index, shape, memory));
+        binding->data = memory->address;
+        return true;
+    }
     if (!binding->given.address) {
         TRY(keep_output(context, port));
     } else if (binding->given.bytes < binding->bytes) {
@@ -99,6 +105,7 @@ static bool place_output(TempraContext *context, int32_t index, int32_t rank, co
 
 static bool choose_input_addresses(TempraContext *context) {
     const TempraProgram *program = context->program;
+    TRY(!context->state || tempra_lend_state(context));
     for (int32_t n = 0; n < program->input_count; n++)
         TRY(choose_address(context, n, context->bindings[n].given, program->inputs[n].type));
     return true;
@@ -180,7 +187,7 @@ static bool check_earlier_runs(TempraContext *context) {
 /* `stream` points to the caller's stream. If it is NULL, the run waits for its results. */
 static TempraStatus run(TempraContext *context, void *const *stream, TempraError *error) {
     const TempraDriver *driver = context->driver;
-    if (context->keeps_on_host != !stream) context->ready = NULL;
+    if (context->state || context->keeps_on_host != !stream) context->ready = NULL;
     context->keeps_on_host = !stream;
     bool is_done = driver->enter(context->engine, &context->error);
     if (is_done) {
@@ -191,6 +198,10 @@ static TempraStatus run(TempraContext *context, void *const *stream, TempraError
             discard_queued_work(context);
         tempra_clear_slots(context);
         driver->leave(context->engine);
+    }
+    if (is_done && context->state) {
+        tempra_commit_state(context->state);
+        context->state->is_busy = stream != NULL;
     }
     context->has_results = is_done;
     return tempra_finish(is_done, &context->error, error);

@@ -45,10 +45,12 @@ struct TempraDriver {
     /* Queue what follows on the stream, or on the context's own if `stream` is NULL. */
     bool (*use_stream)(TempraContext *context, void *const *stream);
     bool (*copy)(TempraContext *context, TempraCopy copy);
+    bool (*clear)(TempraContext *context, TempraMemory memory);
     /* `addresses` has each input and output of the stage, round after round. */
     bool (*start)(TempraContext *context, TempraPlan *plan, const int64_t *addresses);
     void (*forget)(TempraPlan *plan);
-    bool (*wait)(TempraContext *context, TempraError *error);
+    bool (*wait)(TempraContext *context, TempraError *error); /* for the context's stream */
+    bool (*wait_for_device)(TempraContext *context);
 };
 
 struct TempraEngine {
@@ -59,7 +61,7 @@ struct TempraEngine {
     int32_t ordinal, threads;
     void *driver_data;
     TempraMemory file, resident;
-    char **addresses; /* of the program's buffers, apart from state */
+    char **addresses; /* of the program's buffers, apart from persistent ones */
     const TempraPlugin **plugins;
     void **libraries; /* of plugins, then NULL */
 };
@@ -100,7 +102,8 @@ struct TempraContext {
     bool has_overflowed;
 
     TempraPlan **plans; /* for each stage, the most recently used first */
-    TempraMemory arena, state, status;
+    TempraMemory arena, persistent, status;
+    TempraState *state;
 
     TempraValue **slots;
     TempraBlock *free_blocks[128]; /* by size class */
@@ -108,6 +111,10 @@ struct TempraContext {
     void **plugin_states;
     int32_t plugins_created;
 };
+
+static inline bool tempra_is_kept(const TempraContext *context, const TempraPort *port) {
+    return context->state && port->is_state;
+}
 
 /* errors.c. Those that return a bool return false, so that a caller can return their result. */
 

@@ -1,5 +1,6 @@
 /* From the inputs' shapes to the values of the symbols, checked against the profiles. */
 #include "runtime.h"
+#include "state/state.h"
 
 int64_t tempra_bytes_of(TempraType type, int32_t rank, const int64_t *shape) {
     if (rank < 0) return -1;
@@ -69,7 +70,8 @@ static void append_source(TempraContext *context, int32_t symbol) {
     const int32_t *symbols = program->input_symbols;
     for (int32_t input = 0; input < program->input_count; input++) {
         for (int32_t axis = 0; axis < program->inputs[input].rank; axis++) {
-            if (*symbols++ != symbol) continue;
+            int64_t size = context->bindings[input].shape[axis];
+            if (*symbols++ != symbol || size != context->symbols[symbol]) continue;
             append_axis(context, input, axis, symbol);
             return;
         }
@@ -108,32 +110,50 @@ bool tempra_check_profiles(TempraContext *context) {
     return tempra_append_symbols(context, INT32_MAX);
 }
 
-bool tempra_bind_inputs(TempraContext *context) {
+static bool bind_input(TempraContext *context, int32_t input, const int32_t *symbols) {
+    const TempraBinding *binding = &context->bindings[input];
+    if (!binding->is_set) {
+        return tempra_fail(&context->error, TEMPRA_ERROR_INPUT, "no array was given for input %s",
+                           context->program->labels[input]);
+    }
+    for (int32_t axis = 0; axis < context->program->inputs[input].rank; axis++) {
+        int32_t symbol = symbols[axis];
+        if (symbol < 0) continue;
+        if (context->is_bound[symbol] && context->symbols[symbol] != binding->shape[axis]) {
+            tempra_begin_error(&context->error, TEMPRA_ERROR_SHAPE);
+            append_axis(context, input, axis, symbol);
+            tempra_append(&context->error, ", but ");
+            append_source(context, symbol);
+            return tempra_append(&context->error,
+                                 "\n  they must agree; if one is meant to broadcast, "
+                                 "name them apart with build's input_shapes");
+        }
+        tempra_bind(context, symbol, binding->shape[axis]);
+    }
+    return true;
+}
+
+/* Binds either the inputs that the context's state keeps, or the caller's own. */
+static bool bind_some(TempraContext *context, bool are_kept) {
     const TempraProgram *program = context->program;
+    const int32_t *symbols = program->input_symbols;
+    for (int32_t n = 0; n < program->input_count; symbols += program->inputs[n++].rank)
+        if (tempra_is_kept(context, &program->inputs[n]) == are_kept)
+            TRY(bind_input(context, n, symbols));
+    return true;
+}
+
+bool tempra_bind_inputs(TempraContext *context) {
     while (context->bound_count) context->is_bound[context->bound[--context->bound_count]] = false;
     context->has_overflowed = false;
-
-    const int32_t *symbols = program->input_symbols;
-    for (int32_t input = 0; input < program->input_count; input++) {
-        const TempraBinding *binding = &context->bindings[input];
-        if (!binding->is_set) {
-            return tempra_fail(&context->error, TEMPRA_ERROR_INPUT,
-                               "no array was given for input %s", program->labels[input]);
-        }
-        for (int32_t axis = 0; axis < program->inputs[input].rank; axis++) {
-            int32_t symbol = *symbols++;
-            if (symbol < 0) continue;
-            if (context->is_bound[symbol] && context->symbols[symbol] != binding->shape[axis]) {
-                tempra_begin_error(&context->error, TEMPRA_ERROR_SHAPE);
-                append_axis(context, input, axis, symbol);
-                tempra_append(&context->error, ", but ");
-                append_source(context, symbol);
-                return tempra_append(&context->error,
-                                     "\n  they must agree; if one is meant to broadcast, "
-                                     "name them apart with build's input_shapes");
-            }
-            tempra_bind(context, symbol, binding->shape[axis]);
-        }
+    /* The capacity is set without tempra_bind, so that messages do not list it. */
+    int64_t *capacity = &context->symbols[context->program->capacity_symbol];
+    *capacity = 0;
+    TRY(bind_some(context, false));
+    if (context->state) {
+        *capacity = context->state->capacity > 0 ? context->state->capacity : 1;
+        tempra_shape_state_inputs(context);
+        TRY(bind_some(context, true));
     }
     return tempra_check_profiles(context);
 }

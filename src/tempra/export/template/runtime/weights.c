@@ -48,7 +48,7 @@ static bool place(TempraContext *context, int32_t number, TempraMemory *temporar
     TempraEngine *engine = context->engine;
     const TempraBuffer *buffer = &context->program->buffers[number];
     char **address = &engine->addresses[number];
-    if (*address || buffer->storage == TEMPRA_STATE) return true;
+    if (*address || buffer->storage == TEMPRA_PERSISTENT) return true;
     if (buffer->storage == TEMPRA_MAPPED) {
         *address = engine->file.address + buffer->file_offset;
         return true;

@@ -99,6 +99,11 @@ static bool copy_rows(TempraContext *context, TempraCopy copy) {
     return true;
 }
 
+static bool clear(TempraContext *context, TempraMemory memory) {
+    memset(memory.address, 0, (size_t)memory.bytes);
+    return true;
+}
+
 #ifndef __has_feature
 #define __has_feature(name) 0
 #endif
@@ -183,6 +188,7 @@ static bool enter(const TempraEngine *engine, TempraError *error) { return true;
 static void leave(const TempraEngine *engine) {}
 static bool use_stream(TempraContext *context, void *const *stream) { return true; }
 static bool wait_for_work(TempraContext *context, TempraError *error) { return true; }
+static bool wait_for_device(TempraContext *context) { return true; }
 
 const TempraDriver tempra_cpu_driver = {
     .kind = "cpu",
@@ -198,7 +204,9 @@ const TempraDriver tempra_cpu_driver = {
     .release = release,
     .use_stream = use_stream,
     .copy = copy_rows,
+    .clear = clear,
     .start = start,
     .forget = forget,
     .wait = wait_for_work,
+    .wait_for_device = wait_for_device,
 };

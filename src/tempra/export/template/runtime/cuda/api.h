@@ -91,6 +91,7 @@ typedef struct {
     F(cuPointerGetAttributes, unsigned, int *, void **, const void *) \
     F(cuMemcpyAsync, void *, const void *, size_t, void *) \
     F(cuMemcpy2DAsync_v2, const CuCopy2D *, void *) \
+    F(cuMemsetD8Async, void *, unsigned char, size_t, void *) \
     F(cuStreamCreate, void **, unsigned) \
     F(cuStreamDestroy_v2, void *) \
     F(cuStreamSynchronize, void *) \

@@ -115,8 +115,17 @@ static bool note_capture(TempraContext *context, void *const *stream) {
         return tempra_fail(&context->error, TEMPRA_ERROR_INPUT,
                            "a CUDA graph cannot capture a model whose host code reads its data");
     }
+    if (context->is_capturing && context->state) {
+        return tempra_fail(
+            &context->error, TEMPRA_ERROR_INPUT,
+            "a CUDA graph cannot capture a run with a state, since each is different");
+    }
     context->was_captured |= context->is_capturing;
     return true;
+}
+
+static bool wait_for_device(TempraContext *context) {
+    return tempra_check_cuda(&context->error, "cuCtxSynchronize", tempra_cuda.cuCtxSynchronize());
 }
 
 /* Runs share the arena, so work on another stream must end first. That stream may be gone. */
@@ -127,8 +136,7 @@ static bool use_stream(TempraContext *context, void *const *stream) {
     bool must_wait = own->is_busy && wanted != context->stream && !context->is_capturing;
     context->stream = wanted;
     own->is_busy = true;
-    return !must_wait ||
-           tempra_check_cuda(&context->error, "cuCtxSynchronize", tempra_cuda.cuCtxSynchronize());
+    return !must_wait || wait_for_device(context);
 }
 
 static bool copy_rows(TempraContext *context, TempraCopy copy) {
@@ -144,6 +152,12 @@ static bool copy_rows(TempraContext *context, TempraCopy copy) {
         copy.count,
     };
     return CUDA(&context->error, cuMemcpy2DAsync_v2, &rows, context->stream);
+}
+
+static bool clear(TempraContext *context, TempraMemory memory) {
+    ((GpuContext *)context->driver_data)->is_busy = true;
+    return CUDA(&context->error, cuMemsetD8Async, memory.address, 0, (size_t)memory.bytes,
+                context->stream);
 }
 
 static bool start(TempraContext *context, TempraPlan *plan, const int64_t *addresses) {
@@ -172,7 +186,9 @@ const TempraDriver tempra_cuda_driver = {
     .locate = locate,
     .use_stream = use_stream,
     .copy = copy_rows,
+    .clear = clear,
     .start = start,
     .forget = tempra_forget_graph,
     .wait = wait_for_work,
+    .wait_for_device = wait_for_device,
 };

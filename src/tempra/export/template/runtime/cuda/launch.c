@@ -1,5 +1,7 @@
-/* A plan's launches: one by one the first time, since a decoder never sees a shape twice, and
- * afterwards as a CUDA graph in which the inputs and outputs can be moved.
+/* A plan's launches: one by one the first time, since the shape may never come again, and
+ * afterwards as a CUDA graph in which the inputs and outputs can be moved. A state has a new length
+ * in each run, so there a plan inherits the graph of the last one, and updates the nodes that
+ * differ.
  *
  * The graph is built node by node. Capturing a stream would fail whenever another thread of the
  * caller's waited for the whole GPU. A caller's own capture takes the launches one by one.
@@ -83,38 +85,51 @@ static bool perform(TempraContext *context, TempraPlan *plan, const TempraLaunch
         node.geometry.grid[axis] = launch->blocks[axis] > INT32_MAX ? 0 : launch->blocks[axis];
 
     GpuPlan *own = plan->driver_data;
-    bool overlaps = place > 0 && kernel->is_dependent_launch;
+    const TempraLaunch *before = &plan->launches[place ? (place - 1) % plan->launch_count : 0];
+    bool overlaps = place > 0 && kernel->is_dependent_launch &&
+                    context->program->kernels[before->kernel].is_dependent_launch;
     if (action == LAUNCH) return launch_kernel(context, &node, overlaps);
     if (action == ADD_NODE) return add_node(context, own, place, &node, overlaps);
     return CUDA(&context->error, cuGraphExecKernelNodeSetParams_v2, own->executable,
                 own->nodes[place], &node);
 }
 
-static bool has_moved(const TempraPlan *plan, const TempraLaunch *launch, const int64_t *old) {
+/* Whether a launch differs from its node, which has the `old` addresses and the sizes of `last`. */
+static bool is_stale(const TempraPlan *plan, int32_t number, const TempraPlan *last,
+                     const int64_t *old) {
+    const TempraLaunch *launch = &plan->launches[number];
+    if (memcmp(launch->blocks, last->launches[number].blocks, sizeof launch->blocks) != 0)
+        return true;
     for (int32_t n = 0; n < launch->count; n++) {
-        int32_t pick = launch->picks[n], cell = pick < 0 ? plan->stage->maps[~pick].base : pick;
-        if (cell < port_count(plan) && plan->cells[cell] != old[cell]) return true;
+        int32_t cell = launch->picks[n];
+        if (cell < 0) {
+            const TempraTensorMap *map = &plan->stage->maps[~cell];
+            if (plan->cells[map->offset] != last->cells[map->offset]) return true;
+            cell = map->base;
+        }
+        if (plan->cells[cell] != (cell < port_count(plan) ? old : last->cells)[cell]) return true;
     }
     return false;
 }
 
+/* `last` is the plan that the graph was last launched for. Only UPDATE_NODE reads it. */
 static bool perform_all(TempraContext *context, TempraPlan *plan, const int64_t *addresses,
-                        Action action) {
+                        Action action, const TempraPlan *last) {
     const GpuPlan *own = plan->driver_data;
     int64_t ports = port_count(plan), place = 0;
     for (int64_t round = 0; round < plan->rounds; round++) {
         memcpy(plan->cells, addresses + round * ports, ports * sizeof *addresses);
         for (int32_t n = 0; n < plan->launch_count; n++, place++) {
-            const TempraLaunch *launch = &plan->launches[n];
-            if (action != UPDATE_NODE || has_moved(plan, launch, own->addresses + round * ports))
-                TRY(perform(context, plan, launch, place, action));
+            if (action != UPDATE_NODE || is_stale(plan, n, last, own->addresses + round * ports))
+                TRY(perform(context, plan, &plan->launches[n], place, action));
         }
     }
     return true;
 }
 
-/* Brings the graph up to date with the addresses, and builds it first if there is none. */
-static bool update_graph(TempraContext *context, TempraPlan *plan, const int64_t *addresses) {
+/* Brings the graph up to date, and builds it first if there is none. */
+static bool update_graph(TempraContext *context, TempraPlan *plan, const int64_t *addresses,
+                         const TempraPlan *last) {
     GpuPlan *own = plan->driver_data;
     TempraError *error = &context->error;
     size_t bytes = plan->rounds * port_count(plan) * sizeof *addresses;
@@ -122,22 +137,37 @@ static bool update_graph(TempraContext *context, TempraPlan *plan, const int64_t
         TRY(own->nodes = tempra_calloc(error, plan->rounds * plan->launch_count, sizeof(void *)));
         TRY(own->addresses = tempra_calloc(error, (int64_t)bytes, 1));
         TRY(CUDA(error, cuGraphCreate, &own->graph, 0));
-        TRY(perform_all(context, plan, addresses, ADD_NODE));
+        TRY(perform_all(context, plan, addresses, ADD_NODE, NULL));
         TRY(CUDA(error, cuGraphInstantiateWithFlags, &own->executable, own->graph, 0));
-    } else if (memcmp(own->addresses, addresses, bytes) != 0) {
-        TRY(perform_all(context, plan, addresses, UPDATE_NODE));
+    } else if (last != plan || memcmp(own->addresses, addresses, bytes) != 0) {
+        TRY(perform_all(context, plan, addresses, UPDATE_NODE, last));
     }
     memcpy(own->addresses, addresses, bytes);
     return true;
 }
 
+static bool has_same_kernels(const TempraPlan *plan, const TempraPlan *other) {
+    if (plan->rounds != other->rounds || plan->launch_count != other->launch_count) return false;
+    for (int32_t n = 0; n < plan->launch_count; n++) {
+        const TempraLaunch *a = &plan->launches[n], *b = &other->launches[n];
+        if (a->kernel != b->kernel || a->picks != b->picks) return false;
+    }
+    return true;
+}
+
 bool tempra_launch_plan(TempraContext *context, TempraPlan *plan, const int64_t *addresses) {
+    TempraPlan *last = plan;
+    if (!plan->driver_data && context->state && plan->next && has_same_kernels(plan, plan->next)) {
+        last = plan->next;
+        plan->driver_data = last->driver_data;
+        last->driver_data = NULL;
+    }
     bool is_new = !plan->driver_data;
     if (is_new) TRY(plan->driver_data = tempra_calloc(&context->error, 1, sizeof(GpuPlan)));
     if (is_new || context->is_capturing || plan->rounds * plan->launch_count < 2)
-        return perform_all(context, plan, addresses, LAUNCH);
+        return perform_all(context, plan, addresses, LAUNCH, NULL);
 
-    if (!update_graph(context, plan, addresses)) {
+    if (!update_graph(context, plan, addresses, last)) {
         tempra_forget_graph(plan); /* It may be half updated. */
         return false;
     }
