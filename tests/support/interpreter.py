@@ -4,12 +4,12 @@ The build is the real one, except that each binary is the kernel's source. Every
 must fall inside one of the launch's buffers, and whatever is not written holds NaN.
 """
 
-import base64
 import ctypes
 import functools
 import json
+from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from unittest import mock
 
 import ml_dtypes
@@ -17,8 +17,8 @@ import numpy as np
 
 import tempra
 from tempra.api.view import EngineView
+from tempra.backends.cuda.triton import compiler
 from tempra.backends.cuda.triton.adapter import define
-from tempra.backends.cuda.triton.compiler import Compiler
 from tempra.program.records import STATUS, TensorMap
 from tempra.runtime.context import DeviceContext
 from tempra.runtime.devices import CPU, Device
@@ -27,20 +27,25 @@ from tempra.runtime.execution.shapes import Sizes, fault_error
 from tempra.symbolic.buffer import Buffer, Role
 
 
-def _source_as_binary(compiler, source):
-    binary = base64.b64encode(json.dumps(asdict(source)).encode())
+def _source_as_binary(pool, function, source):
     boxes = [
         (json.loads(kind[kind.index("[") : -1]), 0)
-        for kind in source.types
+        for kind in source["types"]
         if kind.startswith("tensordesc")
     ]
-    return {"cubin": binary, "name": "kernel", "shared_bytes": 0, "boxes": boxes}
+    reply = {"cubin": json.dumps(source).encode(), "name": "kernel", "shared_bytes": 0}
+    (job := Future()).set_result(reply | {"boxes": boxes})
+    return job
+
+
+class _NoCompiling(compiler.WorkerPool):
+    submit = _source_as_binary
 
 
 def build_sources(model, target="sm_90", **options):
     runs = Device.runs
     with (
-        mock.patch.object(Compiler, "_ask", _source_as_binary),
+        mock.patch.object(compiler, "WorkerPool", _NoCompiling),
         mock.patch.object(Device, "runs", lambda self, kind: self == CPU and runs(self, kind)),
     ):
         return tempra.build(model, target=target, **options)

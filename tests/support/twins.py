@@ -49,11 +49,15 @@ def dot_unsigned(a, b, total):
     )
 
 
+def two_row_sums(x, y):
+    return row_add(x), row_add(y)
+
+
 def wait_for_previous_kernel():
     """Interpreted kernels never overlap."""
 
 
-def prefetch(memory, lines):
+def prefetch(*places):
     """There is no cache to fill."""
 
 
@@ -61,7 +65,7 @@ def library(name, x):
     return _numpy(getattr(np, name))(x)
 
 
-launch_dependents = wait_for_previous_kernel
+launch_dependents, prefetch_lines = wait_for_previous_kernel, prefetch
 tanh = rough_tanh = _numpy(np.tanh)
 power, remainder, nearest = map(_numpy, (np.power, np.fmod, np.rint))
 to_int8, to_uint8 = _saturating(tl.int8, np.int8), _saturating(tl.uint8, np.uint8)

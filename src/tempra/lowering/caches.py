@@ -19,7 +19,7 @@ from tempra.lowering.kernels import Store
 from tempra.program.records import CAPACITY, Cache, Port
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
-from tempra.symbolic.dims import Dim, Shape, Symbol
+from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import I64
 
 
@@ -43,12 +43,6 @@ def find_caches(graph: Graph, pairs: Mapping[str, str]) -> list[Cache]:
         )
         caches.append(Cache(next(ports), next(ports), op.axis))
     return caches
-
-
-def lengths_of(caches: Sequence[Cache]) -> set[Symbol]:
-    """The dimensions that count the entries which the caches have before a run."""
-    sizes = (cache.past.shape[cache.axis] for cache in caches)
-    return {x for size in sizes for x in dims.variables(size) if isinstance(x, Symbol)}
 
 
 def in_cache_layout(cache: Cache, port: Port) -> Lazy:

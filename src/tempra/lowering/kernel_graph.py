@@ -30,6 +30,14 @@ class SpecialCase:
 
 
 @dataclass(frozen=True)
+class DeviceLengths:
+    """Dimensions that a stage's first kernel stores in a buffer, and the others load."""
+
+    buffer: Buffer
+    symbols: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
 class KernelGraph:
     """One stage of a model. Kernels are listed in an order that respects their dependencies."""
 
@@ -38,6 +46,7 @@ class KernelGraph:
     guards: tuple[Guard, ...]  # the kernels are safe only at sizes where these hold
     caches: tuple[Cache, ...] = ()
     special_case: SpecialCase | None = None
+    lengths: DeviceLengths | None = None
 
     @cached_property
     def readers(self) -> Mapping[Buffer, Sequence[int]]:
@@ -50,6 +59,12 @@ class KernelGraph:
 
     def with_kernels(self, kernels: Iterable[Kernel]) -> KernelGraph:
         return replace(self, kernels=tuple(kernels))
+
+    def in_each_case(self, change: Callable[[Sequence[Kernel]], Iterable[Kernel]]) -> KernelGraph:
+        """The same change to its own kernels, and to those of its special case."""
+        special = self.special_case
+        special = special and replace(special, kernels=tuple(change(special.kernels)))
+        return replace(self, kernels=tuple(change(self.kernels)), special_case=special)
 
     def rewritten(
         self, shared: SharedBuffers, rewrite: Callable[[Kernel, KernelBuilder], None]

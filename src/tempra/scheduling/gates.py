@@ -49,6 +49,23 @@ def fuse_gates(graph: KernelGraph, context: PassContext) -> KernelGraph:
     return graph.with_kernels(kernels.values())
 
 
+def gate_column(place: Dim, kernel: MatmulKernel) -> Dim:
+    """Which column of the weights is multiplied at a place, once staging has gates take turns.
+
+    A thread has the same place in every group of 8 columns, so it gets all gates of its results.
+    """
+    group, size = place // GATE_COLUMNS, GATE_COLUMNS
+    return (
+        group % kernel.gates * kernel.result.shape[2] + group // kernel.gates * size + place % size
+    )
+
+
+def gate_place(gate: int, column: Dim, gates: int) -> Dim:
+    """The inverse of `gate_column`, for a column of one gate."""
+    group, within = column // GATE_COLUMNS, column % GATE_COLUMNS
+    return (group * gates + gate) * GATE_COLUMNS + within if gates > 1 else column
+
+
 def _fused(product: MatmulKernel, reader: Kernel) -> MatmulKernel | None:
     if isinstance(reader, LoopKernel) and not any(x.reductions for x in reader.formulas):
         found = (_with_sliced_gates(product, reader, gates) for gates in GATE_COUNTS)

@@ -32,16 +32,18 @@ def bound_keys(graph: KernelGraph, context: PassContext) -> KernelGraph:
 
     def rewrite(kernel: Kernel, builder: KernelBuilder) -> None:
         if isinstance(kernel, AttentionKernel):
-            kernel = replace(kernel, ranges=_key_ranges(kernel.scores, builder))
+            kernel = replace(kernel, ranges=_key_ranges(kernel, builder))
         builder.add(kernel)
 
     return graph.rewritten(context.buffers, rewrite)
 
 
-def _key_ranges(scores: Lazy, builder: KernelBuilder) -> KeyRanges | None:
-    heads, queries, keys = scores.shape
+def _key_ranges(kernel: AttentionKernel, builder: KernelBuilder) -> KeyRanges | None:
+    heads, queries, keys = (scores := kernel.scores).shape
     unmasked, hides, changes = _taken_apart(scores.value)
-    is_long = dims.typical(keys) >= LEAST_KEYS and dims.typical(queries) >= LEAST_QUERIES
+    reads_cache = any(load.buffer.role is Role.OUTPUT for load in kernel.k.loads)
+    is_long = dims.typical(keys) >= LEAST_KEYS
+    is_long &= reads_cache or dims.typical(queries) >= LEAST_QUERIES
     if not is_long or scores.axes[2] not in hides.variables:
         return None
     shape = (*digits_of(replace(scores, value=changes), 0), queries, keys)

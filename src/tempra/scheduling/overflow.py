@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tempra.lowering.kernel_graph import KernelGraph
 from tempra.lowering.kernels import AttentionKernel, Kernel, OverflowCheck, Store
+from tempra.lowering.matvec import MatvecKernel
 from tempra.scheduling.context import PassContext
 from tempra.symbolic import scalar
 from tempra.symbolic.buffer import Buffer, Role
@@ -14,19 +16,21 @@ from tempra.symbolic.scalar import Apply, Fault
 
 
 def check_overflow(graph: KernelGraph, context: PassContext) -> KernelGraph:
-    if not context.constraints.checks_overflow:
-        return graph
+    return graph.in_each_case(_all_checked) if context.constraints.checks_overflow else graph
+
+
+def _all_checked(unchecked: Sequence[Kernel]) -> list[Kernel]:
     logits: set[Buffer] = set()
     kernels: list[Kernel] = []
     user: tuple[str, ...] = ()
-    for kernel in reversed(graph.kernels):
+    for kernel in reversed(unchecked):
         # A bare copy has no node of its own, and is made for the product that follows it.
         nodes = kernel.nodes or user
         stores = [_checked(store, nodes, store.buffer in logits) for store in kernel.results]
         kernels.append(kernel.with_results(stores))
         logits.update(_logits_read_by(kernel, logits))
         user = kernel.nodes[:1] or user
-    return graph.with_kernels(reversed(kernels))
+    return kernels[::-1]
 
 
 def overflow_fault(nodes: tuple[str, ...]) -> Fault:
@@ -75,12 +79,13 @@ def _logits_read_by(kernel: Kernel, logits: set[Buffer]) -> list[Buffer]:
     """The buffers that go into a softmax here, or that this kernel passes on towards one."""
     if isinstance(kernel, AttentionKernel):
         return [load.buffer for load in kernel.scores.loads]
+    is_loop = not isinstance(kernel, MatvecKernel)  # Its sums are products, and no softmax.
     exponents = (
         part
         for formula in kernel.formulas
         for part in formula.parts
-        if isinstance(part, Apply) and part.function == "exp" and formula.reductions
+        if isinstance(part, Apply) and part.function == "exp" and formula.reductions and is_loop
     )
     found = [x.buffer for x in scalar.walk(*exponents) if isinstance(x, scalar.Load)]
-    passes_on = not kernel.operands and logits.issuperset(kernel.writes)
+    passes_on = is_loop and not kernel.operands and logits.issuperset(kernel.writes)
     return [*kernel.reads] if passes_on else found

@@ -9,9 +9,12 @@ from tempra.scheduling.context import PassContext, Templates
 from tempra.scheduling.gates import fuse_gates
 from tempra.scheduling.in_place import write_in_place
 from tempra.scheduling.layouts import choose_layouts
+from tempra.scheduling.lengths import store_lengths
 from tempra.scheduling.masks import bound_keys, copy_shared_masks
+from tempra.scheduling.one_token import specialize_for_one_token
 from tempra.scheduling.overflow import check_overflow
 from tempra.scheduling.siblings import merge_siblings
+from tempra.scheduling.side_by_side import launch_side_by_side
 from tempra.scheduling.staging import stage_operands, store_costly_operands
 
 Pass = Callable[[KernelGraph, PassContext], KernelGraph]
@@ -32,7 +35,10 @@ PASSES: tuple[Pass, ...] = (
     choose_layouts,
     stage_operands,
     chain_kernels,
+    specialize_for_one_token,
     check_overflow,
+    launch_side_by_side,
+    store_lengths,
 )
 # The others are only for speed, so `skip_rewrites` can leave them out.
 REQUIRED = (stage_operands, check_overflow)

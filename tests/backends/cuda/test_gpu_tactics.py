@@ -12,6 +12,7 @@ from tempra.backends.cuda.kernels.attention import Flash
 from tempra.backends.cuda.kernels.depthwise import Patches
 from tempra.backends.cuda.kernels.loops import ByRows, Flat
 from tempra.backends.cuda.kernels.matmul import Tiled
+from tempra.backends.cuda.kernels.split_keys import SplitKeys
 from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, can_gather_with_tma
 from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_use_tma
 
@@ -63,6 +64,15 @@ SHARED_HEADS = Case(
     v=f32[1, 1, "S", 24],
     sizes=ROWS[:1],
 )
+DECODING = Case(
+    "y = Attention(q, k, v, keep)",
+    opset=23,
+    q=f32[1, 6, "S", 40],
+    k=f32[1, 2, "T", 40],
+    v=f32[1, 2, "T", 24],
+    keep=boolean[1, 1, "S", "T"],
+    sizes=[{"S": 2, "T": 150}, {"S": 1, "T": 3}],
+)
 GATED = Case(
     "n = LayerNormalization(x, g); a = MatMul(n, w); s = Sigmoid(a); b = MatMul(n, u)\n"
     "m = Mul(s, b); y = MatMul(m, v)",
@@ -97,6 +107,7 @@ TACTICS = [
     (ATTENTION, Flash(queries=64, keys=64, warps=4, stages=2)),
     (ATTENTION, Flash(queries=32, keys=256, warps=4)),
     (SHARED_HEADS, Flash(queries=64, keys=32, warps=4, stages=2, tma=True)),
+    (DECODING, SplitKeys(queries=16, keys=16, warps=2, stages=2)),
     (GATED, Tiled(rows=64, columns=32, depth=32, split=2, warps=4, stages=3)),
     (
         GATED,
@@ -110,6 +121,9 @@ def forcing(tactic, used):
     ranked = Generator.tactics
 
     def tactics(self, kernel, point):
+        needs_tma = isinstance(tactic, TmaMatmul) or getattr(tactic, "tma", False)
+        if needs_tma and not self.gpu.is_hopper_or_later:
+            pytest.skip("this card has no TMA")
         offered = ranked(self, kernel, point)
         if isinstance(tactic, TmaConvolution):
             fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_gather_with_tma(kernel)

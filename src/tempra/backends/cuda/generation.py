@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeGuard
 
 from xxhash import xxh3_128_hexdigest
 
@@ -12,16 +13,23 @@ from tempra.backends.cuda.kernels.attention import attention_tactics
 from tempra.backends.cuda.kernels.depthwise import depthwise_tactics
 from tempra.backends.cuda.kernels.loops import RowLoop, flat_tactics, row_tactics
 from tempra.backends.cuda.kernels.matmul import PackedMatmul
+from tempra.backends.cuda.kernels.matvec import matvec_tactics
 from tempra.backends.cuda.kernels.nms import nms_tactics
 from tempra.backends.cuda.kernels.scan import scan_tactics
 from tempra.backends.cuda.kernels.scatter import SortedScatter, scatter_tactics
+from tempra.backends.cuda.kernels.side_by_side import side_by_side_tactics
 from tempra.backends.cuda.kernels.sorting import SortPass, sorting_tactics
+from tempra.backends.cuda.kernels.split_keys import has_few_queries, split_key_tactics
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import NARROW_LIMIT, Parameter, Writer
 from tempra.backends.cuda.tuning.matmul_tactics import matmul_tactics
+from tempra.lowering.kernel_graph import DeviceLengths
 from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, LoopKernel, MatmulKernel
+from tempra.lowering.matvec import MatvecKernel
 from tempra.lowering.serial import NmsKernel, ScanKernel, ScatterKernel
+from tempra.scheduling.lengths import symbols_of
+from tempra.scheduling.side_by_side import SideBySide
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Axis, Dim, Symbol
@@ -31,11 +39,14 @@ Point = Mapping[Symbol, int]  # a size for each free dimension
 
 MOST_PREFETCH_BYTES = 12 * 2**20  # a quarter of the L2 cache
 LEAST_PREFETCH_BYTES = 2**14
+FEW_KEYS = 64
 # Stand-ins for the parameters that say what a kernel's place is.
 _AHEAD, _LINES, _BACKWARDS = (Axis(name, 0).dim for name in ("ahead", "lines", "backwards"))
 
 _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     LoopKernel: ("pointwise", flat_tactics),
+    MatvecKernel: ("matvec", matvec_tactics),
+    SideBySide: ("", side_by_side_tactics),
     RowLoop: ("reduction", row_tactics),
     PackedMatmul: ("matmul", matmul_tactics),
     ConvKernel: ("depthwise", depthwise_tactics),
@@ -97,10 +108,14 @@ class PendingLaunch:
 class Generator:
     gpu: Architecture
     faults: list[Fault] = field(default_factory=list)
+    lengths: DeviceLengths | None = None
 
     def tactics(self, kernel: Kernel, point: Point) -> Sequence[Tactic]:
         """The ways to write a kernel, most promising first."""
-        return _FAMILIES[type(kernel)][1](kernel, lambda dim: size_at(dim, point), self.gpu)
+        family = _FAMILIES[type(kernel)][1]
+        if is_decoding(kernel) and size_at(has_few_queries(kernel), point):
+            family = split_key_tactics
+        return family(kernel, lambda dim: size_at(dim, point), self.gpu)
 
     def draft(
         self, kernel: Kernel, tactic: Tactic, fixed: Point, place: CacheHints = NO_HINTS
@@ -109,6 +124,8 @@ class Generator:
         for wide in (False, True):
             out = Writer(self.gpu, fixed, self.faults, wide, tactic.warps)
             first = self._placed(out, kernel, place)
+            if self.lengths and self.lengths.buffer not in kernel.writes:
+                out.load_lengths(self.lengths, symbols_of(kernel))
             blocks = out.size(tactic.write(kernel, out))
             if not any(map(_may_be_huge, out.magnitudes)):
                 break
@@ -135,7 +152,15 @@ def size_at(dim: Dim, point: Point) -> int:
 
 
 def kind_of(kernel: Kernel) -> str:
-    return _FAMILIES[type(kernel)][0]
+    return _FAMILIES[type(kernel.parts[0] if isinstance(kernel, SideBySide) else kernel)][0]
+
+
+def is_decoding(kernel: Kernel) -> TypeGuard[AttentionKernel]:
+    """Whether it is attention that may have to take single queries to many keys."""
+    if not isinstance(kernel, AttentionKernel):
+        return False
+    _, queries, keys = kernel.scores.shape
+    return queries != keys and dims.bounds(queries)[0] <= 1 and dims.bounds(keys)[1] > FEW_KEYS
 
 
 def weights_of(kernel: Kernel) -> Buffer | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -25,9 +26,10 @@ from tempra.backends.interface import Dump, Request
 from tempra.errors import DeviceError
 from tempra.lowering.accounts import work_of
 from tempra.lowering.kernel_graph import KernelGraph
-from tempra.lowering.kernels import Kernel, LoopKernel
-from tempra.program.records import Code, Launch, Step
+from tempra.lowering.kernels import Kernel
+from tempra.program.records import CAPACITY, Code, Launch, Step
 from tempra.symbolic import dims
+from tempra.symbolic.dims import Dim
 from tempra.symbolic.types import Guard
 
 MOST_TRIES = 6  # tactics that may fail to compile before a kernel does
@@ -41,14 +43,27 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
     stages: list[list[_Plan]] = []
     with Compiler(gpu, request.progress) as compiler:
         for graph in graphs:
-            kernels = [loop_form(x) if isinstance(x, LoopKernel) else x for x in graph.kernels]
+            kernels = [*map(loop_form, graph.kernels)]
             at_load += [
                 _Plan(kernel, NO_HINTS, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
                 for kernel in kernels
                 if kernel.runs_at_load
             ]
             at_run = [kernel for kernel in kernels if not kernel.runs_at_load]
-            stages.append(list(_tuned(at_run, graph.guards, generator, compiler, request)))
+            tuned = functools.partial(
+                _tuned, graph.guards, replace(generator, lengths=graph.lengths), compiler
+            )
+            stages.append(tuned(at_run, request))
+            if special := graph.special_case:
+                optimum = {**request.optima[0], **special.sizes, CAPACITY: 1}
+                others = tuned(
+                    [*map(loop_form, special.kernels)], replace(request, optima=[optimum])
+                )
+                for plan in stages[-1]:
+                    plan.applies = 1 - special.applies
+                for plan in others:
+                    plan.applies = special.applies
+                stages[-1] += others
         unsettled = [*at_load, *(plan for stage in stages for plan in stage)]
         while unsettled:
             compiler.compile(draft for plan in unsettled for draft in plan.drafts)
@@ -68,23 +83,24 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
 
 
 def _tuned(
-    kernels: Sequence[Kernel],
     guards: Sequence[Guard],
     generator: Generator,
     compiler: Compiler,
+    kernels: Sequence[Kernel],
     request: Request,
-) -> Iterator[_Plan]:
+) -> list[_Plan]:
     def ranking(point: Point) -> list[Sequence[Tactic]]:
         """Nothing is timed at sizes that the model refuses, where kernels could overrun."""
         is_safe = all(size_at(guard.holds, point) for guard in guards)
         asked = request if is_safe else replace(request, bench=None)
         return Tuner(kernels, point, generator, compiler, asked).rank()
 
-    rankings = map(ranking, request.optima)
+    rankings, plans = map(ranking, request.optima), []
     for kernel, place, *ranked in zip(kernels, cache_hints_for(kernels), *rankings, strict=True):
         tuned = list(zip(request.optima, ranked, strict=True))
         variants = variants_of(kernel, tuned, generator, request.optimization_level > 0)
-        yield _Plan(kernel, place, variants, generator)
+        plans.append(_Plan(kernel, place, variants, generator))
+    return plans
 
 
 class _Plan:
@@ -102,6 +118,9 @@ class _Plan:
                 yield generator.draft(kernel, tactic, variant.fixed, place).only(variant.when)
 
         self.kernel, self.label = kernel, ", ".join(kernel.nodes)
+        self.applies: Dim = 1  # where this is 0, it has no blocks
+        # Later kernels load the lengths before they wait, so this one must not overlap with them.
+        self._is_barrier = bool(generator.lengths and generator.lengths.buffer in kernel.writes)
         self._untried = [drafts(variant) for variant in variants]
         self.drafts = [next(untried) for untried in self._untried]
 
@@ -121,7 +140,9 @@ class _Plan:
             launch = compiler.launch(draft)
             binary = numbers.setdefault(launch.function.binary, len(numbers))
             dump(f"kernel{binary}.py", draft.source.text)
-            return replace(launch, function=replace(launch.function, binary=binary))
+            overlaps = launch.function.is_dependent_launch and not self._is_barrier
+            function = replace(launch.function, binary=binary, is_dependent_launch=overlaps)
+            return replace(launch, function=function, blocks=launch.blocks * self.applies)
 
         launches = (renumbered(draft) for draft in self.drafts if draft.when != 0)
         return Step(kind_of(self.kernel), self.kernel.nodes, tuple(launches), work_of(self.kernel))

@@ -8,18 +8,22 @@ from dataclasses import dataclass, replace
 
 from tempra.backends.cuda.images import VECTOR_BYTES, aligned_patches
 from tempra.backends.cuda.kernels.depthwise import MOST_TAPS
-from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, gate_column, interleaved_column
+from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, interleaved_column
 from tempra.backends.cuda.kernels.scatter import add_sorted_scatter
 from tempra.backends.cuda.kernels.sorting import add_sorting
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.upsampling import in_phases
 from tempra.lowering.constraints import Constraints
+from tempra.lowering.formulas.encoded import CodeLayout, EncodedWeight
 from tempra.lowering.formulas.encodings import rounded_to_tf32
 from tempra.lowering.formulas.lazy import Lazy, digits_of
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, MatmulKernel
+from tempra.lowering.packing import packed_weight
 from tempra.lowering.products import as_matmul, is_dequantized
 from tempra.lowering.serial import ScatterKernel, SortKernel
+from tempra.program.records import CAPACITY
+from tempra.scheduling.gates import gate_column
 from tempra.scheduling.staging import packed, with_stored_image
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32, DType
@@ -27,6 +31,8 @@ from tempra.symbolic.dtypes import F32, DType
 MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
 MOST_PROLOGUE_COLUMNS = 512
 LEAST_INTERLEAVED = 2**20  # results; fewer are better served by tiles narrower than a band
+# A thread loads four words at once, and each of their codes then meets four neighbouring operands.
+CODE_LAYOUT = CodeLayout(columns=1, words=4, depth=64)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class CudaTemplates:
             prologue_cost=MOST_PROLOGUE_COST,
             patches_inputs=True,
             checks_overflow=True,
+            code_layout=CODE_LAYOUT,
         )
 
     def stage(self, kernel: Kernel, builder: KernelBuilder) -> None:
@@ -51,7 +58,10 @@ class CudaTemplates:
                 for part in in_phases(kernel) or [kernel]:
                     builder.add(_convolution(part, builder))
             case AttentionKernel():
-                q, k, v = (_in_memory(x, kernel.precision, builder) for x in kernel.operands[:3])
+                q, k, v = (
+                    x if _is_cache(x) else _in_memory(x, kernel.precision, builder)
+                    for x in kernel.operands[:3]
+                )
                 builder.add(replace(kernel, q=q, k=k, v=v))
             case SortKernel():
                 add_sorting(kernel, builder)
@@ -74,6 +84,11 @@ def _matmul(kernel: MatmulKernel, builder: KernelBuilder) -> PackedMatmul:
     return _packed(replace(kernel, a=a), builder)
 
 
+def _is_cache(x: Lazy) -> bool:
+    """A cache is read where it lies, whatever its type, or each token would copy all of it."""
+    return CAPACITY in x.value.variables and 1 in (x.stride(1), x.stride(2))
+
+
 def _in_memory(x: Lazy, precision: DType, builder: KernelBuilder) -> Lazy:
     """An operand as a view of the right type, which is contiguous along one of its matrix axes."""
     is_ready = x.access and x.access.dtype == precision and 1 in (x.stride(1), x.stride(2))
@@ -91,10 +106,11 @@ def _packed(
     kernel: MatmulKernel, builder: KernelBuilder, image: ConvKernel | None = None
 ) -> PackedMatmul:
     """Weights are packed with each column's products together, starting on a 16-byte boundary."""
-    b, dtype, result = kernel.b, kernel.right_type, kernel.result
+    b, dtype, result, encoded = kernel.b, kernel.right_type, kernel.result, kernel.encoded
     batch, _, columns = b.shape
     interleaved = (
         b.is_constant
+        and not encoded
         and result.buffer.dtype.itemsize == 1
         and kernel.precision != F32
         and kernel.gates == 1
@@ -105,7 +121,10 @@ def _packed(
         b = b.view(b.shape, lambda at: (*at[:2], interleaved_column(at[2])))
     if kernel.gates > 1:
         b = b.view(b.shape, lambda at: (*at[:2], gate_column(at[2], kernel)))
-    if b.is_constant:
+    if encoded:
+        encoded = packed_weight(builder, _with_gates_in_turn(encoded, kernel), CODE_LAYOUT)
+        b = encoded.decoded.reshaped(*b.shape)
+    elif b.is_constant:
         b = replace(b, value=rounded_to_tf32(b.value)) if kernel.tf32 else b
         panels = packed(builder, b, 1, VECTOR_BYTES // dtype.itemsize, dtype)
         rows = panels.reshaped(batch, columns, dims.product(panels.shape[2:]))
@@ -120,9 +139,20 @@ def _packed(
         image,
         other_results=kernel.other_results,
         gates=kernel.gates,
+        encoded=encoded,
         precision=kernel.precision,
         tf32=kernel.tf32,
     )
+
+
+def _with_gates_in_turn(weight: EncodedWeight, kernel: MatmulKernel) -> EncodedWeight:
+    if kernel.gates == 1:
+        return weight
+    codes, scales, zeros, offsets = (
+        x.view(x.shape, lambda at: (at[0], gate_column(at[1], kernel)))
+        for x in (weight.codes, *weight.parameters)
+    )
+    return EncodedWeight(weight.format, codes, scales, zeros, offsets, weight.dtype)
 
 
 def _convolution(conv: ConvKernel, builder: KernelBuilder) -> Kernel:

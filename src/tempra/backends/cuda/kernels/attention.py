@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tempra.backends.cuda.kernels.matmul import dot, uses_3xtf32
+from tempra.backends.cuda.kernels.matmul import dot, operand_check, uses_3xtf32
 from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above, power_of_two_below
 from tempra.backends.cuda.kernels.tma_matmul import descriptor, tensor_map
 from tempra.backends.cuda.targets import Architecture
@@ -41,7 +41,7 @@ class Flash(Tactic):
 
     def write(self, kernel: AttentionKernel, out: Writer) -> Dim:
         batch, queries, keys = kernel.scores.shape
-        block = _QueryBlock(self, kernel, out)
+        block = QueryBlock(self, kernel, out, *self._position(kernel, out))
         if kernel.ranges and not dims.at_most(out.size(keys), self.keys):
             self._visit_ranges(block, kernel.ranges)
         else:
@@ -50,7 +50,20 @@ class Flash(Tactic):
         block.store()
         return batch * dims.ceildiv(queries, self.queries)
 
-    def _visit_all(self, block: _QueryBlock) -> None:
+    def _position(self, kernel: AttentionKernel, out: Writer) -> tuple[Dim, Dim]:
+        """Under a causal mask the last queries take longest, so they start first."""
+        (batch, queries, _), rows = kernel.scores.shape, self.queries
+        tiles, heads = out.dim(dims.ceildiv(queries, rows)), out.dim(batch)
+        number = out.let(out.program_id if kernel.ranges else out.program)
+        head, tile = f"{number} // {tiles}", f"{number} % {tiles}"
+        if kernel.ranges:
+            sources = {load.buffer for load in (*kernel.k.loads, *kernel.v.loads)}
+            if sum(dims.typical(buffer.bytes) for buffer in sources) <= MOST_CACHED_BYTES:
+                head, tile = f"{number} % {heads}", f"{number} // {heads}"
+            tile = f"({tiles} - 1 - {tile})"
+        return out.bind("b", batch, head), out.tile("i", queries, f"{tile} * {rows}", rows, "rows")
+
+    def _visit_all(self, block: QueryBlock) -> None:
         """The last tile may be short. It goes first, where its load overlaps with the queries'."""
         out, scores = block.out, block.kernel.scores
         keys = out.size(scores.shape[2])
@@ -64,7 +77,7 @@ class Flash(Tactic):
             with out.block(f"for start in range(0, {out.dim(whole)}, {self.keys})"):
                 block.visit("start", scores, is_whole=True)
 
-    def _visit_ranges(self, block: _QueryBlock, ranges: KeyRanges) -> None:
+    def _visit_ranges(self, block: QueryBlock, ranges: KeyRanges) -> None:
         out, size = block.out, self.keys
         keys = out.dim(block.kernel.scores.shape[2])
         out.line(f"""
@@ -92,32 +105,20 @@ _FOR_LONG_SEQUENCES = (
 )
 
 
-class _QueryBlock:
+class QueryBlock:
     """Writes the steps of one block. A head's size is cut into pieces that are powers of two."""
 
-    def __init__(self, tactic: Flash, kernel: AttentionKernel, out: Writer) -> None:
+    def __init__(
+        self, tactic: Flash, kernel: AttentionKernel, out: Writer, head: Dim, query: Dim
+    ) -> None:
         self.tactic, self.kernel, self.out = tactic, kernel, out
-        self.depths, self.widths = _pieces(kernel.q), _pieces(kernel.v)
-        self.head, self.query = self._position()
+        self.depths, self.widths = pieces_of(kernel.q), pieces_of(kernel.v)
+        self.head, self.query = head, query
         out.wait_for_previous_kernel()
         self.q = [
             self._loaded(kernel.q, self.query, f"dq{n}", piece, "columns", tactic.queries)
             for n, piece in enumerate(self.depths)
         ]
-
-    def _position(self) -> tuple[Dim, Dim]:
-        """Under a causal mask the last queries take longest, so they start first."""
-        out, kernel, rows = self.out, self.kernel, self.tactic.queries
-        batch, queries, _ = kernel.scores.shape
-        tiles, heads = out.dim(dims.ceildiv(queries, rows)), out.dim(batch)
-        number = out.let(out.program_id if kernel.ranges else out.program)
-        head, tile = f"{number} // {tiles}", f"{number} % {tiles}"
-        if kernel.ranges:
-            sources = {load.buffer for load in (*kernel.k.loads, *kernel.v.loads)}
-            if sum(dims.typical(buffer.bytes) for buffer in sources) <= MOST_CACHED_BYTES:
-                head, tile = f"{number} % {heads}", f"{number} // {heads}"
-            tile = f"({tiles} - 1 - {tile})"
-        return out.bind("b", batch, head), out.tile("i", queries, f"{tile} * {rows}", rows, "rows")
 
     def over_rows(self, function: str, bound: Lazy, neutral: str) -> str:
         """The least or the greatest of a bound over the block's queries."""
@@ -217,12 +218,12 @@ class _QueryBlock:
         out, column = self.out, self._columns(name, x, piece, side)
         element = x[self.head, row, column]
         value = rounded_to_tf32(element) if self.kernel.tf32 else element.to(self.kernel.precision)
-        code = out.value(value)
+        shape = (rows, piece[1]) if side == "columns" else (piece[1], rows)
+        code = out.rounded(value, operand_check(self.kernel, x, value.dtype), shape)
         for index in (row, column):
             if dims.variables(index).isdisjoint(value.variables):  # Its load has no such mask.
                 for mask in out.live(index):
                     code = f"tl.where({mask}, {code}, 0)"
-        shape = (rows, piece[1]) if side == "columns" else (piece[1], rows)
         return out.let(f"tl.broadcast_to({code}, {shape})")
 
     def _key_tile(self, start: str, j: Dim, n: int) -> str:
@@ -274,7 +275,7 @@ def _positive_scale(score: Scalar, product: Scalar) -> Scalar | None:
     return None
 
 
-def _pieces(x: Lazy) -> list[tuple[int, int]]:
+def pieces_of(x: Lazy) -> list[tuple[int, int]]:
     """The start and the length of one or two tiles that cover a head, such as 32 + 16 for 40."""
     size = dims.typical(x.shape[2])
     first = max(power_of_two_below(size), 16)
@@ -286,7 +287,7 @@ def _pieces(x: Lazy) -> list[tuple[int, int]]:
 
 def attention_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     batch, queries, keys = map(size, kernel.scores.shape)
-    depth, width = (sum(length for _, length in _pieces(x)) for x in (kernel.q, kernel.v))
+    depth, width = (sum(length for _, length in pieces_of(x)) for x in (kernel.q, kernel.v))
     item = kernel.precision.itemsize
     longest = (
         256 if kernel.precision != F32 else 64 if kernel.tf32 or uses_3xtf32(kernel, gpu) else 32

@@ -13,6 +13,7 @@ from tempra.backends.cuda.triton import spelling
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.kernels import Kernel, LoopKernel
 from tempra.lowering.loops import loop_nest
+from tempra.scheduling.side_by_side import SideBySide
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Axis, Dim
 from tempra.symbolic.dtypes import BOOL
@@ -27,8 +28,12 @@ class RowLoop(Kernel):
     """A loop over [rows, columns], in which reductions depend on the row alone."""
 
 
-def loop_form(kernel: LoopKernel) -> Kernel:
-    """A loop as one flat axis, or as rows if it has reductions."""
+def loop_form(kernel: Kernel) -> Kernel:
+    """A loop as one flat axis, or as rows if it has reductions. Any other kernel stays as it is."""
+    if isinstance(kernel, SideBySide):
+        return replace(kernel, parts=tuple(map(loop_form, kernel.parts)))
+    if not isinstance(kernel, LoopKernel):
+        return kernel
     nest = loop_nest(*kernel.results)
     rows, inner = dims.product(nest.store.shape[: nest.outer]), nest.store.shape[nest.outer :]
     merged = kernel.with_results(nest.stores)
@@ -59,18 +64,24 @@ def unrolled(value: Scalar) -> Scalar:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flat(Tactic):
+class LoopTactic(Tactic):
     """Each block computes `length` elements that follow each other."""
 
     length: int
 
+    def blocks(self, kernel: Kernel) -> Dim:
+        return dims.ceildiv(kernel.result.shape[0], self.length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flat(LoopTactic):
     def write(self, kernel: LoopKernel, out: Writer) -> Dim:
         (size,) = kernel.result.shape
         index = out.tile("x", size, f"{out.program} * {self.length}", self.length)
         out.wait_for_previous_kernel()
         out.launch_dependents()
-        _store_all(out, kernel, [index], (self.length,))
-        return dims.ceildiv(size, self.length)
+        store_all(out, kernel, [index], (self.length,))
+        return self.blocks(kernel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,11 +121,11 @@ class ByRows(Tactic):
             self._reduce(out, group, whole.get(group[0].axis.extent))
         shape = (self.rows, 1 if columns == 1 else self.columns)
         if columns == 1 or columns in whole:
-            _store_all(out, kernel, [row, whole.get(columns, 0)], shape)
+            store_all(out, kernel, [row, whole.get(columns, 0)], shape)
         else:
             with out.block(f"for start in range(0, {out.dim(columns)}, {self.columns})"):
                 column = out.tile("y", columns, "start", self.columns, "columns")
-                _store_all(out, kernel, [row, column], shape)
+                store_all(out, kernel, [row, column], shape)
         return dims.ceildiv(rows, self.rows)
 
     def _reduce(self, out: Writer, group: Sequence[Reduction], whole: Dim | None) -> None:
@@ -154,13 +165,13 @@ def _independent(reductions: Sequence[Reduction]) -> list[list[Reduction]]:
     return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
-def _store_all(out: Writer, kernel: Kernel, position: list[Dim], shape: tuple[int, ...]) -> None:
+def store_all(out: Writer, kernel: Kernel, position: list[Dim], shape: tuple[int, ...]) -> None:
     for store in kernel.results:
         code = out.result(store, position, store.at(position)[1], shape, may_be_rough=False)
         out.store(store, position, code)
 
 
-def flat_tactics(kernel: LoopKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+def flat_tactics(kernel: LoopKernel, size: Size, gpu: Architecture) -> Sequence[Flat]:
     """Threads move 16 bytes at a time, unless that would leave processors idle."""
     vector, threads = 16 // kernel.result.buffer.dtype.itemsize, 128
     if kernel.runs_at_load:

@@ -9,13 +9,14 @@ from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.spelling import type_name
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.formulas.encodings import rounded_to_tf32
+from tempra.lowering.formulas.lazy import Lazy
 from tempra.lowering.kernels import ConvKernel, MatmulKernel, OverflowCheck, ProductKernel, Store
 from tempra.scheduling.gates import GATE_COLUMNS
 from tempra.scheduling.overflow import can_overflow, overflow_fault
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F16, F32, I8, I32, U8
+from tempra.symbolic.dtypes import F16, F32, I8, I32, U8, DType
 
 MOST_SPLIT_TILES = 512
 SPLIT_K_COUNTERS = Buffer(Role.STATE, "split-K counters", I32, MOST_SPLIT_TILES)
@@ -41,17 +42,6 @@ class PackedMatmul(MatmulKernel):
 def interleaved_column(place: Dim) -> Dim:
     """Which column of the weights is multiplied at a place."""
     return place // BAND * BAND + place // 2 % 4 * 16 + place // 8 % 8 * 2 + place % 2
-
-
-def gate_column(place: Dim, kernel: MatmulKernel) -> Dim:
-    """Which column of the weights is multiplied at a place, when gates take turns.
-
-    A thread has the same place in every group of 8 columns, so it gets all gates of its results.
-    """
-    group, size = place // GATE_COLUMNS, GATE_COLUMNS
-    return (
-        group % kernel.gates * kernel.result.shape[2] + group // kernel.gates * size + place % size
-    )
 
 
 def uses_3xtf32(kernel: ProductKernel, gpu: Architecture) -> bool:
@@ -159,12 +149,18 @@ def _operand(
     value = scalar.guarded(inside, x[position], 0).to(
         kernel.right_type if side else kernel.precision
     )
-    if kernel.tf32 and not (side and x.is_constant):  # weights were rounded as they were packed
+    is_rounded = side and x.is_constant and not kernel.encoded  # as it was packed
+    if kernel.tf32 and not is_rounded:
         value = rounded_to_tf32(value)
+    code = out.rounded(value, operand_check(kernel, x, value.dtype), shape)
+    return out.let(f"tl.broadcast_to({code}, {shape})")
+
+
+def operand_check(kernel: ProductKernel, x: Lazy, dtype: DType) -> OverflowCheck | None:
+    """For an operand that is rounded to a type as it is loaded."""
     is_wide = any(load.dtype.itemsize > 2 and not load.buffer.is_constant for load in x.loads)
-    may_overflow = value.dtype == F16 and is_wide and can_overflow(x.value)
-    check = OverflowCheck(overflow_fault(kernel.result.values.nodes[:1])) if may_overflow else None
-    return out.let(f"tl.broadcast_to({out.rounded(value, check, shape)}, {shape})")
+    may_overflow = dtype == F16 and is_wide and can_overflow(x.value)
+    return OverflowCheck(overflow_fault(kernel.result.values.nodes[:1])) if may_overflow else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,6 +42,14 @@ def prefetch(memory, lines):
 
 
 @triton.jit
+def prefetch_lines(addresses):
+    """Start fetching the line at each address into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "{ mov.u32 $0, 0; prefetch.global.L2 [$1]; }", "=r,l", [addresses], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def tanh(x):
     return libdevice.tanh(x)
 
@@ -145,6 +153,16 @@ def _smaller(a, b):
 @triton.jit
 def row_add(x):
     return tl.sum(x, 1, keep_dims=True).to(x.dtype)
+
+
+@triton.jit
+def _add_pairs(a, b, c, d):
+    return a + c, b + d
+
+
+@triton.jit
+def two_row_sums(x, y):
+    return tl.reduce((x, y), 1, _add_pairs, keep_dims=True)
 
 
 @triton.jit

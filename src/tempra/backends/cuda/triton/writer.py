@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import elements, overflow, spelling
 from tempra.lowering.formulas.encodings import bits_type, spelled_out
 from tempra.lowering.formulas.lazy import unflatten
+from tempra.lowering.kernel_graph import DeviceLengths
 from tempra.lowering.kernels import OverflowCheck, Store
 from tempra.program.records import STATUS, TensorMap
 from tempra.symbolic import dims, scalar
@@ -48,7 +49,10 @@ class Writer:
         self.magnitudes: dict[Dim, None] = {}  # what must stay below NARROW_LIMIT
         self.conditions: list[Dim] = []  # under which this kernel may be used
         self.backwards = ""  # the parameter that says whether work is taken from the end
+        self.part = ""  # in a launch of several loops, the block's number within its own
+        self.streamed: Collection[Buffer] = ()  # read once, and so first to leave the caches
         self._lines: list[str] = []
+        self._lengths: dict[Atom, str] = {}
         self._depth = 1
         self._names = itertools.count()
         self._known: ChainMap[Any, str] = ChainMap()
@@ -99,6 +103,13 @@ class Writer:
         self.magnitudes[self.size(buffer.size)] = None
         return self.parameter(buffer, "*" + elements.names(buffer.dtype, self.gpu)[1])
 
+    def load_lengths(self, lengths: DeviceLengths, used: Collection[Atom]) -> None:
+        """Take these symbols from memory. They may be loaded before the previous kernel ends."""
+        for number, symbol in enumerate(lengths.symbols):
+            if symbol in used and symbol not in self.fixed:
+                code = f"tl.load({self.pointer(lengths.buffer)} + {number})"
+                self._lengths[symbol] = self.let(code if self.wide else f"{code}.to(tl.int32)")
+
     # Axes
 
     @property
@@ -108,7 +119,7 @@ class Writer:
     @property
     def program(self) -> str:
         """The piece of work that this block does."""
-        return self.in_turn(self.program_id, "tl.num_programs(0)")
+        return self.part or self.in_turn(self.program_id, "tl.num_programs(0)")
 
     def in_turn(self, number: str, count: str) -> str:
         """Which of `count` pieces of work comes at that turn."""
@@ -223,8 +234,7 @@ class Writer:
             code = f"tl.where({' & '.join(masks)}, {code}, 0)"
         pack = min(max(math.prod(shape) // (32 * self.warps), 1), overflow.MOST_PACKED)
         assembly = overflow.checked_rounding(pack, not check.allows_minus_infinity, self.gpu)
-        # As a parameter, the fault's number lets layers share code.
-        number = self.parameter(self._number_of(check.fault) * _OWN_KEY, "i32")
+        number = self._number_of(check.fault)
         return self.let(
             f"intrinsics.to_half(tl.broadcast_to({code}, {shape}), {self.pointer(STATUS)}, "
             f"{number}, {assembly[0]!r}, {assembly[1]!r}, {pack})"
@@ -290,7 +300,9 @@ class Writer:
             return self._known[atom, wide]
         if isinstance(atom, Symbol):
             self.magnitudes[atom.dim] = None
-            code = self.parameter(atom.dim, "i64" if self.wide else "i32")
+            code = self._lengths.get(atom) or self.parameter(
+                atom.dim, "i64" if self.wide else "i32"
+            )
         elif isinstance(atom, Indirect):
             code = self._scalar(atom.scalar) + ("" if self.wide else ".to(tl.int32)")
         else:
@@ -395,7 +407,8 @@ class Writer:
             ):
                 address += f" + {mask}.to(tl.int32) * 0"  # Triton does not broadcast a lone pointer
         zero = ", 0.0" if is_float(load.dtype) else ", 0"
-        code = f"tl.load({address}{self._mask(masks)}{zero if masks else ''})"
+        policy = ', eviction_policy="evict_first"' * (load.buffer in self.streamed)
+        code = f"tl.load({address}{self._mask(masks)}{zero if masks else ''}{policy})"
         return f"{code} != 0" if load.dtype == BOOL else code
 
     def _check(self, check: Check) -> str:
@@ -409,10 +422,11 @@ class Writer:
         )
         return value
 
-    def _number_of(self, fault: Fault) -> int:
+    def _number_of(self, fault: Fault) -> str:
+        """As a parameter, the fault's number lets layers share code."""
         if fault not in self.faults:
             self.faults.append(fault)
-        return self.faults.index(fault) + 1
+        return self.parameter((self.faults.index(fault) + 1) * _OWN_KEY, "i32")
 
     @staticmethod
     def _mask(masks: Sequence[str]) -> str:

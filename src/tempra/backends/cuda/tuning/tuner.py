@@ -71,6 +71,9 @@ class Tuner:
         self.compiler, self.request = compiler, request
         self.sizes = {symbol.name: size for symbol, size in point.items()}
         self.places = cache_hints_for(kernels)
+        # Those with no work at this point, such as the copy of a cache in place, are not timed.
+        sizes = (size_at(dims.product(kernel.result.shape), point) for kernel in kernels)
+        self._working = [number for number, size in enumerate(sizes) if size > 0]
         self._placed: dict[tuple[int, Tactic], PendingLaunch] = {}
 
     def rank(self) -> list[Sequence[Tactic]]:
@@ -99,15 +102,15 @@ class Tuner:
 
     def _groups(self, ranked: list[Sequence[Tactic]]) -> list[_Group]:
         groups: dict[KernelSource, _Group] = {}
-        for number, (kernel, tactics) in enumerate(zip(self.kernels, ranked, strict=True)):
+        for number in self._working:
+            kernel, tactics = self.kernels[number], ranked[number]
             group = groups.setdefault(self._in_place(number, tactics[0]).source, _Group())
             group.members.append(number)
             if not group.drafts:
                 count = CANDIDATES[self.request.optimization_level]
                 is_large = dims.typical(dims.product(kernel.result.shape)) >= LARGE
-                chosen = tactics[
-                    : count if isinstance(kernel, MatmulKernel) and is_large else count // 2 + 1
-                ]
+                is_large &= isinstance(kernel, MatmulKernel)
+                chosen = tactics[: count if is_large else count // 2 + 1]
                 group.drafts = {t: self.generator.draft(kernel, t, self.point) for t in chosen}
         return list(groups.values())
 
@@ -177,7 +180,7 @@ class Tuner:
         chosen = {member: next(iter(group.drafts)) for group in groups for member in group.members}
 
         def seconds(trial: dict[int, Tactic], round_: int) -> float:
-            drafts = [self._in_place(number, trial[number]) for number in range(len(self.kernels))]
+            drafts = [self._in_place(number, trial[number]) for number in self._working]
             key = " ".join([str(round_), *(draft.source.key for draft in drafts)])
             return self._cached(key, lambda: self._seconds(drafts))
 

@@ -7,10 +7,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tempra.backends.cuda.generation import Generator, Point, size_at
+from tempra.backends.cuda.generation import Generator, Point, is_decoding, size_at
 from tempra.backends.cuda.kernels.matmul import Tiled
+from tempra.backends.cuda.kernels.split_keys import has_few_queries
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.lowering.kernels import Kernel
+from tempra.program.control import symbols_in
+from tempra.program.records import CAPACITY
+from tempra.scheduling.lengths import symbols_of
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim, Symbol
 
@@ -32,17 +36,24 @@ def variants_of(
     specializes: bool,
 ) -> list[Variant]:
     """`tuned` has the ranked tactics at each optimum. The last variant takes every shape."""
-    formulas = (*kernel.formulas, *(store.offsets for store in kernel.results))
-    used = frozenset().union(
-        *(x.value.variables.union(*map(dims.variables, x.shape)) for x in formulas)
-    )
+    used = symbols_of(kernel)
     symbols = [symbol for symbol in tuned[0][0] if symbol in used]
     if not symbols:
         return [Variant(tuned[0][1], tuned[0][0], 1)]
+    # A decoder's lengths change with each token, so no variant is made for one of them.
+    moving = (CAPACITY, *(generator.lengths.symbols if generator.lengths else ()))
+    symbols = [symbol for symbol in symbols if symbol not in moving]
     special = [
-        Variant(tactics, point, dims.product(dims.is_equal(s.dim, point[s]) for s in symbols))
-        for point, tactics in (tuned if specializes else ())
+        Variant(
+            tactics,
+            {symbol: size for symbol, size in point.items() if symbol not in moving},
+            dims.product(dims.is_equal(symbol.dim, point[symbol]) for symbol in symbols),
+        )
+        for point, tactics in (tuned if specializes and symbols else ())
     ]
+    if is_decoding(kernel) and not isinstance(few := has_few_queries(kernel), int):
+        one_query = {**tuned[0][0], **dict.fromkeys(symbols_in(kernel.q.shape[1]), 1)}
+        special.append(Variant(generator.tactics(kernel, one_query), {}, few))
     work = dims.product(kernel.result.shape)
     ranked = {size_at(work, point): tactics for point, tactics in reversed(tuned)}
     for point in (

@@ -1,0 +1,60 @@
+"""The GPU's kernels for a decoder's single token."""
+
+import numpy as np
+import pytest
+
+from support.cases import assert_close, build, onnx_runtime
+from support.decoders import HEAD, KINDS, KV_HEADS, PAIRS, decoder, feeds_for
+from support.interpreter import build_sources
+from tempra.api.view import EngineView
+from tempra.program.records import CAPACITY
+from tempra.runtime.execution.shapes import Sizes
+
+PAST, ROOM = 130, 136  # Attention splits this many keys between two blocks.
+
+
+def launches(program, past):
+    sizes = Sizes({"N": 1, "S": 1, "T": past, "L": past + 1, CAPACITY.name: 1000})
+    steps = program.stages[0].steps
+    return sizes, [(step, launch) for step in steps if (launch := sizes.launch(step))]
+
+
+@pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [*((kind, "fp32") for kind in KINDS), ("Concat", "fp16")]
+)
+def test_one_token_matches_onnx_runtime(kind, precision, gpu):
+    model, rng = decoder(kind), np.random.default_rng(0)
+    shape = (1, KV_HEADS, ROOM if kind == "TensorScatter" else PAST, HEAD)
+    caches = {name: rng.normal(size=shape).astype("f4") for name in PAIRS}
+    feeds = feeds_for(kind, 1, PAST, 1, ROOM) | caches
+    engine = build(model, gpu, precision=precision)
+    assert_close(engine.run(feeds), onnx_runtime(model, feeds), is_rough=precision == "fp16")
+
+
+def test_one_token_decodes_narrow_weights_as_a_prompt_does(gpu):
+    engine = build(decoder("Concat"), gpu, precision="int4")
+    caches = {name: np.ones((2, KV_HEADS, 3, HEAD), "f4") for name in PAIRS}
+    both = feeds_for("Concat", 2, 3, 1) | caches
+    first = engine.run({name: x[:1] for name, x in both.items()})
+    assert_close(first, {name: x[:1] for name, x in engine.run(both).items()}, is_rough=True)
+
+
+def test_a_layer_is_five_launches_and_only_the_first_of_a_run_takes_lengths():
+    program = EngineView(build_sources(decoder("Concat"), precision="fp16")).program
+    (before, chosen), (after, _) = launches(program, 40), launches(program, 41)
+    kinds = [step.kind for step, _ in chosen]
+    assert kinds[-6:] == ["matvec", "attention", *["matvec"] * 4]  # The last is the head's.
+    assert len(kinds) <= 8
+
+    def numbers(sizes, launch):
+        given = (x for x in launch.arguments if not hasattr(x, "role"))
+        return [*map(sizes, (launch.blocks, *given))]
+
+    changed = [numbers(before, x) != numbers(after, x) for _, x in chosen]
+    assert changed == [True] + [False] * (len(chosen) - 1)
+    assert not chosen[0][1].function.is_dependent_launch
