@@ -87,10 +87,11 @@ def group_query_attention(
     # A sliding cache has lost its oldest positions, so its row 0 holds position `evicted`.
     evicted, room = last.like(0), dims.maximum(total[0], capacity)
     if sliding_window_cache:
-        is_held = dims.is_at_most(local_window_size, capacity) * (local_window_size > 0)
-        message = f"a sliding cache of {{}} must hold local_window_size = {local_window_size} > 0"
-        graph.require(is_held, message, (capacity,))
-        evicted, room = _evicted(first, capacity, local_window_size), capacity + added
+        if local_window_size <= 0:
+            raise ModelError("a sliding cache needs a local_window_size above 0")
+        # One that is shorter than its window grows to that, so it can start empty like any other.
+        held = dims.maximum(capacity, dims.minimum(total[0], local_window_size))
+        evicted, room = _evicted(first, held, local_window_size), held + added
     fits = (last >= 0) & (last - evicted < room) & (first >= 0) & (first <= last + 1)
     fits &= (first - evicted + (length - added) <= capacity) & (last - first < length)
     last = last.checked(fits, "seqlens_k = {value} does not fit")
@@ -123,8 +124,8 @@ def group_query_attention(
         q, keys, values, masks, scale=scale or None, softcap=softcap, may_mask_all=may_mask_all
     )
     if sliding_window_cache:
-        dropped = _evicted(last + 1, capacity, local_window_size) - evicted
-        k, v = (_rows_from(x, dropped, capacity) for x in (k, v))
+        dropped = _evicted(last + 1, held, local_window_size) - evicted
+        k, v = (_rows_from(x, dropped, held) for x in (k, v))
     return heads_joined(found.result), k, v
 
 
