@@ -1,0 +1,17 @@
+"""A decoder's kernels, in the real instructions of emulated targets."""
+
+import pytest
+from test_emulated_kernels import EMULATORS, emulator  # noqa: F401 - It is a fixture.
+from test_narrow_products import HALVES, layers, with_rounded_activations
+from test_single_query import SHARED_HEADS
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx512_vnni", "neon_dot"])
+def test_codes_times_rounded_activations(target, emulator, tmp_path):  # noqa: F811
+    emulator.check(layers(4), target, tmp_path, with_rounded_activations)
+
+
+@pytest.mark.parametrize("target", ["avx512", "neon"])
+@pytest.mark.parametrize("case", [layers(0), HALVES, SHARED_HEADS], ids=["codes", "fp16", "spans"])
+def test_floats(case, target, emulator, tmp_path):  # noqa: F811
+    emulator.check(case, target, tmp_path)
