@@ -2,8 +2,6 @@
 
 import argparse
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,11 +16,11 @@ from benchmarks.generation.tokens import Timed, agreement
 from benchmarks.measuring import arguments, machine
 from benchmarks.measuring.cases import TEMPRA
 from benchmarks.measuring.workers import Worker, in_own_process
+from benchmarks.models import smollm2
 from benchmarks.models.model import Tensors
 from benchmarks.reporting.console import note, print_table
 
 CONTEXTS, NEW_TOKENS = [32, 512, 2000], 32
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ORT, GENAI = "ONNX Runtime", "onnxruntime-genai"
 ENGLISH = (
     "The committee met on Tuesday to discuss the new budget, and agreed that the city should spend "
@@ -47,16 +45,7 @@ class Request(NamedTuple):
 
 
 def _smollm2(folder: Path, contexts: list[int]) -> tuple[Path, list[Request]]:
-    from huggingface_hub import snapshot_download
-    from transformers import AutoTokenizer
-
-    if not ((path := folder / "generation/smollm2-int4") / "genai_config.json").exists():
-        source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4"]
-        places = ["-e", "cpu", "-i", source, "-o", path, "-c", folder / "generation/cache"]
-        subprocess.run([*builder, *places, "--extra_options", "hf_token=false"], check=True)
-    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
-    ids = AutoTokenizer.from_pretrained(path).encode(text)
+    ids = smollm2.english(path := smollm2.exported(folder, "int4"))
     return path, [Request(f"{n:,} tokens", np.resize(ids, n).tolist(), {}) for n in contexts]
 
 
@@ -152,12 +141,12 @@ def _figures(runs: dict[str, list[Timed]], field: str) -> list[str]:
 
 def _memory(name: str, path: Path, worker: Worker, threads: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        worker.call("save", saved := Path(folder, "engine"))
+        weights = worker.call("save", saved := Path(folder, "engine"))
         growth = in_own_process(runners.resident_growth, saved, threads)
     size = sum(file.stat().st_size for file in path.glob("model.onnx*"))
     return (
-        f"Loading {name} and generating adds {growth / 1e6:.0f} MB to a process's resident memory, "
-        f"which is {growth / size:.2f} times the ONNX file."
+        f"In memory, the weights of {name} take {weights / size:.2f} times the ONNX file's size. "
+        f"Loading and running add {growth / 1e6:.0f} MB to a process, or {growth / size:.2f} times."
     )
 
 

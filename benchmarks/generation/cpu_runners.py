@@ -41,8 +41,10 @@ class TempraSource(TokenSource):
         feeds = self._encoded(source)
         return tempra.generate(self._decoder, prompt, max_new_tokens=count, feeds=feeds)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path) -> int:
+        """It gives the bytes of the weights, as kernels read them."""
         self._decoder.save(path)
+        return self._decoder.summary().streamable_weights_size_in_bytes
 
     def kernels(self, prompt: list[int], source: Tensors) -> str:
         """Those of the step after the prompt."""
@@ -66,8 +68,8 @@ def resident_growth(path: Path, threads: int) -> int:
     import llvmlite.binding  # noqa: F401 - The libraries' own code is not the weights.
 
     before = process.memory_info().rss
-    list(generate(engine := load(path, threads=threads), [1], max_new_tokens=4))
-    assert engine.device == "cpu"
+    engine = load(path, threads=threads)
+    list(generate(engine, [1], max_new_tokens=4))
     return process.memory_info().rss - before
 
 
@@ -103,12 +105,11 @@ class OrtDecoder(TokenSource):
         ids = np.array([prompt])
         for total in range(len(prompt), len(prompt) + count):
             binding.bind_cpu_input("input_ids", ids)
-            binding.bind_cpu_input("attention_mask", mask := np.ones((1, total), np.int64))
+            binding.bind_cpu_input("attention_mask", np.ones((1, total), np.int64))
             if total <= len(prompt) + 1:  # From then on, the logits keep their shape.
                 binding.bind_output("logits")
             self._session.run_with_iobinding(binding)
             ids = binding.get_outputs_as_ortvaluevector()[0].numpy()[:, -1:].argmax(-1)
-            del mask
             yield ids.item()
 
     def shortfalls(self, prompt: list[int], tokens: list[int], source: Tensors) -> np.ndarray:

@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import tempra
 from support.cases import Case, f32, i64, onnx_runtime, renamed
+from support.exported_decoders import OPTIMUM, model_of, uncached_greedy
 from tempra.graph.value import Value
 from tempra.importer import registry
 from tempra.runtime.devices import FIRST_GPU
@@ -111,6 +112,13 @@ def decoder():
     assert (names["logits"].item(), names["state"].length) == (16, 4)
 
 
+def generation():
+    onnx.save(model_of(OPTIMUM), "model.onnx")
+    expected = uncached_greedy(OPTIMUM, [3, 1, 4], 5)
+    yield (names := {"prompt": [3, 1, 4], "end_of_text": expected[-1], "reply": []})
+    assert names["reply"] == expected[: expected.index(expected[-1]) + 1]
+
+
 def tensors():
     yield (names := {})
     assert_equal(names["here"].numpy(), np.arange(128, 384).reshape(2, 128))
@@ -136,6 +144,7 @@ SCENES = {
     "onnx_backend": onnx_backend,
     "calibration=": calibrated,
     "engine.state": decoder,
+    "tempra.generate(": generation,
     "tempra.copy": tensors,
     "ErrorRecorder": recorder,
 }

@@ -11,6 +11,7 @@ from tempra.api import Binding, Engine
 from tempra.errors import InputError, choose_from, listed
 from tempra.symbolic.dtypes import Array
 
+LOGITS_TO_KEEP = ("num_logits_to_keep", "logits_to_keep")
 _TOKEN_NAMES = ("decoder_input_ids", "input_ids", "tokens", "token_ids", "ids")
 
 
@@ -137,7 +138,7 @@ def _constants(
             raise InputError(f"generate fills in {name!r} at each step, so leave it out of feeds")
     constants = {
         name: _number(1, port).astype(port.dtype)
-        for name in ("num_logits_to_keep", "logits_to_keep")
+        for name in LOGITS_TO_KEEP
         if (port := ports.get(name))
     }
     if "encoder_hidden_states" in ports and "encoder_hidden_states" not in feeds:

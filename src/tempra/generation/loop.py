@@ -12,7 +12,7 @@ import numpy as np
 from tempra.api import Engine, State
 from tempra.api.context import checked_state
 from tempra.errors import InputError, ModelError
-from tempra.generation.inputs import DecoderInputs, Span
+from tempra.generation.inputs import LOGITS_TO_KEEP, DecoderInputs, Span
 from tempra.generation.padding import pads_right
 from tempra.generation.sampling import Sampling
 from tempra.generation.steps import HostSteps, QueuedSteps, Steps
@@ -80,8 +80,11 @@ def generate(
         span = Span(state.length, padding, is_right)
         kind = HostSteps if engine.device == "cpu" else QueuedSteps
         with closing(kind(engine, inputs, span, state, sampling)) as steps:
-            for piece in _pieces(prompts, is_right, _longest_piece(engine, inputs)):
-                steps.prefill(piece)
+            ends_apart = int(lengths.max()) >= steps.long_prompt and _has_all_logits(engine, inputs)
+            *pieces, last = _pieces(prompts, is_right, ends_apart, _longest_piece(engine, inputs))
+            for piece in pieces:
+                steps.remember(piece)
+            steps.prefill(last)
             if keeps_state and inputs.positional and state.length != span.end:
                 raise InputError(
                     "this model's state does not count its tokens, so it cannot be continued",
@@ -132,7 +135,9 @@ def _until_stops(rows: Iterable[list[int]], stops: set[int]) -> Generator[list[A
             return
 
 
-def _pieces(prompts: list[Array], is_right: bool, most: int | None) -> list[Array]:
+def _pieces(
+    prompts: list[Array], is_right: bool, ends_apart: bool, most: int | None
+) -> list[Array]:
     """The prompts as the runs that feed them. In the last run, each row ends at its last token."""
     longest = max(map(len, prompts))
     padded = np.zeros((len(prompts), longest), prompts[0].dtype)
@@ -141,8 +146,14 @@ def _pieces(prompts: list[Array], is_right: bool, most: int | None) -> list[Arra
         row[start : start + len(prompt)] = prompt
     if is_right:
         return [padded[:, :-1].copy(), np.stack([prompt[-1:] for prompt in prompts])]
-    most = most or longest
-    return [padded[:, start : start + most].copy() for start in range(0, longest, most)]
+    cuts = {*range(most or longest, longest, most or longest), *[longest - 1] * ends_apart}
+    return [piece.copy() for piece in np.split(padded, sorted(cuts), axis=1)]
+
+
+def _has_all_logits(engine: Engine, inputs: DecoderInputs) -> bool:
+    """Whether the model works out logits for every position of a prompt."""
+    shape = next((x.shape for x in engine.outputs if x.name == "logits"), ())
+    return len(shape) == 3 and shape[1] != 1 and inputs.constants.keys().isdisjoint(LOGITS_TO_KEEP)
 
 
 def _longest_piece(engine: Engine, inputs: DecoderInputs) -> int | None:

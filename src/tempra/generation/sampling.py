@@ -70,7 +70,7 @@ class Sampling:
     temperature: float
     top_k: int | None
     top_p: float
-    random: np.random.Generator
+    seed: Any
 
     @staticmethod
     def checked(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> Sampling:
@@ -82,12 +82,15 @@ class Sampling:
             raise InputError(f"top_k must be a whole number from 1 up, or None, not {top_k!r}")
         if top_p is not None and not (isinstance(top_p, Real) and 0 < float(top_p) <= 1):
             raise InputError(f"top_p must be above 0 and at most 1, or None, not {top_p!r}")
-        try:
-            random = np.random.default_rng(seed)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"seed must be a whole number from 0 up, not {seed!r}") from error
+        is_number = isinstance(seed, Integral) and int(seed) >= 0
+        if not (seed is None or is_number or isinstance(seed, np.random.Generator)):
+            raise InputError(f"seed must be a whole number from 0 up, not {seed!r}")
         most = None if top_k is None else int(top_k)
-        return Sampling(float(temperature), most, float(top_p or 1), random)
+        return Sampling(float(temperature), most, float(top_p or 1), seed)
+
+    @functools.cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
 
     @property
     def is_greedy(self) -> bool:
@@ -104,7 +107,7 @@ class Sampling:
         if self.is_greedy:
             return {}
         settings = np.empty((batch, 3))
-        settings[:, 0], settings[:, 1:] = self.random.random(batch), (self.temperature, self.top_p)
+        settings[:, 0], settings[:, 1:] = self._random.random(batch), (self.temperature, self.top_p)
         return {"settings": settings}
 
 

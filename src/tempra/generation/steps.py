@@ -6,7 +6,7 @@ import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,8 @@ class Steps(ABC):
     """`prefill` and `decode` leave logits, `sample` makes tokens of them, and `read` gives them."""
 
     is_queued: bool  # whether `decode` and `sample` return before their work is done
-    vocabulary: int  # known after the first `prefill`
+    long_prompt: int  # From this length on, the logits of a prompt cost more than one more run.
+    vocabulary: int  # known after `prefill`
 
     def __init__(
         self, engine: Engine, inputs: DecoderInputs, span: Span, state: State, sampling: Sampling
@@ -33,9 +34,14 @@ class Steps(ABC):
         self._engine, self._inputs, self._span = engine, inputs, span
         self._state, self._sampling = state, sampling
 
+    def remember(self, tokens: Array) -> None:
+        """Only add tokens to the cache, which spares the work and the memory of their logits."""
+        feeds = self._inputs.feeds(tokens, self._span)
+        self._engine.run(feeds, state=self._state, output_names=[])
+
     @abstractmethod
     def prefill(self, tokens: Array) -> None:
-        """Run the decoder on tokens from the host, and wait."""
+        """Run the decoder on the end of the prompt, and wait."""
 
     @abstractmethod
     def decode(self) -> None:
@@ -55,7 +61,7 @@ class Steps(ABC):
         """Run and wait. It gives the outputs, with the logits first."""
         outputs = self._engine.run(self._inputs.feeds(tokens, self._span), state=self._state)
         name = "logits" if "logits" in outputs else next(iter(outputs), "")
-        shape = outputs[name].shape if outputs else ()
+        shape: Sequence[int] = outputs[name].shape if outputs else []
         if len(shape) not in (2, 3) or shape[0] != tokens.shape[0]:
             raise InputError(
                 f"the model gives no logits; besides its state it gives {listed([*outputs])}",
@@ -70,7 +76,7 @@ class Steps(ABC):
 
 
 class HostSteps(Steps):
-    is_queued = False
+    is_queued, long_prompt = False, 24
 
     def prefill(self, tokens: Array) -> None:
         logits, *_ = self._run(tokens).values()
@@ -96,7 +102,7 @@ class HostSteps(Steps):
 class QueuedSteps(Steps):
     """Both engines queue on one stream, and tokens and logits keep their places on the device."""
 
-    is_queued = True
+    is_queued, long_prompt = True, 1024
 
     def __init__(
         self, engine: Engine, inputs: DecoderInputs, span: Span, state: State, sampling: Sampling
@@ -112,8 +118,6 @@ class QueuedSteps(Steps):
         (name, logits), batch = next(iter(outputs.items())), len(tokens)
         length = logits.shape[1] if len(logits.shape) == 3 else 1
         self._logits = logits.view((batch, length, self.vocabulary))
-        if self._borrowed:
-            return
         allocate = functools.partial(Tensor, device=self._engine.device)
         self._tokens = allocate((batch, 1), tokens.dtype)
         self._step_logits = allocate((batch, 1, self.vocabulary), logits.dtype)
