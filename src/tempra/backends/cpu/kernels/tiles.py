@@ -262,9 +262,10 @@ def _heights(blocks: RowBlocks) -> Iterator[int]:
 
 def _shares_short_tiles(blocks: RowBlocks, heights: Sequence[int], left: Left) -> bool:
     """Short tiles of several heights would be most of a kernel's code, and little of its time."""
+    if len(heights) <= 2 or blocks.are_often_short:
+        return False
     depth = dims.product(extent for extent, _ in left.depth)
-    cycles = dims.typical(blocks.total * blocks.tile.cycles(depth))
-    return len(heights) > 2 and cycles >= _WORTH_A_CALL and not blocks.are_often_short
+    return dims.typical(blocks.total * blocks.tile.cycles(depth)) >= _WORTH_A_CALL
 
 
 def _row_offsets(f: Emitter, left: Left, top: Dim, count: Dim, tile: Tile) -> IrValue:
