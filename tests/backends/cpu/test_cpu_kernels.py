@@ -384,10 +384,10 @@ def test_few_planes_are_interleaved(colours):
 def test_a_widely_dilated_convolution_neither_copies_nor_multiplies_its_padding(target):
     case = Case(
         "e = Conv(x, u); Conv<pads=[12,12,12,12], dilations=[12,12]>(e, w)",
-        sizes=IMAGES,
+        sizes=[{"N": 1, "H": 96, "W": 96}, *IMAGES],  # The optimum has little padding.
         x=f32["N", 3, "H", "W"],
         u=f32[40, 3, 1, 1].weight,
-        w=f32[7, 40, 3, 3].weight,
+        w=f32[17, 40, 3, 3].weight,
     )
     first, second, *_ = check(case, target)._program.code.steps
     assert first.kind == "matmul"

@@ -28,6 +28,7 @@ from tempra.symbolic.dims import Dim
 
 _FEW_CHANNELS = 8  # An image in planes stays in planes if it has at most this many channels.
 _LONG_TAP = 32  # With this many channels, a tap's products outweigh finding its address.
+_WIDE_DILATION = 6  # From here on, a window can outgrow the image that it meets in practice.
 _MOST_INSIDE = 0.75  # Padding is skipped if less than this share of the taps is inside the image.
 
 
@@ -93,7 +94,7 @@ def add_convolution(builder: KernelBuilder, machine: Machine, conv: ConvKernel) 
     multiplier = multiplier_for(machine, conv)
     conv = _in_whole_groups(replace(conv, x=without_reductions(builder, conv.x)), multiplier.group)
     # Bytes that `as_left` moves by 128 have padding that is not zero, which cannot be skipped.
-    if share_multiplied(conv) < 1 and as_left(conv.x, multiplier) is conv.x:
+    if _skips_padding(conv) and as_left(conv.x, multiplier) is conv.x:
         _add_indirect(builder, machine, conv, multiplier)
     else:
         _add_direct(builder, machine, conv, multiplier)
@@ -151,13 +152,34 @@ def _as_product(
 
 
 def share_multiplied(conv: ConvKernel) -> float:
-    """Of all the taps. Padding is skipped where there is enough to pay for finding addresses."""
-    windows, space = conv.windows, conv.x.shape[1:-1]
-    if all(w.dilation == 1 for w in windows) or dims.typical(conv.weights.shape[-1]) < _LONG_TAP:
-        return 1
-    inside = dims.typical(dims.product(map(_taps_inside, windows, space)))
-    taps = dims.typical(dims.product(w.outputs * w.size for w in windows))
-    return inside / taps if inside < _MOST_INSIDE * taps else 1
+    """The share of its taps that a convolution multiplies, at the typical sizes."""
+    return _share_inside(conv) if _skips_padding(conv) else 1
+
+
+def may_be_mostly_padding(conv: ConvKernel) -> bool:
+    """Whether a run may bring an image far smaller than a widely dilated window."""
+    return any(
+        w.dilation >= _WIDE_DILATION
+        and not isinstance(size, int)
+        and not dims.at_most(2 * w.dilation, size)
+        for w, size in zip(conv.windows, conv.x.shape[1:-1], strict=True)
+    )
+
+
+def _skips_padding(conv: ConvKernel) -> bool:
+    """Whether a dilated window meets so much padding that finding each tap's address pays."""
+    is_dilated = any(w.dilation > 1 for w in conv.windows)
+    if not is_dilated or not _pads(conv) or dims.typical(conv.weights.shape[-1]) < _LONG_TAP:
+        return False
+    # A sound is long in practice, whatever its declared bounds.
+    is_at_risk = len(conv.windows) > 1 and may_be_mostly_padding(conv)
+    return is_at_risk or _share_inside(conv) < _MOST_INSIDE
+
+
+def _share_inside(conv: ConvKernel) -> float:
+    inside = dims.product(map(_taps_inside, conv.windows, conv.x.shape[1:-1]))
+    taps = dims.product(w.outputs * w.size for w in conv.windows)
+    return dims.typical(inside) / max(dims.typical(taps), 1)
 
 
 def _taps_inside(window: Window, size: Dim) -> Dim:

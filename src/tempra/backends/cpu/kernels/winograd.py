@@ -21,7 +21,7 @@ from functools import partial
 
 import numpy as np
 
-from tempra.backends.cpu.kernels.convolution import share_multiplied
+from tempra.backends.cpu.kernels.convolution import may_be_mostly_padding, share_multiplied
 from tempra.backends.cpu.kernels.minimal_filters import (
     FOR_FLOATS,
     FOR_INTEGERS,
@@ -347,7 +347,7 @@ def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
     is_plain = [(w.size, w.stride) for w in conv.windows] == [(3, 1)] * 2
     if not is_plain or conv.groups > 1 or min(filters, channels) < _LEAST_CHANNELS:
         return None
-    if not conv.weights.is_constant or conv.runs_at_load:
+    if not conv.weights.is_constant or conv.runs_at_load or may_be_mostly_padding(conv):
         return None
     is_unfit = channels % 2 or channels > _MOST_EXACT_CHANNELS
     if conv.is_integer and (is_unfit or multiplier_for(machine, conv).group == 4):
