@@ -61,7 +61,10 @@ def copied_buffer(store: Store) -> Buffer | None:
     access = store.values.access
     if access is None or access.dtype != store.buffer.dtype or access.buffer == store.buffer:
         return None
-    return access.buffer if access.buffer.role is store.buffer.role is Role.ACTIVATION else None
+    can_move = access.buffer.role is Role.ACTIVATION
+    return (
+        access.buffer if can_move and store.buffer.role in (Role.ACTIVATION, Role.OUTPUT) else None
+    )
 
 
 def relocation_for(copy: Store, others: Sequence[Store]) -> Relocation | None:

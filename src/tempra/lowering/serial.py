@@ -7,11 +7,19 @@ from dataclasses import dataclass, replace
 
 from tempra.graph import serial as ops
 from tempra.graph.value import Value
-from tempra.lowering.formulas.lazy import Lazy, Position, pointwise, stored_in, strides_of
+from tempra.lowering.formulas.lazy import (
+    Lazy,
+    Position,
+    digits_of,
+    natural_order,
+    pointwise,
+    stored_in,
+    strides_of,
+)
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, LoopKernel, Store
 from tempra.symbolic import dims, scalar
-from tempra.symbolic.dims import Dim
+from tempra.symbolic.dims import Dim, Shape
 from tempra.symbolic.dtypes import BOOL, I64, is_float
 from tempra.symbolic.scalar import Scalar, apply
 
@@ -122,13 +130,21 @@ def emit_serial(
     buffer = builder.buffer(value.dtype, value.size, constant=value.is_constant)
     result = stored_in(buffer, value.shape)
 
-    def store(values: Lazy) -> Store:
+    def store(values: Lazy, strides: Shape = ()) -> Store:
         nodes = tuple(dict.fromkeys(values.nodes + value.nodes))
-        return Store.strided(buffer, strides_of(values.shape), replace(values, nodes=nodes))
+        return Store.strided(
+            buffer, strides or strides_of(values.shape), replace(values, nodes=nodes)
+        )
 
     match value.op, operands:
         case ops.Accumulate(function), [x]:
-            builder.add(ScanKernel(store(x), function))
+            # The result lies as the operand does, even where the rows run down its columns.
+            fine = x.reshaped(*digits_of(x, 0), x.shape[1])
+            strides = strides_of(fine.shape, natural_order(fine))
+            builder.add(
+                ScanKernel(store(fine, strides).viewed(lambda y: y.reshaped(*x.shape)), function)
+            )
+            return stored_in(buffer, fine.shape, strides).reshaped(*x.shape)
         case ops.Order(descending=descending), [x]:
             builder.add(SortKernel(store(result), builder.dense(x, x.dtype), descending))
         case ops.Scatter(function), [x, targets, updates]:

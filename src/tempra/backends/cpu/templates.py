@@ -9,6 +9,7 @@ from tempra.backends.cpu.kernels.attention import add_attention
 from tempra.backends.cpu.kernels.chains import chained
 from tempra.backends.cpu.kernels.convolution import add_convolution
 from tempra.backends.cpu.kernels.depthwise import add_depthwise
+from tempra.backends.cpu.kernels.gathers import with_planes_interleaved
 from tempra.backends.cpu.kernels.matmul import add_matmul
 from tempra.backends.cpu.kernels.narrow.choice import add_narrow_product, has_narrow_weights
 from tempra.backends.cpu.kernels.narrow.panels import code_layout
@@ -60,7 +61,7 @@ class CpuTemplates:
             case _ if task := SERIAL_TASKS.get(type(kernel)):
                 builder.add(task(**{x.name: getattr(kernel, x.name) for x in fields(kernel)}))
             case _:
-                builder.add(kernel)
+                builder.add(with_planes_interleaved(builder, kernel))
 
     def chained(self, graph: KernelGraph) -> Sequence[Kernel]:
         return chained(graph, self.machine)

@@ -6,19 +6,20 @@ import itertools
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tempra.backends.cpu.llvm.emitter import MOST_UNROLLED
+from tempra.backends.cpu.kernels import transposes
+from tempra.backends.cpu.kernels.gathers import MANY_ROWS, with_tables_of_indices
+from tempra.backends.cpu.llvm.emitter import MOST_UNROLLED, computed
 from tempra.backends.cpu.llvm.routine import Routine, Task
-from tempra.lowering.formulas.lazy import Lazy, flatten, position_in
+from tempra.lowering.formulas.lazy import Lazy, Position, flatten, position_in
 from tempra.lowering.kernels import Store
 from tempra.lowering.loops import LoopNest, loop_nest
 from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Axis, Dim
 from tempra.symbolic.dtypes import F32
-from tempra.symbolic.scalar import Apply, Index, Load, Reduction
+from tempra.symbolic.scalar import Apply, Index, Load, Reduction, Scalar
 
-_BAND = 16  # A cache line holds this many floats.
 _FEW_COLUMNS = 4  # So few columns, such as an image's colours, would leave most lanes idle.
-_MANY_ROWS = 16  # From this many rows on, a table pays for being filled.
 _LONGEST_TABLE = 4096  # A few tables of this many floats stay in the nearest caches.
 _COSTLY = 12  # From this cost on, an element is a long chain of dependent instructions.
 
@@ -40,16 +41,40 @@ class Loops(Task):
         elif gathers := _repeated_gathers(nest.store.values):
             _with_tables(f, nest.store, gathers)
         elif (read_axis := _transposed_axis(nest.store.values)) is not None:
-            order = [n for n in range(axis) if n != read_axis]
-            store = nest.store.viewed(lambda lazy: lazy.transposed(*order, read_axis, axis))
-            if dims.at_most(store.shape[-1], _FEW_COLUMNS):
-                _across_rows(f, store, axis)
-            else:
-                _in_squares(f, store)
+            _transposing(f, _with_rows_along(read_axis, nest.store))
+        elif axis == len(nest.store.shape) - 1:
+            _across_rows(f, with_tables_of_indices(f, nest.store), nest.outer)
+        elif nest.outer == len(nest.store.shape) and _has_long_rows(nest.store, axis):
+            _transposing(f, _with_rows_along(axis, nest.store))
         else:
             order = [n for n in range(len(nest.store.shape)) if n != axis]
             order.insert(nest.outer - 1, axis)
             _across_rows(f, nest.store.viewed(lambda lazy: lazy.transposed(*order)), nest.outer)
+
+
+def _with_rows_along(axis: int, store: Store) -> Store:
+    """The same work, with an axis moved to just before the last."""
+    *others, last = (n for n in range(len(store.shape)) if n != axis)
+    return store.viewed(lambda lazy: lazy.transposed(*others, axis, last))
+
+
+def _has_long_rows(store: Store, axis: int) -> bool:
+    """Whether reductions that run along `axis` gain from having their results transposed."""
+    is_long = dims.typical(store.shape[-1]) >= 2 * transposes.BAND
+    return is_long and transposes.can_transpose_in_registers(_with_rows_along(axis, store))
+
+
+def _transposing(f: Routine, store: Store) -> None:
+    """Loads run along the last axis but one, and stores along the last."""
+    *_, rows, columns = store.shape
+    cycles = f.machine.lanes + _cycles(store.values, 1)
+    if dims.at_most(columns, _FEW_COLUMNS):
+        _across_rows(f, store, len(store.shape) - 1)
+    elif dims.typical(rows) > _FEW_COLUMNS and transposes.can_transpose_in_registers(store):
+        height = max(_width(f, store.values, -2), transposes.BAND)
+        transposes.emit_in_registers(f, store, height, cycles)
+    else:
+        transposes.emit_by_gathers(f, store, cycles)
 
 
 def _across_rows(f: Routine, store: Store, outer: int) -> None:
@@ -69,7 +94,7 @@ def _repeated_gathers(values: Lazy) -> list[Load]:
     if values.reductions or len(values.shape) < 2:
         return []
     *_, rows, last = values.axes
-    if dims.typical(rows.extent) < _MANY_ROWS or not dims.at_most(last.extent, _LONGEST_TABLE):
+    if dims.typical(rows.extent) < MANY_ROWS or not dims.at_most(last.extent, _LONGEST_TABLE):
         return []
     gathers = [load for load in values.loads if dims.stride(load.offset, last) not in (0, 1)]
     are_repeated = all(
@@ -128,17 +153,6 @@ def _seams(values: Lazy) -> list[int]:
     )
 
 
-def _in_squares(f: Routine, store: Store) -> None:
-    """A transposition of the last two axes, in bands that use whole each cache line they read."""
-    *others, rows, extent = store.shape
-    outer, vectors = (*others, dims.ceildiv(rows, _BAND)), dims.ceildiv(extent, f.machine.lanes)
-    cycles = _BAND * (f.machine.lanes + _cycles(store.values, 1))
-    for (*position, band), start, stop in f.share(outer, vectors, cycles):
-        for column in f.vectors(extent, start, stop):
-            for row in f.loop(dims.minimum(band * _BAND + _BAND, rows), band * _BAND):
-                f.store(store.buffer, *store.at((*position, row, column)))
-
-
 def _transposed_axis(values: Lazy) -> int | None:
     """The axis along which a load is contiguous, if that load is scattered along the last."""
     *others, last = values.axes
@@ -158,10 +172,33 @@ def _by_rows(f: Routine, store: Store, outer: int) -> None:
         if not inner:
             f.store(store.buffer, *store.at(row))
             continue
-        f.hoist(store.at((*row, *position_in(store.shape)[outer:]))[1])
+        rest = _with_exponentials_kept(f, store, row) if len(inner) == 1 else store
+        f.hoist(rest.at((*row, *position_in(store.shape)[outer:]))[1])
         for middle in f.nest(inner[:-1]):
-            for column in f.vectors(inner[-1], width=_width(f, store.values, -1)):
-                f.store(store.buffer, *store.at((*row, *middle, column)))
+            for column in f.vectors(inner[-1], width=_width(f, rest.values, -1)):
+                f.store(store.buffer, *rest.at((*row, *middle, column)))
+
+
+def _with_exponentials_kept(f: Routine, store: Store, row: Position) -> Store:
+    """Sum a softmax's row, and keep its terms in scratch memory for the results to read."""
+    values, last = store.values, store.values.axes[-1]
+    for each in values.reductions:
+        is_exponential = isinstance(each.body, Apply) and each.body.function == "exp"
+        if not is_exponential or each.axis.extent != last.extent:
+            continue
+        if (term := scalar.substitute(each.body, {each.axis: last.dim})) not in values.parts:
+            continue
+        terms, kept = replace(values, value=term), f.scratch(last.extent, each.dtype)
+
+        def keep(at: Dim, terms: Lazy = terms, kept: Buffer = kept) -> Scalar:
+            f.store(kept, at, terms[*row, at])
+            return terms[*row, at]
+
+        f.hoist(terms[*row, last.dim])
+        total = computed(f.fold(each.function, each.dtype, last.extent, keep), 0, each.dtype)
+        value = scalar.replace(values.value, {each: total, term: scalar.load(kept, last.dim)})
+        return replace(store, values=replace(values, value=value))
+    return store
 
 
 def _width(f: Routine, values: Lazy, number: int) -> int:
@@ -171,7 +208,10 @@ def _width(f: Routine, values: Lazy, number: int) -> int:
     if not has_chains or any(dims.stride(x.offset, axis) not in (0, 1) for x in values.loads):
         return lanes
     is_long = dims.typical(axis.extent) >= 64 * lanes
-    return next((n * lanes for n in (4, 2) if is_long or axis.extent % (n * lanes) == 0), lanes)
+    # A lone reduction leaves registers for more. It then reads longer runs, and more lanes share
+    # the work of finding each term.
+    counts = (8, 4, 2) if len(values.reductions) == 1 and values.cost < _COSTLY else (4, 2)
+    return next((n * lanes for n in counts if is_long or axis.extent % (n * lanes) == 0), lanes)
 
 
 def _outer_vector_axis(nest: LoopNest) -> int | None:

@@ -18,6 +18,7 @@ from tempra.symbolic.dtypes import I64
 from tempra.symbolic.scalar import Scalar
 
 _ZERO = constant(0, "i64")
+_STRIP = 1024  # So many columns are scanned together, which reads memory in long runs.
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,27 @@ class RowScan(serial.ScanKernel, Task):
         (rows, columns), lanes = self.result.shape, f.machine.lanes
         if not self._runs_down_columns or dims.typical(rows) < lanes:
             for (row,), _, _ in f.share((rows,), 1, 4 * columns):
-                self._scan(f, row, 1)
+                total = f.variable(f.value(self._nothing))
+                for column in f.loop(columns):
+                    so_far = computed(total.get(), 0, self._nothing.dtype)
+                    total.set(f.value(self._include(f, row, column, so_far)))
             return
-        for _, start, stop in f.share((), dims.ceildiv(rows, lanes), 2 * lanes * columns):
-            for row in f.vectors(rows, start, stop):
-                self._scan(f, row, lanes)
+        totals, vectors = f.scratch(_STRIP, self._nothing.dtype), _STRIP // lanes
+        for (strip,), _, _ in f.share((dims.ceildiv(rows, _STRIP),), 1, 2 * _STRIP * columns):
+            for place in f.vectors(_STRIP):
+                f.store(totals, place, self._nothing)
+            first = strip * vectors
+            stop = dims.minimum(first + vectors, dims.ceildiv(rows, lanes))
+            for column in f.loop(columns):
+                for row in f.vectors(rows, first, stop):
+                    place = row - strip * _STRIP
+                    f.store(
+                        totals, place, self._include(f, row, column, scalar.load(totals, place))
+                    )
+
+    @property
+    def _nothing(self) -> Scalar:
+        return scalar.identity(self.function, self.result.values.value.dtype)
 
     @property
     def _runs_down_columns(self) -> bool:
@@ -42,15 +59,12 @@ class RowScan(serial.ScanKernel, Task):
         strides = (dims.stride(load.offset, values.axes[1]) for load in values.loads)
         return any(stride not in (None, -1, 0, 1) for stride in strides)
 
-    def _scan(self, f: Routine, row: Dim, lanes: int) -> None:
-        values, dtype = self.result.values, self.result.values.value.dtype
-        total = f.variable(f.splat(f.value(scalar.identity(self.function, dtype)), lanes))
-        for column in f.loop(values.shape[1]):
-            so_far = computed(total.get(), row, dtype)
-            combined = scalar.apply(self.function, so_far, values[row, column])
-            total.set(f.value(combined))
-            offset, _ = self.result.at((row, column))
-            f.store(self.result.buffer, offset, combined.to(self.result.buffer.dtype))
+    def _include(self, f: Routine, row: Dim, column: Dim, so_far: Scalar) -> Scalar:
+        """Store the running total after one more element, and give it."""
+        total = scalar.apply(self.function, so_far, self.result.values[row, column])
+        offset, _ = self.result.at((row, column))
+        f.store(self.result.buffer, offset, total.to(self.result.buffer.dtype))
+        return total
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tempra.backends.cpu.llvm.ir import BYTES, IrBuilder, IrValue, constant, type_of
+from tempra.symbolic.dims import Dim
 
 # A load that is masked off reads these instead, which needs no branch. The widest is 64 doubles.
 _ZEROS = IrValue("@zeros", "ptr")
 _ZEROS_DEFINITION = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
+_TRUE, _FALSE = constant(True, "i1"), constant(False, "i1")
+_SHORT_STRIDES = (-1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,16 @@ class LaneAddresses:
     element: str
     lanes: int
     offsets: IrValue | None = None
+    stride: Dim | None = None  # It is the step between the offsets, if that is even.
 
 
 def load(b: IrBuilder, place: LaneAddresses, mask: IrValue | None) -> IrValue:
     """Lanes that are masked off read as zero. A scalar mask stands for all lanes."""
     start, element, lanes = place.start, place.element, place.lanes
+    # Other targets have no masked loads, and LLVM would branch for each element.
+    has_masks = "avx2" in b.machine.features and BYTES[element] == 4
+    if place.stride in _SHORT_STRIDES and lanes <= b.machine.lanes and has_masks:
+        return _load_spaced(b, place, mask)
     if place.offsets is not None:
         if mask is None:
             return b.lanewise(
@@ -40,11 +48,23 @@ def load(b: IrBuilder, place: LaneAddresses, mask: IrValue | None) -> IrValue:
     return b.compute(instruction, element, lanes)
 
 
+def _load_spaced(b: IrBuilder, place: LaneAddresses, mask: IrValue | None) -> IrValue:
+    """Load all that lies between the lanes too, masked off, and pick the lanes out of that."""
+    assert isinstance(place.stride, int)
+    lanes, low = place.lanes, min(place.stride * (place.lanes - 1), 0)
+    places = [place.stride * lane - low for lane in range(lanes)]
+    width = 1 << max(places).bit_length()
+    sources = [places.index(n) if n in places else lanes for n in range(width)]
+    wanted, unwanted = (b.splat(x, lanes) for x in (mask or _TRUE, _FALSE))
+    span = LaneAddresses(b.advanced(place.start, low, place.element), place.element, width)
+    return b.shuffle(load(b, span, b.shuffle(wanted, sources, unwanted)), places)
+
+
 def store(b: IrBuilder, place: LaneAddresses, value: IrValue, mask: IrValue | None) -> None:
     value, element = b.splat(value, place.lanes), place.element
     if place.offsets is not None:
         pointers = _aligned(b.advanced(place.start, place.offsets, element), element)
-        mask = mask or b.splat(constant(True, "i1"), place.lanes)
+        mask = mask or b.splat(_TRUE, place.lanes)
         b.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
     elif mask is not None:
         b.do(f"call void @llvm.masked.store({value}, {_aligned(place.start, element)}, {mask})")

@@ -141,7 +141,8 @@ class Emitter(Indexer):
             if any(lane in atom.variables for atom in monomial)
         )
         offsets = None if varying is lane.dim else self.splat(self.index(varying), lane.extent)
-        return LaneAddresses(self.address(buffer, offset - varying), element, lane.extent, offsets)
+        start = self.address(buffer, offset - varying)
+        return LaneAddresses(start, element, lane.extent, offsets, dims.stride(varying, lane))
 
     def _both(self, a: IrValue | None, b: IrValue | None) -> IrValue | None:
         return self.binary("and", a, b) if a and b else a or b

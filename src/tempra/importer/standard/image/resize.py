@@ -134,7 +134,11 @@ def resize(
         pairs = roi.cast(F32).reshape(2, len(chosen)).unstacked(1, len(chosen))
         regions = [pair.unstacked(0, 2) for pair in pairs]
     outside = []
-    for axis, old, new, scale, region in zip(chosen, olds, news, factors, regions, strict=True):
+    steps = [*zip(chosen, olds, news, factors, regions, strict=True)]
+    # Gathering along the last axis is the slowest, so it is done where the tensor is smallest.
+    if kernel and dims.typical(dims.product(news)) > dims.typical(dims.product(olds)):
+        steps.sort(key=lambda step: -step[0])
+    for axis, old, new, scale, region in steps:
         if new == old and scale.number == 1 and [end.number for end in region] in ([], [0, 1]):
             continue
         index = graph.iota(new).cast(F32)

@@ -17,7 +17,7 @@ from tempra.importer.standard.nn.layers import filtered, with_bias
 from tempra.importer.standard.nn.windows import sliding_windows, spread, tap_positions
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import I64, computed_as
+from tempra.symbolic.dtypes import I32, I64, computed_as
 
 MOST_BIN_SIZE = 2**14  # Without a limit, one absurdly large region could take hours.
 
@@ -41,7 +41,8 @@ def _read(x: Value, leading: Sequence[Value], positions: Sequence[Value]) -> Val
     """x[*leading, *positions], and 0 outside the image."""
     picks, inside = [], x.graph.constant(True)
     for position, size in zip(positions, x.shape[len(leading) :], strict=True):
-        picks.append(position.cast(I64).clip(0, size - 1))
+        # Few processors can convert a vector of floats to 64-bit integers.
+        picks.append(position.cast(I32).cast(I64).clip(0, size - 1))
         inside &= (position >= 0) & (position < size)
     return inside.select(x.gather(0, *leading, *picks), 0)
 

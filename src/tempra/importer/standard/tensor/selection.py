@@ -115,9 +115,12 @@ def _count(number: Value, most: Dim) -> Dim:
 
 
 def _coordinates(flat: Value, x: Value) -> list[Value]:
-    strides = (dims.maximum(dims.product(x.shape[n + 1 :]), 1) for n in range(x.rank))
-    pairs = zip(strides, x.shape, strict=True)
-    return [(flat / stride).map("rem", dims.maximum(size, 1)) for stride, size in pairs]
+    """With one division for each axis but the first, since processors divide integers slowly."""
+    later: list[Value] = []
+    for size in reversed(x.shape[1:]):
+        quotient = flat / dims.maximum(size, 1)
+        flat, later = quotient, [flat - quotient * size, *later]
+    return [flat, *later]
 
 
 def _in_lexical_order(rows: Value) -> Value:

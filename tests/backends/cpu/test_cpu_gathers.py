@@ -1,0 +1,86 @@
+"""Loop kernels that would gather their elements, at ragged sizes and against unmapped pages."""
+
+from unittest import mock
+
+import pytest
+from cpu_harness import check
+
+from support.cases import Case, f16, f32, i32, i64
+from tempra.backends.cpu.llvm import access
+
+IMAGES = [{"N": 2, "H": 19, "W": 37}, {"N": 1, "H": 4, "W": 5}, {"N": 1, "H": 33, "W": 16}]
+TRANSPOSED = Case("Transpose(x)", sizes=IMAGES, x=i32["H", "W"])
+
+# With these, no vector is loaded an element at a time.
+IN_ORDER = {
+    "a transposition": TRANSPOSED,
+    "a formula is transposed after it is computed": Case(
+        "s = Mul(x, g); t = Transpose<perm=[0,3,1,2]>(s); Tanh(t)",
+        sizes=IMAGES,
+        x=f32["N", "H", "W", 21],
+        g=f32[21].weight,
+    ),
+    "short and reversed steps": Case(
+        "y = Slice(x, one, far, last, three); y1 = Slice(x, last, back, last, last)",
+        sizes=IMAGES,
+        x=f32["H", "W"],
+        one=[1],
+        far=[99],
+        back=[-99],
+        last=[-1],
+        three=[3],
+    ),
+    "a strided pool": Case(
+        "MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)",
+        sizes=IMAGES,
+        x=f32["N", 3, "H", "W"],
+    ),
+    "a running total down the columns": Case(
+        "CumSum(x, axis)", sizes=[{"H": 3, "W": 1100}, *IMAGES], x=f32["H", "W"], axis=0
+    ),
+    "planes are sampled with their channels last": Case(
+        "GridSample(x, g)",
+        sizes=IMAGES,
+        x=f32["N", 11, "H", "W"],
+        g=f32["N", 5, 9, 2].between(-1.2, 1.2),
+    ),
+}
+
+OTHERS = {
+    "rows share a table of reflected columns": Case(
+        'Pad<mode="reflect">(x, pads)', sizes=IMAGES, x=f32["N", "H", "W"], pads=[0, 1, 3, 0, 2, 2]
+    ),
+    "rows share a table of checked indices": Case(
+        "Gather<axis=1>(x, i)", sizes=IMAGES, x=f16["H", 9], i=i64["W"].between(-9, 9)
+    ),
+    "a few regions of planes": Case(
+        "RoiAlign<output_height=3, output_width=2>(x, r, n)",
+        sizes=IMAGES,
+        x=f32["N", 9, "H", "W"],
+        r=[[0.5, 1, 4, 3.5], [2, 0, 30, 9]],
+        n=[0, 0],
+    ),
+    "a running total along a middle axis": Case(
+        "CumSum(x, axis)", sizes=IMAGES, x=f32["H", "W", 24], axis=1
+    ),
+}
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("case", IN_ORDER.values(), ids=IN_ORDER)
+def test_loads_are_whole_vectors(case, symbolic):
+    with mock.patch.object(access, "load", side_effect=access.load) as load:
+        check(case, "avx2", symbolic, threads=3)
+    places = [call.args[1] for call in load.call_args_list]
+    assert {x.stride for x in places if x.offsets} <= {*access._SHORT_STRIDES}
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("case", OTHERS.values(), ids=OTHERS)
+def test_gathers(case, symbolic):
+    check(case, symbolic=symbolic, threads=3)
+
+
+@pytest.mark.parametrize("target", ["avx512", "sse4"])
+def test_vectors_of_other_widths_are_transposed(target):
+    check(TRANSPOSED, target)
