@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
-from tempra.errors import InputError
+from tempra.errors import InputError, ShapeError
 from tempra.program.records import ALIGNMENT, Program
 from tempra.runtime.claims import share_of
 from tempra.runtime.context import DeviceContext, LinkedProgram
@@ -72,9 +72,16 @@ class Context:
         """
         names = None if output_names is None else checked_output_names(self._program, output_names)
         with self._lock:
-            if state is None:
+            if state is not None:
+                return checked_state(state)._run(self._current(), feeds, outputs, names, None)
+            try:
                 return self._current().run(feeds, outputs, names)
-            return checked_state(state)._run(self._current(), feeds, outputs, names, None)
+            except ShapeError:
+                assert self._engine is not None
+                if self._memory or not (untied := self._engine._linked().untied.for_feeds(feeds)):
+                    raise
+            with untied.context(self._profile) as context:
+                return context.run(feeds, outputs, output_names=names)
 
     @recorded
     def run_async(

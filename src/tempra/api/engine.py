@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
@@ -16,7 +17,8 @@ from tempra.api.bindings import Binding, Bindings, input_shapes, outputs_at
 from tempra.api.context import Context, checked_limit, checked_output_names, checked_state
 from tempra.api.options import Budget, checked_budget
 from tempra.api.summary import Summary, automatic_budget, check_profile, summarize
-from tempra.errors import DeviceError, InputError, listed
+from tempra.api.untied import UntiedEngine
+from tempra.errors import DeviceError, InputError, ShapeError, listed
 from tempra.host import usable_cores
 from tempra.program.engine_file import Durable, EngineFile
 from tempra.program.files import check_destination, write_atomically
@@ -38,8 +40,8 @@ from tempra.symbolic.buffer import Role
 class _Linked:
     """One set of weights on the device. A run that began with it ends with it."""
 
-    def __init__(self, executable: LinkedProgram) -> None:
-        self.executable = executable
+    def __init__(self, executable: LinkedProgram, untied: UntiedEngine) -> None:
+        self.executable, self.untied = executable, untied
         self.idle: defaultdict[Share, list[DeviceContext]] = defaultdict(list)
 
 
@@ -158,8 +160,13 @@ class Engine:
         except InputError as error:
             self._explain_weights_in(feeds, error)
             raise
+        except ShapeError:
+            is_plain = state is None and limit is None
+            if not is_plain or not (untied := linked.untied.for_feeds(feeds)):
+                raise
         finally:
             idle.append(context)
+        return untied.run(feeds, output_names=names)
 
     def _explain_weights_in(self, feeds: Any, error: InputError) -> None:
         """Old exporters list weights as inputs, and other runtimes let callers feed those."""
@@ -344,8 +351,13 @@ class Engine:
             reads_in_place = self._device.driver.shares_host_memory
             if residency.streamed and reads_in_place:
                 file = stored_weights.on_disk(file)
+            budget = residency.budget if residency.streamed else None
+            make = functools.partial(
+                Engine, device=self._device, threads=self._threads, budget=budget
+            )
             link = _Linked(
-                LinkedProgram(self._device, residency, file.durable.weights, self._threads)
+                LinkedProgram(self._device, residency, file.durable.weights, self._threads),
+                UntiedEngine(file, residency.program, self._device, make),
             )
         in_place = residency.resident if reads_in_place else ()
         kept = (buffer.name for buffer in in_place if buffer.role is Role.WEIGHT)

@@ -81,7 +81,10 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
+    """Unless it `rounds`, a float32 becomes a float16 only if it is stored, as a `Map`'s does."""
+
     dtype: DType
+    rounds: bool = True
 
     def infer(self, require: Require, *inputs: TensorType) -> TensorType:
         return TensorType(self.dtype, inputs[0].shape)

@@ -11,7 +11,7 @@ from tempra.graph.folding import elements_of
 from tempra.program.control import symbols_in
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim, Shape, Symbol
-from tempra.symbolic.dtypes import DType, is_float
+from tempra.symbolic.dtypes import F16, F32, DType, is_float
 from tempra.symbolic.interning import cached_property
 from tempra.symbolic.types import TensorType, normalized_axis
 
@@ -110,6 +110,11 @@ class Value:
 
     def cast(self, dtype: DType) -> Value:
         return self if dtype == self.dtype else self.apply(p.Cast(dtype))
+
+    def as_result(self, dtype: DType) -> Value:
+        """The end of an operator that computed in a wider type. Later ones may keep its range."""
+        is_half = (self.dtype, dtype) == (F32, F16)
+        return self.apply(p.Cast(dtype, rounds=False)) if is_half else self.cast(dtype)
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
         typed = next(x for x in (if_true, if_false) if isinstance(x, Value))

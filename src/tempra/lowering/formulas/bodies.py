@@ -56,6 +56,8 @@ def _divide_integers(function: str, out: Value, a: Scalar, b: Scalar) -> Scalar:
 
 @lowering(p.Cast)
 def cast(op: p.Cast, out: Value, x: Lazy) -> Lazy:
+    if not op.rounds:
+        return Lazy(out.shape, x.value, op.dtype)
     return pointwise(out.shape, lambda at: x[at].to(op.dtype))
 
 
