@@ -194,10 +194,20 @@ def natural_order(lazy: Lazy) -> tuple[int, ...]:
     axes = range(len(lazy.shape))
     moving = [axis for axis in axes if lazy.shape[axis] != 1]
     for load in lazy.loads:
-        strides = {axis: typical_stride(load.offset, lazy.axes[axis]) for axis in moving}
+        offset = _with_gathers_as_axes(load.offset)
+        strides = {axis: typical_stride(offset, lazy.axes[axis]) for axis in moving}
         if not load.buffer.is_constant and all(strides.values()):
             return tuple(sorted(axes, key=lambda axis: -strides.get(axis, 0)))
     return tuple(axes)
+
+
+def _with_gathers_as_axes(offset: Dim) -> Dim:
+    """An index that comes from data counts as moving along with the axes that it depends on."""
+    gathered = (atom for atom in dims.atoms(offset) if isinstance(atom, scalar.Indirect))
+    axes: dims.Substitution = {
+        atom: dims.total(axis.dim for axis in scalar.free_axes(atom.scalar)) for atom in gathered
+    }
+    return dims.substitute(offset, axes)
 
 
 def digits_of(lazy: Lazy, axis: int) -> Shape:
