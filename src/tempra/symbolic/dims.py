@@ -239,11 +239,11 @@ class Expr(metaclass=Interned):
 
     @cached_property
     def atoms(self) -> tuple[Atom, ...]:
-        return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+        return tuple({atom: None for monomial, _ in self.terms for atom in monomial})
 
     @cached_property
     def variables(self) -> frozenset[Atom]:
-        return frozenset().union(*(atom.variables for atom in self.atoms))
+        return frozenset().union(*[atom.variables for atom in self.atoms])
 
     @cached_property
     def weight(self) -> int:
@@ -271,13 +271,12 @@ class Expr(metaclass=Interned):
         low: float = 0
         high: float = 0
         for monomial, factor in self.terms:
-            span: Bounds = (factor, factor)
-            for atom in monomial:
-                corners = [a * b if a and b else 0 for a in span for b in atom.bounds]
-                span = min(corners), max(corners)
-            low, high = low + span[0], high + span[1]
-        return -math.inf if low < -_HUGE else min(low, _HUGE), math.inf if high > _HUGE else max(
-            high, -_HUGE
+            least, most = _bounds_of_product(monomial)
+            low += factor * (least if factor > 0 else most)
+            high += factor * (most if factor > 0 else least)
+        return (
+            -math.inf if low < -_HUGE else min(low, _HUGE),
+            math.inf if high > _HUGE else max(high, -_HUGE),
         )
 
 
@@ -347,6 +346,12 @@ def multiple(dim: Dim) -> int:
 def substitute(dim: Dim, values: Substitution) -> Dim:
     if isinstance(dim, int) or dim.variables.isdisjoint(values):
         return dim
+    return _substituted(dim, *[(x, values[x]) for x in dim.variables if x in values])
+
+
+@_remembered
+def _substituted(dim: Expr, *pairs: tuple[Atom, Dim]) -> Dim:
+    values = dict(pairs)
     done: dict[Atom | Dim, Dim] = {}
 
     def visit(part: Atom | Dim) -> Dim:
@@ -414,6 +419,15 @@ def bounds(dim: Dim) -> Bounds:
 
 
 @_remembered
+def _bounds_of_product(monomial: Monomial) -> Bounds:
+    span: Bounds = (1, 1)
+    for atom in monomial:
+        corners = [a * b if a and b else 0 for a in span for b in atom.bounds]
+        span = min(corners), max(corners)
+    return span
+
+
+@_remembered
 def ceiling(dim: Dim) -> Dim:
     """An upper bound of `dim`, with loop variables at their ends wherever that is safe."""
     if isinstance(dim, int) or dim.is_size:
@@ -470,7 +484,8 @@ def within(index: Dim, extent: Dim) -> bool:
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
-        if len(terms(result)) * len(terms(dim)) > _MOST_PRODUCT_TERMS:
+        are_sums = isinstance(result, Expr) and isinstance(dim, Expr)
+        if are_sums and len(terms(result)) * len(terms(dim)) > _MOST_PRODUCT_TERMS:
             result, dim = _as_atoms(result), _as_atoms(dim)
         result = result * dim
     return result
@@ -478,7 +493,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def total(dims: Iterable[Dim]) -> Dim:
     """The sum, in which the pieces of an index that was split are joined again."""
-    result = _sum(term for dim in dims for term in terms(dim))
+    result = _sum([term for dim in dims for term in terms(dim)])
     while (joined := _rejoined(result)) is not None:
         result = joined
     return result
@@ -600,11 +615,9 @@ def _sum(items: Iterable[tuple[Monomial, int]]) -> Dim:
     factors: dict[Monomial, int] = {}
     for monomial, factor in items:
         factors[monomial] = factors.get(monomial, 0) + factor
-    kept = [item for item in factors.items() if item[1]]
-    if not any(monomial for monomial, _ in kept):
-        return factors.get((), 0)
-    kept.sort(key=lambda item: _place_of(item[0]))
-    return Expr(tuple(kept))
+    monomials = sorted(factors, key=_place_of) if len(factors) > 1 else factors
+    kept = [(monomial, factor) for monomial in monomials if (factor := factors[monomial])]
+    return Expr(tuple(kept)) if kept and kept[0][0] else factors.get((), 0)
 
 
 @_remembered
@@ -624,8 +637,8 @@ def _add(a: Expr, b: Dim) -> Dim:
 @_remembered
 def _multiply(a: Expr, b: Dim) -> Dim:
     if isinstance(b, int):
-        return b and Expr(tuple((monomial, factor * b) for monomial, factor in a.terms))
-    return _sum((_ordered(m + n), c * d) for m, c in a.terms for n, d in terms(b))
+        return b and Expr(tuple([(monomial, factor * b) for monomial, factor in a.terms]))
+    return _sum([(_ordered(m + n), c * d) for m, c in a.terms for n, d in b.terms])
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:

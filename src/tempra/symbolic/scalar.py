@@ -10,6 +10,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,7 +49,7 @@ class Scalar(metaclass=Interned):
     @cached_property
     def variables(self) -> frozenset[Atom]:
         """The symbols, free axes and run-time indices that the value depends on."""
-        return frozenset().union(*(operand.variables for operand in self.operands))
+        return frozenset().union(*[operand.variables for operand in self.operands])
 
     def rebuilt(self, *operands: Scalar) -> Scalar:
         return self
@@ -96,11 +97,11 @@ class Index(Scalar):
 
     @property
     def operands(self) -> tuple[Scalar, ...]:
-        return tuple(atom.scalar for atom in self.indirections)
+        return tuple([atom.scalar for atom in self.indirections]) if self.indirections else ()
 
     @cached_property
     def indirections(self) -> tuple[Indirect, ...]:
-        return tuple(_indirections(self.dim))
+        return tuple(_indirections(self.dim)) if Indirect in map(type, self.variables) else ()
 
     @cached_property
     def variables(self) -> frozenset[Atom]:
@@ -309,11 +310,12 @@ CONVERSIONS = {"cast": cast, "saturate": saturate, "bitcast": bitcast}
 def apply(function: str, *operands: Operand) -> Scalar:
     typed = operands[1:] if function == "select" else operands
     dtype = next(operand.dtype for operand in typed if isinstance(operand, Scalar))
-    arguments = tuple(x if isinstance(x, Scalar) else const(x, dtype) for x in operands)
-    values = [value for x in arguments if (value := known(x)) is not None]
+    arguments = tuple([x if isinstance(x, Scalar) else const(x, dtype) for x in operands])
     result = result_type(function, dtype)
-    if len(values) == len(arguments):
-        return const(compute(function, *values), result)
+    if not any(map(operator.attrgetter("variables"), arguments)):
+        values = [value for x in arguments if (value := known(x)) is not None]
+        if len(values) == len(arguments):
+            return const(compute(function, *values), result)
     return _simplified(function, arguments) or Apply(result, function, arguments)
 
 
@@ -366,15 +368,18 @@ def walk(*roots: Scalar) -> Iterator[Scalar]:
             yield node
         elif node not in seen:
             seen.add(node)
-            stack += [(node, True), *((operand, False) for operand in reversed(node.operands))]
+            stack.append((node, True))
+            for operand in reversed(node.operands):
+                if operand not in seen:
+                    stack.append((operand, False))
 
 
 def transform(root: Scalar, change: Callable[[Scalar], Scalar]) -> Scalar:
     """Rebuild an expression from the leaves up, passing each node through `change`."""
     done: dict[Scalar, Scalar] = {}
     for node in walk(root):
-        operands = tuple(done[operand] for operand in node.operands)
-        done[node] = change(node if operands == node.operands else node.rebuilt(*operands))
+        operands = tuple(map(done.__getitem__, old := node.operands))
+        done[node] = change(node if operands == old else node.rebuilt(*operands))
     return done[root]
 
 
@@ -392,7 +397,9 @@ def substitute(
         if node.variables.isdisjoint(values):
             return node
         if node not in done:
-            if isinstance(node, Index):
+            if isinstance(node, Index) and not node.indirections:
+                done[node] = index(dims.substitute(node.dim, values))
+            elif isinstance(node, Index):
                 # Indices that come from data may nest deeply, so they share the memo too.
                 inner = (atom for atom in node.indirections if atom not in values)
                 moved: Substitution = {
@@ -442,7 +449,7 @@ def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
                 return if_true
             if condition is FALSE and not _must_fail(if_true):
                 return if_false
-            if if_false is const(0, if_true.dtype) and _is_zero_unless(condition, if_true):
+            if if_false is _whole(0, if_true.dtype) and _is_zero_unless(condition, if_true):
                 return if_true
         case "and" | "or", (a, b) if a.dtype == BOOL:
             neutral, final = (TRUE, FALSE) if function == "and" else (FALSE, TRUE)
@@ -454,11 +461,17 @@ def _simplified(function: str, arguments: tuple[Scalar, ...]) -> Scalar | None:
                 return b
         case _, (Index(dim=a), Index(dim=b)):
             return _simplified_indices(function, a, b)
-        case "mul" | "div", (a, b) if b is const(1, b.dtype):
+        case "mul" | "div", (a, b) if b is _whole(1, b.dtype):
             return a
-        case "mul", (a, b) if a is const(1, a.dtype):
+        case "mul", (a, b) if a is _whole(1, a.dtype):
             return b
     return None
+
+
+@cache
+def _whole(number: int, dtype: DType) -> Scalar:
+    """Every product asks for these, and `const` goes through NumPy."""
+    return const(number, dtype)
 
 
 def _must_fail(value: Scalar) -> bool:

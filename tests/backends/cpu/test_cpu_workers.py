@@ -3,9 +3,12 @@
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 
+import tempra
+from support.cases import Case, f32, i64
 from tempra.backends.cpu.llvm import workers
 from tempra.backends.cpu.llvm.objects import compile_object
 from tempra.backends.cpu.machines import MACHINES
@@ -44,3 +47,14 @@ def test_a_cancelled_build_leaves_no_process():
         while not set(psutil.Process().children()) - before:
             time.sleep(0.001)
     assert not set(psutil.Process().children()) - before
+
+
+def test_kernels_that_share_their_code_report_their_own_faults():
+    case = Case("y = Gather(x, i); y1 = Gather(x, j)", x=f32[5, 3], i=i64[2], j=i64[2])
+    engine = tempra.build(case.model(), device="cpu")
+    first, second = (step.launches[0].function for step in engine._program.code.steps)
+    assert first == second
+    for node, wrong in enumerate("ij"):
+        feeds = {"x": np.zeros((5, 3), "f4"), "i": [0, 1], "j": [2, 3], wrong: [0, 9]}
+        with pytest.raises(tempra.Error, match=f"'node{node}': index 9 in '{wrong}'"):
+            engine.run(feeds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tempra.backends.cpu.kernels.loops import Loops
 from tempra.backends.cpu.llvm.routine import ENTRY, Routine, Task
@@ -19,7 +20,7 @@ from tempra.lowering.kernels import Store
 from tempra.program.records import Code, EntryPoint, Launch, Step
 from tempra.symbolic import scalar
 from tempra.symbolic.buffer import Buffer, Role
-from tempra.symbolic.scalar import Fault
+from tempra.symbolic.scalar import Check, Fault, Load, Scalar
 
 
 def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
@@ -50,31 +51,39 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
 
 
 class _KernelCompiler:
-    """Kernels that differ only in their buffers are emitted once. Equal code is compiled once."""
+    """Kernels that differ only in names are emitted once, and equal code is compiled once."""
 
     def __init__(self, machine: Machine, modules: ModuleCompiler, dump: Dump) -> None:
         self.machine, self._modules, self._dump = machine, modules, dump
         modules.add(pool_module(machine))
-        self.faults: list[Fault] = []
-        self._launches: dict[Task, Launch] = {}
+        self.faults: dict[Fault, int] = {}  # Each has a code, from 1 up.
+        self._launches: dict[Task, tuple[Launch, list[Fault]]] = {}
         self._functions: dict[str, EntryPoint] = {}
         self._defined: set[str] = set()
 
     def step(self, task: Task) -> Step:
-        form, buffers = _anonymous(task)
+        form, originals = _anonymous(task)
         if form not in self._launches:
             self._launches[form] = self._launch(form)
-        launch = self._launches[form]
-        arguments = (buffers.get(x, x) if isinstance(x, Buffer) else x for x in launch.arguments)
-        launch = replace(launch, arguments=tuple(arguments), tactic=task.tactic)
+        launch, faults = self._launches[form]
+
+        def argument(x: Any) -> Any:
+            if isinstance(x, int):  # The only constants that a kernel takes are its faults' codes.
+                fault = originals.get(faults[x - 1], faults[x - 1])
+                return self.faults.setdefault(fault, len(self.faults) + 1)
+            return originals.get(x, x)
+
+        arguments = tuple(map(argument, launch.arguments))
+        launch = replace(launch, arguments=arguments, tactic=task.tactic)
         return Step(task.kind, task.nodes, (launch,), work_of(task))
 
-    def _launch(self, task: Task) -> Launch:
-        f = Routine(self.machine, self.faults)
+    def _launch(self, task: Task) -> tuple[Launch, list[Fault]]:
+        f = Routine(self.machine, [])
         f.fuses = task.is_product
         task.emit(f)
         function = self._function(f.module(flushes=task.is_product), f.subroutines)
-        return Launch(function, tuple(f.parameters), f.blocks, workspace=4 * f.scratch_size)
+        launch = Launch(function, tuple(f.parameters), f.blocks, workspace=4 * f.scratch_size)
+        return launch, f.faults
 
     def _function(self, source: str, subroutines: Mapping[str, str]) -> EntryPoint:
         """A subroutine is defined in the module of the first kernel that calls it."""
@@ -90,17 +99,23 @@ class _KernelCompiler:
         return self._functions[name]
 
 
-def _anonymous(task: Task) -> tuple[Task, dict[Buffer, Buffer]]:
-    """A form shared by kernels that differ only in names, and what its buffers stand for."""
-    stand_ins: dict[Buffer, Buffer] = {}
+def _anonymous(task: Task) -> tuple[Task, dict[Any, Any]]:
+    """A form shared by kernels that differ only in names, and what its names stand for."""
+    stand_ins: dict[Any, Any] = {}  # For buffers, and for faults, which name their nodes.
 
     def stand_in(buffer: Buffer) -> Buffer:
         numbered = Buffer(Role.INPUT, str(len(stand_ins)), buffer.dtype, 0)
-        return stand_ins.setdefault(buffer, numbered)
+        found: Buffer = stand_ins.setdefault(buffer, numbered)
+        return found
+
+    def renamed(x: Scalar) -> Scalar:
+        if isinstance(x, Check):
+            fault = stand_ins.setdefault(x.fault, Fault(str(len(stand_ins)), ""))
+            return scalar.check(fault, x.value, x.failed)
+        return scalar.load(stand_in(x.buffer), x.offset, x.mask) if isinstance(x, Load) else x
 
     def formula(lazy: Lazy) -> Lazy:
-        renamed = lazy.with_loads(lambda x: scalar.load(stand_in(x.buffer), x.offset, x.mask))
-        return replace(renamed, nodes=())
+        return replace(lazy, value=scalar.transform(lazy.value, renamed), nodes=())
 
     def store(result: Store) -> Store:
         return replace(result, buffer=stand_in(result.buffer))
