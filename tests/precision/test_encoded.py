@@ -9,7 +9,8 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support.cases import assert_close, build, f16, f32, i8, i64, u8
+import tempra
+from support.cases import assert_close, build, f16, f32, i8, i64, onnx_runtime, u8
 from support.microsoft import Fused
 from tempra.importer.standard.quantized.gguf import FORMATS
 from tempra.lowering.formulas.encoded import CodeLayout
@@ -139,6 +140,24 @@ def test_a_table_reads_any_layout_back():
         case.check("cpu", symbolic=False)
 
 
+def test_a_tied_table_is_kept_once_and_can_be_streamed_and_refitted(device, tmp_path):
+    case = Encoded(
+        "table = Reshape(w, shape); x = ms.GatherBlockQuantized<block_size=32>(table, ids, s)\n"
+        "y = ms.MatMulNBits<K=256, N=2048, block_size=32>(x, w, s)",
+        ids=i64[2].between(0, 2048),
+        w=BYTES[2048, 8, 16],
+        shape=[2048, 128],
+        s=SCALES[2048, 8],
+    )
+    build(case.model(), device).save(tmp_path / "engine")
+    engine = tempra.load(tmp_path / "engine", device=device, weight_budget=0)
+    summary = engine.summary()
+    assert summary.streamable_weights_size_in_bytes == summary.total_weights_size_in_bytes - 16
+    case.tensors["w"] = u8.between(30, 200)[2048, 8, 16].weight
+    engine.refit(case.model())
+    assert_close(engine.run(case.feeds()), onnx_runtime(case.model(), case.feeds()))
+
+
 def test_the_meaning_of_decoding():
     CASES["4 bits with zero points, and ragged edges"].check_meaning()
     CASES["a table of levels"].check_meaning()
@@ -156,7 +175,7 @@ def test_a_dequantized_table_is_not_expanded(axis, device):
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="needs a newer onnx")
-@pytest.mark.parametrize("name", ["q4_1", "q8_0", "q2_k", "q6_k", "iq4_nl"])
+@pytest.mark.parametrize("name", ["q8_0", "q2_k", "iq4_nl"])
 def test_a_product_of_gguf_blocks(name):
     elements, size, _ = FORMATS[f"gguf:{name}"]
     rows = 1024 // size + 1

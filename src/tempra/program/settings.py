@@ -64,7 +64,7 @@ class BuildSettings:
             tuple({name: tuple(span) for name, span in p.items()} for p in given["profiles"]),
             given["optimization_level"],
             tuple(given.get("skipped_rewrites", ())),
-            {node: Layer(**layer) for node, layer in given.get("layers", {}).items()},
+            {node: _layer(**layer) for node, layer in given.get("layers", {}).items()},
             ranges,
             scalings,
             str(given.get("calibration_method", "")),
@@ -74,6 +74,10 @@ class BuildSettings:
             state={name: str(output) for name, output in given.get("state", {}).items()},
             packings={name: _packing(*x) for name, x in given.get("packings", {}).items()},
         )
+
+
+def _layer(precision: Any, reason: Any = "", **figures: Any) -> Layer:
+    return Layer(str(precision), str(reason), **figures)
 
 
 def _range(peak: Any, low: Any, high: Any, outliers: Any) -> Range:

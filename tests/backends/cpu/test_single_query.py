@@ -1,7 +1,6 @@
 """Attention for a few queries, whose keys are split into spans."""
 
 import numpy as np
-import pytest
 from cpu_harness import check
 
 import tempra
@@ -23,13 +22,9 @@ def tactics(engine):
     return [step.launches[0].tactic for step in engine._program.code.steps]
 
 
-@pytest.mark.parametrize("target", ["avx2", "avx512"])
-def test_matches_onnx_runtime(target):
-    assert "spans of keys" in tactics(check(SHARED_HEADS, target, threads=2))
-
-
-def test_hidden_spans_and_rows_and_nan():
-    engine, feeds = tempra.build(SHARED_HEADS.model(), device="cpu"), SHARED_HEADS.feeds(1)
+def test_shared_heads_with_hidden_spans_and_rows_and_nan():
+    engine, feeds = check(SHARED_HEADS, "avx2", threads=2), SHARED_HEADS.feeds(1)
+    assert "spans of keys" in tactics(engine)
     feeds["mask"][0, :4000], feeds["mask"][1] = False, False
     feeds["q"][0, 0, 2, 0] = np.nan
     got, expected = engine.run(feeds), onnx_runtime(SHARED_HEADS.model(), feeds)

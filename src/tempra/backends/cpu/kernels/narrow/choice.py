@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tempra.backends.cpu.kernels.matmul import cheap_left
-from tempra.backends.cpu.kernels.narrow.floats import CodeProduct, DecodingProduct
+from tempra.backends.cpu.kernels.narrow.floats import CodeProduct, DecodingProduct, EncodedProduct
 from tempra.backends.cpu.kernels.narrow.integers import add_integer_product
 from tempra.backends.cpu.kernels.narrow.panels import VECTORS, code_layout
 from tempra.backends.cpu.kernels.tiles import Tile
@@ -29,24 +29,23 @@ def add_narrow_product(builder: KernelBuilder, machine: Machine, matmul: MatmulK
     if weight and weight.format.int8_activations and (machine.has_sdot or not machine.is_arm):
         add_integer_product(builder, matmul, weight)
         return
-    left, (_, depth, columns) = cheap_left(builder, matmul.a), matmul.b.shape
+    result, left, (_, depth, columns) = matmul.result, cheap_left(builder, matmul.a), matmul.b.shape
     tile = Tile(*next(shape for shape in machine.tiles if shape[1] == VECTORS), machine.lanes)
+    is_staged = depth_loops(left) is None
     step = weight.format.per_word if weight else DecodingProduct.step
-    shape = (1, tile.panels(columns), dims.ceildiv(depth, step) * step, tile.columns)
-    if weight:  # The formula reads padded panels, so it may be asked beyond its own shape.
-        right = weight.decoded.view(shape, lambda at: (at[2], at[1] * tile.columns + at[3]))
-    else:
-        dtype = _half_type(machine, matmul)
+    padded = dims.ceildiv(depth, step) * step
+    if weight is None:
+        source, dtype = staging.without_reductions(builder, matmul.b), _half_type(machine, matmul)
         assert dtype is not None
-        padded = staging.without_reductions(builder, matmul.b).padded(
-            (0, 0, 0), (1, shape[2], columns)
-        )
-        right = staging.packed(builder, padded, tile.columns, 1, dtype)
-    operands = matmul.result, left, right, tile, depth_loops(left) is None
-    if weight and not weight.format.levels:
-        builder.add(CodeProduct(*operands, step=step, weight=weight))
-    else:
-        builder.add(DecodingProduct(*operands, step=step))
+        right = source.padded((0, 0, 0), (1, padded, columns))
+        right = staging.packed(builder, right, tile.columns, 1, dtype)
+        builder.add(DecodingProduct(result, left, right, tile, is_staged, source=source))
+        return
+    # The formula reads padded panels, so it may be asked for elements beyond its own shape.
+    shape = (1, tile.panels(columns), padded, tile.columns)
+    right = weight.decoded.view(shape, lambda at: (at[2], at[1] * tile.columns + at[3]))
+    kind = EncodedProduct if weight.format.levels else CodeProduct
+    builder.add(kind(result, left, right, tile, is_staged, step=step, weight=weight))
 
 
 def _half_type(machine: Machine, matmul: MatmulKernel) -> DType | None:

@@ -15,12 +15,15 @@ from tempra.backends.cpu.kernels.narrow.panels import (
     scaled,
 )
 from tempra.backends.cpu.kernels.tiles import Right, Rows
+from tempra.backends.cpu.llvm import access
+from tempra.backends.cpu.llvm.access import LaneAddresses
 from tempra.backends.cpu.llvm.emitter import computed
 from tempra.backends.cpu.llvm.ir import IrValue, constant
 from tempra.backends.cpu.llvm.routine import Routine
 from tempra.backends.cpu.machines import Machine
 from tempra.graph.encoded import WORD_BITS
-from tempra.lowering.formulas.encoded import EncodedWeight
+from tempra.lowering.formulas.encoded import EncodedWeight, decoded_element
+from tempra.lowering.formulas.lazy import Lazy
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
@@ -41,6 +44,7 @@ class DecodingProduct(TiledProduct):
     """
 
     step: int = field(default=_CHAINS, kw_only=True)
+    source: Lazy | None = field(default=None, kw_only=True)  # what `right` is a packed copy of
 
     @property
     def tactic(self) -> str:
@@ -58,7 +62,7 @@ class DecodingProduct(TiledProduct):
             left, sums = self.copy_left(f), f.scratch(_FEW_ROWS * self.tile.columns)
             for panel in f.loop(self.right.shape[1] if stop is None else stop, start):
                 for top, height in row_tiles(f, total, total):
-                    for row, value in enumerate(self.sums(f, left, top, height, panel), 0):
+                    for row, value in enumerate(self.sums(f, left, top, height, panel)):
                         f.write(f.address(sums, (top + row) * self.tile.columns), value)
                 finish_panel(f, self.result, sums, 0, total, panel)
 
@@ -70,8 +74,12 @@ class DecodingProduct(TiledProduct):
             prefetch_beyond(f, *(self.right[b, panel, trip * self.step + n, 0] for n in places))
             for k in (trip * self.step + n for n in places):
                 column = f.lanes(width=columns)
-                f.store(decoded, k * columns + column, self.right[b, panel, k, column])
+                f.store(decoded, k * columns + column, self.element(f, panel, k, column))
         return Right(f.address(decoded, 0), panel * columns, width, is_far=False)
+
+    def element(self, f: Routine, panel: Dim, k: Dim, column: Dim) -> Scalar:
+        """A decoded row of a panel."""
+        return self.right[0, panel, k, column]
 
     @property
     def stride(self) -> Dim:
@@ -95,23 +103,40 @@ class DecodingProduct(TiledProduct):
             prefetch_beyond(f, *(self.right[0, panel, k, 0] for k in places))
             for k in places:
                 rows = [scalar.load(left, (top + row) * self.stride + k) for row in range(height)]
-                sums.add(rows, self.right[0, panel, k, column])
+                sums.add(rows, self.element(f, panel, k, column))
         return sums.totals()
 
 
 @dataclass(frozen=True)
-class CodeProduct(DecodingProduct):
-    """For codes that stand for their own numbers. With few rows, each takes three instructions.
-
-    A mask leaves the code where it is in its word, so it is too large by a power of two, which the
-    copy of the activations makes up for. The scale and the zero point apply to a chunk's sum.
-    """
+class EncodedProduct(DecodingProduct):
+    """For codes of any format. A table of levels is held in registers."""
 
     weight: EncodedWeight = field(kw_only=True)
 
     @property
     def tactic(self) -> str:
         return f"{self.weight.format.bits}-bit weights"
+
+    def element(self, f: Routine, panel: Dim, k: Dim, column: Dim) -> Scalar:
+        format, panels = self.weight.format, self.weight.panels
+        assert panels is not None
+        shift = dims.typical(panels.layout.shift(k % format.per_word, format.bits))
+        word = apply("shr", panels.words[panel, k // format.per_word, column], shift)
+        code = apply("and", word, 2**format.bits - 1)
+        level = code.to(F32)
+        if format.levels:
+            level = computed(_looked_up(f, format.levels, f.value(code)), column)
+        block, n = k // format.block, panel * self.tile.columns + column
+        return decoded_element(level, *(x[block, n] for x in self.weight.parameters))
+
+
+@dataclass(frozen=True)
+class CodeProduct(EncodedProduct):
+    """For codes that stand for their own numbers. With few rows, each takes three instructions.
+
+    A mask leaves the code where it is in its word, so it is too large by a power of two, which the
+    copy of the activations makes up for. The scale and the zero point apply to a chunk's sum.
+    """
 
     @property
     def stride(self) -> Dim:
@@ -124,14 +149,13 @@ class CodeProduct(DecodingProduct):
 
     def copy_left(self, f: Routine) -> Buffer:
         size, left = chunk_of(self.weight), f.scratch(_FEW_ROWS * self.stride)
-        factors = [constant(2.0 ** -self._shifts(n)[1], "float") for n in range(size)]
-        reduction = IrValue(f"<{', '.join(map(str, factors))}>", "float", size)
+        factors = _floats([2.0 ** -self._shifts(n)[1] for n in range(size)])
         with f.unless_done(0):
             for row, chunk in f.nest([self.left.shape[1], self._chunks]):
                 x = self.left.at_or([0, row, chunk * size + f.lanes(width=size)], 0)
                 values = f.splat(f.value(x), size)
                 place = f.address(left, row * self.stride + chunk * (size + 1))
-                f.write(place, f.binary("fmul", values, reduction))
+                f.write(place, f.binary("fmul", values, factors))
                 f.write(f.advanced(place, size), f.across_lanes("add", F32, values))
         return left
 
@@ -183,3 +207,32 @@ class _Sums:
         for sums in others:
             first = [self.f.binary("fadd", a, b) for a, b in zip(first, sums, strict=True)]
         return first
+
+
+def _floats(numbers: Sequence[float]) -> IrValue:
+    listed = ", ".join(str(constant(x, "float")) for x in numbers)
+    return IrValue(f"<{listed}>", "float", len(numbers))
+
+
+def _looked_up(f: Routine, levels: Sequence[float], codes: IrValue) -> IrValue:
+    """levels[code] in each lane, for 16 levels. AVX2 picks among eight in one instruction."""
+    if "avx2" not in f.machine.features:
+        table = f"@levels = internal constant {_floats(levels)}"
+        f.declarations[table] = None
+        return access.load(
+            f, LaneAddresses(IrValue("@levels", "ptr"), "float", codes.lanes, codes), None
+        )
+
+    def of_eight(start: int) -> IrValue:
+        picks = f.shuffle(codes, range(start, start + 8))
+        low, high = (
+            f.compute(f"call <8 x float> @llvm.x86.avx2.permps({half}, {picks})", "float", 8)
+            for half in (_floats(levels[:8]), _floats(levels[8:]))
+        )
+        return f.select(f.compare("sgt", picks, 7), high, low)
+
+    parts = [of_eight(start) for start in range(0, codes.lanes, 8)]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [f.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+    return parts[0]
