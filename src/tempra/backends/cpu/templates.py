@@ -13,6 +13,7 @@ from tempra.backends.cpu.kernels.gathers import with_planes_interleaved
 from tempra.backends.cpu.kernels.matmul import add_matmul
 from tempra.backends.cpu.kernels.narrow.choice import add_narrow_product, has_narrow_weights
 from tempra.backends.cpu.kernels.narrow.panels import code_layout
+from tempra.backends.cpu.kernels.narrow.tables import with_shared_tables
 from tempra.backends.cpu.kernels.serial import SERIAL_TASKS
 from tempra.backends.cpu.kernels.winograd import add_winograd, quickest_filter
 from tempra.backends.cpu.machines import Machine
@@ -64,4 +65,4 @@ class CpuTemplates:
                 builder.add(with_planes_interleaved(builder, kernel))
 
     def chained(self, graph: KernelGraph) -> Sequence[Kernel]:
-        return chained(graph, self.machine)
+        return chained(with_shared_tables(graph), self.machine)
