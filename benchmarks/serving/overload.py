@@ -3,6 +3,10 @@
 Capacity is measured first, on the good requests. Then requests arrive at random, whether or not
 earlier ones have been answered. Exits with status 1 unless every answer is right or is a clear
 refusal, every health check is answered in time, and the server's memory stays flat.
+
+Stolen time is time in which a virtual machine had work but its host ran something else, summed over
+the cores. It delays the server and the clients alike. It helps to explain a late health check, and
+does not excuse one.
 """
 
 import argparse

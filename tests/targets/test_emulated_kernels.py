@@ -5,6 +5,7 @@ import onnx.reference
 import pytest
 from cpu_harness import kinds_of_steps
 from emulators import Qemu
+from test_cpu_gathers import IN_ORDER, OTHERS
 from test_cpu_kernels import EDGES, FAMILIES
 from test_cpu_narrow import INTEGERS, S, U
 
@@ -22,6 +23,14 @@ LINES = Case(
     axis=1,
     one=[1],
 )
+SHORT_TILES = Case(
+    "a = MatMul(x, u); b = Relu(a); MatMul(b, v)",
+    sizes=[{"S": rows} for rows in (29, *range(14))],
+    x=f32["S", 50],
+    u=f32[50, 107].weight,
+    v=f32[107, 107].weight,
+)
+OTHER_KERNELS = IN_ORDER | OTHERS | {"products of every short height": SHORT_TILES}
 QUANTIZED = Case(
     """y1 = QLinearConv<pads=[1,1,1,1]>(x, step, zero, w, small, none, large, zero)
     y = QLinearMatMul(a, step, zero, v, small, none, large, zero)""",
@@ -54,6 +63,12 @@ def emulator(request, target):
 def test_floats(kind, case, target, emulator, tmp_path):
     engine = emulator.check(case, target, tmp_path)
     assert kind in kinds_of_steps(engine) or (kind, case) in EDGES.values()
+
+
+@pytest.mark.parametrize("target", ["avx512", "neon"])
+@pytest.mark.parametrize("case", OTHER_KERNELS.values(), ids=OTHER_KERNELS)
+def test_gathers_transposes_and_short_tiles(case, target, emulator, tmp_path):
+    emulator.check(case, target, tmp_path)
 
 
 @pytest.mark.parametrize("target", EMULATORS)
