@@ -2,8 +2,10 @@
 
 import pytest
 from test_emulated_kernels import EMULATORS, emulator  # noqa: F401 - It is a fixture.
-from test_narrow_products import HALVES, layers, with_rounded_activations
+from test_narrow_products import HALVES, LEVELS, layers, with_rounded_activations
 from test_single_query import SHARED_HEADS
+
+FLOATS = {"codes": layers(0), "levels": LEVELS, "fp16": HALVES, "spans": SHARED_HEADS}
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx512_vnni", "neon_dot"])
@@ -12,6 +14,6 @@ def test_codes_times_rounded_activations(target, emulator, tmp_path):  # noqa: F
 
 
 @pytest.mark.parametrize("target", ["avx512", "neon"])
-@pytest.mark.parametrize("case", [layers(0), HALVES, SHARED_HEADS], ids=["codes", "fp16", "spans"])
+@pytest.mark.parametrize("case", FLOATS.values(), ids=FLOATS)
 def test_floats(case, target, emulator, tmp_path):  # noqa: F811
     emulator.check(case, target, tmp_path)

@@ -1,16 +1,15 @@
-"""The kernels that decode 2-, 4-, 8- and 16-bit weights, in each target's shapes."""
+"""The kernels that decode 2-, 4-, 8- and 16-bit weights. tests/targets has other targets."""
 
 import numpy as np
 import pytest
 from cpu_harness import build_like, check, fenced
 
 import tempra
-from support.cases import Case, assert_close, f16, f32, onnx_runtime, u8
+from support.cases import Case, assert_close, f16, f32, i64, onnx_runtime, u8
 from support.microsoft import Fused
 
 BYTES, SCALES = u8.between(0, 256).weight, f32.between(0.005, 0.02).weight
 ROWS = [{"S": 1}, {"S": 7}, {"S": 70}]
-TARGETS = ["avx2", "avx512", "sse4"]
 
 
 def layers(accuracy_level):
@@ -34,7 +33,19 @@ def layers(accuracy_level):
     )
 
 
-HALVES = Case("MatMul(x, w)", x=f16["S", 45], w=f16[45, 37].weight, sizes=ROWS)
+LEVELS = Fused(
+    "ms.MatMulBnb4<K=48, N=21, block_size=16, quant_type=1>(x, w, s)",
+    x=f32["S", 48],
+    w=BYTES[504],
+    s=SCALES[63],
+    sizes=ROWS,
+)
+HALVES = Case(
+    "x = Gather(table, ids); y = Gemm<transB=1>(x, table)",
+    ids=i64["S"].between(-61, 61),
+    table=f16[61, 45].weight,
+    sizes=ROWS,
+)
 
 
 def rounded_to_bytes(x, chunk):
@@ -56,13 +67,12 @@ def products(engine):
     return [step for step in engine._program.code.steps if step.kind == "matmul"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_activations_stay_floats_unless_the_model_allows_bytes(target):
-    engine = check(layers(0), target, threads=2)
+def test_activations_stay_floats_unless_the_model_allows_bytes():
+    engine = check(layers(0), "avx2", threads=2)
     assert {step.work.precision for step in products(engine)} == {"float32"}
 
 
-@pytest.mark.parametrize("target", [*TARGETS, "avx512_vnni", "neon_dot"])
+@pytest.mark.parametrize("target", ["avx2", "sse4"])
 def test_sums_of_rounded_activations_are_exact(target):
     case = layers(4)
     engine = build_like(target, case.model(), threads=2)
@@ -72,21 +82,22 @@ def test_sums_of_rounded_activations_are_exact(target):
         assert_close(results, with_rounded_activations(case.model(), feeds))
     assert [step.kind for step in engine._program.code.steps].count("loop") == 2
 
-
-def test_zeros_and_nan_in_rounded_activations():
-    case = layers(4)
-    feeds = case.feeds(1)
     feeds["a"][0], feeds["a"][1, 40] = 0, np.nan
-    y = tempra.build(case.model(), device="cpu").run(feeds)["y1"]
+    y = engine.run(feeds)["y1"]
     assert (y[0] == 0).all()
     assert np.isnan(y[1]).all()
     assert np.isfinite(y[2:]).all()
 
 
-@pytest.mark.parametrize("target", ["avx2", "avx512"])
-def test_float16_weights_stay_float16(target):
-    engine = check(HALVES, target)
-    assert [step.launches[0].tactic for step in products(engine)] == ["float16 weights"]
+def test_float16_weights_stay_float16_and_a_tied_table_is_kept_once():
+    engine = build_like("avx2", HALVES.model())
+    for feeds in map(HALVES.feeds, range(len(ROWS))):
+        assert_close(engine.run(feeds), onnx_runtime(HALVES.model(), feeds))
+    assert engine.summary().streamable_weights_size_in_bytes == 2 * 64 * 48
+
+
+def test_a_table_of_levels_without_avx2():
+    check(LEVELS, "sse4", symbolic=False)
 
 
 def test_an_override_keeps_activations_in_floats():
