@@ -42,10 +42,12 @@ _REBUILD = "build a new engine from the new model"
 
 
 def refittable(durable: Durable, pinned: Collection[str]) -> dict[str, Array]:
-    """Arrays of the weights' types and shapes. Those of packed weights have no contents."""
+    """Arrays of the weights' types and shapes. Packed and exact ones have no contents."""
     weights = dict(durable.weights)
     for name, packing in durable.settings.packings.items():
         weights[name] = np.broadcast_to(np.zeros((), named(packing.type)), packing.shape)
+    for name in durable.settings.exact_weights:
+        weights[name] = np.broadcast_to(np.zeros((), F32), weights[name].shape)
     return {name: x for name, x in weights.items() if name not in pinned and not is_scales(name)}
 
 
@@ -59,14 +61,20 @@ def refit(
     keep_ranges: bool,
     run_of: Callable[[Durable, Program, Device], Run],
 ) -> tuple[EngineFile, Program]:
-    """The file with new weights, and its program, which changes only if `calibration` is given.
+    """The file with new weights, and its program, which changes only if it must be compiled again.
 
     `run_of` gives the `run` of another engine, which calibration measures with.
     """
     check_switches(keep_ranges=keep_ranges)
     durable, new = file.durable, _new_weights(file.durable, program.pinned, source)
+    if durable.settings.exact_weights:
+        from tempra.precision.exact_weights import widened_for
+
+        durable = widened_for(durable, new)
     if calibration is None:
-        return replace(file, durable=_with_weights(durable, new, keep_ranges)), program
+        refitted = replace(file, durable=_with_weights(durable, new, keep_ranges))
+        is_widened = durable is not file.durable
+        return _compiled_again(refitted, program, device) if is_widened else (refitted, program)
     if keep_ranges:
         raise InputError("`calibration` makes new ranges, so it cannot go with `keep_ranges`")
     if not durable.settings.ranges:
@@ -85,9 +93,14 @@ def refit(
 
     trials = pipeline.Trials(program.target, runs_here, trial, lambda phase, done, total: None)
     durable = replace(recalibrated(durable, new, calibration, trials), missing=frozenset())
-    # Ranges are compiled into kernels, so every program of the file is compiled again.
+    return _compiled_again(replace(file, durable=durable), program, device)
+
+
+def _compiled_again(
+    file: EngineFile, program: Program, device: Device
+) -> tuple[EngineFile, Program]:
+    """Ranges and the weights' types are compiled into the kernels of every program of the file."""
     targets = dict.fromkeys([program.target, *(x.target for x in programs.current(file))])
-    file = replace(file, durable=durable)
     stored = tuple(programs.compiled(file, target, device) for target in targets)
     return replace(file, programs=stored), stored[0].decoded()
 
@@ -148,7 +161,7 @@ def _check_fp16_range(name: str, weight: Array, durable: Durable) -> None:
     if name in settings.packings and name + SCALES in durable.weights:
         problem = "beyond the range of fp16" if overflows_fp16(weight) else ""
         problem = problem or ("too small for fp16" if underflows_fp16(weight) else "")
-    elif old.dtype == F16:
+    elif old.dtype == F16 and name not in settings.exact_weights:
         is_too_small = underflows_fp16(weight) and (weight != weight.astype(F16)).any()
         problem = "too small for fp16" if is_too_small else ""
     elif old.dtype == F32 and settings.has_fp16 and overflows_fp16(weight):

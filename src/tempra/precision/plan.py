@@ -17,6 +17,7 @@ from tempra.graph.value import Value
 from tempra.passes.staging import Staged
 from tempra.precision import layers
 from tempra.precision.encoded import keep_activations_in_floats
+from tempra.precision.exact_weights import exact_types
 from tempra.precision.formats import BYTES, TYPES
 from tempra.precision.fp16_range import kept_within_range
 from tempra.precision.half_precision import HalfPrecisionChoice, choose_half_precision, widened
@@ -74,6 +75,7 @@ def plan_precisions(
     choices = {stage: choose_half_precision(stage, settings) for stage in model.stages}
     if narrows:
         durable = _with_half_weights(choices, durable, hardware)
+        durable = _with_exact_weights(model, durable, hardware)
     for stage in model.stages:
         stage.weights = durable.weights
     return durable, [_on_hardware(stage, chosen, hardware) for stage, chosen in choices.items()]
@@ -130,6 +132,15 @@ def _with_half_weights(
     }
     record = layers.recorded(choices, durable.settings, hardware)
     return _converted(durable, types, replace(durable.settings, layers=record))
+
+
+def _with_exact_weights(model: Staged, durable: Durable, hardware: Hardware) -> Durable:
+    settings = durable.settings
+    if hardware.target.device != "cpu" or settings.precision != "fp32" or settings.ranges:
+        return durable
+    types = exact_types(model.stages, durable.weights)
+    names = (*settings.exact_weights, *types)
+    return _converted(durable, types, replace(settings, exact_weights=names))
 
 
 def _converted(durable: Durable, types: Mapping[str, DType], settings: BuildSettings) -> Durable:

@@ -40,6 +40,7 @@ class BuildSettings:
     wide_weights: tuple[str, ...] | None = None  # those too large for FP16, if the build looked
     state: Mapping[str, str] = field(default_factory=dict)  # If empty, pairs are found by name.
     packings: Mapping[str, Packing] = field(default_factory=dict)  # by weight
+    exact_weights: tuple[str, ...] = ()  # those in 16 bits only because that changes no value
 
     @property
     def has_fp16(self) -> bool:
@@ -73,6 +74,7 @@ class BuildSettings:
             None if (wide := given.get("wide_weights")) is None else tuple(map(str, wide)),
             state={name: str(output) for name, output in given.get("state", {}).items()},
             packings={name: _packing(*x) for name, x in given.get("packings", {}).items()},
+            exact_weights=tuple(map(str, given.get("exact_weights", ()))),
         )
 
 

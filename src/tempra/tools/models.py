@@ -59,7 +59,10 @@ class Model:
         durable = (EngineView(engine) if isinstance(engine, Engine) else read_file(engine)).durable
         packings = durable.settings.packings.items()
         codes = {name: unpacked_codes(durable.weights[name], x) for name, x in packings}
-        return Model(ModelSource(durable.model, {**durable.weights, **codes}))
+        exact = {
+            name: durable.weights[name].astype("f4") for name in durable.settings.exact_weights
+        }
+        return Model(ModelSource(durable.model, {**durable.weights, **codes, **exact}))
 
     def settled(self, input_shapes: InputShapes | None = None) -> Model:
         """With the inputs' ranks and dimensions as a build sees them."""
