@@ -68,7 +68,7 @@ def refit(
     check_switches(keep_ranges=keep_ranges)
     durable, new = file.durable, _new_weights(file.durable, program.pinned, source)
     if durable.settings.exact_weights:
-        from tempra.precision.exact_weights import widened_for
+        from tempra.precision.narrow.exact import widened_for
 
         durable = widened_for(durable, new)
     if calibration is None:

@@ -16,14 +16,14 @@ from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.passes.staging import Staged
 from tempra.precision import layers
-from tempra.precision.encoded import keep_activations_in_floats
-from tempra.precision.exact_weights import exact_types
 from tempra.precision.formats import BYTES, TYPES
 from tempra.precision.fp16_range import kept_within_range
 from tempra.precision.half_precision import HalfPrecisionChoice, choose_half_precision, widened
 from tempra.precision.interface import Hardware, Passes
+from tempra.precision.narrow.encoded import keep_activations_in_floats
+from tempra.precision.narrow.exact import exact_types
+from tempra.precision.narrow.packed import read_packed_weights, with_packings
 from tempra.precision.overrides import RequestedPrecisions
-from tempra.precision.packed_weights import read_packed_weights, with_packings
 from tempra.precision.quantizer import Candidate, Quantizer, candidates_in
 from tempra.precision.rewrites import quantizing_passes_for
 from tempra.precision.weights import converted_weights

@@ -9,7 +9,7 @@ from tempra.graph import primitives as p
 from tempra.graph.quantized import as_type, dequantize, integer_product, quantize
 from tempra.graph.value import Value
 from tempra.passes.rewrite import Declined, Outcome, Rule, rule
-from tempra.precision.encoded import keep_tables_encoded, keep_weights_encoded
+from tempra.precision.narrow.encoded import keep_tables_encoded, keep_weights_encoded
 from tempra.precision.operands import quantized_in, quantized_parts
 from tempra.symbolic.dtypes import F32, I8, U8, computed_as
 
