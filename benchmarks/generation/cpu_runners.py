@@ -73,11 +73,13 @@ def resident_growth(path: Path, threads: int) -> int:
     return process.memory_info().rss - before
 
 
-def _session(path: Path, threads: int) -> Any:
+def _session(path: Path, threads: int, runs_once: bool = False) -> Any:
+    """The threads of one that `runs_once` must not spin on, in the way of the next session's."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.force_spinning_stop", str(int(runs_once)))
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
@@ -144,8 +146,9 @@ class OrtEncoderDecoder(TokenSource):
     """optimum's two unmerged decoders, which spare ONNX Runtime the merged one's branch."""
 
     def __init__(self, folder: Path, threads: int) -> None:
-        files = ENCODER, "decoder_model.onnx", "decoder_with_past_model.onnx"
-        self._encoder, self._first, self._later = (_session(folder / x, threads) for x in files)
+        self._encoder = _session(folder / ENCODER, threads, runs_once=True)
+        self._first = _session(folder / "decoder_model.onnx", threads, runs_once=True)
+        self._later = _session(folder / "decoder_with_past_model.onnx", threads)
 
     def tokens(self, prompt: list[int], count: int, source: Tensors) -> Tokens:
         known, session = self._encoded(prompt, source), self._first
