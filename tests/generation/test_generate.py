@@ -13,22 +13,48 @@ from support.exported_decoders import (
     FORMS,
     OPTIMUM,
     SLIDING,
+    STATIC,
     WIDTH,
     WINDOWED,
+    WITH_LENGTHS,
     WORDS,
     encoded,
     model_of,
     uncached_greedy,
     uncached_logits,
 )
-from tempra.generation import steps
+from tempra.generation import loop, steps
 
 PROMPT = [3, 14, 15, 9, 2]
 
 
+@pytest.fixture(params=["cpu", "queued", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """With "queued", the GPU's loop runs on the CPU, where each `enqueue` is done at once."""
+    if request.param != "queued":
+        return request.param
+
+    def enqueue(self, feeds, outputs, stream, state=None):
+        self.run(feeds, outputs, state=state)
+
+    def run(self, feeds, run=tempra.Engine.run, **options):
+        return {
+            name: tempra.Tensor.from_dlpack(x) for name, x in run(self, feeds, **options).items()
+        }
+
+    monkeypatch.setattr(tempra.Context, "enqueue", enqueue)
+    monkeypatch.setattr(tempra.Engine, "run", run)
+    monkeypatch.setattr(loop, "steps_for", lambda device: steps.QueuedSteps)
+    return "cpu"
+
+
 @functools.cache
+def built(text, device):
+    return tempra.build(model_of(text), device=device, optimization_level=0)
+
+
 def engine_of(form, device="cpu"):
-    return tempra.build(model_of(FORMS[form]), device=device, optimization_level=0)
+    return built(FORMS.get(form, form), device)
 
 
 def generated(form, device, tokens, count, batch=1, **options):
@@ -38,11 +64,11 @@ def generated(form, device, tokens, count, batch=1, **options):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_step_has_the_logits_of_a_run_with_no_cache(form, device, monkeypatch):
-    kind, seen = steps.HostSteps if device == "cpu" else steps.QueuedSteps, []
+    kind, seen = loop.steps_for(device), []
     sample = kind.sample
 
     def spy(self):
-        logits = self._logits if device == "cpu" else self._logits.numpy()
+        logits = tempra.Tensor.from_dlpack(self._logits).numpy()
         seen.append(logits[0, -1].copy())
         sample(self)
 
@@ -118,8 +144,19 @@ def test_a_full_state_ends_the_call_with_an_error_and_stays_whole(device):
     assert (tokens, state.length) == (uncached_greedy("optimum", PROMPT, 3), 8)
 
 
+def test_lengths_that_are_inputs_are_filled_in(device):
+    rows = [uncached_greedy("genai", prompt, 5) for prompt in (PROMPT, [7, 8])]
+    assert generated(WITH_LENGTHS, device, [PROMPT, [7, 8]], 5) == np.transpose(rows).tolist()
+
+
+def test_a_cache_of_a_fixed_size_is_filled_to_its_end(device):
+    assert generated(STATIC, device, PROMPT, 8) == uncached_greedy("optimum", PROMPT, 8)
+    with pytest.raises(tempra.Error, match="room for 12 tokens"):
+        generated(STATIC, device, PROMPT, 9)
+
+
 def test_a_sliding_cache_grows_to_its_window_and_then_slides(device):
-    engine = tempra.build(model_of(SLIDING), device=device, optimization_level=0)
+    engine = engine_of(SLIDING, device)
     for prompts in [[7]], [PROMPT * 2, [7], [1, 2, 3]]:
         rows = [uncached_greedy(WINDOWED, prompt, 9) for prompt in prompts]
         assert [*tempra.generate(engine, prompts, max_new_tokens=9)] == np.transpose(rows).tolist()
@@ -165,7 +202,7 @@ def test_logits_with_a_nan_are_an_error(device, options):
     head[0, 7] = np.nan
     engine.refit({"head": head.astype("f4")})
     with pytest.raises(tempra.Error, match="NaN"):
-        next(tempra.generate(engine, PROMPT, **options))
+        next(tempra.generate(engine, PROMPT, max_new_tokens=1, **options))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Tiny decoders in each exporter's form, and ONNX Runtime's logits for a text with no cache."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -7,7 +9,7 @@ import onnx.parser
 from support.cases import onnx_runtime
 
 WORDS, WIDTH, POSITIONS = 23, 16, 40
-_HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
+_HEADER = '<ir_version: 10, opset_import: ["": 24, "com.microsoft": 1]>'
 _CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64 origin = {0}, int64 step = {1},
     float hidden = {-1e30}>"""
 
@@ -78,6 +80,29 @@ g (int64[batch, new] input_ids, float[batch, 1, {WIDTH}] "past.0.conv")
 }}"""
 
 FORMS = {"optimum": OPTIMUM, "genai": GENAI, "merged": MERGED, "recurrent": RECURRENT}
+
+# The same, with its lengths as inputs.
+WITH_LENGTHS = re.sub(r"count = .*Cast<to=6>\(width\)", "", GENAI, flags=re.DOTALL)
+WITH_LENGTHS = WITH_LENGTHS.replace("seqlens, length", "seqlens_k, total_sequence_length").replace(
+    "int64[batch, total] attention_mask", "int32[batch, 1] seqlens_k, int32 total_sequence_length"
+)
+
+# The logits of OPTIMUM's last position, from a cache and a mask of a fixed size.
+STATIC = f"""
+g (int64[batch, new] input_ids, int64[batch, 12] attention_mask, int64[batch, new] position_ids,
+   int64[batch] write_indices, int64[batch] nonpad_kv_seqlen, int64 num_logits_to_keep,
+   float[batch, 12, {WIDTH}] "past_key_values.0.key") => (logits, "present.0.key") {_CONSTANTS} {{
+    words = Gather(table, input_ids)  places = Gather(place_table, position_ids)
+    x = Add(words, places)  k = MatMul(x, w)
+    "present.0.key" = TensorScatter<axis=1>("past_key_values.0.key", k, write_indices)
+    back = Neg(num_logits_to_keep)  rows = Unsqueeze(back, zero)  query = Gather<axis=1>(x, rows)
+    turned = Transpose<perm=[0,2,1]>("present.0.key")  scores = MatMul(query, turned)
+    count = ReduceSum<keepdims=0>(attention_mask, one)  agrees = Equal(count, nonpad_kv_seqlen)
+    by_row = Unsqueeze(agrees, one)  is_one = Cast<to=9>(attention_mask)  both = And(is_one, by_row)
+    is_real = Unsqueeze(both, one)  masked = Where(is_real, scores, hidden)
+    chances = Softmax(masked)  found = MatMul(chances, "present.0.key")
+    y = Add(query, found)  logits = MatMul(y, head)
+}}"""
 
 # The first of these keeps only its window of the cache, and the second keeps all of it.
 SLIDING = GENAI.replace("do_rotary=1", "do_rotary=1, local_window_size=4, sliding_window_cache=1")

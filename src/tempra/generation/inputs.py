@@ -23,7 +23,7 @@ class Span:
     """
 
     def __init__(self, start: int, padding: Array, pads_right: bool = False) -> None:
-        self.start = self.end = start
+        self.start, self.end, self.batch = start, start, len(padding)
         self._padding, self._pads_right = padding[:, None], pads_right
 
     def advance(self, count: int) -> None:
@@ -44,7 +44,7 @@ class Span:
     def positions(self) -> Array:
         columns = np.arange(self.start, self.end)
         if self._pads_right and self.start == 0:
-            return np.tile(columns, (len(self._padding), 1))
+            return np.tile(columns, (self.batch, 1))
         return np.maximum(columns - self._padding, 0)
 
 
@@ -62,7 +62,8 @@ def _positions(span: Span, port: Binding) -> Array:
     return positions
 
 
-def _for_each_row(column: Array, port: Binding) -> Array:
+def _last_positions(span: Span, port: Binding) -> Array:
+    column = span.counts() - 1
     return column if len(port.shape) == 2 else column[:, 0]
 
 
@@ -78,9 +79,9 @@ _POSITIONAL: dict[str, Callable[[Span, Binding], Array]] = {
     "use_cache_branch": lambda span, port: _number(span.start > 0, port),
     "past_sequence_length": lambda span, port: _number(span.start, port),
     "total_sequence_length": lambda span, port: _number(span.end, port),
-    "seqlens_k": lambda span, port: _for_each_row(span.counts() - 1, port),
-    "nonpad_kv_seqlen": lambda span, port: _for_each_row(span.counts(), port),
-    "write_indices": lambda span, port: _for_each_row(span.positions()[:, :1], port),
+    "seqlens_k": _last_positions,
+    "nonpad_kv_seqlen": lambda span, _: np.full(span.batch, span.end),
+    "write_indices": lambda span, _: np.full(span.batch, span.start),
 }
 
 

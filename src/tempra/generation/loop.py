@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
 from numbers import Integral
 from typing import Any
 
@@ -11,11 +10,11 @@ import numpy as np
 
 from tempra.api import Engine, State
 from tempra.api.context import checked_state
-from tempra.errors import InputError, ModelError
+from tempra.errors import InputError
 from tempra.generation.inputs import LOGITS_TO_KEEP, DecoderInputs, Span
 from tempra.generation.padding import pads_right
 from tempra.generation.sampling import Sampling
-from tempra.generation.steps import HostSteps, QueuedSteps, Steps
+from tempra.generation.steps import Steps, steps_for
 from tempra.symbolic.dtypes import Array
 
 
@@ -78,8 +77,7 @@ def generate(
 
     def run() -> Generator[Any, None, None]:
         span = Span(state.length, padding, is_right)
-        kind = HostSteps if engine.device == "cpu" else QueuedSteps
-        with closing(kind(engine, inputs, span, state, sampling)) as steps:
+        with steps_for(engine.device)(engine, inputs, span, state, sampling) as steps:
             ends_apart = int(lengths.max()) >= steps.long_prompt and _has_all_logits(engine, inputs)
             *pieces, last = _pieces(prompts, is_right, ends_apart, _longest_piece(engine, inputs))
             for piece in pieces:
@@ -90,26 +88,26 @@ def generate(
                     "this model's state does not count its tokens, so it cannot be continued",
                     hint="leave out the state, and give the whole text as the prompt",
                 )
-            with closing(_decoded(steps, int(max_new_tokens), keeps_state)) as rows:
-                yield from _until_stops(rows, stops) if is_batch else _until_stop(rows, stops)
+            rows = _decoded(steps, int(max_new_tokens), keeps_state)
+            yield from _until_stops(rows, stops) if is_batch else _until_stop(rows, stops)
 
     return run()
 
 
 def _decoded(steps: Steps, count: int, keeps_state: bool) -> Generator[list[int], None, None]:
-    """A GPU starts the next step before the host has the token, and so is never idle."""
+    """A GPU starts the next step before the host has the token, and so is never idle.
+
+    A state that the caller keeps gets each token before the caller does.
+    """
     if count:
         steps.sample()
     for left in reversed(range(count)):
         is_ahead = keeps_state or (steps.is_queued and left > 0)
-        if is_ahead:
+        if is_ahead and steps.is_queued:
             steps.decode()
         tokens = steps.read()
-        if steps.vocabulary in tokens:
-            raise ModelError(
-                "the model's logits hold NaN, so no token can be chosen",
-                hint="`tempra debug` finds the first tensor that does",
-            )
+        if is_ahead and not steps.is_queued:
+            steps.decode()
         if is_ahead and left:
             steps.sample()
         yield tokens

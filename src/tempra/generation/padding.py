@@ -26,7 +26,8 @@ def pads_right(engine: Engine, inputs: DecoderInputs) -> bool:
     for port in inputs.others:
         if all(isinstance(size, int) for size in port.shape[1:]):
             raise _refusal(f"padding would enter {port.name!r}, which has a fixed size")
-    nodes = [*_all_nodes(onnx.load_from_string(EngineView(engine).durable.model).graph)]
+    model = onnx.load_from_string(EngineView(engine).durable.model)
+    nodes = [node for body in (model.graph, *model.functions) for node in _all_nodes(body)]
     grouped = [node for node in nodes if node.op_type == "GroupQueryAttention"]
     if not grouped:
         for role in ("attention_mask", "position_ids"):
@@ -44,7 +45,7 @@ def pads_right(engine: Engine, inputs: DecoderInputs) -> bool:
     return True
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def _all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         for attribute in node.attribute:
             yield from _all_nodes(attribute.g)

@@ -7,12 +7,13 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 import numpy as np
 
 from tempra.api import Context, Engine, State, Tensor, copy
-from tempra.errors import InputError, listed
+from tempra.errors import Error, InputError, ModelError, listed
 from tempra.generation.inputs import DecoderInputs, Span
 from tempra.generation.sampling import Sampling
 from tempra.symbolic.dtypes import Array
@@ -54,7 +55,10 @@ class Steps(ABC):
     def read(self) -> list[int]:
         """The tokens that were sampled last, one for each row."""
 
-    def close(self) -> None:  # noqa: B027 - only a GPU has anything to wait for
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:  # noqa: B027
         """Wait for any work that is still queued."""
 
     def _run(self, tokens: Any) -> dict[str, Any]:
@@ -69,6 +73,14 @@ class Steps(ABC):
             )
         self.vocabulary = shape[-1]
         return {name: outputs[name]} | outputs
+
+    def _checked(self, column: Array) -> list[int]:
+        if self.vocabulary in (tokens := column[:, 0].tolist()):
+            raise ModelError(
+                "the model's logits hold NaN, so no token can be chosen",
+                hint="`tempra debug` finds the first tensor that does",
+            )
+        return tokens
 
     def _sampler(self, logits: Any) -> Engine:
         types = logits.dtype, self.vocabulary, self._inputs.tokens.dtype
@@ -96,11 +108,14 @@ class HostSteps(Steps):
             self._tokens = self._sampler(logits).run(feeds)["tokens"]
 
     def read(self) -> list[int]:
-        return self._tokens[:, 0].tolist()
+        return self._checked(self._tokens)
 
 
 class QueuedSteps(Steps):
-    """Both engines queue on one stream, and tokens and logits keep their places on the device."""
+    """Tokens and logits keep their places on the device, so that CUDA graphs need no new addresses.
+
+    Both engines queue on the sampler's stream, which a refit of the decoder does not replace.
+    """
 
     is_queued, long_prompt = True, 1024
 
@@ -128,27 +143,28 @@ class QueuedSteps(Steps):
         }
         self._decoder = self._borrow(self._engine, self._profile_for(batch))
         self._chooser = self._borrow(self._sampler(logits), 0)
-        self._stream = self._decoder.stream
 
     def decode(self) -> None:
         feeds = self._inputs.feeds(self._tokens, self._span)
-        self._decoder.enqueue(feeds, self._outputs, stream=self._stream, state=self._state)
+        self._decoder.enqueue(feeds, self._outputs, stream=self._chooser.stream, state=self._state)
         self._logits = self._step_logits
 
     def sample(self) -> None:
         feeds = {"logits": self._logits, **self._sampling.feeds(self._tokens.shape[0])}
-        self._chooser.enqueue(feeds, {"tokens": self._tokens}, stream=self._stream)
+        self._chooser.enqueue(feeds, {"tokens": self._tokens}, stream=self._chooser.stream)
 
     def read(self) -> list[int]:
         """The copy waits for the sampler alone, while the next step runs."""
-        tokens = self._tokens.numpy()[:, 0].tolist()
+        tokens = self._checked(self._tokens.numpy())
         self._decoder.check()
         return tokens
 
-    def close(self) -> None:
-        while self._borrowed:
-            idle, context = self._borrowed.pop()
-            context.synchronize()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After an error, the step that was queued ahead may fail too, and must not hide it."""
+        has_failed = kind not in (None, GeneratorExit)
+        for idle, context in self._borrowed:
+            with suppress(*[Error] * has_failed):
+                context.synchronize()
             idle.append(context)
 
     def _uploaded(self, array: Array) -> Tensor:
@@ -174,3 +190,7 @@ class QueuedSteps(Steps):
 
         misfits = [*map(misfit, self._engine.profiles)]
         return misfits.index(min(misfits))
+
+
+def steps_for(device: str) -> type[Steps]:
+    return HostSteps if device == "cpu" else QueuedSteps
