@@ -8,6 +8,9 @@ import llvmlite.binding as llvm
 
 from tempra.backends.cpu.machines import Machine
 
+# This pass splits vector copies. It aborts the process on one whose load was masked at first.
+llvm.set_option("tempra", "--x86-disable-avoid-SFB")
+
 
 @lru_cache(maxsize=512)
 def compile_object(source: str, machine: Machine) -> bytes:
