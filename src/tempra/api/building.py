@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tempra.importer.source import ModelSource
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+_YOUNG_COLLECTIONS_BETWEEN_OLDER = 100
 
 Path: TypeAlias = "str | os.PathLike[str]"
 
@@ -216,7 +217,7 @@ def _fewer_collections() -> Iterator[None]:
     if not 0 < usual[0] < _ALLOCATIONS_BETWEEN_COLLECTIONS:  # Another build may have raised it.
         yield
         return
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS, _YOUNG_COLLECTIONS_BETWEEN_OLDER)
     try:
         yield
     finally:

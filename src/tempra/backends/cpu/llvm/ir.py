@@ -138,6 +138,11 @@ class IrBuilder:
         self.do(call)
         return IrValue("poison", result)
 
+    def opaque(self, x: IrValue) -> IrValue:
+        """The same scalar, whose formula LLVM then does not carry into each loop that uses it."""
+        call = f'call {x.type} asm "", "=r,0"({x}) nounwind willreturn memory(none)'
+        return self.compute(call, x.element)
+
     # Vectors
 
     def splat(self, x: IrValue, lanes: int) -> IrValue:
