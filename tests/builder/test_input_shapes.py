@@ -91,10 +91,54 @@ def test_a_names_range_holds_for_each_axis_that_has_none_of_its_own():
     )
 
 
-def test_input_shapes_let_axes_of_one_name_broadcast():
+FEW, MANY = (1, 2, 4), (3, 2, 4)
+CONDITIONED = Case("y = MatMul(b, w); y1 = Add(a, y)", a=A, b=B, w=f32[4, 4].weight)
+
+# Cases whose names are trusted, and runs that agree with them and that do not.
+TIED = {
+    "a broadcast": (
+        CONDITIONED,
+        [{"a": MANY, "b": FEW}, {"a": MANY, "b": MANY}, {"a": (3, 1, 4), "b": (1, 5, 4)}],
+    ),
+    "a broadcast in one branch": (
+        MISNAMED["one branch needs them to agree"][0],
+        [{"a": MANY, "b": FEW, "c": TRUE}],
+    ),
+    "the caches of layers": (
+        Case("y = Relu(past0); y1 = Relu(past1)", past0=A, past1=B),
+        [{"past0": (2, 7, 4), "past1": (2, 3, 4)}],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TIED)
+def test_axes_that_were_compiled_as_one_may_still_differ(name, device):
+    case, runs = TIED[name]
+    check(tempra.build(case.model(), device=device, optimization_level=0), case.model(), *runs)
+
+
+def test_the_second_engine_is_compiled_once_and_only_for_shapes_that_can_run(caplog):
+    model = CONDITIONED.model()
+    built = build(model, "cpu", profiles=[{"N": (1, 2, 3)}])
+    engine = tempra.load(built.to_bytes())
+    for a, b in [(MANY, (2, 2, 4)), ((4, 2, 4), FEW), (MANY, (1, 2, 5))]:
+        with pytest.raises(tempra.Error, match="must agree"):
+            check(engine, model, {"a": a, "b": b})
+    assert "second engine" not in caplog.text
+    for runner in (engine, engine.context()):
+        check(runner, model, {"a": MANY, "b": FEW})
+    assert caplog.text.count("second engine") == 1
+
+    engine.refit({"w": np.eye(4, dtype="f4")})
+    results = engine.run({"a": np.ones(MANY, "f4"), "b": np.ones(FEW, "f4")})
+    np.testing.assert_array_equal(results["y1"], np.full(MANY, 2))
+
+
+def test_input_shapes_let_axes_of_one_name_broadcast_with_no_second_engine(caplog):
     model = Case("Add(a, b)", a=A, b=B).model()
     engine = build(model, "cpu", input_shapes={"b": [None, "S", 4]})
-    check(engine, model, {"a": (3, 2, 4), "b": (1, 2, 4)})
+    check(engine, model, {"a": MANY, "b": FEW})
+    assert "second engine" not in caplog.text
 
 
 def unranked(case):
