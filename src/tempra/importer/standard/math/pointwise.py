@@ -73,7 +73,7 @@ def power(x: Value, exponent: Value) -> Value:
         return _variadic("mul", *[x] * int(number))
     if is_float(x.dtype):  # An exponent of another type may not fit the base's type.
         wide = x.dtype if exponent.dtype == x.dtype else computed_as(x.dtype)
-        return x.cast(wide).map("pow", exponent.cast(wide)).cast(x.dtype)
+        return x.cast(wide).map("pow", exponent.cast(wide)).as_result(x.dtype)
     if is_float(exponent.dtype):
         return x.cast(F64).map("pow", exponent.cast(F64)).cast(x.dtype)
     return _integer_power(x, exponent.cast(x.dtype))

@@ -26,7 +26,7 @@ def _widened(combine: Combine, *, needs_floats: bool = False) -> Combine:
 
     def widened(x: Value, axes: Ints) -> Value:
         wide = F64 if needs_floats and not is_float(x.dtype) else computed_as(x.dtype)
-        return combine(x.cast(wide), axes).cast(x.dtype)
+        return combine(x.cast(wide), axes).as_result(x.dtype)
 
     return widened
 
@@ -135,7 +135,7 @@ def global_max_pool(x: Value) -> Value:
 
 @importer("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    return lp_norm(x, p, lambda terms: terms.reduce("add", range(2, x.rank))).cast(x.dtype)
+    return lp_norm(x, p, lambda terms: terms.reduce("add", range(2, x.rank))).as_result(x.dtype)
 
 
 # Softmax. Before opset 13, all the axes from `axis` onwards are normalized together.

@@ -136,7 +136,7 @@ def average_pool(
             (-window.before, x.shape[axis] + after) if count_include_pad else (0, x.shape[axis])
         )
         count = count * _taps_between(wide, window, low, high).along(axis, x.rank)
-    return (pooled(wide, "add", windows) / count).cast(x.dtype)
+    return (pooled(wide, "add", windows) / count).as_result(x.dtype)
 
 
 def _taps_between(x: Value, window: Window, low: Dim, high: Dim) -> Value:
@@ -165,4 +165,4 @@ def lp_pool(
     strides: Ints = (),
 ) -> Value:
     windows, _ = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return lp_norm(x, p, lambda terms: pooled(terms, "add", windows)).cast(x.dtype)
+    return lp_norm(x, p, lambda terms: pooled(terms, "add", windows)).as_result(x.dtype)
