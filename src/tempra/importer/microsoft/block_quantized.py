@@ -144,9 +144,8 @@ def _encoded_table(
         return None
     scales = scales.stretched(table.shape[0], scales.shape[-1])
     if table.dtype != U8:
-        return encoded_in_blocks(
-            table, scales, zeros and zeros.stretched(*scales.shape), 1, block_size
-        )
+        zeros = zeros and zeros.stretched(*scales.shape)
+        return encoded_in_blocks(table, scales, zeros, 1, block_size)
     zero = unpacked(zeros, bits, scales.shape[1]) if zeros else table.like(2 ** (bits - 1))
     encoding = Encoding.of_rows(CodeFormat(bits, block_size), unpacked(table, bits), scales, zero)
     return encoding.decoded().swap_last()

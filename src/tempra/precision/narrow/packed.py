@@ -20,7 +20,7 @@ from tempra.precision.weights import INT4_BLOCK, INT4_ZERO, bits_of, overflows_f
 from tempra.program.ranges import SCALES, Packing
 from tempra.program.settings import BuildSettings, Layer
 from tempra.symbolic import dims
-from tempra.symbolic.dtypes import F32, computed_as, named
+from tempra.symbolic.dtypes import F32, Array, computed_as, named
 
 _Use = tuple[Value, int | None]  # a user, with the axis of its output channels or its table's rows
 
@@ -40,17 +40,12 @@ def with_packings(model: Staged, settings: BuildSettings) -> BuildSettings:
     for name, users in uses.items():
         products = [x for x, axis in users if isinstance(x.op, p.MatMul) and axis is not None]
         if any(requested.of(x) == INT4 for x in products):
+            axes = {axis for _, axis in users}
             weight, axis = products[0].graph.weights[name], users[0][1]
-            if {axis for _, axis in users} != {axis} or any(
-                requested.of(x) != INT4 for x in products
-            ):
+            if axis is None or len(axes) > 1 or {*map(requested.of, products)} != {INT4}:
                 reason = "its weights are also used elsewhere"
-            elif weight.shape[1 - (axis or 0)] < INT4_BLOCK or weight.size == 0:
-                reason = f"its sums are shorter than a block of {INT4_BLOCK}"
-            elif overflows_fp16(weight) or underflows_fp16(weight):
-                reason = "the scales of its weights would not fit fp16"
-            else:
-                reason, packings[name] = "", Packing("uint4", weight.shape, axis)
+            elif not (reason := _why_not_int4(weight, axis)):
+                packings[name] = Packing("uint4", weight.shape, axis)
             reasons |= {x: reasons.get(x) or reason for x in products}
 
     layers = dict(settings.layers)
@@ -62,6 +57,14 @@ def with_packings(model: Staged, settings: BuildSettings) -> BuildSettings:
             else:
                 layers = dict.fromkeys(product.nodes, Layer(INT4)) | layers
     return replace(settings, layers=layers, packings=packings)
+
+
+def _why_not_int4(weight: Array, axis: int) -> str:
+    if weight.shape[1 - axis] < INT4_BLOCK or weight.size == 0:
+        return f"its sums are shorter than a block of {INT4_BLOCK}"
+    if overflows_fp16(weight) or underflows_fp16(weight):
+        return "the scales of its weights would not fit fp16"
+    return ""
 
 
 def _uses(x: Value, axes: tuple[int, ...]) -> Iterator[_Use]:

@@ -19,7 +19,7 @@ DEFAULT_RTOL = {
     "bf16": 0.15,
     "int8": 0.3,
     "fp8": 0.3,
-    "int4": 1.0,
+    "int4": 0.6,
 }
 MASK_MAGNITUDE = 1e30  # Such numbers stand for infinity, and say nothing of a tensor's scale.
 

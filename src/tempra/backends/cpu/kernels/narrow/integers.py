@@ -49,6 +49,14 @@ class QuantizeRows(Task):
     def operands(self) -> tuple[Lazy, ...]:
         return (self.source,)
 
+    @property
+    def arithmetic(self) -> str:
+        return F32.name
+
+    @property
+    def tactic(self) -> str:
+        return "rounding to int8"
+
     def emit(self, f: Routine) -> None:
         rows, chunks, words = self.result.shape
         size = 4 * dims.typical(words - _CODES)
