@@ -91,7 +91,7 @@ def widened(values: Iterable[Value], is_wide: Callable[[Value], bool]) -> dict[V
     for x in (x for x in values if x.dtype == F16 and not x.is_constant):
         has_own_range = isinstance(x.op, (p.Softmax, p.Normalize, *p.PRODUCTS))
         follows = not has_own_range and any(y in found for y in x.inputs)
-        computes = isinstance(x.op, _COMPUTES)
+        computes = isinstance(x.op, _COMPUTES) or x.op == p.Cast(F16, rounds=False)
         if (computes and is_wide(x)) or (follows and (computes or isinstance(x.op, _MOVES))):
             found[x] = F32
     return found
