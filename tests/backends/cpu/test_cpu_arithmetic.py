@@ -15,6 +15,9 @@ TRUE_VALUES = {
     "Exp": np.exp,
     "Log": np.log,
     "Tanh": np.tanh,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Atan": np.arctan,
     "Erf": np.vectorize(math.erf),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }

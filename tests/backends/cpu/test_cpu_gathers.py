@@ -20,6 +20,18 @@ IN_ORDER = {
         x=f32["N", "H", "W", 21],
         g=f32[21].weight,
     ),
+    "a long axis takes long tiles": Case(
+        "y = Transpose(x); y1 = Transpose(z)",
+        sizes=[{"W": 1100}, {"W": 3}],
+        x=f32[9, "W"],
+        z=f32["W", 9],
+    ),
+    "pixels are shuffled after their product": Case(
+        "ConvTranspose<strides=[2,2]>(x, w)",
+        sizes=IMAGES,
+        x=f32["N", 1, "H", "W"],
+        w=f32[1, 12, 2, 2].weight,
+    ),
     "short and reversed steps": Case(
         "y = Slice(x, one, far, last, three); y1 = Slice(x, last, back, last, last)",
         sizes=IMAGES,
@@ -52,6 +64,12 @@ OTHERS = {
     ),
     "rows share a table of checked indices": Case(
         "Gather<axis=1>(x, i)", sizes=IMAGES, x=f16["H", 9], i=i64["W"].between(-9, 9)
+    ),
+    "one filter over one channel": Case(
+        "c = Conv<pads=[2,1,0,3], strides=[1,2]>(x, w); Relu(c)",
+        sizes=IMAGES,
+        x=f32["N", 1, "H", "W"],
+        w=f32[1, 1, 3, 5].weight,
     ),
     "a few regions of planes": Case(
         "RoiAlign<output_height=3, output_width=2>(x, r, n)",

@@ -10,7 +10,7 @@ from tempra.backends.cpu.kernels import transposes
 from tempra.backends.cpu.kernels.gathers import MANY_ROWS, with_tables_of_indices
 from tempra.backends.cpu.llvm.emitter import MOST_UNROLLED, computed
 from tempra.backends.cpu.llvm.routine import Routine, Task
-from tempra.lowering.formulas.lazy import Lazy, Position, flatten, position_in
+from tempra.lowering.formulas.lazy import Lazy, Position, digits_of, flatten, position_in
 from tempra.lowering.kernels import Store
 from tempra.lowering.loops import LoopNest, loop_nest
 from tempra.symbolic import dims, scalar
@@ -32,7 +32,7 @@ class Loops(Task):
     is_product = False
 
     def emit(self, f: Routine) -> None:
-        nest = loop_nest(self.result)
+        nest = loop_nest(_in_even_steps(self.result))
         axis = _outer_vector_axis(nest)
         if axis is None:
             _by_rows(f, nest.store, nest.outer)
@@ -41,7 +41,16 @@ class Loops(Task):
         elif gathers := _repeated_gathers(nest.store.values):
             _with_tables(f, nest.store, gathers)
         elif (read_axis := _transposed_axis(nest.store.values)) is not None:
-            _transposing(f, _with_rows_along(read_axis, nest.store))
+            store, (*others, wide, narrow) = nest.store, nest.store.shape
+            if (
+                _has_few_columns(store)
+                and read_axis < axis - 1
+                and store.stride(axis - 1) == narrow
+            ):
+                store = store.viewed(lambda lazy: lazy.reshaped(*others, wide * narrow))
+            _transposing(f, _with_rows_along(read_axis, store))
+        elif not nest.store.values.reductions and _has_few_columns(nest.store):
+            _across_rows(f, nest.store, axis)
         elif axis == len(nest.store.shape) - 1:
             _across_rows(f, with_tables_of_indices(f, nest.store), nest.outer)
         elif nest.outer == len(nest.store.shape) and _has_long_rows(nest.store, axis):
@@ -50,6 +59,19 @@ class Loops(Task):
             order = [n for n in range(len(nest.store.shape)) if n != axis]
             order.insert(nest.outer - 1, axis)
             _across_rows(f, nest.store.viewed(lambda lazy: lazy.transposed(*order)), nest.outer)
+
+
+def _in_even_steps(store: Store) -> Store:
+    """Split the axes that a store divides, as one does that shuffles a product's pixels."""
+    axes = range(len(store.shape))
+    if store.values.reductions or all(store.stride(axis) is not None for axis in axes):
+        return store
+    shape = [size for axis in axes for size in digits_of(store.offsets, axis)]
+    return store.viewed(lambda lazy: lazy.reshaped(*shape))
+
+
+def _has_few_columns(store: Store) -> bool:
+    return len(store.shape) > 1 and dims.at_most(store.shape[-1], _FEW_COLUMNS)
 
 
 def _with_rows_along(axis: int, store: Store) -> Store:
@@ -66,9 +88,8 @@ def _has_long_rows(store: Store, axis: int) -> bool:
 
 def _transposing(f: Routine, store: Store) -> None:
     """Loads run along the last axis but one, and stores along the last."""
-    *_, rows, columns = store.shape
-    cycles = f.machine.lanes + _cycles(store.values, 1)
-    if dims.at_most(columns, _FEW_COLUMNS):
+    rows, cycles = store.shape[-2], f.machine.lanes + _cycles(store.values, 1)
+    if _has_few_columns(store):
         _across_rows(f, store, len(store.shape) - 1)
     elif dims.typical(rows) > _FEW_COLUMNS and transposes.can_transpose_in_registers(store):
         height = max(_width(f, store.values, -2), transposes.BAND)

@@ -13,6 +13,7 @@ from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
 
 BAND = 16  # A cache line holds this many floats.
+_LONG = 1024  # Along an axis of this length, a ragged last tile wastes little.
 
 
 def can_transpose_in_registers(store: Store) -> bool:
@@ -23,30 +24,34 @@ def can_transpose_in_registers(store: Store) -> bool:
 
 
 def emit_in_registers(f: Routine, store: Store, height: int, cycles: Dim) -> None:
-    """Compute a tile of `height` rows with the rows in the lanes, transpose it, and store it.
+    """Compute a tile with `height` or more rows in the lanes, transpose it, and store it.
 
     `cycles` is for one column of a tile.
     """
     (*others, rows, columns), dtype = store.shape, store.buffer.dtype
-    by_column, by_row = f.scratch(BAND * height, dtype), f.scratch(height * BAND, dtype)
-    counts = dims.ceildiv(rows, height), dims.ceildiv(columns, BAND)
-    # Going along the shorter axis first keeps one side of the transposition in order.
-    order = slice(None, None, 1 if dims.typical(columns) <= dims.typical(rows) else -1)
+    # Going along the shorter axis first keeps one side of the transposition in order. The other
+    # side jumps far, so a tile is long there.
+    is_tall = dims.typical(columns) <= dims.typical(rows)
+    long = 4 * BAND if dims.typical(rows if is_tall else columns) >= _LONG else BAND
+    height, width = (max(height, long), BAND) if is_tall else (height, long)
+    by_column, by_row = f.scratch(width * height, dtype), f.scratch(height * width, dtype)
+    counts = dims.ceildiv(rows, height), dims.ceildiv(columns, width)
+    order = slice(None, None, 1 if is_tall else -1)
     outer, inner = counts[order]
-    for (*position, slow), start, stop in f.share((*others, outer), inner, BAND * cycles):
+    for (*position, slow), start, stop in f.share((*others, outer), inner, width * cycles):
         for fast in f.loop(stop, start):
             band, group = (slow, fast)[order]
-            top, left = band * height, group * BAND
-            live_rows, live_columns = _live(f, rows, top, height), _live(f, columns, left, BAND)
+            top, left = band * height, group * width
+            live_rows, live_columns = _live(f, rows, top, height), _live(f, columns, left, width)
             for column in f.loop(live_columns):
                 _, value = store.at((*position, top + f.lanes(live_rows, height), left + column))
                 row = f.lanes(width=height)
                 f.store(by_column, column * height + row, computed(f.value(value), row, dtype))
-            _transpose(f, by_column, by_row, height)
+            _transpose(f, by_column, by_row, height, width)
             for row in f.loop(live_rows):
                 for column in f.vectors(live_columns):
                     offset, _ = store.at((*position, top + row, left + column))
-                    f.store(store.buffer, offset, scalar.load(by_row, row * BAND + column))
+                    f.store(store.buffer, offset, scalar.load(by_row, row * width + column))
 
 
 def emit_by_gathers(f: Routine, store: Store, cycles: Dim) -> None:
@@ -65,15 +70,15 @@ def _live(f: Routine, extent: Dim, start: Dim, size: int) -> Dim:
     return extent if dims.at_most(extent, size) else f.let(dims.minimum(extent - start, size))
 
 
-def _transpose(f: Routine, by_column: Buffer, by_row: Buffer, height: int) -> None:
+def _transpose(f: Routine, by_column: Buffer, by_row: Buffer, height: int, width: int) -> None:
     lanes, lane = f.machine.lanes, f.lanes()
     for top in f.loop(height, step=lanes):
-        for left in f.loop(BAND, step=lanes):
+        for left in f.loop(width, step=lanes):
             places = ((left + n) * height + top + lane for n in range(lanes))
             square = _transposed(f, [f.value(scalar.load(by_column, at)) for at in places])
             for n, vector in enumerate(square):
                 f.store(
-                    by_row, (top + n) * BAND + left + lane, computed(vector, lane, by_row.dtype)
+                    by_row, (top + n) * width + left + lane, computed(vector, lane, by_row.dtype)
                 )
 
 

@@ -69,7 +69,7 @@ _OUTLIER_RATIO, _OUTLIER_FLOOR = 2**13, 0.125
 
 # These costs choose the size of a patch. Their unit is the time of one vector FMA.
 _TRANSFORM_COST = 8  # Transforming one point of one vector, on the way in or out.
-_FETCH_COST = 10  # Fetching one vector of weights from memory, which overlaps with the products.
+_FETCH_COST = 16  # Fetching one vector of weights from memory, which overlaps with the products.
 
 
 def _both_ways(

@@ -1,6 +1,6 @@
-"""Vector float32 exp, log, sigmoid, tanh and erf. LLVM would call the C library for each lane.
+"""Functions of float32 vectors, for which LLVM would call the C library once for each lane.
 
-The coefficients are minimax fits of the relative error, lowest power first. Each function is
+The listed coefficients are minimax fits of the relative error, lowest power first. Each function is
 within 5e-7 of the true value, relatively, wherever that is a normal number. Each gives the right
 limits at the infinities, and passes NaN on.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, Operand
+from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue, Operand, constant
 
 _EXP = (1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979307, 0.00829031483)
 _COTH = (2.0, 1 / 6, -0.00277)  # r * coth(r / 2), in powers of r**2
@@ -26,7 +26,12 @@ _ERF = (
     (1.12837915, 0.189667613, 0.0526681895, 0.00373838062, 0.0002850631, 2.06646884e-06),
     (1.0, 0.501421327, 0.113819286, 0.0149143461, 0.00115738478, 3.82700221e-05),
 )
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # sin(r) / r, in r**2
+_ATAN = tuple((-1) ** n / (2 * n + 1) for n in range(8))  # atan(t) / t, in t**2
 
+_MOST_ANGLE = 2.0**20
+_PI_HIGH = math.floor(math.pi * 2**30) / 2**30  # Its product with the turns of any angle is exact.
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # The sine is what a double's pi lacks.
 _LN2_HIGH = 0.693359375  # It has so few bits that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _BIAS, _FRACTION_BITS = 127, 23
@@ -86,7 +91,65 @@ def log(b: IrBuilder, x: IrValue) -> IrValue:
     return b.select(b.compare("olt", x, 0), math.nan, result)
 
 
-APPROXIMATIONS = {"exp": exp, "log": log, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
+def sin(b: IrBuilder, x: IrValue) -> IrValue:
+    return _unless_huge(b, x, _with_sign(b, _sine(b, x, shift=0), x), "sinf")
+
+
+def cos(b: IrBuilder, x: IrValue) -> IrValue:
+    return _unless_huge(b, x, _sine(b, x, shift=0.5), "cosf")
+
+
+def atan(b: IrBuilder, x: IrValue) -> IrValue:
+    """The angle is measured from the nearest of 0, 45 and 90 degrees."""
+    size = b.intrinsic("fabs", x)
+    is_low, is_high = (b.compare(*test) for test in [("olt", size, 0.4142), ("ogt", size, 2.4142)])
+
+    def by_range(low: Operand, middle: IrValue, high: Operand) -> IrValue:
+        return b.select(is_low, low, b.select(is_high, high, middle))
+
+    above = by_range(size, b.binary("fsub", size, 1), -1)
+    t = b.binary("fdiv", above, by_range(1, b.binary("fadd", size, 1), size))
+    base = by_range(0, constant(math.pi / 4, "float"), math.pi / 2)
+    angle = b.intrinsic("fmuladd", t, _polynomial(b, b.binary("fmul", t, t), _ATAN), base)
+    return _with_sign(b, angle, x)
+
+
+APPROXIMATIONS = {f.__name__: f for f in (exp, log, sigmoid, tanh, erf, sin, cos, atan)}
+
+
+def _sine(b: IrBuilder, x: IrValue, shift: float) -> IrValue:
+    """sin(|x| + shift * pi). It works in doubles, since reducing an angle cancels many digits."""
+    size, rounder = b.convert("fpext", b.intrinsic("fabs", x), "double"), 1.5 * 2**52
+    rounded = b.binary("fadd", b.intrinsic("fmuladd", size, 1 / math.pi, shift), rounder)
+    turns = b.binary("fsub", b.binary("fsub", rounded, rounder), shift)
+    r = b.intrinsic("fmuladd", turns, -_PI_LOW, b.intrinsic("fmuladd", turns, -_PI_HIGH, size))
+    sine = b.binary("fmul", r, _polynomial(b, b.binary("fmul", r, r), _SIN))
+    is_odd = b.binary("shl", b.convert("bitcast", rounded, "i64"), 63)
+    signed = b.binary("xor", b.convert("bitcast", sine, "i64"), is_odd)
+    return b.convert("fptrunc", b.convert("bitcast", signed, "double"), "float")
+
+
+def _with_sign(b: IrBuilder, y: IrValue, x: IrValue) -> IrValue:
+    """y, negated where x has its sign bit set."""
+    sign = b.binary("and", b.convert("bitcast", x, "i32"), -(2**31))
+    return b.convert("bitcast", b.binary("xor", b.convert("bitcast", y, "i32"), sign), "float")
+
+
+def _unless_huge(b: IrBuilder, x: IrValue, y: IrValue, exact: str) -> IrValue:
+    """y, but for a huge angle what the C library's function gives."""
+
+    def is_huge(angle: IrValue) -> IrValue:
+        return b.compare("ogt", b.intrinsic("fabs", angle), _MOST_ANGLE)
+
+    results, flags = b.variable(y), f"i{x.lanes}"
+    any_huge = b.compare("ne", b.compute(f"bitcast {is_huge(x)} to {flags}", flags), 0)
+    with b.when(any_huge, is_rare=True):
+        angles = b.variable(x)
+        for lane in b.count(constant(0, "i64"), constant(x.lanes, "i64")):
+            angle = b.read(b.advanced(angles.slot, lane), "float")
+            with b.when(is_huge(angle)):
+                b.write(b.advanced(results.slot, lane), b.external(exact, "float", angle))
+    return results.get()
 
 
 def _reduced(b: IrBuilder, x: IrValue, sign: int = 1) -> tuple[IrValue, IrValue]:

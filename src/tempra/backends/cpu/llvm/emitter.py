@@ -38,6 +38,7 @@ WORKSPACE = IrValue("%workspace", "ptr")
 _LINE = 16  # A cache line holds this many floats.
 MOST_UNROLLED = 9  # A 3 by 3 window is unrolled, so that its offsets become constants.
 _CHAINS = 4  # A reduction keeps this many vectors apart, so as not to wait on each addition.
+_ROWS_AHEAD = 16  # So many short rows take about as long to add as one takes to arrive.
 _RUN = 1024  # A partial sum takes this many terms, which bounds the growth of rounding errors.
 
 
@@ -222,10 +223,26 @@ class Emitter(Indexer):
             for at in range(extent):
                 total.include(self.value(element(at)))
         elif lane:
-            total.include_each(extent, lambda at: self.value(element(at)))
+
+            def term(at: Dim) -> IrValue:
+                self._prefetch_rows(reduction, lane, at + _ROWS_AHEAD)
+                return self.value(element(at))
+
+            total.include_each(extent, term)
         else:
             return self.fold(function, dtype, extent, element)
         return total.variable.get()
+
+    def _prefetch_rows(self, reduction: Reduction, lane: Lane, row: Dim) -> None:
+        """A sum down columns reads short pieces of rows, which the processor does not foresee."""
+        for load in (part for part in scalar.walk(reduction.body) if isinstance(part, Load)):
+            step = dims.stride(load.offset, reduction.axis)
+            is_far = isinstance(step, int) and step > 2 * lane.extent
+            if is_far and dims.stride(load.offset, lane) == 1 and not load.position.operands:
+                offset = dims.substitute(load.offset, {reduction.axis: row, lane: 0})
+                if all(map(is_bound, scalar.free_axes(scalar.index(offset)))):
+                    for line in range(0, lane.extent * load.dtype.itemsize, 4 * _LINE):
+                        self.prefetch(self.advanced(self.address(load.buffer, offset), line, "i8"))
 
     def fold(
         self, function: str, dtype: DType, extent: Dim, element: Callable[[Dim], Scalar]

@@ -271,6 +271,6 @@ def _filtered(
     weights = kernel.weight((taps - source).map("abs") * scale.map("min", 1))
     if excludes:
         weights = ((taps >= 0) & (taps < old)).select(weights, 0)
-    weights = (weights / weights.reduce("add", [0])).cast(x.dtype)
-    terms = _pick(x, axis, taps) * weights.reshape(*weights.shape, *[1] * (x.rank - axis - 1))
-    return terms.reduce("add", [axis]).without([axis])
+    weights = weights.cast(x.dtype).reshape(*weights.shape, *[1] * (x.rank - axis - 1))
+    total = (_pick(x, axis, taps) * weights).reduce("add", [axis])
+    return (total / weights.reduce("add", [0])).without([axis])
