@@ -5,7 +5,6 @@ Exits with status 1 if any runner fails, or if Tempra's outputs are wrong.
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 
 import tempra
 from benchmarks.cpu.peers import PEERS
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     cases = [case for threads in counts for case in chosen_cases(args, "cpu", "fp32", threads)]
     if (folder := engine_folder(args)) and args.build_only:
         for case in cases:
-            in_own_process(_saved_engine, case, folder, seconds=args.timeout)
+            in_own_process(case.saved_engine, folder, seconds=args.timeout)
         return 0
 
     def results() -> Iterator[Result]:
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 def measure(case: Case, args: argparse.Namespace) -> Result:
     result, feeds = Result(case), case.feeds()
     if args.engines:
-        engine = tempra.load(_saved_engine(case, args.engines), threads=case.threads)
+        engine = tempra.load(case.saved_engine(args.engines), threads=case.threads)
     else:
         engine, result.build_seconds = case.build()
 
@@ -70,11 +69,3 @@ def measure(case: Case, args: argparse.Namespace) -> Result:
     if args.profile:
         result.kernels = case.kernel_profile(engine)
     return result
-
-
-def _saved_engine(case: Case, folder: Path) -> Path:
-    """One engine serves every number of threads."""
-    path = folder / f"{case.name}-{case.exporter}-{case.batch}.engine"
-    if not path.exists():
-        case.build()[0].save(path)
-    return path

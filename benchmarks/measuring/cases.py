@@ -53,12 +53,19 @@ class Case:
             device=self.device,
             precision=self.precision,
             threads=self.threads,
-            profiles=self.model.profiles(self.sizes),
             cache=False,
             **self.build_options,
-            **options,
+            **{"profiles": self.model.profiles(self.sizes)} | options,
         )
         return engine, time.perf_counter() - began
+
+    def saved_engine(self, folder: Path, *, is_fixed: bool = False) -> Path:
+        """The file, which is built if it is missing. A fixed engine takes no other sizes."""
+        path = folder / f"{self.name}-{self.exporter}-{self.batch}{'-fixed' * is_fixed}.engine"
+        if not path.exists():
+            exact = {"profiles": [{name: (size,) * 3 for name, size in self.sizes.items()}]}
+            self.build(**exact if is_fixed else {})[0].save(path)
+        return path
 
     def error(self, actual: Tensors, expected: Tensors) -> float:
         return worst_error(self.model.compared(actual), self.model.compared(expected))
