@@ -26,12 +26,6 @@ IN_ORDER = {
         x=f32[9, "W"],
         z=f32["W", 9],
     ),
-    "pixels are shuffled after their product": Case(
-        "ConvTranspose<strides=[2,2]>(x, w)",
-        sizes=IMAGES,
-        x=f32["N", 1, "H", "W"],
-        w=f32[1, 12, 2, 2].weight,
-    ),
     "short and reversed steps": Case(
         "y = Slice(x, one, far, last, three); y1 = Slice(x, last, back, last, last)",
         sizes=IMAGES,
@@ -70,6 +64,12 @@ OTHERS = {
         sizes=IMAGES,
         x=f32["N", 1, "H", "W"],
         w=f32[1, 1, 3, 5].weight,
+    ),
+    "pixels are shuffled after their product": Case(
+        "ConvTranspose<strides=[2,2]>(x, w)",
+        sizes=IMAGES,
+        x=f32["N", 1, "H", "W"],
+        w=f32[1, 12, 2, 2].weight,
     ),
     "a few regions of planes": Case(
         "RoiAlign<output_height=3, output_width=2>(x, r, n)",

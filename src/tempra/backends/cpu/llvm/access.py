@@ -11,6 +11,7 @@ from tempra.symbolic.dims import Dim
 _ZEROS = IrValue("@zeros", "ptr")
 _ZEROS_DEFINITION = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
 _TRUE, _FALSE = constant(True, "i1"), constant(False, "i1")
+_LINE_BYTES, _AHEAD_BYTES = 64, 2048
 _SHORT_STRIDES = (-1, 2, 3, 4)
 
 
@@ -57,7 +58,16 @@ def _load_spaced(b: IrBuilder, place: LaneAddresses, mask: IrValue | None) -> Ir
     sources = [places.index(n) if n in places else lanes for n in range(width)]
     wanted, unwanted = (b.splat(x, lanes) for x in (mask or _TRUE, _FALSE))
     span = LaneAddresses(b.advanced(place.start, low, place.element), place.element, width)
+    prefetch_ahead(b, place)
     return b.shuffle(load(b, span, b.shuffle(wanted, sources, unwanted)), places)
+
+
+def prefetch_ahead(b: IrBuilder, place: LaneAddresses) -> None:
+    """Masked loads do not set the processor's own prefetcher going, at least on Zen 3."""
+    assert isinstance(place.stride, int)
+    direction = 1 if place.stride > 0 else -1
+    for line in range(0, abs(place.stride) * place.lanes * BYTES[place.element], _LINE_BYTES):
+        b.prefetch(b.advanced(place.start, direction * (_AHEAD_BYTES + line), "i8"))
 
 
 def store(b: IrBuilder, place: LaneAddresses, value: IrValue, mask: IrValue | None) -> None:

@@ -129,6 +129,8 @@ class Emitter(Indexer):
         mask = None if load.mask is scalar.TRUE else self.value(load.mask)
         lane = lane_among((load if mask and mask.lanes > 1 else load.position).variables)
         place = self._place(load.buffer, load.offset, lane)
+        if mask and mask.lanes > 1 and place.stride == 1 and load.buffer not in self._scratch:
+            access.prefetch_ahead(self, place)
         value = access.load(self, place, self._both(mask, self.live_mask(lane)))
         return self.compare("ne", value, 0) if load.dtype == BOOL else value
 
