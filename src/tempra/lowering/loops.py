@@ -38,8 +38,11 @@ def loop_nest(*stores: Store) -> LoopNest:
     spans = [scalar.free_axes(x) for store in nest.stores for x in store.values.reductions]
     is_outer = [not spans or any(axis in span for span in spans) for axis in axes]
 
-    def depth(axis: int) -> tuple[bool, int]:
-        return not is_outer[axis], -typical_stride(offset, axes[axis])
+    # An axis that picks its place from data, as a cache's samples do, is no good in vectors.
+    picks = {axis for x in scalar.index(offset).operands for axis in scalar.free_axes(x)}
+
+    def depth(axis: int) -> tuple[bool, bool, int]:
+        return not is_outer[axis], axes[axis] not in picks, -typical_stride(offset, axes[axis])
 
     order = sorted(range(len(shape)), key=depth)
     nest = nest.viewed(lambda lazy: lazy.transposed(*order), sum(is_outer))
