@@ -76,7 +76,7 @@ class Indexer(IrBuilder):
 
     def let(self, dim: Dim) -> Dim:
         """The value of a dimension that is not negative, kept whole in the formulas that use it."""
-        return dim if isinstance(dim, int) else self.named(self.index(dim))
+        return dim if isinstance(dim, int) else self.named(self.opaque(self.index(dim)))
 
     def is_less(self, a: Dim, b: Dim) -> IrValue:
         lane = lane_among(dims.variables(excess := a - b))
