@@ -99,7 +99,7 @@ void tempra_close(TempraEngine *engine) {
     if (!engine || atomic_fetch_sub(&engine->references, 1) > 1) return;
     TempraError ignored;
     if (engine->resident.address && engine->driver->enter(engine, &ignored)) {
-        engine->driver->release(engine->resident.address, engine->resident.is_on_host);
+        engine->driver->release(engine->resident);
         engine->driver->leave(engine);
     }
     if (engine->driver_data) engine->driver->close(engine);

@@ -47,7 +47,7 @@ void tempra_release(TempraContext *context, TempraMemory *memory) {
     if (!memory->address) return;
     TempraError ignored; /* A failed device fails the next call too, which reports it. */
     context->driver->wait(context, &ignored);
-    context->driver->release(memory->address, memory->is_on_host);
+    context->driver->release(*memory);
     *memory = (TempraMemory){0};
 }
 

@@ -39,7 +39,7 @@ struct TempraDriver {
     bool (*attach)(TempraContext *context);
     void (*detach)(TempraContext *context);
     void *(*allocate)(int64_t bytes, bool is_on_host);
-    void (*release)(void *address, bool is_on_host);
+    void (*release)(TempraMemory memory);
     bool (*locate)(TempraContext *context, const void *address, bool *is_on_host);
 
     /* Queue what follows on the stream, or on the context's own if `stream` is NULL. */

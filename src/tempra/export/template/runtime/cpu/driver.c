@@ -80,16 +80,27 @@ static void detach(TempraContext *context) {
     free(own);
 }
 
-/* Huge pages spare kernels most of their TLB misses. */
+static size_t in_huge_pages(uintptr_t bytes) { return (bytes + HUGE_PAGE - 1) & -HUGE_PAGE; }
+
+/* Huge pages spare kernels most of their TLB misses. A large block does not come from malloc, whose
+ * memory may have been used before, and then has small pages already. */
 static void *allocate(int64_t bytes, bool is_on_host) {
-    void *address;
-    if (posix_memalign(&address, bytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE, (size_t)bytes) != 0)
-        return NULL;
-    if (bytes >= HUGE_PAGE) madvise(address, (size_t)bytes, MADV_HUGEPAGE);
+    if (bytes < HUGE_PAGE) return aligned_alloc(ALIGNMENT, (bytes + ALIGNMENT - 1) & -ALIGNMENT);
+    size_t size = in_huge_pages(bytes);
+    char *mapped =
+        mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) return NULL;
+    char *address = (char *)in_huge_pages((uintptr_t)mapped);
+    if (address > mapped) munmap(mapped, address - mapped);
+    munmap(address + size, mapped + HUGE_PAGE - address);
+    madvise(address, size, MADV_HUGEPAGE);
     return address;
 }
 
-static void release(void *address, bool is_on_host) { free(address); }
+static void release(TempraMemory memory) {
+    if (memory.bytes < HUGE_PAGE) free(memory.address);
+    else munmap(memory.address, in_huge_pages(memory.bytes));
+}
 
 static bool copy_rows(TempraContext *context, TempraCopy copy) {
     for (int64_t row = 0; row < copy.count; row++) {

@@ -91,8 +91,8 @@ static void *allocate(int64_t bytes, bool is_on_host) {
     return status == 0 ? address : NULL;
 }
 
-static void release(void *address, bool is_on_host) {
-    (is_on_host ? tempra_cuda.cuMemFreeHost : tempra_cuda.cuMemFree_v2)(address);
+static void release(TempraMemory memory) {
+    (memory.is_on_host ? tempra_cuda.cuMemFreeHost : tempra_cuda.cuMemFree_v2)(memory.address);
 }
 
 static bool locate(TempraContext *context, const void *address, bool *is_on_host) {
