@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import tempra
+from support.cases import build
 from support.exported_decoders import RECURRENT, model_of, uncached_logits
+from tempra.generation import sampling
 from tempra.generation.sampling import Sampling
 
 
@@ -17,11 +19,10 @@ def distribution(logits, temperature=1.0, top_k=None, top_p=1.0):
 
 def sampled(device, logits, draws, temperature=1.0, top_k=None, top_p=None):
     """The token for each draw. Every position but the last has NaN, and must not be read."""
-    sampling = Sampling.checked(temperature, top_k, top_p, 0)
-    engine = sampling.engine(device, logits.dtype, len(logits), np.dtype("i8"))
-    feeds = sampling.feeds(len(draws))
-    if feeds:
-        feeds["settings"][:, 0] = draws
+    settings = Sampling.checked(temperature, top_k, top_p, 0)
+    engine = settings.engine(device, logits.dtype, len(logits), np.dtype("i8"))
+    feeds = settings.feeds(len(draws))
+    feeds["settings"][:, 0] = draws
     feeds["logits"] = np.tile([logits * np.nan, logits], (len(draws), 1, 1))
     return engine.run(feeds)["tokens"][:, 0]
 
@@ -56,10 +57,16 @@ def test_a_long_tail_of_unlikely_tokens_keeps_its_share(device):
     np.testing.assert_allclose(tokens, [0, 12_500, 37_500], atol=1)
 
 
-def test_greedy_takes_the_first_of_the_best(device):
-    logits = np.zeros(50_000, "f2")
-    logits[[49_999, 30_001]] = 9
-    assert sampled(device, logits, [0, 0], temperature=0).tolist() == [30_001] * 2
+def test_greedy_takes_the_first_of_the_best_or_reports_a_nan(backend, monkeypatch):
+    if backend == "interpreted":  # This goes around the cache, which other tests share.
+        monkeypatch.setattr(sampling, "_sampler", sampling._sampler.__wrapped__)
+        monkeypatch.setattr(sampling, "build", lambda model, **_: build(model, backend))
+    logits = np.full((5, 2, 2500), -5, "f2")
+    logits[:, 0] = np.nan
+    logits[0, 1, [2499, 1025, 1024]] = logits[1, 1, 2499] = -4
+    logits[2, 1], logits[3, 1, 2100], logits[4, 1, 7] = -np.inf, np.nan, np.inf
+    engine = Sampling.checked(0, None, None, 0).engine(backend, logits.dtype, 2500, np.dtype("i4"))
+    assert engine.run({"logits": logits})["tokens"].T.tolist() == [[1024, 2499, 0, 2500, 7]]
 
 
 def test_rows_are_drawn_apart_and_a_seed_repeats_them(device):

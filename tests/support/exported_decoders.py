@@ -47,6 +47,7 @@ g (int64[batch, new] input_ids, int64[batch, total] attention_mask,
 }}"""
 
 # A branch that projects the encoder's output at the first step, and later reads it from the cache.
+# As in some exports, the later steps are right only for one token.
 MERGED = f"""
 g (int64[batch, new] input_ids, float[batch, frames, {WIDTH}] encoder_hidden_states,
    int64[batch, frames] encoder_attention_mask, int64[new] cache_position, bool[1] use_cache_branch,
@@ -65,7 +66,8 @@ g (int64[batch, new] input_ids, float[batch, frames, {WIDTH}] encoder_hidden_sta
     masked = Where(is_real, scores, hidden)  chances = Softmax(masked)
     found = MatMul(chances, source)
     "present.0.decoder.key" = Concat<axis=1>("past_key_values.0.decoder.key", found)
-    earlier = ReduceSum("past_key_values.0.decoder.key", one)  running = CumSum(found, step)
+    earlier = ReduceSum("past_key_values.0.decoder.key", one)
+    causal = CumSum(found, step)  running = Where(use_cache_branch, found, causal)
     history = Add(earlier, running)  bounded = Sin(history)
     y = Add(x, bounded)  logits = MatMul(y, head)
 }}"""

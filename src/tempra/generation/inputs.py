@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,6 +26,10 @@ class Span:
     def __init__(self, start: int, padding: Array, pads_right: bool = False) -> None:
         self.start, self.end, self.batch = start, start, len(padding)
         self._padding, self._pads_right = padding[:, None], pads_right
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self._padding.any())
 
     def advance(self, count: int) -> None:
         self.start, self.end = self.end, self.end + count
@@ -98,7 +103,10 @@ class DecoderInputs:
             is_encoders = prefix and role in ("attention_mask", "position_ids")
             if port := ports.get(f"decoder_{role}") or (not is_encoders and ports.get(role)):
                 self.positional[role] = port
-        self._fillers = [(x.name, _POSITIONAL[role], x) for role, x in self.positional.items()]
+        self.fillers: dict[str, Callable[[Span], Any]] = {  # by the input's name
+            port.name: functools.partial(_filled, _POSITIONAL[role], port)
+            for role, port in self.positional.items()
+        }
         filled = {self.tokens.name, *(port.name for port in self.positional.values())}
         self.constants = _constants(ports, filled, {} if feeds is None else feeds)
         self.others = [x for name, x in ports.items() if name not in {*filled, *self.constants}]
@@ -112,9 +120,13 @@ class DecoderInputs:
         """Every input but the state's, for a run that adds these tokens to the cache."""
         span.advance(tokens.shape[1])
         feeds = {self.tokens.name: tokens, **self.constants}
-        for name, fill, port in self._fillers:
-            feeds[name] = fill(span, port).astype(port.dtype, copy=False)
+        for name, fill in self.fillers.items():
+            feeds[name] = fill(span)
         return feeds
+
+
+def _filled(fill: Callable[[Span, Binding], Array], port: Binding, span: Span) -> Array:
+    return fill(span, port).astype(port.dtype, copy=False)
 
 
 def _token_input(ports: Mapping[str, Binding]) -> Binding:

@@ -11,11 +11,10 @@ import numpy as np
 from tempra.api import Engine, State
 from tempra.api.context import checked_state
 from tempra.errors import InputError
-from tempra.generation.inputs import LOGITS_TO_KEEP, DecoderInputs, Span
-from tempra.generation.padding import pads_right
+from tempra.generation.inputs import DecoderInputs, Span
+from tempra.generation.prompts import Prompts
 from tempra.generation.sampling import Sampling
 from tempra.generation.steps import Steps, steps_for
-from tempra.symbolic.dtypes import Array
 
 
 def generate(
@@ -57,18 +56,12 @@ def generate(
         )
     if not isinstance(max_new_tokens, Integral) or max_new_tokens < 0:
         raise InputError(f"max_new_tokens must be a whole number, not {max_new_tokens!r}")
-    inputs, sampling = (
-        DecoderInputs(engine, feeds),
-        Sampling.checked(temperature, top_k, top_p, seed),
-    )
-    prompts, is_batch = _prompts(tokens, inputs)
-    stops, lengths = _stops(stop), np.array([*map(len, prompts)])
-    padding = lengths.max() - lengths
-    is_right = bool(padding.any()) and pads_right(engine, inputs)
-    keeps_state = state is not None
+    inputs, count, stops = DecoderInputs(engine, feeds), int(max_new_tokens), _stops(stop)
+    sampling = Sampling.checked(temperature, top_k, top_p, seed)
+    prompts, keeps_state = Prompts(tokens, engine, inputs), state is not None
     if state is None:
-        state = engine.state(int(lengths.max() + max_new_tokens))
-    elif len(prompts) > 1:
+        state = engine.state(prompts.longest + count)
+    elif len(prompts.padding) > 1:
         raise InputError(
             "a state continues one prompt, since the rows of a batch end at different places",
             hint="leave out the state, or give each prompt a state and a call of its own",
@@ -76,10 +69,9 @@ def generate(
     checked_state(state)
 
     def run() -> Generator[Any, None, None]:
-        span = Span(state.length, padding, is_right)
+        span = Span(state.length, prompts.padding, prompts.pads_right)
         with steps_for(engine.device)(engine, inputs, span, state, sampling) as steps:
-            ends_apart = int(lengths.max()) >= steps.long_prompt and _has_all_logits(engine, inputs)
-            *pieces, last = _pieces(prompts, is_right, ends_apart, _longest_piece(engine, inputs))
+            *pieces, last = prompts.pieces(state.length, steps.long_prompt)
             for piece in pieces:
                 steps.remember(piece)
             steps.prefill(last)
@@ -88,8 +80,8 @@ def generate(
                     "this model's state does not count its tokens, so it cannot be continued",
                     hint="leave out the state, and give the whole text as the prompt",
                 )
-            rows = _decoded(steps, int(max_new_tokens), keeps_state)
-            yield from _until_stops(rows, stops) if is_batch else _until_stop(rows, stops)
+            rows = _decoded(steps, count, keeps_state)
+            yield from _until_stops(rows, stops) if prompts.is_batch else _until_stop(rows, stops)
 
     return run()
 
@@ -131,57 +123,6 @@ def _until_stops(rows: Iterable[list[int]], stops: set[int]) -> Generator[list[A
         stopped.update(row for row, token in enumerate(tokens) if token in stops)
         if len(stopped) == len(tokens):
             return
-
-
-def _pieces(
-    prompts: list[Array], is_right: bool, ends_apart: bool, most: int | None
-) -> list[Array]:
-    """The prompts as the runs that feed them. In the last run, each row ends at its last token."""
-    longest = max(map(len, prompts))
-    padded = np.zeros((len(prompts), longest), prompts[0].dtype)
-    for row, prompt in zip(padded, prompts, strict=True):
-        start = 0 if is_right else longest - len(prompt)
-        row[start : start + len(prompt)] = prompt
-    if is_right:
-        return [padded[:, :-1].copy(), np.stack([prompt[-1:] for prompt in prompts])]
-    cuts = {*range(most or longest, longest, most or longest), *[longest - 1] * ends_apart}
-    return [piece.copy() for piece in np.split(padded, sorted(cuts), axis=1)]
-
-
-def _has_all_logits(engine: Engine, inputs: DecoderInputs) -> bool:
-    """Whether the model works out logits for every position of a prompt."""
-    shape = next((x.shape for x in engine.outputs if x.name == "logits"), ())
-    return len(shape) == 3 and shape[1] != 1 and inputs.constants.keys().isdisjoint(LOGITS_TO_KEEP)
-
-
-def _longest_piece(engine: Engine, inputs: DecoderInputs) -> int | None:
-    """How many tokens one run can take, if there is a limit."""
-    if isinstance(size := inputs.tokens.shape[1], int):
-        return size
-    limits = [profile[size][2] if size in profile else None for profile in engine.profiles]
-    return None if None in limits else max(filter(None, limits), default=None)
-
-
-def _prompts(tokens: Any, inputs: DecoderInputs) -> tuple[list[Array], bool]:
-    """The prompts, and whether they were given as a batch."""
-    try:
-        is_batch = len(tokens) > 0 and np.ndim(tokens[0]) > 0
-        prompts = [np.asarray(prompt) for prompt in (tokens if is_batch else [tokens])]
-    except (KeyError, TypeError, ValueError):
-        is_batch, prompts = False, [np.asarray(None)]
-    dtype = inputs.tokens.dtype
-    for prompt in prompts:
-        if prompt.size == 0:
-            raise InputError("a prompt is empty", hint="give at least the token that starts a text")
-        if prompt.ndim != 1 or prompt.dtype.kind not in "iu":
-            raise InputError(
-                f"tokens must be a list of token ids, or a list of such lists, not {tokens!r:.60}",
-                hint="a tokenizer's encode gives them",
-            )
-        if prompt.min() < 0 or prompt.max() > np.iinfo(dtype).max:
-            wrong = prompt.min() if prompt.min() < 0 else prompt.max()
-            raise InputError(f"{wrong} is not a token id")
-    return [prompt.astype(dtype) for prompt in prompts], is_batch
 
 
 def _stops(stop: Any) -> set[int]:

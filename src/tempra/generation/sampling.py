@@ -14,7 +14,7 @@ from tempra.api import Engine, build
 from tempra.errors import InputError
 from tempra.symbolic.dtypes import Array, DType
 
-_OPSET = 21
+_OPSET, _CHUNK = 21, 1024
 _LEAST_TEMPERATURE = 1e-37  # A smaller one may be 0 in float32.
 
 # Each part is in ONNX's text syntax. Logits with a NaN give a token beyond the vocabulary.
@@ -23,12 +23,22 @@ _LAST_POSITION = """
     row = Squeeze(last, one)
     scores = Cast<to=1>(row)
 """
+# Finding the best chunk first reads the logits once, where an ArgMax would read them twice.
 _GREEDY = """
-    peak = ReduceMax(scores, one)
-    is_peak = Equal(scores, peak)
-    ids = Range(first, vocabulary, step)
-    peaks = Where(is_peak, ids, vocabulary)
-    token = ReduceMin(peaks, one)
+    padded = Pad(scores, padding, lowest)
+    chunks = Reshape(padded, chunked)
+    peaks = ReduceMax<keepdims=0>(chunks, two)
+    best = ArgMax<axis=1>(peaks)
+    chunk = GatherND<batch_dims=1>(chunks, best)
+    peak = ReduceMax(chunk, one)
+    is_peak = Equal(chunk, peak)
+    places = Range(first, chunk_size, step)
+    found = Where(is_peak, places, vocabulary)
+    place = ReduceMin(found, one)
+    number = Cast<to=6>(best)
+    start = Mul(number, chunk_size)
+    sum = Add(start, place)
+    token = Min(sum, vocabulary)
 """
 # The sums are in float64, since a float32 sum would drop the many tokens of tiny weight.
 _DRAW = """
@@ -130,6 +140,7 @@ def _sampler(
         nucleus=_NUCLEUS if has_nucleus else "mass = Identity(total)",
         lookup=_LOOKUP if is_sorted else "chosen = Identity(place)",
     )
+    spare = -vocabulary % _CHUNK
     code_of = onnx.helper.np_dtype_to_tensor_dtype
     logits_type = onnx.TensorProto.DataType.Name(code_of(logits)).lower()
     model = onnx.parser.parse_model(f"""
@@ -138,6 +149,8 @@ def _sampler(
                  {"" if is_greedy else ", double[batch, 3] settings"}) => (tokens)
         <int64[1] one = {{1}}, int64[1] minus_one = {{-1}}, int64[1] far = {{{2**63 - 1}}},
          int64[1] k = {{{candidates}}}, int32 first = {{0}}, int32 step = {{1}},
+         int64[1] two = {{2}}, int64[4] padding = {{0, 0, 0, {spare}}}, float lowest = {{-inf}},
+         int64[3] chunked = {{0, -1, {_CHUNK}}}, int32 chunk_size = {{{_CHUNK}}},
          int32 vocabulary = {{{vocabulary}}}, int32 last_place = {{{candidates - 1}}}>
         {{
             {_LAST_POSITION}

@@ -127,6 +127,15 @@ class QueuedSteps(Steps):
         for name, feed in inputs.constants.items():
             if isinstance(feed, np.ndarray) and feed.dtype == engine.inputs[name].dtype:
                 inputs.constants[name] = self._uploaded(feed)
+        mask = inputs.positional.get("attention_mask")
+        if mask and isinstance(mask.shape[-1], str) and state.capacity and not span.is_padded:
+            # Such a mask is all ones, so no step needs to upload it. One that would pass the
+            # capacity is made as usual, and the state then gives the error.
+            ones = self._uploaded(np.ones((span.batch, capacity := state.capacity), mask.dtype))
+            usual = inputs.fillers[mask.name]
+            inputs.fillers[mask.name] = lambda span: (
+                ones.view((span.batch, span.end)) if span.end <= capacity else usual(span)
+            )
 
     def prefill(self, tokens: Array) -> None:
         outputs = self._run(self._uploaded(tokens))
