@@ -175,3 +175,26 @@ def test_repeating_pixels_takes_no_indices(backend):
     )
     case.check(backend)
     assert not any(isinstance(value.op, p.Gather) for value in case.optimized_graph())
+
+
+@pytest.mark.parametrize(
+    "energy",
+    [
+        "s = Mul(x, x); m = ReduceMean(s, last)",
+        "s = Pow(x, two); m = ReduceMean(s, last)",
+        "s = Mul(x, x); m = AveragePool<kernel_shape=[8]>(s)",
+    ],
+)
+def test_a_float16_models_norm_keeps_squares_beyond_its_range(energy):
+    constants = {"last": [-1], "two": 2.0}
+    used = {name: x for name, x in constants.items() if name in energy}
+    model = Case(f"{energy}; r = Sqrt(m); Div(x, r)", x=f16[1, "S", 8], **used).model()
+    x = np.random.default_rng(0).normal(0, 400, (1, 3, 8)).astype("f2")
+    (y,) = build(model, "cpu").run({"x": x}).values()
+    wanted = x / np.sqrt(np.square(x, dtype="f4").mean(-1, keepdims=True))
+    np.testing.assert_allclose(y, wanted, rtol=2e-3)
+
+
+def test_an_operator_that_lacks_its_domain_is_told_which():
+    with pytest.raises(tempra.Error, match=r"QuickGelu.*needs the domain 'com\.microsoft'"):
+        build(Case("QuickGelu(x)", x=X).model(), "cpu")

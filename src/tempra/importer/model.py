@@ -21,7 +21,7 @@ from tempra.graph.reading import element_name, read_as
 from tempra.importer.flow.branches import as_output
 from tempra.importer.plugins.lookup import identity_of
 from tempra.importer.refusals import CLASSICAL_ML, NUMBERS_ONLY
-from tempra.importer.registry import element_type
+from tempra.importer.registry import OPERATORS, element_type
 from tempra.importer.walk import STANDARD, Walk, is_plugin, is_readable, label
 from tempra.plugins.registry import HOW_TO_REGISTER, Identity, absence
 from tempra.symbolic import dims
@@ -153,6 +153,8 @@ def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
         nodes = label(first) + (f" and {len(others)} more such node(s)" if others else "")
         is_left_out = domain == CLASSICAL_ML or _takes_only_strings(first)
         reason = "Tempra leaves it out" if is_left_out else absence(identity)
+        if domain in STANDARD and f"com.microsoft.{first.op_type}" in OPERATORS:
+            reason = "it is one of ONNX Runtime's operators, and needs the domain 'com.microsoft'"
         lines.append(f"{nodes} (opset {opsets.get(domain, 1)}): {reason}")
     hint = (
         NUMBERS_ONLY
