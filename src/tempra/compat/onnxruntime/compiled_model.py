@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +16,9 @@ from tempra.compat.onnxruntime.providers import ProviderSettings
 from tempra.compat.onnxruntime.values import OrtValue, onnx_type, type_name
 from tempra.errors import Error, ShapeError, choose_from
 
-
-class Signature(NamedTuple):
-    """How a feed departs from what the model declares. Each needs an engine of its own."""
-
-    ranks: tuple[tuple[str, int], ...] = ()  # Of overridden initializers and of rankless inputs.
-    is_untied: bool = False  # Whether axes of one name have different sizes.
+# How a feed departs from what the model declares: the ranks of the initializers that it overrides,
+# and of the inputs that declare none. Each signature needs an engine of its own.
+Signature = tuple[tuple[str, int], ...]
 
 
 class CompiledModel:
@@ -39,11 +36,10 @@ class CompiledModel:
         self._engines: dict[Signature, Engine] = {}
         self._idle: dict[Engine, list[Context]] = {}
         self._building = threading.Lock()
-        self._is_untied = False
 
     def declared_engine(self) -> Engine:
         """The engine for feeds that are just as the model declares them."""
-        return self._engine(Signature())
+        return self._engine(())
 
     def check_complete(self, feed: Mapping[str, Any]) -> None:
         if missing := [name for name in self._required if name not in feed]:
@@ -64,22 +60,14 @@ class CompiledModel:
                 hint = choose_from(name, self.output_names)
                 raise InvalidArgument(f"Invalid output name:{name}", hint=hint)
         try:
-            try:
-                return self._run(names, tensors, targets, self._is_untied)
-            except ShapeError:
-                self._check_declared_shapes(tensors)
-                if self._is_untied or self._names_agree(tensors):
-                    raise
-            # ONNX Runtime never checks that axes of one name agree, and some programs rely on it.
-            results, self._is_untied = self._run(names, tensors, targets, True), True
-            return results
+            return self._run(names, tensors, targets)
         except Error as error:
+            if isinstance(error, ShapeError):
+                self._check_declared_shapes(tensors)
             raise translated(error) from None
 
-    def _run(
-        self, names: Sequence[str], tensors: dict[str, Any], targets: Any, is_untied: bool
-    ) -> dict[str, Any]:
-        engine = self._engine(Signature(self._ranks(tensors), is_untied))
+    def _run(self, names: Sequence[str], tensors: dict[str, Any], targets: Any) -> dict[str, Any]:
+        engine = self._engine(self._signature(tensors))
         wanted = None if names is self.output_names else names
         if targets is None:
             return engine.run(tensors, output_names=wanted)
@@ -110,7 +98,7 @@ class CompiledModel:
             tensors[name] = tensor
         return tensors
 
-    def _ranks(self, tensors: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
+    def _signature(self, tensors: Mapping[str, Any]) -> Signature:
         ranks = [(x, len(tensors[x].shape)) for x in self._overridable if x in tensors]
         for name in self._rankless:
             if name in tensors and (tensors[name].shape or not self.model.has_all_ranks):
@@ -128,11 +116,9 @@ class CompiledModel:
 
     def _build(self, signature: Signature) -> Engine:
         shapes: dict[str, list[Size]] = {}
-        if signature.is_untied or self.model.has_size_overrides:
+        if self.model.has_size_overrides:
             shapes = {x.name: x.shape for x in self.model.inputs if x.shape}
-        shapes |= {name: self._declared[name] or [None] * rank for name, rank in signature.ranks}
-        if signature.is_untied:
-            shapes = {n: [x if isinstance(x, int) else None for x in s] for n, s in shapes.items()}
+        shapes |= {name: self._declared[name] or [None] * rank for name, rank in signature}
         return build(
             self.model.for_building(),
             device=self.settings.device,
@@ -157,15 +143,6 @@ class CompiledModel:
             if wrong:
                 message = f"Got invalid dimensions for input: {name} for the following indices"
                 raise InvalidArgument("".join([message, *wrong]))
-
-    def _names_agree(self, tensors: Mapping[str, Any]) -> bool:
-        named = {
-            (size, tensor.shape[axis])
-            for name, tensor in tensors.items()
-            for axis, size in enumerate(self._declared[name])
-            if isinstance(size, str)
-        }
-        return len(named) == len(dict(named))
 
 
 def as_tensor(name: str, value: Any, dtype: np.dtype) -> Any:
