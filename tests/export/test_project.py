@@ -64,7 +64,8 @@ def test_the_library_needs_only_libc_and_shows_only_its_interface(built):
     assert set(needed) <= {"libc", "libm", "libdl", "libpthread", "ld-linux-x86-64"}
     shown = {line.split()[-1] for line in run("nm", "-D", "--defined-only", library).splitlines()}
     declared = re.findall(r"TEMPRA_API .*?(tempra_\w+)\(", (built / "include/tempra.h").read_text())
-    assert shown == {*declared, "tempra_model_my_net", "tempra_pool_run", "tempra_pool_forget"}
+    pool = (f"tempra_pool_{name}" for name in ("run", "loop", "forget"))
+    assert shown == {*declared, "tempra_model_my_net", *pool}
 
 
 def test_the_example_builds_against_the_installed_static_library(built):
