@@ -92,6 +92,23 @@ def test_no_kernel_copies_the_past_of_a_state(kind):
     assert 0 < sum(moved) < state["past_key_values.0.key"].nbytes / 4
 
 
+def test_a_prompt_can_be_remembered_without_its_logits(device):
+    engine = built("Concat", device)
+    (prompt, _, _), (step, _, expected) = conversation("Concat", 1, (4, 1))
+    state = engine.state(5)
+    assert engine.run(prompt, state=state, output_names=[]) == {}
+    assert_close(engine.run(step, state=state), {"y": expected["y"]})
+    view, probe = EngineView(engine), Probe(lambda step: written.update(results_of(step)))
+    (context := engine._linked().executable.context([0], None)).attach(probe)
+    written = set()
+
+    def results_of(step):
+        return (x.name for x in view.program.stages[0].steps[step.number].work.results)
+
+    engine.state(5)._run(context, prompt, None, [], None)
+    assert written & {"y", *PAIRS.values()} == {*PAIRS.values()}
+
+
 def test_a_write_that_does_not_fit_leaves_the_cache_as_it_was(device):
     engine = built("TensorScatter", device)
     state = engine.state(ROOM)

@@ -142,7 +142,8 @@ class Engine:
         Args:
             feeds: An array or a tensor for each input.
             state: One from `engine.state`, which gives some inputs and keeps some outputs.
-            output_names: Give only these outputs. The others are computed, but never leave a GPU.
+            output_names: Give only these outputs. The others never leave a GPU, and with a state
+                the run ends once nothing else is left to compute.
             max_bytes: Refuse the run before its activations and outputs take more memory than this.
         """
         names = None if output_names is None else checked_output_names(self._program, output_names)

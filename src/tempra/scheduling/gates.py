@@ -117,16 +117,14 @@ def _side_by_side(first: MatmulKernel, second: MatmulKernel) -> MatmulKernel | N
 
 def _written(product: MatmulKernel, position: tuple[Dim, ...], gate: int) -> tuple[Dim, Scalar]:
     """Where the product stores an element, and that element in terms of one gate's sum."""
-    offset, value = product.result.at(position)
+    offset, value = product.result.at(position)[0], product.result.values[position]
     return offset, scalar.replace(value, {TOTAL: Argument(TOTAL.dtype, gate)})
 
 
 def _reading(product: MatmulKernel, sums: Mapping[Dim, Scalar], store: Store) -> Store:
     """A store that takes the product's elements from its sums, not from memory."""
-
-    def forward(load: scalar.Load) -> Scalar:
-        is_plain = load.buffer == product.result.buffer and load.mask is scalar.TRUE
-        return sums.get(load.offset, load) if is_plain else load
-
-    values = store.values.with_loads(forward)
+    buffer = product.result.buffer
+    values = store.values.with_loads_computed(
+        lambda load: sums.get(load.offset) if load.buffer == buffer else None
+    )
     return replace(store, values=replace(values, nodes=product.result.values.nodes + values.nodes))

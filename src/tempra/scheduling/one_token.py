@@ -22,7 +22,7 @@ from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim, Symbol
 from tempra.symbolic.dtypes import F32
-from tempra.symbolic.scalar import Apply, Load, Scalar
+from tempra.symbolic.scalar import Scalar
 
 LONGEST_SUM = 2**14  # A block keeps whole columns of the weights in registers.
 MOST_INLINED_COST = 24  # Every block computes the whole of the row that it multiplies.
@@ -169,20 +169,9 @@ def _flat(lazy: Lazy) -> Lazy:
 
 
 def _reading(lazy: Lazy, buffer: Buffer, elements: Lazy) -> Lazy:
-    """A formula that computes a buffer's elements, unrounded, where it loaded them."""
-    unrounded: dict[Scalar, Scalar] = {}
-
-    def forward(part: Scalar) -> Scalar:
-        if isinstance(part, Load) and part.buffer == buffer and part.mask is scalar.TRUE:
-            exact = elements[(part.offset,)]
-            unrounded[rounded := exact.to(part.dtype)] = exact
-            return rounded
-        if isinstance(part, Apply) and part.function == "cast" and part.dtype == F32:
-            return unrounded.get(part.arguments[0], part).to(F32)
-        return part
-
-    value = scalar.transform(lazy.value, forward)
-    return replace(lazy, value=value, nodes=tuple(dict.fromkeys(elements.nodes + lazy.nodes)))
+    """A formula that computes a buffer's elements where it loaded them."""
+    lazy = lazy.with_loads_computed(lambda x: elements[(x.offset,)] if x.buffer == buffer else None)
+    return replace(lazy, nodes=tuple(dict.fromkeys(elements.nodes + lazy.nodes)))
 
 
 def _reading_once(loop: Kernel, buffer: Buffer) -> Kernel:

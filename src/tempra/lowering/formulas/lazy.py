@@ -78,6 +78,20 @@ class Lazy:
         value = scalar.transform(self.value, lambda x: change(x) if isinstance(x, Load) else x)
         return replace(self, value=value)
 
+    def with_loads_computed(self, element: Callable[[Load], Scalar | None]) -> Lazy:
+        """With formulas in the place of some loads. They are not rounded, so cannot overflow."""
+        unrounded: dict[Scalar, Scalar] = {}
+
+        def forward(part: Scalar) -> Scalar:
+            if isinstance(part, Load) and part.mask is scalar.TRUE and (exact := element(part)):
+                unrounded[rounded := exact.to(part.dtype)] = exact
+                return rounded
+            is_widening = isinstance(part, Apply) and part.function == "cast"
+            exact = unrounded.get(part.operands[0]) if is_widening else None
+            return exact if exact and exact.dtype == part.dtype else part
+
+        return replace(self, value=scalar.transform(self.value, forward))
+
     # What it takes to compute
 
     @cached_property

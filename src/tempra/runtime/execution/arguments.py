@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,6 +67,23 @@ class StageLayout:
             return self.launches
         steps = range(len(self.table.steps))[part]
         return tuple(number for number in self.launches if self.table.step_of[number] in steps)
+
+    def without(self, outputs: Collection[int]) -> StageLayout:
+        """Less the last launches, which only these outputs need. An unused output is then empty."""
+        table, launches, first = self.table, [*self.launches], -len(self.output_shapes)
+        unwanted = {table.ports[first + number] for number in outputs}
+        wanted = {*table.ports[first:]} - unwanted
+        while launches and wanted.isdisjoint(table.steps[table.step_of[launches[-1]]].buffers):
+            launches.pop()
+        unused = unwanted.difference(buffers_of(table.steps[table.step_of[n]] for n in launches))
+        shapes = zip(table.ports[first:], self.output_shapes, strict=True)
+        sizes = zip(table.ports, self.port_bytes, strict=True)
+        return replace(
+            self,
+            launches=tuple(launches),
+            output_shapes=tuple((0,) if x in unused else shape for x, shape in shapes),
+            port_bytes=tuple(0 if x in unused else size for x, size in sizes),
+        )
 
     def fill(self, cells: Array, arena: int) -> None:
         """Write the sizes, and the addresses in an arena, to a table's cells."""

@@ -6,7 +6,7 @@ import ctypes
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -122,9 +122,13 @@ class Runner(ABC):
     def new_plan(self, key: Hashable, stage: int, sizes: Sizes, rounds: int = 1) -> Plan:
         return self._planned(key, checked_layout(self.program, self.tables[stage], sizes), rounds)
 
-    def resized_plan(self, sizes: Sizes) -> Plan:
-        """For sizes that will not return, such as a decoder's: the last such plan is changed."""
+    def resized_plan(self, sizes: Sizes, unwanted: Collection[int] = ()) -> Plan:
+        """For sizes that will not return, such as a decoder's: the last such plan is changed.
+
+        It stops as soon as only the `unwanted` outputs are left to write.
+        """
         layout = checked_layout(self.program, self.tables[0], sizes)
+        layout = layout.without(unwanted) if unwanted else layout
         return self._planned(("resized", layout.launches), layout, 1)
 
     def _planned(self, key: Hashable, layout: StageLayout, rounds: int) -> Plan:
@@ -180,6 +184,14 @@ class Runner(ABC):
     @abstractmethod
     def launch(self, plan: Plan, tensors: Sequence[PortMemory]) -> None:
         """Queue a plan on its inputs and outputs."""
+
+    def launch_among(
+        self, plan: Plan, addresses: list[int], tensors: Iterable[tuple[int, PortMemory]]
+    ) -> None:
+        """The same, with only some ports' tensors. The others have their `addresses` already."""
+        for number, tensor in tensors:
+            addresses[number] = address_of(tensor)
+        plan.start(addresses)
 
     # Streams. A device without them has done its work by the time that it is queued.
 

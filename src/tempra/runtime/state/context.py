@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +47,21 @@ class StateContext(DeviceContext):
         self._sized_ports = [*self._inputs, *(group.past for group in groups)]
         first_output = len(program.inputs)
         self._own_ports = [*self._own_inputs, *(first_output + n for n in self._own_outputs)]
+        self._addresses = [0] * (first_output + len(program.outputs))
+        self._placed: object = None  # the memory of the state that those addresses are in
+        self._unwanted: list[int] = []
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        names: Collection[str] | None = None,
+        max_bytes: int | None = None,
+    ) -> dict[str, Any]:
+        wanted = self._output_names if names is None else {*names, *(outputs or ())}
+        own = zip(self._own_outputs, self._output_names, strict=True)
+        self._unwanted = [number for number, name in own if name not in wanted]
+        return super().run(feeds, outputs, names, max_bytes)
 
     def enqueue(
         self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None
@@ -58,7 +73,7 @@ class StateContext(DeviceContext):
                 "a run with a state cannot be captured in a CUDA graph, since each is different",
                 hint="call enqueue outside the capture",
             )
-        runner.limit = None
+        runner.limit, self._unwanted = None, []
         with self._driver:
             runner.use(stream)
             try:
@@ -71,22 +86,24 @@ class StateContext(DeviceContext):
         self._begin(shapes)
         shapes += tuple([contents.shape for contents in self.before])
         symbols = bind_inputs(self._program, self._profiles, shapes, self._sized_ports).symbols
-        plan = self.runner.resized_plan(Sizes(symbols | {CAPACITY.name: self._capacity or 1}))
+        sizes = Sizes(symbols | {CAPACITY.name: self._capacity or 1})
+        plan = self.runner.resized_plan(sizes, self._unwanted)
         outputs = plan.layout.output_shapes
         self._advance([outputs[group.outputs[0]] for group in self._groups])
         return plan, tuple([outputs[n] for n in self._own_outputs])
 
     def _launch(self, plan: Plan, operands: list[Any]) -> None:
-        first_output = len(self._program.inputs)
-        tensors: list[Any] = [None] * len(plan.layout.port_bytes)
-        for place, operand in zip(self._own_ports, operands, strict=True):
-            tensors[place] = operand
-        for group, old, new in zip(self._groups, self.before, self.after, strict=True):
-            for place, handle in zip(group.inputs, old.current.handles, strict=True):
-                tensors[place] = handle
-            for place, handle in zip(group.outputs, new.current.handles, strict=True):
-                tensors[first_output + place] = handle
-        self.runner.launch(plan, tensors)
+        starts = [contents.current.view.address for contents in (*self.before, *self.after)]
+        sizes = [contents.current.each for contents in (*self.before, *self.after)]
+        if (starts, sizes) != self._placed:  # A state that is all in place never moves.
+            first_output = len(self._program.inputs)
+            for group, old, new in zip(self._groups, self.before, self.after, strict=True):
+                for place, handle in zip(group.inputs, old.current.handles, strict=True):
+                    self._addresses[place] = handle.address
+                for place, handle in zip(group.outputs, new.current.handles, strict=True):
+                    self._addresses[first_output + place] = handle.address
+            self._placed = starts, sizes
+        self.runner.launch_among(plan, self._addresses, zip(self._own_ports, operands, strict=True))
 
     def _interpret(
         self, interpreter: ScriptInterpreter, inputs: list[TensorHandle]

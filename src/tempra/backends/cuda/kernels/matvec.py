@@ -18,6 +18,7 @@ from tempra.symbolic.scalar import Load, Reduction
 
 USUAL_BYTES = 128  # of weights in each thread's registers
 MOST_BYTES = 512
+SMALL_BYTES = 2**22  # of all the weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,4 +105,7 @@ def matvec_tactics(kernel: MatvecKernel, size: Size, gpu: Architecture) -> Seque
         for warps in (16, 8, 4, 2, 1)
         if warps <= most_warps
     ]
-    return sorted([x for x in tactics if held(x) <= MOST_BYTES] or tactics[:1], key=misfit)
+    best, *others = sorted([x for x in tactics if held(x) <= MOST_BYTES] or tactics[:1], key=misfit)
+    # Small weights are all latency, which falls with each thread's share of a single column.
+    spread = WholeColumns(length=1, warps=min(4 * most_warps, 16))
+    return [*dict.fromkeys([best, *[spread] * (count * each <= SMALL_BYTES), *others])]

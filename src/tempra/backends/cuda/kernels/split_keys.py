@@ -21,6 +21,8 @@ ROWS = 16  # the fewest that tensor cores take
 MOST_SPLITS = 32
 AT_ONCE = 8  # partial results that the last block loads together
 _LINE_BYTES = 128
+# Keys, warps and stages. The last ones are for wide heads.
+_TILINGS = ((128, 4, 2), (128, 8, 1), (64, 4, 1), (256, 8, 1), (128, 4, 1), (64, 8, 1), (32, 4, 2))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,8 +188,7 @@ def split_key_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) ->
     key_bytes = columns * kernel.precision.itemsize
     tactics = [
         SplitKeys(queries=ROWS, keys=keys, warps=warps, stages=stages)
-        for keys, warps in ((128, 4), (64, 4), (128, 8), (256, 8), (32, 2), (16, 2))
-        for stages in (2,)
+        for keys, warps, stages in _TILINGS
         if keys * key_bytes <= warps * 2**13 and keys * key_bytes * stages < gpu.shared_bytes
     ]
     return tactics or [SplitKeys(queries=ROWS, keys=16, warps=4)]

@@ -48,6 +48,7 @@ class GpuBench:
         with self._gpu:
             step = Step("", (), (launch,))
             addresses = self._apart(step.buffers, size)
+            self._fill(addresses[result], result, size.bytes(result))  # It may write only a part.
             self._replay([step], binaries, size, addresses, 1).start(self._stream)
             count = min(size(result.size), SAMPLE_ELEMENTS)
             sample = np.empty((3, count), result.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -141,15 +141,20 @@ class CudaRunner(Runner):
         return start
 
     def launch(self, plan: Plan, tensors: Sequence[PortMemory]) -> None:
+        self.launch_among(plan, [0] * len(tensors), enumerate(tensors))
+
+    def launch_among(
+        self, plan: Plan, addresses: list[int], tensors: Iterable[tuple[int, PortMemory]]
+    ) -> None:
         """Tensors that are on the host or misaligned go through a copy."""
-        sizes, addresses, results = plan.layout.port_bytes, [], []
+        sizes, results = plan.layout.port_bytes, []
         inputs = len(sizes) - len(plan.layout.output_shapes)
-        for number, tensor in enumerate(tensors):
+        for number, tensor in tensors:
             address = address_of(tensor)
             if address % VECTOR_BYTES == 0 and not isinstance(tensor, np.ndarray):
-                addresses.append(address)
+                addresses[number] = address
                 continue
-            addresses.append(staged := self._staged(number, sizes[number]))
+            addresses[number] = staged = self._staged(number, sizes[number])
             if number < inputs:
                 self.copy(staged, address, sizes[number])
             else:
