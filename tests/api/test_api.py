@@ -32,11 +32,12 @@ def engine():
 
 # Each public name, with its parameters if it is called. Entries may be added, and never changed.
 SURFACE = {
-    "build": "model device precision threads profiles input_shapes precision_overrides "
+    "build": "model device precision threads profiles input_shapes state precision_overrides "
     "calibration calibration_cache calibration_method max_error optimization_level timing_cache "
     "target skip_rewrites plugin_override cache progress",
     "load": "engine device threads weight_budget rebuild trust_code",
     "devices": "",
+    "generate": "engine tokens max_new_tokens stop temperature top_k top_p seed feeds state",
     "claim": "device clusters",
     "init": "",
     "finish": "",
@@ -56,7 +57,7 @@ SURFACE = {
     "ErrorRecorder.clear": "",
     "ErrorRecorder.close": "",
     "Engine.run": "feeds state output_names max_bytes",
-    "Engine.state": "capacity pairs sizes",
+    "Engine.state": "capacity sizes",
     "State.reset": "",
     "State.truncate": "length",
     "State.copy": "",
@@ -72,13 +73,14 @@ SURFACE = {
     "Engine.to_bytes": "strip",
     "Context.run": "feeds outputs state output_names",
     "Context.run_async": "feeds outputs stream",
-    "Context.enqueue": "feeds outputs stream",
+    "Context.enqueue": "feeds outputs stream state",
+    "Context.check": "",
     "Context.synchronize": "",
     "Context.close": "",
 }
 PROPERTIES = {
     "Binding": "nbytes",
-    "Context": "was_captured",
+    "Context": "was_captured stream",
     "Engine": "inputs outputs device precision layer_precisions metadata profiles weights "
     "missing_weights weight_budget targets",
     "ErrorRecorder": "",

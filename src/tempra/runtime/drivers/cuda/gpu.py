@@ -68,7 +68,7 @@ class Gpu:
 
     def __init__(self, ordinal: int, driver_version: int) -> None:
         device = call(cu.cuDeviceGet, ordinal)
-        self._device, self._whole, self.driver_version = device, self, driver_version
+        self.device, self._whole, self.driver_version = device, self, driver_version
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.ordinal, self.target = ordinal, Target("cuda", f"sm_{major}{minor}")
         self.name: str = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
@@ -78,11 +78,11 @@ class Gpu:
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call(cu.cuDeviceGetAttribute, attribute, self._device))
+        return int(call(cu.cuDeviceGetAttribute, attribute, self.device))
 
     @functools.cached_property
     def context(self) -> pointer:
-        return pointer(int(call(cu.cuDevicePrimaryCtxRetain, self._device)))
+        return pointer(int(call(cu.cuDevicePrimaryCtxRetain, self.device)))
 
     @property
     def is_whole(self) -> bool:
@@ -136,7 +136,7 @@ class Gpu:
             return (self._attribute("MULTIPROCESSOR_COUNT"),)
         if not self._clusters:
             kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
-            whole = call(cu.cuDeviceGetDevResource, self._device, kind)
+            whole = call(cu.cuDeviceGetDevResource, self.device, kind)
             size = max(whole.sm.smCount // (2 * most), 1) * 2  # They come in pairs.
             groups = call(cu.cuDevSmResourceSplitByCount, most, whole, _ANY_NEIGHBOURS, size)
             self._clusters += [group for group in groups if group.sm.smCount]
@@ -151,7 +151,7 @@ class Gpu:
             with self:
                 description = call(cu.cuDevResourceGenerateDesc, groups, len(groups))
                 flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-                green = call(cu.cuGreenCtxCreate, description, self._device, flags)
+                green = call(cu.cuGreenCtxCreate, description, self.device, flags)
             part = copy.copy(self)
             part.context = pointer(int(call(cu.cuCtxFromGreenCtx, green)))
             self._parts[clusters] = part

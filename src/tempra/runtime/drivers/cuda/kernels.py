@@ -26,6 +26,7 @@ from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dtypes import Array
 
 _NULL = ctypes.c_int64(0)
+_MOST_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _MOST_SEQUENCES = 1024
 _DESCRIPTOR_BYTES = 128  # the size of a CUtensorMap, and its alignment
 
@@ -36,6 +37,8 @@ class LoadedKernels:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._loaded: dict[EntryPoint, int] = {}
+        self._binaries: dict[EntryPoint, bytes] = {}
+        self._context_free: dict[EntryPoint, int] = {}
 
     def load(self, function: EntryPoint, binaries: Sequence[bytes]) -> None:
         if function not in self._loaded:
@@ -43,9 +46,20 @@ class LoadedKernels:
                 self, cu.cuModuleUnload, call(cu.cuModuleLoadData, binaries[function.binary])
             )
             handle = call(cu.cuModuleGetFunction, module, function.name.encode())
-            most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call(cu.cuFuncSetAttribute, handle, most, function.shared_bytes)
+            call(cu.cuFuncSetAttribute, handle, _MOST_SHARED, function.shared_bytes)
+            self._binaries[function] = binaries[function.binary]
             self._loaded[function] = int(handle)
+
+    def context_free(self, function: EntryPoint) -> int:
+        """The function as a CUkernel, which a graph's node can run in a context of its choice."""
+        if function not in self._context_free:
+            loaded = call(cu.cuLibraryLoadData, self._binaries[function], [], [], 0, [], [], 0)
+            self._gpu.own(self, cu.cuLibraryUnload, loaded)
+            kernel = call(cu.cuLibraryGetKernel, loaded, function.name.encode())
+            size = function.shared_bytes
+            call(cu.cuKernelSetAttribute, _MOST_SHARED, size, kernel, self._gpu.device)
+            self._context_free[function] = int(kernel)
+        return self._context_free[function]
 
     def __getitem__(self, function: EntryPoint) -> int:
         return self._loaded[function]
@@ -105,6 +119,7 @@ class BoundLaunch:
     def __init__(self, launch: Launch, launcher: Launcher) -> None:
         function, cell_of = launch.function, launcher.table.cell_of
         self._cells, self.handle = launcher.cells, pointer(launcher.kernels[function])
+        self._function, self._gpu, self._kernels = function, launcher.gpu, launcher.kernels
         can_overlap = launcher.gpu.driver_version >= DEPENDENT_LAUNCH_DRIVER
         self.is_dependent = function.is_dependent_launch and can_overlap
         self.descriptors: list[TmaDescriptor] = []
@@ -135,7 +150,11 @@ class BoundLaunch:
     def node(self) -> KernelNode:
         """The launch for a graph. It refers to the table, and so follows its changes."""
         grid = (self._cells[cell] for cell in self.grid_cells)
-        return KernelNode(self.handle, *grid, *self.block, ctypes.addressof(self.parameters))
+        node = KernelNode(self.handle, *grid, *self.block, ctypes.addressof(self.parameters))
+        if not self._gpu.is_whole:  # A CUfunction's node would use the whole GPU despite a claim.
+            node.function, node.context = None, self._gpu.context
+            node.kernel = self._kernels.context_free(self._function)
+        return node
 
 
 class LaunchSequence:

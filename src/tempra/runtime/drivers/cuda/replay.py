@@ -44,8 +44,7 @@ class Replay:
         """With streamed weights, there are `prefetches`, one for each launch, and never a graph."""
         self._launcher, self._layout, self._arena, self._rounds = launcher, layout, arena, rounds
         self._sequence, self._prefetches = launcher.sequence(layout.launches_in(part)), prefetches
-        # A graph's nodes would use the whole GPU, even if the thread has claimed only a part of it.
-        self._may_be_graph, self._starts = not prefetches and launcher.gpu.is_whole, 0
+        self._starts = 0
         self._graph: pointer | None = None
         self._addresses: tuple[int, ...] = ()  # those of the graph's latest start
         self._port_users: defaultdict[int, list[_Node]] = defaultdict(list)  # by place in those
@@ -64,7 +63,7 @@ class Replay:
 
     def start(self, stream: int, addresses: Sequence[int] = (), is_capturing: bool = False) -> None:
         """Queue the launches, with the ports of each round at these addresses."""
-        if self._graph is None and self._may_be_graph and not is_capturing:
+        if self._graph is None and not is_capturing and not self._prefetches:
             self._starts += 2 if self._launcher.layout is self._layout else 1
             if self._starts >= _STARTS_BEFORE_GRAPH:
                 self.make_graph(addresses)
