@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tempra.importer.model_file import ParsedModel
     from tempra.importer.source import ModelSource
 
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 _YOUNG_COLLECTIONS_BETWEEN_OLDER = 100
 
 Path: TypeAlias = "str | os.PathLike[str]"

@@ -88,6 +88,7 @@ class _Worker:
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _SERVE],
+                bufsize=2**20,  # Each read of a reply must wait for the GIL.
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

@@ -20,7 +20,6 @@ SOURCES = [f"define i64 @f{n}() {{ ret i64 {n} }}" for n in range(12)]
 @pytest.fixture(autouse=True)
 def eager_workers(monkeypatch):
     monkeypatch.setattr(workers, "usable_cores", lambda: 2)
-    monkeypatch.setattr(workers, "_WORTH_A_WORKER", 0)
     monkeypatch.setattr(workers, "_BATCH", 0)
     monkeypatch.setattr(workers, "_remembered", {})
 

@@ -1,12 +1,25 @@
-"""From LLVM IR to object code."""
+"""From LLVM IR to object code. Workers import little else, so that they start quickly."""
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import cache
+from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
-from tempra.backends.cpu.machines import Machine
+if TYPE_CHECKING:
+    from tempra.backends.cpu.machines import Machine
+
+
+def compile_object(source: str, machine: Machine) -> bytes:
+    return _compiled(source, machine.architecture, machine.features)
+
+
+def compile_objects(
+    sources: list[str], architecture: str, features: tuple[str, ...]
+) -> list[bytes]:
+    """A worker's job. It takes no `Machine`, whose module would import NumPy."""
+    return [_compiled(source, architecture, features) for source in sources]
 
 
 @cache
@@ -20,13 +33,11 @@ def _target(triple: str) -> llvm.Target:
     return target
 
 
-@lru_cache(maxsize=512)
-def compile_object(source: str, machine: Machine) -> bytes:
-    triple = f"{machine.architecture}-unknown-linux-gnu"
-    processor = "generic" if machine.is_arm else "x86-64"
-    features = ",".join(f"+{feature}" for feature in machine.features)
+def _compiled(source: str, architecture: str, features: tuple[str, ...]) -> bytes:
+    triple = f"{architecture}-unknown-linux-gnu"
+    processor = "x86-64" if architecture == "x86_64" else "generic"
     generator = _target(triple).create_target_machine(
-        processor, features, reloc="pic", codemodel="small"
+        processor, ",".join(f"+{x}" for x in features), reloc="pic", codemodel="small"
     )
     # Each module has its own context, since the global one keeps every type and constant for good.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
@@ -41,7 +52,3 @@ def compile_object(source: str, machine: Machine) -> bytes:
                 with llvm.create_pass_builder(generator, options) as passes:
                     passes.getFunctionPassManager().run(function, passes)
         return bytes(generator.emit_object(module))
-
-
-def compile_objects(sources: list[str], machine: Machine) -> list[bytes]:
-    return [compile_object(source, machine) for source in sources]

@@ -17,9 +17,9 @@ from tempra.backends.workers import WorkerError, WorkerPool
 from tempra.host import usable_cores
 
 _MOST_WORKERS = 7  # One thread emits the modules, and cannot keep more than these busy.
-# In characters of IR, of which LLVM compiles a few hundred thousand while a process starts.
-_WORTH_A_WORKER = 300_000
-_BATCH = 100_000  # A worker is idle between batches, until its thread here gets the GIL.
+# In characters of IR. LLVM compiles about this many while a process starts. Smaller batches would
+# also leave a worker idle for longer, since each waits for a thread here to get the GIL.
+_BATCH = 100_000
 _MOST_REMEMBERED = 1024
 
 # The object code of recent modules, since calibration builds one model many times.
@@ -45,10 +45,11 @@ class ModuleCompiler(ExitStack):
             self._objects[source] = known
             return
         self._waiting.append(source)
-        enough = _BATCH if self._jobs else _WORTH_A_WORKER
+        enough = _BATCH if self._jobs else 2 * _BATCH  # A small build would wait for the start.
         if self._pool and sum(map(len, self._waiting)) > enough:
+            target = self._machine.architecture, self._machine.features
             with suppress(RuntimeError):  # No thread can start once the main one has ended.
-                job = self._pool.submit(compile_objects, self._waiting, self._machine)
+                job = self._pool.submit(compile_objects, self._waiting, *target)
                 self._jobs[job], self._waiting = self._waiting, []
 
     def objects(self, report: Callable[[int], None]) -> list[bytes]:
