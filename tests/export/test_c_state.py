@@ -8,27 +8,11 @@ import pytest
 
 import tempra
 from export.c_api import CContext, CError
-from support.cases import Case, build, f32
+from support.cases import build
 from support.decoders import KINDS, ROOM, decoder, feeds_for, first_caches
+from support.stateful import MERGED_DECODER, RECURRENT
 
 PER_THREAD_STREAM = c_void_p(2)
-RECURRENT = Case(
-    "a = MatMul(h, w); s = Add(a, x); y1 = Tanh(s); y = Neg(y1)",
-    x=f32["N", 4],
-    h=f32["N", 4],
-    w=f32[4, 4].weight,
-)
-MERGED = """<ir_version: 10, opset_import: ["": 21]>
-    g (float[2,1,4] x, float[2,F,4] audio, bool[1] later, float[2,T,4] "past.decoder.key",
-       float[2,E,4] "past.encoder.key") => (y, "present.decoder.key", "present.encoder.key")
-    <int64[1] one = {1}, int64[1] zero = {0}> {
-        "present.encoder.key", keys = If(later) <
-            then_branch = a () => (none, old) {
-                none = Slice(audio, zero, zero, one)  old = Identity("past.encoder.key") },
-            else_branch = b () => (kept, new) { kept = Relu(audio)  new = Relu(audio) }>
-        mixed = ReduceSum(keys, one)  h = Add(x, mixed)
-        "present.decoder.key" = Concat<axis=1>("past.decoder.key", h)
-        y = Neg("present.decoder.key") }"""
 
 
 class Twins:
@@ -120,7 +104,7 @@ def test_a_context_takes_the_caches_as_inputs_again_without_its_state(decoders):
 
 
 def test_a_merged_decoder_keeps_the_encoders_cache(opened, device):
-    engine = build(onnx.parser.parse_model(MERGED), device)
+    engine = build(onnx.parser.parse_model(MERGED_DECODER), device)
     twins, random = Twins.of(engine, opened(engine), 4), np.random.default_rng(0)
 
     def feeds(later):
