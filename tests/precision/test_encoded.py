@@ -123,9 +123,14 @@ def products_of(case):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_matches_onnx_runtime(case, backend):
+def test_matches_onnx_runtime(case, device):
     assert all(product.encoded for product in products_of(case))
-    case.check(backend)
+    case.check(device)
+
+
+@pytest.mark.parametrize("name", [next(iter(CASES)), "a gated pair", "a tied table of int8"])
+def test_the_gpus_kernels_under_the_interpreter(name):
+    CASES[name].check("interpreted")
 
 
 def test_projections_of_one_format_are_one_product():
