@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import tempra
-from support.cases import Case, assert_close, f32, i64, onnx_runtime
+from support.cases import Case, assert_close, f32, i64, onnx_runtime, renamed
 
 CASE = Case(
     "x = Gather(table, ids); h = MatMul(x, w); t = Transpose(table); y = MatMul(h, t)",
@@ -68,6 +68,12 @@ def test_one_inexact_value_or_many_rows_keep_a_weight_wide():
     check(built(weights, rows=64), weights, FULL_BYTES)
     weights["w"][-1, -1] = 0.1
     check(built(weights), weights, FULL_BYTES - 2 * 300 * 256)
+
+
+def test_a_decoder_has_them_even_if_tuned_for_prompts():
+    model = renamed(model_with(weights_in(np.float16)), {"ids": "past_ids"})
+    engine = tempra.build(model, device="cpu", profiles=[{"N": (1, 64, None)}])
+    assert engine.summary().total_weights_size_in_bytes == FULL_BYTES // 2
 
 
 def test_merged_weights_of_two_types_are_not_rounded():

@@ -138,7 +138,8 @@ def _with_exact_weights(model: Staged, durable: Durable, hardware: Hardware) -> 
     settings = durable.settings
     if hardware.target.device != "cpu" or settings.precision != "fp32" or settings.ranges:
         return durable
-    types = exact_types(model.stages, durable.weights)
+    is_decoder = bool(settings.state) or any(x.startswith("past") for x in model.whole.inputs)
+    types = exact_types(model.stages, durable.weights, is_decoder)
     names = (*settings.exact_weights, *types)
     return _converted(durable, types, replace(settings, exact_weights=names))
 

@@ -25,16 +25,19 @@ _SAMPLE = 256  # elements, which are enough to turn down most weights
 _REARRANGES = (*p.VIEWS, p.Concat)
 
 
-def exact_types(stages: Iterable[Graph], weights: Mapping[str, Array]) -> dict[str, DType]:
+def exact_types(
+    stages: Iterable[Graph], weights: Mapping[str, Array], is_decoder: bool
+) -> dict[str, DType]:
     """For the weights of products of a few rows, a type of 16 bits that holds them exactly.
 
+    A decoder's products have few rows in most runs, even if it is tuned for its prompts.
     All get the same type, since weights that are joined are stored in one of theirs.
     """
     found, pinned = dict[str, None](), set[str]()
     for stage in stages:
         pinned |= stage.pinned
         for product in (x for x in products_of(stage) if isinstance(x.op, p.MatMul)):
-            if dims.typical(dims.product(product.shape[:-1])) <= FEW_ROWS:
+            if is_decoder or dims.typical(dims.product(product.shape[:-1])) <= FEW_ROWS:
                 parts = ancestors(
                     product.inputs[1:], lambda x: not isinstance(x.op, (p.Weight, *_REARRANGES))
                 )
