@@ -140,7 +140,7 @@ def test_mistakes_are_named(decoders, opened):
         "length 1 to 2": lambda: state.truncate(2),
         "key' is kept by the state": lambda: context.run(first_caches("Concat", 1), state),
         "value' is kept by the state": lambda: context.output("present.0.value"),
-        "too large": lambda: context.run(feeds, native.state(2**60)),
+        "too large|64-bit indices": lambda: context.run(feeds, native.state(2**60)),
         "no inputs and outputs named like past_key_values": other.state,
         "another engine's": lambda: CContext(other).call("set_state", state.handle),
     }.items():
