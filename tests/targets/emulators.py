@@ -17,6 +17,7 @@ from tempra.export.project import library_files, model_name, sample_files
 from tempra.export.samples import Sample
 
 BOCHS = Path(__file__).parent / "bochs"
+EMULATORS = {"avx512": "bochs", "avx512_vnni": "bochs", "neon": "qemu", "neon_dot": "qemu"}
 TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-11}  # Integers must be equal.
 # An EVEX prefix of map 2 with V' set, and the opcode of a gather or a scatter. Such code is valid.
 _HIGH_INDEX = re.compile(r"\(invalid\) +; 62.2.d.[0-7][9a][0-3]")

@@ -1,7 +1,6 @@
 """A decoder's kernels, in the real instructions of emulated targets."""
 
 import pytest
-from test_emulated_kernels import EMULATORS, emulator  # noqa: F401 - It is a fixture.
 from test_narrow_products import HALVES, LEVELS, layers, with_rounded_activations
 from test_single_query import SHARED_HEADS
 
@@ -9,11 +8,11 @@ FLOATS = {"codes": layers(0), "levels": LEVELS, "fp16": HALVES, "spans": SHARED_
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx512_vnni", "neon_dot"])
-def test_codes_times_rounded_activations(target, emulator, tmp_path):  # noqa: F811
+def test_codes_times_rounded_activations(target, emulator, tmp_path):
     emulator.check(layers(4), target, tmp_path, with_rounded_activations)
 
 
 @pytest.mark.parametrize("target", ["avx512", "neon"])
 @pytest.mark.parametrize("case", FLOATS.values(), ids=FLOATS)
-def test_floats(case, target, emulator, tmp_path):  # noqa: F811
+def test_floats(case, target, emulator, tmp_path):
     emulator.check(case, target, tmp_path)

@@ -4,14 +4,13 @@ import numpy as np
 import onnx.reference
 import pytest
 from cpu_harness import kinds_of_steps
-from emulators import Qemu
+from emulators import EMULATORS, Qemu
 from test_cpu_gathers import IN_ORDER, OTHERS
 from test_cpu_kernels import EDGES, FAMILIES
 from test_cpu_narrow import INTEGERS, S, U
 
 from support.cases import Case, f16, f32, i64
 
-EMULATORS = {"avx512": "bochs", "avx512_vnni": "bochs", "neon": "qemu", "neon_dot": "qemu"}
 KERNELS = FAMILIES | EDGES
 LINES = Case(
     """y0 = CumSum(x, axis); y1, y2 = TopK(x, one); y3 = ScatterElements<reduction="add">(x, i, x)
@@ -50,11 +49,6 @@ def reference(model, feeds):
     """ONNX Runtime's sums of bytes saturate on a processor without VNNI."""
     evaluator = onnx.reference.ReferenceEvaluator(model)
     return dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
-
-
-@pytest.fixture
-def emulator(request, target):
-    return request.getfixturevalue(EMULATORS[target])
 
 
 # The other two targets differ from these only in their products of bytes.
