@@ -15,7 +15,8 @@ KERNELS = FAMILIES | EDGES
 LINES = Case(
     """y0 = CumSum(x, axis); y1, y2 = TopK(x, one); y3 = ScatterElements<reduction="add">(x, i, x)
     y4 = Erf(x); y5 = Exp(x); a = Abs(x); y6 = Log(a); y7 = Tanh(h); y8 = Sin(x)
-    r = Round(x); y9 = Cast<to=3>(r); p = Relu(r); y10 = NonZero(p)""",
+    r = Round(x); y9 = Cast<to=3>(r); p = Relu(r); y10 = NonZero(p)
+    y11 = Cos(x); y12 = Atan(x)""",
     x=f32["S", "T"],
     h=f16["S", "T"],
     i=i64["S", "T"].between(-1, 1),
