@@ -38,18 +38,18 @@ METHOD = (
 )
 
 
-class Request(NamedTuple):
+class Prompted(NamedTuple):
     label: str
     prompt: list[int]
     source: Tensors  # what the encoder takes
 
 
-def _smollm2(folder: Path, contexts: list[int]) -> tuple[Path, list[Request]]:
+def _smollm2(folder: Path, contexts: list[int]) -> tuple[Path, list[Prompted]]:
     ids = smollm2.english(path := smollm2.exported(folder, "int4"))
-    return path, [Request(f"{n:,} tokens", np.resize(ids, n).tolist(), {}) for n in contexts]
+    return path, [Prompted(f"{n:,} tokens", np.resize(ids, n).tolist(), {}) for n in contexts]
 
 
-def _whisper(folder: Path, contexts: list[int]) -> tuple[Path, list[Request]]:
+def _whisper(folder: Path, contexts: list[int]) -> tuple[Path, list[Prompted]]:
     from transformers import AutoProcessor
 
     from benchmarks.clients.programs import prepare_whisper
@@ -60,10 +60,10 @@ def _whisper(folder: Path, contexts: list[int]) -> tuple[Path, list[Request]]:
     features = processor(speech, sampling_rate=16000, return_tensors="np").input_features
     processor.tokenizer.set_prefix_tokens(language="en", task="transcribe")
     prompt = processor.tokenizer.prefix_tokens
-    return path, [Request("30 s of audio", prompt, {"input_features": features})]
+    return path, [Prompted("30 s of audio", prompt, {"input_features": features})]
 
 
-def _t5(folder: Path, contexts: list[int]) -> tuple[Path, list[Request]]:
+def _t5(folder: Path, contexts: list[int]) -> tuple[Path, list[Prompted]]:
     from transformers import AutoTokenizer
 
     if not ((path := folder / "generation/t5-small") / runners.MERGED).exists():
@@ -73,10 +73,10 @@ def _t5(folder: Path, contexts: list[int]) -> tuple[Path, list[Request]]:
         main_export("google-t5/t5-small", path, task, do_validation=False)
     tokenizer = AutoTokenizer.from_pretrained(path)
     source = tokenizer(f"translate English to German: {ENGLISH}", return_tensors="np")
-    return path, [Request("a sentence", [tokenizer.pad_token_id], dict(source))]
+    return path, [Prompted("a sentence", [tokenizer.pad_token_id], dict(source))]
 
 
-MODELS: dict[str, Callable[[Path, list[int]], tuple[Path, list[Request]]]] = {
+MODELS: dict[str, Callable[[Path, list[int]], tuple[Path, list[Prompted]]]] = {
     "smollm2-int4": _smollm2,
     "whisper-tiny": _whisper,
     "t5-small": _t5,

@@ -85,3 +85,14 @@ def test_inputs_are_seen_as_the_build_sees_them():
         assert report_of("run", "two.onnx", "--shapes", shapes)["outputs"][0]["shape"] == [rows, 2]
     text_of("build", "two.onnx", "-o", "two", "--input-shape=b:[7, 2]", "--no-cache")
     assert tempra.load("two").inputs["b"].shape == (7, 2)
+
+
+def test_a_build_names_its_state(tmp_path):
+    model = write_model(
+        tmp_path / "sum.onnx", "g (float[1] x, float[1] h) => (y) { y = Add(x, h) }"
+    )
+    text_of("build", model, "-o", tmp_path / "sum", "--state", "h=y")
+    state = (engine := tempra.load(tmp_path / "sum")).state()
+    for x in 2.0, 3.0:
+        engine.run({"x": [x]}, state=state)
+    assert state["h"].tolist() == [5]

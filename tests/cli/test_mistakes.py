@@ -25,6 +25,8 @@ MISTAKES = {
     "run net.engine --save-outputs y.csv": ".npz or .json",
     "run net.engine --keep-ranges": "needs --weights",
     "run net.onnx --input-shape x:2x3": "x:[batch,3,any,any]",
+    "run net.onnx --state x": "INPUT=OUTPUT",
+    "run net.onnx --state x=a --state x=b": "twice",
     "run net.onnx --device tpu": "tpu",
     "run net.onnx --precision fp7": "fp7",
     "run net.onnx --override fp32": "PATTERN=TYPE",

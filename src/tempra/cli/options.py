@@ -97,6 +97,14 @@ class Building:
             "Replace an input's declared shape, as x:[batch,3,any,any]. Repeatable.",
         ),
     ] = None
+    state: Annotated[
+        list[str] | None,
+        option(
+            "INPUT=OUTPUT",
+            "A state keeps this output, and feeds it to this input in the next run. Repeatable. "
+            "Default: pairs with names like past_key_values.* and present.*.",
+        ),
+    ] = None
     precision: Annotated[
         str | None,
         option("TYPE", "fp32 (the default), tf32, fp16, bf16, int8, fp8 or int4.", "--precision"),

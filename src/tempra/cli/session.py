@@ -16,7 +16,7 @@ from tempra.api.view import EngineView
 from tempra.cli.groups import flag, given
 from tempra.cli.inputs import Batches, Inputs, Tensors, read_inputs
 from tempra.cli.options import Building, Choosing, Feeding, Loading, byte_count
-from tempra.cli.spellings import parse_input_shapes, parse_overrides, parse_range
+from tempra.cli.spellings import parse_input_shapes, parse_overrides, parse_range, parse_state
 from tempra.cli.terminal import progress_bar
 from tempra.errors import Error, InputError, listed
 from tempra.tools import feeds as seeding
@@ -126,6 +126,8 @@ class Session:
             profiles = [
                 {name: (0, max(size, 1), None) for name, size in self._inputs.sizes.items()}
             ]
+        if "state" in options:
+            options["state"] = parse_state(options["state"])
         if "override" in options:
             options["precision_overrides"] = parse_overrides(options.pop("override"))
         if options.pop("input_shape", None):

@@ -88,6 +88,19 @@ def parse_overrides(texts: Sequence[str]) -> dict[str, str]:
     return {pattern: precision for pattern, _, precision in pairs}
 
 
+def parse_state(texts: Sequence[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, _, output = map(str.strip, text.partition("="))
+        if not name or not output:
+            raise InputError(
+                f"cannot read {text!r} in --state", hint="write INPUT=OUTPUT, as in h=h_next"
+            )
+        if pairs.setdefault(name, output) != output:
+            raise InputError(f"--state gives input {name!r} twice")
+    return pairs
+
+
 def parse_input_shapes(texts: Sequence[str]) -> dict[str, list[int | str | None]]:
     """Each size is a number, the name of a dimension, or "any"."""
     shapes = {}

@@ -17,7 +17,7 @@ from tempra.generation.loop import generate
 _MERGED, _ENCODER = "decoder_model_merged", "encoder_model"
 
 
-class TextModel:
+class ExportedFolder:
     """A folder's tokenizer and settings, and then its engines. `options` are for `tempra.build`."""
 
     def __init__(self, folder: Path, file: str | None = None, **options: Any) -> None:

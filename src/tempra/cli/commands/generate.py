@@ -62,11 +62,11 @@ def generate(
 ) -> None:
     """Stream a language model's answer to a prompt."""
     from tempra.cli.terminal import progress_bar, stream_text
-    from tempra.generation.folder import TextModel
+    from tempra.generation.folder import ExportedFolder
     from tempra.tools.extras import require
 
     require("generate", "transformers", "jinja2")
     text = typer.get_text_stream("stdin").read() if prompt == "-" else prompt
     with progress_bar() as progress:
-        model = TextModel(folder, progress=progress, **given(compiling))
+        model = ExportedFolder(folder, progress=progress, **given(compiling))
     stream_text(model.text(text, **given(writing)))
