@@ -45,7 +45,8 @@ IN_ORDER = {
         "CumSum(x, axis)", sizes=[{"H": 3, "W": 1100}, *IMAGES], x=f32["H", "W"], axis=0
     ),
     "planes are sampled with their channels last": Case(
-        "GridSample(x, g)",
+        "s = GridSample(x, g); Reshape(s, flat)",
+        flat=[-1],
         sizes=IMAGES,
         x=f32["N", 11, "H", "W"],
         g=f32["N", 5, 9, 2].between(-1.2, 1.2),
@@ -70,6 +71,9 @@ OTHERS = {
         sizes=IMAGES,
         x=f32["N", 1, "H", "W"],
         w=f32[1, 12, 2, 2].weight,
+    ),
+    "each row computes its own piece of a concatenation": Case(
+        "t = Tanh(b); Concat<axis=0>(a, t)", sizes=IMAGES, a=f32["N", "W"], b=f32["H", "W"]
     ),
     "a few regions of planes": Case(
         "RoiAlign<output_height=3, output_width=2>(x, r, n)",

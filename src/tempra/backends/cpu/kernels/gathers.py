@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tempra.backends.cpu.llvm.routine import Routine
-from tempra.lowering.formulas.lazy import Lazy, flatten, stored_in, unflatten
+from tempra.lowering.formulas.lazy import Lazy, digits_of, flatten, stored_in, unflatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import Kernel, Store
 from tempra.symbolic import dims, scalar
@@ -61,17 +61,16 @@ def _is_quotient_or_remainder(atom: Atom) -> bool:
 
 def with_planes_interleaved(builder: KernelBuilder, kernel: Kernel) -> Kernel:
     """Let a kernel that samples all the planes of an image alike read a copy with channels last."""
-    values = kernel.result.values
-    if not values.reductions:
+    if not _samples(kernel.result.values) or kernel.other_results:
         return kernel
-    in_sums = {part for each in values.reductions for part in scalar.walk(each.body)}
+    # A user, such as a scatter, may have flattened the result, which hides its planes.
+    whole = kernel.result.values
+    shape = [size for axis in range(len(whole.shape)) for size in digits_of(whole, axis)]
+    result = kernel.result.viewed(lambda lazy: lazy.reshaped(*shape))
+    values, samples = result.values, _samples(result.values)
 
     def interleaved(load: Load) -> Scalar:
-        if (
-            load not in in_sums
-            or not load.position.operands
-            or not (found := _planes(values, load))
-        ):
+        if load not in samples or not (found := _planes(values, load)):
             return load
         channel, shape = found
         image, _, pixel = unflatten(load.offset - channel.dim * shape[2], shape)
@@ -81,7 +80,13 @@ def with_planes_interleaved(builder: KernelBuilder, kernel: Kernel) -> Kernel:
         offset = flatten((image, pixel, channel.dim), (shape[0], shape[2], shape[1]))
         return scalar.load(copy.buffer, offset, load.mask)
 
-    return replace(kernel, result=replace(kernel.result, values=values.with_loads(interleaved)))
+    return replace(kernel, result=replace(result, values=values.with_loads(interleaved)))
+
+
+def _samples(values: Lazy) -> set[Load]:
+    """The loads inside reductions whose places come from data."""
+    parts = (part for each in values.reductions for part in scalar.walk(each.body))
+    return {part for part in parts if isinstance(part, Load) and part.position.operands}
 
 
 def _planes(values: Lazy, load: Load) -> tuple[dims.Axis, dims.Shape] | None:

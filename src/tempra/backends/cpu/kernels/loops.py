@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -71,7 +72,13 @@ def _in_even_steps(store: Store) -> Store:
 
 
 def _has_few_columns(store: Store) -> bool:
-    return len(store.shape) > 1 and dims.at_most(store.shape[-1], _FEW_COLUMNS)
+    """A guessed size counts only where loads are gathers anyway, so that it risks little."""
+    if len(store.shape) < 2:
+        return False
+    (*_, rows, columns), values = store.shape, store.values
+    is_guessed = dims.typical(columns) <= _FEW_COLUMNS and dims.typical(rows) >= MANY_ROWS
+    are_gathers = {dims.stride(load.offset, values.axes[-1]) for load in values.loads} == {None}
+    return dims.at_most(columns, _FEW_COLUMNS) or (is_guessed and are_gathers)
 
 
 def _with_rows_along(axis: int, store: Store) -> Store:
@@ -104,10 +111,24 @@ def _across_rows(f: Routine, store: Store, outer: int) -> None:
     width = _width(f, store.values, outer - 1)
     cycles = _cycles(store.values, dims.product(inner)) * (width // f.machine.lanes)
     for row, start, stop in f.share(tuple(rows), dims.ceildiv(extent, width), cycles):
-        for column in f.vectors(extent, start, stop, width):
-            f.hoist(store.at((*row, column, *position_in(store.shape)[outer:]))[1])
-            for rest in f.nest(inner):
-                f.store(store.buffer, *store.at((*row, column, *rest)))
+        for side in _sides(f, store, row):
+            for column in f.vectors(extent, start, stop, width):
+                f.hoist(side.at((*row, column, *position_in(store.shape)[outer:]))[1])
+                for rest in f.nest(inner):
+                    f.store(store.buffer, *side.at((*row, column, *rest)))
+
+
+def _sides(f: Routine, store: Store, row: Position) -> Iterator[Store]:
+    """Branch on which piece of a concatenation a row lies in, if computing both is costly."""
+    values, value = store.values, store.values.value
+    if isinstance(value, Apply) and value.function == "select" and values.cost >= _COSTLY:
+        test = replace(values, value=value.arguments[0])
+        if not test.loads and scalar.free_axes(test.value) <= set(values.axes[: len(row)]):
+            for holds in f.either(f.value(test[*row, *[0] * (len(values.shape) - len(row))])):
+                known = {test.value: scalar.TRUE if holds else scalar.FALSE}
+                yield replace(store, values=replace(values, value=scalar.replace(value, known)))
+            return
+    yield store
 
 
 def _repeated_gathers(values: Lazy) -> list[Load]:
