@@ -6,9 +6,20 @@ from dataclasses import replace
 
 from tempra.lowering.formulas.lazy import stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
-from tempra.lowering.kernels import Kernel, LoopKernel, ProductKernel, Store
+from tempra.lowering.kernels import ConvKernel, Kernel, LoopKernel, ProductKernel, Store
 from tempra.scheduling.context import PassContext
 from tempra.symbolic import dims
+
+_MOST_PLANAR_TAPS = 9  # Each tap of a plane needs a mask, so a larger window is worth transposing.
+
+
+def stays_in_planes(kernel: Kernel) -> bool:
+    """Whether it is a small depthwise convolution from planes to planes."""
+    if not isinstance(kernel, ConvKernel) or not kernel.is_depthwise:
+        return False
+    width, taps = len(kernel.x.shape) - 2, dims.product(kernel.weights.shape[1:])
+    is_planar = kernel.x.stride(width) == kernel.result.stride(width) == 1
+    return is_planar and dims.at_most(taps, _MOST_PLANAR_TAPS)
 
 
 def choose_layouts(graph: KernelGraph, context: PassContext) -> KernelGraph:
@@ -22,6 +33,7 @@ def choose_layouts(graph: KernelGraph, context: PassContext) -> KernelGraph:
             or not isinstance(kernel, ProductKernel)
             or dims.at_most(result.shape[-1], most)
             or result.stride(len(result.shape) - 1) == 1
+            or stays_in_planes(kernel)
         ):
             builder.add(kernel)
             return

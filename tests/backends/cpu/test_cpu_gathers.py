@@ -36,6 +36,13 @@ IN_ORDER = {
         last=[-1],
         three=[3],
     ),
+    "a depthwise convolution from planes to planes": Case(
+        "c = Conv<group=11, pads=[1,1,1,1], strides=[1,2]>(x, w, b); Relu(c)",
+        sizes=IMAGES,
+        x=f32["N", 11, "H", "W"],
+        w=f32[11, 1, 3, 3].weight,
+        b=f32[11].weight,
+    ),
     "a strided pool": Case(
         "MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)",
         sizes=IMAGES,

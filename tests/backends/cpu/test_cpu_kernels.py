@@ -243,17 +243,18 @@ EDGES = {
     "causal dilated depthwise": (
         "depthwise",
         Case(
-            "Conv<group=16, pads=[6,0], dilations=[2]>(x, w)",
-            x=f32["N", 16, "T"],
+            "t = Transpose<perm=[0,2,1]>(x); Conv<group=16, pads=[6,0], dilations=[2]>(t, w)",
+            x=f32["N", "T", 16],
             w=f32[16, 1, 4].weight,
         ),
     ),
     "depthwise pads follow the size": (
         "depthwise",
         Case(
-            'Conv<group=8, auto_pad="SAME_LOWER", strides=[2,2]>(x, w)',
+            "t = Transpose<perm=[0,3,1,2]>(x)"
+            '; Conv<group=8, auto_pad="SAME_LOWER", strides=[2,2]>(t, w)',
             sizes=IMAGES,
-            x=f32["N", 8, "H", "W"],
+            x=f32["N", "H", "W", 8],
             w=f32[8, 1, 3, 3],
         ),
     ),

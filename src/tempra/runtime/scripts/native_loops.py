@@ -98,22 +98,21 @@ class NativeLoop:
         stores, addresses = {counter: runner.upload(numbers)}, dict[int, Array]()
         for slot in (slot for each in self.runs for slot in each.outputs):
             # A state alternates between two rows, and what is appended has a row for each round.
-            rows = (
-                len(numbers) if slot in self.appended.values() else 1 + (slot in self.body.results)
-            )
+            is_appended, is_state = slot in self.appended.values(), slot in self.body.results
+            rows = len(numbers) if is_appended else 1 + is_state
             stores[slot] = runner.empty(slots[slot].dtype, (rows, *slots[slot].shape))
         for slot, store in stores.items():
-            rows = np.arange(len(numbers)) % store.shape[0]
-            addresses[slot] = store.address + rows * (_bytes_of(store) // store.shape[0])
+            turns = np.arange(len(numbers)) % store.shape[0]
+            addresses[slot] = store.address + turns * (_bytes_of(store) // store.shape[0])
         for old, new in following.items():
             if new in addresses:
                 addresses[old] = np.append(slots[new].address, addresses[new][:-1])
 
         ports = [slot for each in self.runs for slot in (*each.inputs, *each.outputs)]
+        condition = [] if self.condition is None else [self.condition]
         table = np.zeros((len(numbers), len(ports) + 1), np.int64)
-        for column, slot in enumerate([*ports, self.condition]):
-            if slot is not None:
-                table[:, column] = addresses[slot] if slot in addresses else slots[slot].address
+        for column, slot in enumerate(ports + condition):
+            table[:, column] = addresses[slot] if slot in addresses else slots[slot].address
         done, again = run(table)
 
         handles = {slot: _rows_of(stores[slot], range(done)) for slot in self.appended.values()}

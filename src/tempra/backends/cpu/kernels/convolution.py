@@ -10,7 +10,7 @@ from functools import reduce
 
 import numpy as np
 
-from tempra.backends.cpu.kernels.loops import Loops
+from tempra.backends.cpu.kernels.depthwise import along_pixels
 from tempra.backends.cpu.kernels.matmul import TiledProduct
 from tempra.backends.cpu.kernels.tiles import IndirectLeft, Rows, Tap, Tile, best_tile
 from tempra.backends.cpu.llvm.ir import IrValue
@@ -19,15 +19,14 @@ from tempra.backends.cpu.llvm.routine import Routine
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import as_left, depth_loops, packed, start_of, with_sign_restored
 from tempra.graph.primitives import Window
-from tempra.lowering.formulas.bodies import over_taps, under_window
-from tempra.lowering.formulas.lazy import Lazy, Position, natural_order, position_in, unflatten
+from tempra.lowering.formulas.bodies import under_window
+from tempra.lowering.formulas.lazy import Lazy, Position, natural_order, unflatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, Store
 from tempra.scheduling.staging import with_padding, with_stored_image, without_reductions
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32
-from tempra.symbolic.scalar import Scalar
 
 _FEW_CHANNELS = 8  # An image in planes stays in planes if it has at most this many channels.
 _LONG_TAP = 32  # With this many channels, a tap's products outweigh finding its address.
@@ -110,14 +109,7 @@ def _add_filter(builder: KernelBuilder, conv: ConvKernel) -> None:
     """One filter over one channel would leave all but one lane of a tile idle."""
     conv = with_padding(replace(conv, x=without_reductions(builder, conv.x)))
     x, weights = builder.dense(conv.x, F32), builder.dense(conv.weights, F32)
-    values = conv.result.values
-    image, *pixel, _ = position_in(values.shape)
-
-    def term(tap: Position) -> Scalar:
-        return x[image, *under_window(conv.windows, pixel, tap), 0] * weights[0, *tap, 0]
-
-    value = scalar.replace(values.value, {conv.total: over_taps("add", conv.windows, term)})
-    builder.add(Loops(replace(conv.result, values=replace(values, value=value))))
+    builder.add(along_pixels(replace(conv, x=x, weights=weights)))
 
 
 def _add_direct(

@@ -36,11 +36,10 @@ def emit_in_registers(f: Routine, store: Store, height: int, cycles: Dim) -> Non
     height, width = (max(height, long), BAND) if is_tall else (height, long)
     by_column, by_row = f.scratch(width * height, dtype), f.scratch(height * width, dtype)
     counts = dims.ceildiv(rows, height), dims.ceildiv(columns, width)
-    order = slice(None, None, 1 if is_tall else -1)
-    outer, inner = counts[order]
+    outer, inner = counts if is_tall else reversed(counts)
     for (*position, slow), start, stop in f.share((*others, outer), inner, width * cycles):
         for fast in f.loop(stop, start):
-            band, group = (slow, fast)[order]
+            band, group = (slow, fast) if is_tall else (fast, slow)
             top, left = band * height, group * width
             live_rows, live_columns = _live(f, rows, top, height), _live(f, columns, left, width)
             for column in f.loop(live_columns):
