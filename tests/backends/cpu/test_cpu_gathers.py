@@ -82,6 +82,13 @@ OTHERS = {
     "each row computes its own piece of a concatenation": Case(
         "t = Tanh(b); Concat<axis=0>(a, t)", sizes=IMAGES, a=f32["N", "W"], b=f32["H", "W"]
     ),
+    "threads share the columns of a wide scatter": Case(
+        'ScatterND<reduction="add">(x, i, u)',
+        sizes=[{"W": 300}, {"W": 256}, {"W": 5}],
+        x=f32[7, "W"],
+        i=i64[3000, 1].between(0, 7),
+        u=f32[3000, "W"],
+    ),
     "a few regions of planes": Case(
         "RoiAlign<output_height=3, output_width=2>(x, r, n)",
         sizes=IMAGES,

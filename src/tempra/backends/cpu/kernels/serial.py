@@ -18,6 +18,7 @@ from tempra.symbolic.dtypes import I64
 from tempra.symbolic.scalar import Scalar
 
 _ZERO = constant(0, "i64")
+_SCATTERED_COLUMNS = 128  # With fewer each, threads would fight over cache lines.
 _STRIP = 1024  # So many columns are scanned together, which reads memory in long runs.
 
 
@@ -80,7 +81,10 @@ class OrderedScatter(serial.ScatterKernel, Task):
 
     def emit(self, f: Routine) -> None:
         (count, width), result = self.updates.shape, self.result
-        for _, start, stop in f.share((), dims.ceildiv(width, f.machine.lanes), 4 * count):
+        vectors = _SCATTERED_COLUMNS // f.machine.lanes
+        for _, first, last in f.share((), dims.ceildiv(width, _SCATTERED_COLUMNS), 4 * count):
+            start = first * vectors
+            stop = dims.minimum(last * vectors, dims.ceildiv(width, f.machine.lanes))
             for number in f.loop(count):
                 has_row, row = self.target(number)
                 if self._only_moves_indices:
