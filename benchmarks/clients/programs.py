@@ -154,8 +154,10 @@ PROGRAMS = {
     "sentence-transformers": ClientProgram(sentence_transformers, "64 sentences, MiniLM"),
     "optimum": ClientProgram(whisper, "one sentence, whisper-tiny", prepare_whisper),
     "rapidocr": ClientProgram(rapidocr, "four lines, its own models"),
-    # ONNX Runtime's own spectrogram moves by 0.32 if the model's STFT is done in float64. So the
-    # real model is only checked roughly, and its steadied copy to the usual tolerance.
+    # ONNX Runtime's own spectrogram moves by 0.32 if the model's STFT is done in float64.
     "kokoro-onnx": ClientProgram(kokoro, "one sentence", compared=spectrogram, tolerance=0.3),
-    "kokoro-steadied": ClientProgram(steadied_kokoro, "one sentence", prepare_steadied_kokoro),
+    # ONNX Runtime's own waveform moves by 7.5e-4 if its optimizer is off. We allow 4 times that.
+    "kokoro-steadied": ClientProgram(
+        steadied_kokoro, "one sentence", prepare_steadied_kokoro, tolerance=3e-3
+    ),
 }

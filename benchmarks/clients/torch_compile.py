@@ -6,6 +6,7 @@ include Dynamo's guards and the check for changed weights. Outputs are checked a
 """
 
 import argparse
+import copy
 import statistics
 import tempfile
 import time
@@ -56,7 +57,8 @@ def exported_engine(
 ) -> tempra.Engine:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        torch.onnx.export(module, tuple(inputs), path, dynamo=True, verbose=False)
+        # The exporter keeps NumPy's views of the weights, which the back end would have to watch.
+        torch.onnx.export(copy.deepcopy(module), tuple(inputs), path, dynamo=True, verbose=False)
         return tempra.build(path, device=device, **options)
 
 
