@@ -152,3 +152,20 @@ def test_a_refit_may_not_leave_the_range(strip):
             engine.refit(weights | {name: weights[name] * np.float32(factor)})
     engine.refit(weights | {"huge": 2 * weights["huge"]})
     assert not engine.missing_weights
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32", "int4"])
+@pytest.mark.parametrize("coordinates", [1, 2], ids=["rotary", "fourier features"])
+def test_a_product_that_makes_angles_stays_in_fp32(coordinates, precision):
+    case = Case(
+        "at = Cast<to=1>(places); a = MatMul(at, speeds); t = Concat<axis=1>(a, a); c = Cos(t)\n"
+        "y = Identity(c); y1 = MatMul(c, w)",
+        places=i64["S", coordinates].between(2000, 9000),
+        speeds=f32[coordinates, 32].between(0, 1).weight,
+        w=f32[64, 32].weight,
+    )
+    model, feeds = case.model(), case.feeds()
+    engine = tempra.build(model, device="cpu", precision=precision)
+    assert abs(engine.run(feeds)["y"] - onnx_runtime(model, feeds)["y"]).max() < 5e-3
+    precisions = [engine.layer_precisions[f"MatMul 'node{n}'"].precision for n in (1, 5)]
+    assert precisions == ["fp32", precision]

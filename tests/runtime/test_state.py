@@ -9,6 +9,7 @@ from runtime_models import with_weights
 
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime, renamed
+from support.stateful import MERGED_DECODER, RECURRENT
 
 PAST, PRESENT = "past_key_values.0.key", "present.0.key"
 DECODER = Case(
@@ -18,12 +19,6 @@ DECODER = Case(
     past=f32["N", "T", 8],
     table=f32[9, 8].weight,
     w=f32[8, 8].weight,
-)
-RECURRENT = Case(
-    "a = MatMul(h, w); s = Add(a, x); y1 = Tanh(s); y = Neg(y1)",
-    x=f32["N", 4],
-    h=f32["N", 4],
-    w=f32[4, 4].weight,
 )
 
 
@@ -102,24 +97,14 @@ def test_recurrent_state_starts_as_zeros(device):
 
 
 def test_a_merged_decoder_keeps_the_encoders_cache_from_its_first_step(device):
-    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
-        g (float[1,1,4] x, float[1,F,4] audio, bool[1] later, float[1,T,4] "past.decoder.key",
-           float[1,E,4] "past.encoder.key") => (y, "present.decoder.key", "present.encoder.key")
-        <int64[1] one = {1}, int64[1] zero = {0}> {
-            "present.encoder.key", keys = If(later) <
-                then_branch = a () => (none, old) {
-                    none = Slice(audio, zero, zero, one)  old = Identity("past.encoder.key") },
-                else_branch = b () => (kept, new) { kept = Relu(audio)  new = Relu(audio) }>
-            mixed = ReduceSum(keys, one)  h = Add(x, mixed)
-            "present.decoder.key" = Concat<axis=1>("past.decoder.key", h)
-            y = ReduceSum("present.decoder.key", one) }""")
+    model = onnx.parser.parse_model(MERGED_DECODER)
     engine = tempra.build(model, device=device, optimization_level=0)
-    state, x, audio = engine.state(capacity=3), np.ones((1, 1, 4), "f4"), np.ones((1, 20, 4), "f4")
+    state, x, audio = engine.state(capacity=3), np.ones((2, 1, 4), "f4"), np.ones((2, 20, 4), "f4")
     for count in (1, 2, 3):
         feeds = {"x": x, "audio": audio * count, "later": [count > 1]}
-        assert engine.run(feeds, state=state)["y"].tolist() == [[[21 * count] * 4]]
+        assert engine.run(feeds, state=state)["y"].tolist() == [[[21 * count] * 4]] * 2
     state.truncate(1)
-    assert (state.length, state["past.encoder.key"].shape) == (1, (1, 20, 4))
+    assert (state.length, state["past.encoder.key"].shape) == (1, (2, 20, 4))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tempra.graph.graph import Graph
 from tempra.graph.value import Value
 from tempra.passes.staging import Staged
 from tempra.precision import layers
+from tempra.precision.angles import with_exact_angles
 from tempra.precision.formats import BYTES, TYPES
 from tempra.precision.fp16_range import kept_within_range
 from tempra.precision.half_precision import HalfPrecisionChoice, choose_half_precision, widened
@@ -57,6 +58,7 @@ def plan_precisions(
     `rewrite` applies passes to the model. `narrows` is true in a first build.
     """
     if narrows:
+        durable = replace(durable, settings=with_exact_angles(model, durable.settings))
         durable = _with_byte_weights(model, durable, hardware)
         durable = replace(durable, settings=kept_within_range(model, durable.settings))
         durable = _with_packed_weights(model, durable)

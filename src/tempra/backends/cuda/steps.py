@@ -43,27 +43,13 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
     stages: list[list[_Plan]] = []
     with Compiler(gpu, request.progress) as compiler:
         for graph in graphs:
-            kernels = [*map(loop_form, graph.kernels)]
             at_load += [
                 _Plan(kernel, NO_HINTS, [Variant(generator.tactics(kernel, {}), {}, 1)], generator)
-                for kernel in kernels
-                if kernel.runs_at_load
+                for kernel in map(loop_form, (x for x in graph.kernels if x.runs_at_load))
             ]
-            at_run = [kernel for kernel in kernels if not kernel.runs_at_load]
-            tuned = functools.partial(
-                _tuned, graph.guards, replace(generator, lengths=graph.lengths), compiler
+            stages.append(
+                _plans(graph, replace(generator, lengths=graph.lengths), compiler, request)
             )
-            stages.append(tuned(at_run, request))
-            if special := graph.special_case:
-                optimum = {**request.optima[0], **special.sizes, CAPACITY: 1}
-                others = tuned(
-                    [*map(loop_form, special.kernels)], replace(request, optima=[optimum])
-                )
-                for plan in stages[-1]:
-                    plan.applies = 1 - special.applies
-                for plan in others:
-                    plan.applies = special.applies
-                stages[-1] += others
         unsettled = [*at_load, *(plan for stage in stages for plan in stage)]
         while unsettled:
             compiler.compile(draft for plan in unsettled for draft in plan.drafts)
@@ -80,6 +66,24 @@ def compile_stages(graphs: Sequence[KernelGraph], request: Request) -> Code:
         faults=tuple(generator.faults),
         guards=tuple(tuple(_index_guards(stage)) for stage in stages),
     )
+
+
+def _plans(
+    graph: KernelGraph, generator: Generator, compiler: Compiler, request: Request
+) -> list[_Plan]:
+    """Those of a stage's own kernels, and then those of its special case."""
+    tuned = functools.partial(_tuned, graph.guards, generator, compiler)
+    kernels = [loop_form(x) for x in graph.kernels if not x.runs_at_load]
+    if not (special := graph.special_case):
+        return tuned(kernels, request)
+    never_run_at_optima = all(size_at(special.applies, point) for point in request.optima)
+    usual = tuned(kernels, replace(request, bench=None) if never_run_at_optima else request)
+    optimum = {**request.optima[0], **special.sizes, CAPACITY: 1}
+    others = tuned([*map(loop_form, special.kernels)], replace(request, optima=[optimum]))
+    for plans, applies in ((usual, 1 - special.applies), (others, special.applies)):
+        for plan in plans:
+            plan.applies = applies
+    return usual + others
 
 
 def _tuned(

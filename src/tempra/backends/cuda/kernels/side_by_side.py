@@ -33,8 +33,9 @@ class InRanges(Tactic):
 def side_by_side_tactics(kernel: SideBySide, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     """Those of a loop that is like its first part, and as long as all of them."""
     part = kernel.parts[0]
-    family: Callable[..., Sequence[LoopTactic]]
-    family = matvec_tactics if isinstance(part, MatvecKernel) else flat_tactics
+    family: Callable[..., Sequence[LoopTactic]] = flat_tactics
+    if isinstance(part, MatvecKernel):
+        family = matvec_tactics
     length, total = part.result.shape[0], sum(size(x.result.shape[0]) for x in kernel.parts)
     tactics = family(part, lambda dim: total if dim == length else size(dim), gpu)
     return [InRanges(each=x, warps=x.warps) for x in tactics]

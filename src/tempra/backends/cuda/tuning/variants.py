@@ -20,6 +20,7 @@ from tempra.symbolic.dims import Dim, Symbol
 
 # Away from the optima, tactics are picked for these multiples of the first one's work.
 SCALES = (1 / 32, 1 / 4, 4, 32)
+PROMPT_SCALE = 512  # A decoder that is tuned for one token takes prompts too.
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,8 @@ def variants_of(
         special.append(Variant(generator.tactics(kernel, one_query), {}, few))
     work = dims.product(kernel.result.shape)
     ranked = {size_at(work, point): tactics for point, tactics in reversed(tuned)}
-    for point in (
-        _scaled(tuned[0][0], symbols, scale) for scale in (SCALES if specializes else ())
-    ):
+    scales = (*SCALES, *[PROMPT_SCALE] * bool(generator.lengths)) if specializes else ()
+    for point in (_scaled(tuned[0][0], symbols, scale) for scale in scales):
         if all(not size / 2 < size_at(work, point) < size * 2 for size in ranked):
             ranked[size_at(work, point)] = generator.tactics(kernel, point)
     sizes = sorted(ranked)
