@@ -133,7 +133,7 @@ class KernelBuilder:
         if order is None:
             varies = lazy.value.variables
             compact = tuple(axis.extent if axis in varies else 1 for axis in lazy.axes)
-            if compact != lazy.shape:
+            if compact != lazy.shape and 0 not in lazy.shape:  # An empty one has nothing to read.
                 return self.store(replace(lazy, shape=compact)).broadcast_to(*lazy.shape)
             order = natural_order(lazy)
         known = self._shared.prepared if lazy.is_constant else self._activations

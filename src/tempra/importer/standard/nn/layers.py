@@ -42,8 +42,6 @@ def gemm(
 ) -> Value:
     if b.rank != 2:
         raise ShapeError(f"its second input must be a matrix, not {b.type}")
-    if a.rank == 1:  # A `squeeze()` at batch 1 leaves this, which ONNX Runtime takes as one row.
-        a = a.stacked(0)
     product = matmul(a.swap_last() if transA and a.rank > 1 else a, b.swap_last() if transB else b)
     dtype = product.dtype
     # An integer product is scaled in floating point, and truncated only at the end.
