@@ -41,6 +41,13 @@ CASES = {
     "squeezing free axes": Case(
         "rows = Squeeze(x); y = MatMul(rows, w)", x=f32["N", 1, "S", 4], w=f32[4, 3].weight
     ),
+    "a squeezed batch of one before a Gemm": Case(
+        "rows = Squeeze(x); y = Gemm(rows, w, b)",
+        x=f32["N", 4, 1],
+        w=f32[4, 3].weight,
+        b=f32[3].weight,
+        sizes=[{"N": 3}, {"N": 1}],
+    ),
     "an empty auto_pad": Case(
         'y0 = Conv<auto_pad="">(x, w); y1 = ConvTranspose<auto_pad="">(x, w)',
         x=IMAGE,

@@ -30,6 +30,22 @@ def as_matrices(a: Value, b: Value, multiply: Callable[[Value, Value], Value]) -
 
 
 @importer("Gemm")
+def gemm_of_rows(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Value:
+    """A `squeeze()` at batch 1 leaves a vector, which ONNX Runtime takes as one row."""
+    rows = a.stacked(0) if a.rank == 1 else a
+    return gemm(rows, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+
+
+@importer("Gemm", since=29)
 def gemm(
     a: Value,
     b: Value,
