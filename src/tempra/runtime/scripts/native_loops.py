@@ -6,7 +6,6 @@ rounds, this lays out every tensor in a table, which native code then goes throu
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -78,7 +77,7 @@ class NativeLoop:
         self, runner: Runner, run: RunRounds, slots: dict[int, Any], first: int, limit: int
     ) -> list[Any]:
         """The last states, given the `slots` as the round before `first` left them."""
-        row_bytes = sum(_bytes_of(slots[slot]) for slot in self.appended.values())
+        row_bytes = sum(slots[slot].nbytes for slot in self.appended.values())
         most = min(max(_MOST_BYTES // max(row_bytes, 1), 1), _MOST_ROUNDS)
         count, again = min(4 * INTERPRETED_ROUNDS, most), True
         while again and first < limit:
@@ -103,7 +102,7 @@ class NativeLoop:
             stores[slot] = runner.empty(slots[slot].dtype, (rows, *slots[slot].shape))
         for slot, store in stores.items():
             turns = np.arange(len(numbers)) % store.shape[0]
-            addresses[slot] = store.address + turns * (_bytes_of(store) // store.shape[0])
+            addresses[slot] = store.address + turns * (store.nbytes // store.shape[0])
         for old, new in following.items():
             if new in addresses:
                 addresses[old] = np.append(slots[new].address, addresses[new][:-1])
@@ -127,12 +126,8 @@ class NativeLoop:
         return again
 
 
-def _bytes_of(tensor: TensorHandle) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
-
-
 def _rows_of(store: TensorHandle, rows: Sequence[int]) -> list[TensorHandle]:
-    host, shape, step = store.host, store.shape[1:], _bytes_of(store) // store.shape[0]
+    host, shape, step = store.host, store.shape[1:], store.nbytes // store.shape[0]
     assert host is not None
     return [
         TensorHandle(store.address + row * step, store.dtype, shape, store, host[row, ...])

@@ -130,14 +130,11 @@ class ByRows(Tactic):
 
     def _reduce(self, out: Writer, group: Sequence[Reduction], whole: Dim | None) -> None:
         """Define some reductions of one length, in one walk along the row."""
-        shape, extent = f"({self.rows}, {self.columns})", group[0].axis.extent
+        shape, extent = (self.rows, self.columns), group[0].axis.extent
         nothing = {x: out.value(scalar.identity(x.function, x.dtype)) for x in group}
 
         def items(reduction: Reduction, index: Dim) -> str:
-            code = out.value(scalar.substitute(reduction.body, {reduction.axis: index}))
-            for mask in out.live(index):
-                code = f"tl.where({mask}, {code}, {nothing[reduction]})"
-            return out.let(f"tl.broadcast_to({code}, {shape})")
+            return out.let(terms_of(out, reduction, index, shape))
 
         if whole is not None:
             totals = {x: items(x, whole) for x in group}
@@ -153,6 +150,15 @@ class ByRows(Tactic):
             if x.dtype == BOOL:
                 code = f"intrinsics.row_{x.function}({total}.to(tl.int32)) != 0"
             out.define(x, out.let(code))
+
+
+def terms_of(out: Writer, reduction: Reduction, index: Dim, shape: tuple[int, int]) -> str:
+    """A tile of a reduction's terms, with its identity wherever the index is past the end."""
+    code = out.value(scalar.substitute(reduction.body, {reduction.axis: index}))
+    nothing = out.value(scalar.identity(reduction.function, reduction.dtype))
+    for mask in out.live(index):
+        code = f"tl.where({mask}, {code}, {nothing})"
+    return f"tl.broadcast_to({code}, {shape})"
 
 
 def _independent(reductions: Sequence[Reduction]) -> list[list[Reduction]]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tempra.backends.cuda.kernels.loops import LoopTactic, store_all
+from tempra.backends.cuda.kernels.loops import LoopTactic, store_all, terms_of
 from tempra.backends.cuda.kernels.tactic import Size, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
@@ -39,21 +39,17 @@ class WholeColumns(LoopTactic):
             extent: out.tile(f"k{number}", extent, "0", _span(extent), "columns")
             for number, extent in enumerate(dict.fromkeys(x.axis.extent for x in sums))
         }
-        terms = {x: scalar.substitute(x.body, {x.axis: tiles[x.axis.extent]}) for x in sums}
+        terms = [scalar.substitute(x.body, {x.axis: tiles[x.axis.extent]}) for x in sums]
         out.streamed = {load.buffer for load in _weights(kernel)}
-        for value in (*terms.values(), *values):
+        for value in (*terms, *values):
             out.preload(value, weights_only=True)
         out.wait_for_previous_kernel()
-        for value in (*terms.values(), *values):
+        for value in (*terms, *values):
             out.preload(value, weights_only=False)
 
         def items(reduction: Reduction) -> str:
-            code, extent = out.value(terms[reduction]), reduction.axis.extent
-            nothing = out.value(scalar.identity(reduction.function, reduction.dtype))
-            for mask in out.live(tiles[extent]):
-                code = f"tl.where({mask}, {code}, {nothing})"
-            rows = self.length if scalar.free_axes(reduction) else 1
-            return f"tl.broadcast_to({code}, ({rows}, {_span(extent)}))"
+            extent, rows = reduction.axis.extent, self.length if scalar.free_axes(reduction) else 1
+            return terms_of(out, reduction, tiles[extent], (rows, _span(extent)))
 
         products = [x for x in sums if scalar.free_axes(x)]
         for x in (x for x in sums if x not in products):  # those of a normalization
