@@ -23,7 +23,8 @@ OPERATIONS = {
     "<=": (dims.is_at_most, lambda a, b: int(a <= b)),
     "==": (dims.is_equal, lambda a, b: int(a == b)),
 }
-divisors = st.sampled_from([1, 2, 3, 4, 6, 12, S, ("+", S, 1), ("*", S, 6), ("+", N, 2)])
+PADDED = ("*", ("+", S, N), 6)
+divisors = st.sampled_from([1, 2, 3, 4, 6, 12, S, ("+", S, 1), ("*", S, 6), ("+", N, 2), PADDED])
 trees = st.recursive(
     st.sampled_from([N, S, ROW, COLUMN]) | st.integers(-7, 12),
     lambda inner: (
@@ -86,6 +87,16 @@ def test_the_usual_views_simplify_completely():
     assert flatten(unflatten(flat, shape), shape) == flat
     assert N.dim * S.dim * 768 // (N.dim * S.dim * 64) == 12
     assert ((S.dim - 1) // 2 + 1 - 1) // 2 + 1 == (S.dim + 3) // 4
+
+
+@seeded
+@given(trees, points)
+def test_channels_drop_out_of_a_division_by_a_padded_row(pixel, point):
+    flat = ("+", ("*", pixel, 6), ROW)
+    quotient, rest = (compute((name, flat, PADDED)) for name in ("//", "%"))
+    expected = divmod(compute(flat, point), compute(PADDED, point))
+    assert (dims.substitute(quotient, point), dims.substitute(rest, point)) == expected
+    assert ROW not in dims.variables(compute(("//", ("+", ("*", COLUMN, 6), ROW), PADDED)))
 
 
 def test_a_formula_that_doubles_at_each_step_stays_cheap():

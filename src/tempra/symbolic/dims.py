@@ -681,12 +681,13 @@ def _divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 def _split_digits(x: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     """(high, low, base, radix): x == high * base + low, divisor == radix * base, low < base."""
-    (sizes, scale), *others = terms(divisor)
-    if others:
-        return None
-    for monomial, factor in terms(x):
-        shared = tuple(atom for atom in dict.fromkeys(monomial) if atom in sizes)
-        base = _sum([(shared, math.gcd(factor, scale))])
+    (sizes, _), *others = terms(divisor)
+    sizes, scale = () if others else sizes, multiple(divisor)
+    bases = (
+        _sum([(tuple(a for a in dict.fromkeys(monomial) if a in sizes), math.gcd(factor, scale))])
+        for monomial, factor in terms(x)
+    )
+    for base in dict.fromkeys(bases):
         if base not in (1, divisor):
             high, low = _divide(x, base)
             if within(low, base):
