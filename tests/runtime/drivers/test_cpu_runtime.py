@@ -1,17 +1,20 @@
 """Threads, processes, memory and errors."""
 
+import ctypes
 import gc
 import subprocess
 import sys
 import textwrap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime
+from tempra.runtime.drivers.cpu.thread_pool import Job
 from tempra.runtime.execution.runner import MOST_SHAPES
 
 NETWORK = Case(
@@ -95,6 +98,19 @@ def test_workers_outlive_their_first_engine_and_fall_asleep(saved):
         assert (tempra.load(sys.argv[1], threads=4).run(feeds)["y"] == first).all()
     """
     run_script(saved, script)
+
+
+@pytest.mark.parametrize(("depth", "threads"), [(4096, 2), (4, 1)], ids=["long", "tiny"])
+def test_a_lone_product_of_few_blocks_is_shared_unless_it_is_tiny(depth, threads):
+    case = Case("MatMul(x, w)", x=f32[40, depth], w=f32[depth, 128].weight)
+    engine, asked = tempra.build(case.model(), device="cpu", threads=2), []
+
+    def note_threads(job):
+        asked.append(ctypes.c_int64.from_address(job.address).value)  # It is a job's first word.
+
+    with mock.patch.object(Job, "run", note_threads):
+        engine.run(case.feeds(0))
+    assert asked == [threads]
 
 
 def test_engines_in_reference_cycles_are_collected(saved):

@@ -17,7 +17,6 @@ from tempra.runtime.execution.shapes import aligned
 from tempra.symbolic.dtypes import Array
 
 _LINE_BYTES = 128
-_LEAST_BLOCKS = 8  # A smaller job is over before a worker could join it.
 
 
 class ThreadPool:
@@ -87,9 +86,7 @@ class Job:
         workspace: int,
         picks: object = None,
     ) -> None:
-        blocks, each = table[:, 2], aligned(workspace)
-        is_shared = blocks[blocks > 1].sum() >= _LEAST_BLOCKS
-        threads = min(pool_share.threads, blocks.max()) if is_shared else 1
+        threads, each = min(pool_share.threads, table[:, 2].max(initial=1)), aligned(workspace)
         scratch = pool_share.workspace_for(each)
         words = np.array(
             [

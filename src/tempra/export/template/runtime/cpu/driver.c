@@ -7,7 +7,6 @@
 
 #define HUGE_PAGE ((int64_t)1 << 21)
 #define LINE_BYTES 128
-#define LEAST_BLOCKS 8 /* A smaller job is over before a worker could join it. */
 
 /* Step and Job have the layouts that the pool's machine code reads. */
 typedef struct {
@@ -151,20 +150,19 @@ static bool make_job(TempraContext *context, TempraPlan *plan) {
     size_t size = sizeof(CpuPlan) + plan->launch_count * sizeof(Step);
     CpuPlan *own = plan->driver_data = tempra_calloc(&context->error, 1, size);
     TRY(own);
-    int64_t shared_blocks = 0, most_blocks = 1, workspace = sizeof(int64_t);
+    int64_t most_blocks = 1, workspace = sizeof(int64_t);
     for (int32_t n = 0; n < plan->launch_count; n++) {
         const TempraLaunch *launch = &plan->launches[n];
         int64_t blocks = launch->blocks[0];
         own->steps[n] =
             (Step){context->program->kernels[launch->kernel].function, launch->picks, blocks};
-        if (blocks > 1 && shared_blocks < LEAST_BLOCKS) shared_blocks += blocks;
         if (blocks > most_blocks) most_blocks = blocks;
         if (launch->workspace > workspace) workspace = launch->workspace;
     }
     int64_t threads =
         context->engine->threads < most_blocks ? context->engine->threads : most_blocks;
     own->job = (Job){
-        .threads = shared_blocks < LEAST_BLOCKS ? 1 : threads,
+        .threads = threads,
         .budget = ((CpuEngine *)context->engine->driver_data)->budget,
         .steps = own->steps,
         .step_count = plan->launch_count,
