@@ -182,3 +182,25 @@ def test_a_profile_may_name_one_element_of_an_input():
         check(engine, model, {"x": (2, 1), "times": np.array([1, 4])})
     with pytest.raises(tempra.Error, match="no free dimension or input"):
         build(model, "cpu", profiles=[{"times(2)": (1, 2, 3)}])
+
+
+FRAMES = {"w": f32[4, 1, 10].weight, "axes": [1]}
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "length"),
+    [
+        ("Conv<strides=[5]>(x, w)", ("N", 1, "S"), 48_000),
+        ("u = Unsqueeze(x, axes); Conv<strides=[5]>(u, w)", ("N", "S"), 48_000),
+        ("Conv<strides=[2]>(x, w)", ("N", 1, "S"), 128),
+        (
+            "t = Transpose<perm=[0,2,1]>(x); a = MatMul(t, x); Conv<strides=[5]>(x, w)",
+            ("N", 1, "S"),
+            128,
+        ),
+    ],
+    ids=["mono", "no channels", "short steps", "not the first layer"],
+)
+def test_a_waveform_is_taken_to_be_seconds_long(text, shape, length):
+    (profile,) = tempra.build(Case(text, x=f32[*shape], **FRAMES).model(), device="cpu").profiles
+    assert (profile["N"][1], profile["S"][1]) == (1, length)

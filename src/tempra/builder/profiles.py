@@ -22,6 +22,7 @@ log = logging.getLogger("tempra")
 
 # The optimum assumed for a dimension that no profile mentions.
 _BATCH, _IMAGE_SIDE, _LENGTH, _PAST_LENGTH = 1, 224, 128, 512
+_SAMPLES, _MOST_CHANNELS = 48_000, 2  # of a sound
 
 
 def complete_profiles(
@@ -65,7 +66,9 @@ def _assumed_optima(inputs: Mapping[str, Declared]) -> dict[str, int]:
     for name in sorted(inputs, key=lambda name: is_decoder and "mask" in name):
         shape = inputs[name].shape
         for axis, dim in enumerate(shape):
-            if axis == 0:
+            if axis == _axis_of_samples(inputs[name]):
+                size = _SAMPLES
+            elif axis == 0:
                 size = _BATCH
             elif name.startswith("past"):
                 size = _PAST_LENGTH
@@ -77,6 +80,17 @@ def _assumed_optima(inputs: Mapping[str, Declared]) -> dict[str, int]:
                 optima.setdefault(dim, size)
     order = (dim for declared in inputs.values() for dim in declared.shape if isinstance(dim, str))
     return {dim: optima[dim] for dim in order}
+
+
+def _axis_of_samples(declared: Declared) -> int | None:
+    """In a waveform, the one axis besides the batch that is not a few channels."""
+    shape = declared.shape
+    long = [
+        axis
+        for axis, dim in enumerate(shape)
+        if (axis or len(shape) == 1) and (isinstance(dim, str) or dim > _MOST_CHANNELS)
+    ]
+    return long[0] if declared.may_be_sound and len(long) == 1 and len(shape) <= 3 else None
 
 
 def _ranges(profile: Mapping[str, Any], inputs: Mapping[str, Declared]) -> dict[str, Range]:

@@ -12,6 +12,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -43,7 +44,7 @@ def separate_unrelated_axes(
     repeated = {declared_name(axis) for axis in axes if axis != declared_name(axis)}
     if not repeated:
         return
-    renamed = {name: Declared(x.dtype, apart[name]) for name, x in inputs.items()}
+    renamed = {name: replace(x, shape=apart[name]) for name, x in inputs.items()}
     try:
         sizes = dimensions(complete_profiles(profiles, renamed))
     except InputError:  # The profiles may use names that are only settled below.

@@ -8,7 +8,7 @@ import pkgutil
 import re
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx.defs
@@ -26,13 +26,14 @@ from tempra.importer.walk import STANDARD, Walk, is_plugin, is_readable, label
 from tempra.plugins.registry import HOW_TO_REGISTER, Identity, absence
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import Array, DType
+from tempra.symbolic.dtypes import Array, DType, is_float
 from tempra.symbolic.types import TensorType
 
 for _module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
     importlib.import_module(_module.name)  # each registers its operators
 
 OPSETS = range(7, 30)
+_LEAST_HOP = 4  # Models of spectra and of text take shorter steps.
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,32 @@ class Declared:
 
     dtype: DType
     shape: tuple[int | str, ...]
+    may_be_sound: bool = False  # It holds floats, and the model starts by cutting frames.
 
 
 def declared_inputs(model: ir.Model) -> dict[str, Declared]:
-    inputs = {}
+    inputs, has_frames = {}, _starts_with_frames(model.graph)
     for value in model.graph.inputs:
         name = value.name or ""
         if value.const_value is None:
             with located(f"input {name!r}"):
                 if name in inputs:
                     raise ModelError("the model declares it twice")
-                inputs[name] = _declared(name, value)
+                declared = _declared(name, value)
+            inputs[name] = replace(declared, may_be_sound=has_frames and is_float(declared.dtype))
     return inputs
+
+
+def _starts_with_frames(graph: ir.Graph) -> bool:
+    """Whether an STFT, or a convolution with steps as long, comes before all other layers."""
+    for node in graph:
+        strides = node.attributes.get("strides") if node.op_type == "Conv" else None
+        steps = strides.value if strides and strides.type == ir.AttributeType.INTS else None
+        if node.op_type == "STFT" or (steps and len(steps) == 1 and steps[0] >= _LEAST_HOP):
+            return True
+        if node.op_type in ("MatMul", "Gemm", "LSTM", "GRU", "ConvTranspose"):
+            break
+    return False
 
 
 def opsets_of(model: ir.Model) -> dict[str, int]:
