@@ -1,4 +1,4 @@
-"""On a GPU, long reductions are split into chunks that follow the layout in memory."""
+"""Long reductions are split into chunks that follow the layout in memory."""
 
 import numpy as np
 import pytest
@@ -61,6 +61,23 @@ def test_takes_the_expected_kernels(loops, case):
 @on_gpus
 def test_matches_onnx_runtime(loops, case, backend):
     case.check(backend)
+
+
+LONG = [{"S": 70001}, {"S": 3}]
+ON_THE_CPU = {
+    "a few long sums": Case("ReduceMean(x, axes)", x=f32[2, "S"], axes=[1], sizes=LONG),
+    "a few long norms": Case("LayerNormalization(x, g)", x=f32[2, "S"], g=1.5, sizes=LONG),
+    "the range of a tensor": Case("y, s, z = DynamicQuantizeLinear(x)", x=f32["S"], sizes=LONG),
+    "one group of channels that lie last": Case(
+        "c = Conv(x, w); y = GroupNormalization<num_groups=1>(c, g, b)", **CONV, **AFFINE
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ON_THE_CPU.values(), ids=ON_THE_CPU)
+def test_the_cpu_splits_what_one_kernel_would_do_slowly(case):
+    assert sum(not kernel.operands for kernel in scheduled(case, "cpu", symbolic=True)) > 1
+    case.check("cpu")
 
 
 @on_gpus

@@ -14,8 +14,8 @@ class Constraints:
     # How many independent pieces of work fill the device. A reduction with too few results for
     # that is done in chunks. With 0, none is.
     blocks: int = 0
-    # The same, for a device that splits only normalizations whose elements lie far apart.
-    strided_blocks: int = 0
+    # The same, for a device that splits only what one kernel would do very slowly.
+    fallback_blocks: int = 0
     # Whether a kernel may have several results.
     merges_kernels: bool = False
     # The costliest operand that a product computes as it goes, if there is a limit.

@@ -27,9 +27,10 @@ from tempra.lowering.kernels import LoopKernel, MatmulKernel, Store
 from tempra.lowering.packing import encoded_weight, stays_encoded
 from tempra.lowering.products import has_template, product_kernel, result_order
 from tempra.lowering.reductions import (
+    FEW_RESULTS,
     LANES,
     LONGEST_ROW,
-    is_strided_normalization,
+    is_slow_in_one_kernel,
     split_reduction,
 )
 from tempra.lowering.regions import Epilogue, Route, find_epilogues, single_exits
@@ -81,7 +82,7 @@ class _Fusion:
     ) -> None:
         self.graph, self.narrow, self.precisions = graph, narrow, precisions
         self.builder, self.skipped = builder, skipped
-        self.blocks, self.strided_blocks = constraints.blocks, constraints.strided_blocks
+        self.blocks, self.fallback_blocks = constraints.blocks, constraints.fallback_blocks
         self.position = {value: place for place, value in enumerate(graph)}
         self.formulas: dict[Value, Lazy] = {}
         self.code_layout = constraints.code_layout
@@ -153,8 +154,8 @@ class _Fusion:
         if not isinstance(value.op, (p.Reduce, p.Softmax, p.Normalize)):
             return None
         blocks = self.blocks
-        if self.strided_blocks and is_strided_normalization(value, operands[0]):
-            blocks = self.strided_blocks
+        if self.fallback_blocks and is_slow_in_one_kernel(value, operands[0]):
+            blocks = self.fallback_blocks
         if lazy := split_reduction(value, operands[0], self.builder, blocks):
             nodes = _joined(lazy.nodes, value.nodes)
             return replace(lazy, nodes=nodes, dtype=self.narrow.get(value, lazy.dtype))
@@ -193,7 +194,8 @@ class _Fusion:
     def has_too_few_rows(self, value: Value, user: Value) -> bool:
         """A kernel computes a reduction once for all that it is broadcast to, but in one block."""
         rows, size = dims.typical(value.size), dims.typical(user.size)
-        return rows < self.blocks * LANES and size > rows * LONGEST_ROW
+        enough = FEW_RESULTS if self.fallback_blocks else self.blocks * LANES
+        return rows < enough and size > rows * LONGEST_ROW
 
     def without_reductions(self, user: Value, value: Value) -> Lazy:
         return self.store(value) if self.formulas[value].reductions else self.operand(user, value)

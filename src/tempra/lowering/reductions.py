@@ -31,14 +31,23 @@ from tempra.symbolic.scalar import Scalar, apply, select
 LONGEST_ROW = 8192  # of contiguous elements, which one block can keep in its registers
 LONGEST_COLUMN = 512  # of strided elements, which one thread can reduce without a long wait
 LANES = 64  # neighbouring results that one block takes when their elements are strided
+FEW_RESULTS = 8  # Fewer cannot keep a processor's cores busy.
+_WORTH_SHARING = 2**16  # One core reduces fewer elements sooner than several kernels start.
 
 
-def is_strided_normalization(value: Value, x: Lazy) -> bool:
-    """Whether it is like a group or instance normalization of an image with channels last."""
-    if not isinstance(value.op, p.Normalize) or x.reductions or 0 in x.shape:
+def is_slow_in_one_kernel(value: Value, x: Lazy) -> bool:
+    """Whether it should be split even on a device of few cores.
+
+    One kernel would leave cores idle if there are few results. It would gather its elements in a
+    group or instance normalization of an image with channels last.
+    """
+    if not isinstance(value.op, (p.Reduce, p.Normalize)) or x.reductions or 0 in x.shape:
         return False
     layout = _Layout.of(x, value.op.axes)
-    return not layout.reads_rows and layout.runs != (len(layout.x.shape) - 1,)
+    if isinstance(value.op, p.Normalize) and not layout.reads_rows:
+        return True
+    length = dims.typical(layout.length)
+    return dims.typical(dims.product(layout.result_shape)) < FEW_RESULTS and length > _WORTH_SHARING
 
 
 def split_reduction(value: Value, x: Lazy, builder: KernelBuilder, blocks: int) -> Lazy | None:
@@ -160,7 +169,8 @@ class _Layout:
         size, length = dims.typical(dims.product(self.x.shape)), dims.typical(self.length)
         results, run = size // max(length, 1), dims.typical(self.x.shape[self.longest_run])
         lanes = min(dims.typical(dims.product(self.x.shape[self.longest_run + 1 :])), LANES)
-        if len(self.runs) > 1 and not self.reads_rows:  # One kernel would gather its elements.
+        is_free_run = lanes == 1 and not isinstance(self.length, int)
+        if (len(self.runs) > 1 or is_free_run) and not self.reads_rows:  # One kernel would gather.
             splits = length > LONGEST_COLUMN // 2
         elif lanes == 1 or self.reads_rows:
             overflows_cache = is_read_again and length > 4 * LONGEST_ROW

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from tempra.backends.cpu.kernels.attention import add_attention
 from tempra.backends.cpu.kernels.chains import chained
 from tempra.backends.cpu.kernels.convolution import add_convolution
-from tempra.backends.cpu.kernels.depthwise import add_depthwise
+from tempra.backends.cpu.kernels.depthwise import add_depthwise, has_narrow_groups
 from tempra.backends.cpu.kernels.gathers import with_planes_interleaved
 from tempra.backends.cpu.kernels.matmul import add_matmul
 from tempra.backends.cpu.kernels.narrow.choice import add_narrow_product, has_narrow_weights
@@ -38,7 +38,7 @@ class CpuTemplates:
             # A set of the first-level cache holds eight lines, and all columns may map to one.
             scattered_columns=8,
             # This is fixed, so that results do not depend on the number of threads.
-            strided_blocks=64,
+            fallback_blocks=64,
             code_layout=code_layout(self.machine),
         )
 
@@ -51,7 +51,7 @@ class CpuTemplates:
                 add_matmul(builder, machine, kernel)
             case ConvKernel() if is_pointwise(kernel):
                 add_matmul(builder, machine, as_matmul(kernel))
-            case ConvKernel(is_depthwise=True):
+            case ConvKernel() if kernel.is_depthwise or has_narrow_groups(machine, kernel):
                 add_depthwise(builder, machine, kernel)
             case ConvKernel() if method := quickest_filter(machine, kernel):
                 add_winograd(builder, machine, kernel, method)

@@ -1,4 +1,4 @@
-"""Depthwise convolution."""
+"""Depthwise convolution, and convolution in groups that are no wider than a vector."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from tempra.backends.cpu.kernels.loops import Loops
 from tempra.backends.cpu.llvm.emitter import computed
-from tempra.backends.cpu.llvm.ir import constant
+from tempra.backends.cpu.llvm.ir import IrValue, constant
+from tempra.backends.cpu.llvm.multipliers import FLOATS, multiplier_for
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed
@@ -44,6 +45,9 @@ class Depthwise(Task):
 
     Lanes are channels. A strip of outputs is summed in registers, so each input is loaded once for
     each row of the window. Rows of padding are skipped, and only a strip's ends are masked.
+
+    With a `group` of several channels, each tap has that many weights. For each of them, a lane
+    takes one member of its own group, so a NaN stays within that group.
     """
 
     kind = "depthwise"
@@ -51,6 +55,7 @@ class Depthwise(Task):
     x: Lazy
     weights: Lazy
     windows: tuple[Window, ...]
+    group: int = 1
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
@@ -59,6 +64,10 @@ class Depthwise(Task):
     @property
     def multiplications(self) -> Dim:
         return dims.product(self.result.shape) * self.weights.shape[1]
+
+    @property
+    def tactic(self) -> str:
+        return f"groups of {self.group}" if self.group > 1 else ""
 
     def emit(self, f: Routine) -> None:
         *rows, width, channels = self.result.shape
@@ -105,18 +114,19 @@ class Depthwise(Task):
             for index, size in zip(source, self.x.shape[1:], strict=False):
                 is_inside &= scalar.inside(index, size)
             with f.when(f.value(is_inside)):
-                places = (flatten((*taps, tap), sizes) for tap in range(window.size))
-                weights = [self.weights[channel // lanes, at, f.lanes()] for at in places]
-                for offset in sorted(users):
-                    column = window.source(strip.first, 0) + offset
-                    element = self.x[image, *source, column, channel]
-                    if not before <= offset <= max(users) - after:
-                        element = scalar.guarded(
-                            scalar.inside(column, self.x.shape[-2]), element, 0
-                        )
-                    for output, tap in users[offset]:
-                        factors = f.value(element), f.value(weights[tap])
-                        sums[output].set(f.intrinsic("fmuladd", *factors, sums[output].get()))
+                for member in f.loop(self.group) if self.group == lanes else range(self.group):
+                    places = (flatten((*taps, tap), sizes) for tap in range(window.size))
+                    weights = [
+                        self.weights[channel // lanes, at * self.group + member, f.lanes()]
+                        for at in places
+                    ]
+                    for offset in sorted(users):
+                        column = window.source(strip.first, 0) + offset
+                        is_sure = before <= offset <= max(users) - after
+                        element = self._input(f, (image, *source, column, channel), member, is_sure)
+                        for output, tap in users[offset]:
+                            factors = element, f.value(weights[tap])
+                            sums[output].set(f.intrinsic("fmuladd", *factors, sums[output].get()))
         totals = [computed(total.get(), channel) for total in sums]
         writes = [
             finished(self.result, (*row, strip.first + output, channel), total)
@@ -124,6 +134,26 @@ class Depthwise(Task):
         ]
         for start in range(0, len(writes), _TOGETHER):
             f.store_together(writes[start : start + _TOGETHER])
+
+    def _input(self, f: Routine, at: Position, member: Dim, is_inside: bool) -> IrValue:
+        """For each of a vector of channels, one member of its group."""
+        (*pixel, channel), group, lanes = at, self.group, f.machine.lanes
+        element = self.x[*pixel, channel // group * group + member if group == lanes else channel]
+        if not is_inside:
+            element = scalar.guarded(scalar.inside(pixel[-1], self.x.shape[-2]), element, 0)
+        if group in (1, lanes):
+            return f.value(element)
+        picks = [lane - lane % group + dims.typical(member) for lane in range(lanes)]
+        return f.shuffle(f.splat(f.value(element), lanes), picks)
+
+
+def has_narrow_groups(machine: Machine, conv: ConvKernel) -> bool:
+    """Whether a vector holds whole groups, each with one or a few filters for each channel."""
+    filters, *_, group = map(dims.typical, conv.weights.shape)
+    each = filters // conv.groups
+    if conv.groups == 1 or machine.lanes % group or multiplier_for(machine, conv) != FLOATS:
+        return False
+    return each == group or (each % group == 0 and 2 * each <= machine.lanes)
 
 
 def along_pixels(conv: ConvKernel) -> Loops:
@@ -143,8 +173,15 @@ def add_depthwise(builder: KernelBuilder, machine: Machine, conv: ConvKernel) ->
     if stays_in_planes(conv):
         builder.add(along_pixels(replace(conv, weights=builder.dense(conv.weights, F32))))
         return
-    x, (channels, *taps, _) = conv.x, conv.weights.shape
+    x, (channels, *taps, group) = conv.x, conv.weights.shape
+    if channels != x.shape[-1]:  # Each group is repeated until every filter has a channel.
+        each = channels // conv.groups
+        x = x.view(
+            (*x.shape[:-1], channels),
+            lambda at: (*at[:-1], at[-1] // each * group + at[-1] % group),
+        )
     if x.stride(len(x.shape) - 1) != 1 and not is_dequantized(x):
         x = builder.store(x, range(len(x.shape)), F32)
-    weights = conv.weights.reshaped(channels, dims.product(taps)).transposed(1, 0)
-    builder.add(Depthwise(conv.result, x, packed(builder, weights, machine.lanes), conv.windows))
+    weights = conv.weights.reshaped(channels, dims.product(taps) * group).transposed(1, 0)
+    weights = packed(builder, weights, machine.lanes)
+    builder.add(Depthwise(conv.result, x, weights, conv.windows, dims.typical(group)))

@@ -20,6 +20,7 @@ from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Atom, Axis, Call, Dim, Symbol
 
 _UNBOUNDED = 2**48
+_BITS_OF_2_52 = 0x433 << 52
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,10 @@ class Indexer(IrBuilder):
         return Axis(value.name, below).dim
 
     def let(self, dim: Dim) -> Dim:
-        """The value of a dimension that is not negative, kept whole in the formulas that use it."""
+        """The value of a dimension that is not negative, kept whole in the formulas that use it.
+
+        LLVM would otherwise carry its formula into each loop.
+        """
         return dim if isinstance(dim, int) else self.named(self.opaque(self.index(dim)))
 
     def is_less(self, a: Dim, b: Dim) -> IrValue:
@@ -200,7 +204,30 @@ class Indexer(IrBuilder):
         return self.binary("sub", left, self.binary("mul", quotient, right))
 
     def _unsigned(self, function: str, left: IrValue, right: IrValue, element: str) -> IrValue:
+        if left.lanes > 1 and not right.is_constant:
+            quotient = self._quotients(left, right)
+            if function == "//":
+                return quotient
+            return self.binary("sub", left, self.binary("mul", quotient, right))
         a, b = (self.convert("trunc", x, element) for x in (left, right))
         return self.convert(
             "zext", self.binary("udiv" if function == "//" else "urem", a, b), "i64"
         )
+
+    def _quotients(self, left: IrValue, right: IrValue) -> IrValue:
+        """No processor divides vectors of integers. Below 2**52, doubles give the same quotients.
+
+        Such an integer is the fraction of the double that is 2**52 larger.
+        """
+
+        def as_double(x: IrValue) -> IrValue:
+            raised = self.convert("bitcast", self.binary("or", x, _BITS_OF_2_52), "double")
+            return self.binary("fsub", raised, 2.0**52)
+
+        whole = self.intrinsic("floor", self.binary("fdiv", as_double(left), as_double(right)))
+        bits = self.convert("bitcast", self.binary("fadd", whole, 2.0**52), "i64")
+        quotients = self.variable(self.binary("xor", bits, _BITS_OF_2_52))
+        are_huge = self.compare("uge", self.binary("or", left, right), 2**52)
+        with self.when(self.any_lane(are_huge), is_rare=True):
+            quotients.set(self.binary("udiv", left, right))
+        return quotients.get()

@@ -12,6 +12,7 @@ from typing import TypeAlias
 from tempra.backends.cpu.machines import Machine
 
 BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
+_PURE = " nounwind willreturn memory(none)"
 
 
 @dataclass(slots=True, unsafe_hash=True)  # A frozen one takes three times as long to make.
@@ -129,19 +130,21 @@ class IrBuilder:
         call = f"call {first.type} @llvm.{name}({_listed(values)})"
         return self.compute(call, first.element, first.lanes)
 
-    def external(self, name: str, result: str, *arguments: IrValue) -> IrValue:
-        """Call a function of the process, such as one of the C library's."""
+    def external(
+        self, name: str, result: str, *arguments: IrValue, is_pure: bool = False
+    ) -> IrValue:
+        """Call a function of the process. LLVM may move a pure one out of loops."""
         self.declarations[f"declare {result} @{name}({_listed(a.type for a in arguments)})"] = None
-        call = f"call {result} @{name}({_listed(arguments)})"
+        call = f"call {result} @{name}({_listed(arguments)}){_PURE * is_pure}"
         if result != "void":
             return self.compute(call, result)
         self.do(call)
         return IrValue("poison", result)
 
     def opaque(self, x: IrValue) -> IrValue:
-        """The same scalar, whose formula LLVM then does not carry into each loop that uses it."""
-        call = f'call {x.type} asm "", "=r,0"({x}) nounwind willreturn memory(none)'
-        return self.compute(call, x.element)
+        """The same scalar or x86 vector register, of which LLVM then knows nothing."""
+        call = f'call {x.type} asm "", "={"r" if x.lanes == 1 else "x"},0"({x}){_PURE}'
+        return self.compute(call, x.element, x.lanes)
 
     # Vectors
 
@@ -162,6 +165,10 @@ class IrBuilder:
     def lane(self, x: IrValue, number: int) -> IrValue:
         return x if x.lanes == 1 else self.compute(f"extractelement {x}, i32 {number}", x.element)
 
+    def any_lane(self, truths: IrValue) -> IrValue:
+        flags = f"i{truths.lanes}"
+        return self.compare("ne", self.compute(f"bitcast {truths} to {flags}", flags), 0)
+
     def lanewise(self, function: Callable[..., IrValue], *operands: IrValue) -> IrValue:
         """Apply a function of scalars to each lane in turn."""
         lanes = max(x.lanes for x in operands)
@@ -173,6 +180,13 @@ class IrBuilder:
             result = self.compute(f"insertelement {result}, {part}, i32 {n}", part.element, lanes)
         return result
 
+    def concatenated(self, vectors: Sequence[IrValue]) -> IrValue:
+        """Vectors of one width as one. Some are repeated at its end, up to a power of two."""
+        while len(vectors) > 1:
+            pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
+            vectors = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+        return vectors[0]
+
     def jointly(
         self, function: Callable[[IrBuilder, IrValue], IrValue], vectors: Sequence[IrValue]
     ) -> list[IrValue]:
@@ -180,10 +194,7 @@ class IrBuilder:
         count, lanes = len(vectors), vectors[0].lanes
         if lanes == 1 or any(x.lanes != lanes for x in vectors):
             return [function(self, x) for x in vectors]
-        while len(vectors) > 1:
-            pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
-            vectors = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
-        result = function(self, vectors[0])
+        result = function(self, self.concatenated(vectors))
         return [self.shuffle(result, range(n * lanes, (n + 1) * lanes)) for n in range(count)]
 
     def settle(self, vectors: Sequence[IrValue]) -> None:
