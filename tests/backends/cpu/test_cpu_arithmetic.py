@@ -18,6 +18,8 @@ TRUE_VALUES = {
     "Sin": np.sin,
     "Cos": np.cos,
     "Atan": np.arctan,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
     "Erf": np.vectorize(math.erf),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
@@ -114,3 +116,18 @@ def test_only_live_lanes_are_checked():
     )
     with pytest.raises(tempra.Error, match="division by zero"):
         engine.run({"a": a, "b": np.array([1, 2, 0])})
+
+
+@WITH_AND_WITHOUT_FMA_AND_F16C
+def test_the_nan_of_a_maximum_is_a_nan_to_what_follows(target):
+    """It has all its bits set, so rounding it up would wrap around to zero."""
+    narrow = "; ".join(f"c{n} = Cast<to={n}>(m); y{n} = Cast<to=1>(c{n})" for n in (10, 16, 17, 19))
+    case = Case(
+        f"m = Max(a, b); {narrow}; t, y = TopK(m, k)", a=f32[40], b=f32[40], k=[1], opset=21
+    )
+    feeds = case.feeds(0)
+    feeds["b"][17] = np.nan
+    results = build_like(target, case.model()).run(feeds)
+    assert results.pop("y").tolist() == [17]
+    for values in results.values():
+        assert np.flatnonzero(np.isnan(values)).tolist() == [17]

@@ -2,8 +2,9 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
-from cpu_harness import check
+from cpu_harness import build_like, check
 
 from support.cases import Case, f16, f32, i32, i64
 from tempra.backends.cpu.llvm import access
@@ -36,6 +37,7 @@ IN_ORDER = {
         last=[-1],
         three=[3],
     ),
+    "a row is repeated": Case("Tile(x, times)", sizes=IMAGES, x=f32["H", 19], times=[2, 3]),
     "a depthwise convolution from planes to planes": Case(
         "c = Conv<group=11, pads=[1,1,1,1], strides=[1,2]>(x, w, b); Relu(c)",
         sizes=IMAGES,
@@ -64,6 +66,11 @@ OTHERS = {
     "rows share a table of reflected columns": Case(
         'Pad<mode="reflect">(x, pads)', sizes=IMAGES, x=f32["N", "H", "W"], pads=[0, 1, 3, 0, 2, 2]
     ),
+    "a long row is gathered only at its ends": Case(
+        'y = Pad<mode="reflect">(x, pads); y1 = Pad<mode="edge">(x, pads)',
+        x=f32["N", 17001],
+        pads=[0, 200, 0, 31],
+    ),
     "rows share a table of checked indices": Case(
         "Gather<axis=1>(x, i)", sizes=IMAGES, x=f16["H", 9], i=i64["W"].between(-9, 9)
     ),
@@ -88,6 +95,24 @@ OTHERS = {
         x=f32[7, "W"],
         i=i64[3000, 1].between(0, 7),
         u=f32[3000, "W"],
+    ),
+    "attention's bias is looked up by relative position": Case(
+        "t = Gather(table, i); b = Transpose<perm=[2,0,1]>(t); u = Transpose<perm=[0,1,3,2]>(q)"
+        "; s = MatMul(q, u); m = Add(s, b); p = Softmax(m); MatMul(p, q)",
+        sizes=[*IMAGES, {"N": 2, "W": 1}],
+        q=f32["N", 3, "W", 8],
+        table=f32[9, 3].weight,
+        i=i64["W", "W"].between(-9, 9),
+    ),
+    "a diagonal shift divides by a free size": Case(
+        "p = Pad(x, pads); s = Shape(x); f = Reshape(p, flat); n = Size(x); e = Reshape(n, one)"
+        "; c = Slice(f, zero, e); Reshape(c, s)",
+        sizes=IMAGES,
+        x=f32["H", "W"],
+        pads=[0, 1, 0, 0],
+        flat=[-1],
+        one=[1],
+        zero=[0],
     ),
     "a few regions of planes": Case(
         "RoiAlign<output_height=3, output_width=2>(x, r, n)",
@@ -120,3 +145,25 @@ def test_gathers(case, symbolic):
 @pytest.mark.parametrize("target", ["avx512", "sse4"])
 def test_vectors_of_other_widths_are_transposed(target):
     check(TRANSPOSED, target)
+
+
+@pytest.mark.parametrize("depth", [3, 7, 8])
+def test_the_half_of_a_wide_load_that_is_masked_off_is_not_read(depth):
+    """Packing w transposes 16 lanes at a time, under a mask for its rows and one for its depth."""
+    check(Case("Gemm<transB=1>(a, w)", a=f32[50, depth], w=f32[9, depth]), "avx2")
+
+
+def test_positions_beyond_the_integers_of_a_double_are_divided_exactly():
+    """A slice of a huge tensor, which is never stored, and whose elements are their columns."""
+    case = Case(
+        "s = Shape(x); t = Concat<axis=0>(rows, s); e = Expand(x, t); f = Reshape(e, flat)"
+        "; Slice(f, start, end)",
+        x=f32["W"],
+        rows=[2**50],
+        flat=[-1],
+        start=[2**55],
+        end=[2**55 + 100],
+    )
+    x = np.arange(37, dtype=np.float32)
+    (y,) = build_like(None, case.model()).run({"x": x}).values()
+    np.testing.assert_array_equal(y, (2**55 + np.arange(100)) % 37)

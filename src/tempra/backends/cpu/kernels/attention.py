@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tempra.backends.cpu.kernels.single_query import FEW_QUERIES, add_span_attention
@@ -21,14 +21,14 @@ from tempra.backends.cpu.llvm.approximations import normal_exp
 from tempra.backends.cpu.llvm.emitter import Write, computed
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.operands import depth_loops, finished, rows_in_place
-from tempra.lowering.formulas.lazy import Lazy
+from tempra.lowering.formulas.lazy import Lazy, digits_of
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import TOTAL, AttentionKernel
 from tempra.scheduling.staging import without_reductions
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32, I64
-from tempra.symbolic.scalar import Scalar, apply, select
+from tempra.symbolic.scalar import Load, Scalar, apply, select
 
 _QUERIES = 24  # A block is whole tiles of any height, and its scores stay in the nearest caches.
 _SKEW = 16  # These floats between rows of scores put the rows into different cache sets.
@@ -168,8 +168,22 @@ def add_attention(builder: KernelBuilder, attention: AttentionKernel) -> None:
     q = attention.q if depth_loops(attention.q) else builder.store(attention.q, range(3), F32)
     k, v = (without_reductions(builder, x) for x in (attention.k, attention.v))
     zeros = attention.zero_if_undefined, attention.zero_if_masked
-    fused = FusedAttention(attention.result, q, k, v, attention.scores, *zeros, attention.ranges)
+    scores = attention.scores.with_loads(partial(_with_keys_last, builder, attention.scores))
+    fused = FusedAttention(attention.result, q, k, v, scores, *zeros, attention.ranges)
     if not dims.at_most(FEW_QUERIES + 1, q.shape[1]):
         add_span_attention(builder, fused)
     if not dims.at_most(q.shape[1], FEW_QUERIES):
         builder.add(fused)
+
+
+def _with_keys_last(builder: KernelBuilder, scores: Lazy, load: Load) -> Scalar:
+    """Copy a bias of relative positions that would be gathered. Layers and samples share it."""
+    stride = dims.stride(load.offset, scores.axes[2])
+    is_looked_up = stride is None and load.buffer.is_constant and load.position.operands
+    if load.dtype != F32 or not (is_looked_up or stride not in (None, -1, 0, 1)):
+        return load
+    bias = Lazy(scores.shape, load, F32)
+    bias = bias.reshaped(*digits_of(bias, 0), *scores.shape[1:])
+    varying = tuple(axis.extent if axis in bias.value.variables else 1 for axis in bias.axes)
+    copy = builder.store(replace(bias, shape=varying), range(len(varying)))
+    return copy.broadcast_to(*bias.shape).reshaped(*scores.shape).value

@@ -21,6 +21,8 @@ from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply, Index, Load, Reduction, Scalar
 
 _FEW_COLUMNS = 4  # So few columns, such as an image's colours, would leave most lanes idle.
+_LONG_RUN = 16  # So many elements fill a vector on any machine.
+_MARGINS = (16, 256, 1024)  # A pad is taken to end within one of these from either end of a row.
 _LONGEST_TABLE = 4096  # A few tables of this many floats stay in the nearest caches.
 _COSTLY = 12  # From this cost on, an element is a long chain of dependent instructions.
 
@@ -37,7 +39,7 @@ class Loops(Task):
         axis = _outer_vector_axis(nest)
         if axis is None:
             _by_rows(f, nest.store, nest.outer)
-        elif cuts := _seams(nest.store.values):
+        elif cuts := _seams(nest.store.values) or _margins(nest.store):
             _in_pieces(f, nest.store, cuts)
         elif gathers := _repeated_gathers(nest.store.values):
             _with_tables(f, nest.store, gathers)
@@ -63,11 +65,19 @@ class Loops(Task):
 
 
 def _in_even_steps(store: Store) -> Store:
-    """Split the axes that a store divides, as one does that shuffles a product's pixels."""
+    """Split the axes that a store divides, as one does that shuffles a product's pixels.
+
+    Split the last axis too if the loads divide it into long runs, as those of a Tile do.
+    """
     axes = range(len(store.shape))
-    if store.values.reductions or all(store.stride(axis) is not None for axis in axes):
+    if store.values.reductions or not axes:
         return store
-    shape = [size for axis in axes for size in digits_of(store.offsets, axis)]
+    if any(store.stride(axis) is None for axis in axes):
+        shape = [size for axis in axes for size in digits_of(store.offsets, axis)]
+    elif dims.typical((digits := digits_of(store.values, axes[-1]))[-1]) >= _LONG_RUN:
+        shape = [*store.shape[:-1], *digits]
+    else:
+        return store
     return store.viewed(lambda lazy: lazy.reshaped(*shape))
 
 
@@ -168,7 +178,7 @@ def _with_tables(f: Routine, store: Store, gathers: list[Load]) -> None:
 
 
 def _in_pieces(f: Routine, store: Store, cuts: list[int]) -> None:
-    """A concatenation along the last axis. Within a piece, the other pieces' loads fold away."""
+    """Rows in pieces, within each of which the indices are simpler."""
     *rows, extent = store.shape
     for row, _, _ in f.share(tuple(rows), 1, 2 * extent // f.machine.lanes):
         for start, stop in itertools.pairwise([0, *cuts, extent]):
@@ -193,6 +203,21 @@ def _seams(values: Lazy) -> list[int]:
     return sorted(
         cut for cut in cuts if isinstance(cut, int) and dims.within(cut - 1, last.extent - 1)
     )
+
+
+def _margins(store: Store) -> list[int]:
+    """Cuts near the ends of a long row, if it is gathered only outside them, as a pad is."""
+    values, extent = store.values, store.shape[-1]
+    if values.reductions or not isinstance(extent, int) or _is_read_in_order(values):
+        return []
+    pairs = ([margin, extent - margin] for margin in _MARGINS if 64 * margin <= extent)
+    return next(
+        (cuts for cuts in pairs if _is_read_in_order(_columns(cuts[0], cuts[1], values))), []
+    )
+
+
+def _is_read_in_order(values: Lazy) -> bool:
+    return all(dims.stride(load.offset, values.axes[-1]) in (0, 1) for load in values.loads)
 
 
 def _transposed_axis(values: Lazy) -> int | None:

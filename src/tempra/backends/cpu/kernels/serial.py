@@ -146,8 +146,7 @@ class GreedyNms(serial.NmsKernel, Task):
             places = f.named(first.get()) + f.lanes()
             rivals = [scalar.load(buffer, places) for buffer in corners]
             overlaps = f.value(self.share_too_much(box, rivals) & scalar.less(places, chosen))
-            flags = f.compute(f"bitcast {overlaps} to i{overlaps.lanes}", f"i{overlaps.lanes}")
-            stays.set(f.compare("eq", flags, 0))
+            stays.set(f.binary("xor", f.any_lane(overlaps), 1))
             first.set(f.binary("add", first.get(), f.machine.lanes))
         return stays.get()
 

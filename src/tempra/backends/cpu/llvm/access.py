@@ -44,9 +44,23 @@ def load(b: IrBuilder, place: LaneAddresses, mask: IrValue | None) -> IrValue:
         return b.read(start, element, lanes)
     if mask.lanes == 1:
         return b.read(b.select(mask, start, _zeros(b)), element, lanes)
+    if "avx2" in b.machine.features and "avx512f" not in b.machine.features and BYTES[element] >= 4:
+        mask = _hidden(b, mask)
     arguments = f"{_aligned(start, element)}, {mask}, {b.splat(constant(0, element), lanes)}"
     instruction = f"call {type_of(element, lanes)} @llvm.masked.load({arguments})"
     return b.compute(instruction, element, lanes)
+
+
+def _hidden(b: IrBuilder, mask: IrValue) -> IrValue:
+    """The same mask, but LLVM cannot fold it.
+
+    For AVX2, LLVM 22 may fold a mask of no lanes into a constant that is not zero in its unused
+    bits, and then takes that for a mask of all lanes. The load would read beyond its tensor.
+    """
+    words, lanes = b.convert("sext", mask, "i32"), mask.lanes
+    eights = ([n % lanes for n in range(start, start + 8)] for start in range(0, lanes, 8))
+    registers = [b.opaque(b.shuffle(words, picks)) for picks in eights]
+    return b.compare("slt", b.shuffle(b.concatenated(registers), range(lanes)), 0)
 
 
 def _load_spaced(b: IrBuilder, place: LaneAddresses, mask: IrValue | None) -> IrValue:

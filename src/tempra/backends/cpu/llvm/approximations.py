@@ -91,6 +91,13 @@ def log(b: IrBuilder, x: IrValue) -> IrValue:
     return b.select(b.compare("olt", x, 0), math.nan, result)
 
 
+def log1p(b: IrBuilder, x: IrValue) -> IrValue:
+    """The logarithm of the rounded sum, plus what the rounding took from it."""
+    total = b.binary("fadd", x, 1)
+    lost = b.binary("fdiv", b.binary("fsub", x, b.binary("fsub", total, 1)), total)
+    return b.binary("fadd", log(b, total), b.select(b.compare("ord", lost, lost), lost, 0))
+
+
 def sin(b: IrBuilder, x: IrValue) -> IrValue:
     return _unless_huge(b, x, _with_sign(b, _sine(b, x, shift=0), x), "sinf")
 
@@ -114,7 +121,21 @@ def atan(b: IrBuilder, x: IrValue) -> IrValue:
     return _with_sign(b, angle, x)
 
 
-APPROXIMATIONS = {f.__name__: f for f in (exp, log, sigmoid, tanh, erf, sin, cos, atan)}
+def asin(b: IrBuilder, x: IrValue) -> IrValue:
+    """Near 1, (1 - x) * (1 + x) keeps the digits that 1 - x * x would cancel."""
+    square = b.binary("fmul", b.binary("fsub", 1, x), b.binary("fadd", 1, x))
+    return atan(b, b.binary("fdiv", x, b.intrinsic("sqrt", square)))
+
+
+def acos(b: IrBuilder, x: IrValue) -> IrValue:
+    """tan(angle / 2) == sqrt((1 - x) / (1 + x))."""
+    square = b.binary("fdiv", b.binary("fsub", 1, x), b.binary("fadd", 1, x))
+    return b.binary("fmul", atan(b, b.intrinsic("sqrt", square)), 2)
+
+
+APPROXIMATIONS = {
+    f.__name__: f for f in (exp, log, log1p, sigmoid, tanh, erf, sin, cos, atan, asin, acos)
+}
 
 
 def _sine(b: IrBuilder, x: IrValue, shift: float) -> IrValue:
@@ -141,9 +162,8 @@ def _unless_huge(b: IrBuilder, x: IrValue, y: IrValue, exact: str) -> IrValue:
     def is_huge(angle: IrValue) -> IrValue:
         return b.compare("ogt", b.intrinsic("fabs", angle), _MOST_ANGLE)
 
-    results, flags = b.variable(y), f"i{x.lanes}"
-    any_huge = b.compare("ne", b.compute(f"bitcast {is_huge(x)} to {flags}", flags), 0)
-    with b.when(any_huge, is_rare=True):
+    results = b.variable(y)
+    with b.when(b.any_lane(is_huge(x)), is_rare=True):
         angles = b.variable(x)
         for lane in b.count(constant(0, "i64"), constant(x.lanes, "i64")):
             angle = b.read(b.advanced(angles.slot, lane), "float")

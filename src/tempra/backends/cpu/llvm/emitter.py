@@ -37,6 +37,7 @@ Write = tuple[Buffer, Dim, Scalar]  # A value, after the buffer and the offset t
 WORKSPACE = IrValue("%workspace", "ptr")
 _LINE = 16  # A cache line holds this many floats.
 MOST_UNROLLED = 9  # A 3 by 3 window is unrolled, so that its offsets become constants.
+_MOST_MASKED_TAPS = 27  # So is a larger one over planes, whose rows of taps then share their masks.
 _CHAINS = 4  # A reduction keeps this many vectors apart, so as not to wait on each addition.
 _ROWS_AHEAD = 16  # So many short rows take about as long to add as one takes to arrive.
 _RUN = 1024  # A partial sum takes this many terms, which bounds the growth of rounding errors.
@@ -221,7 +222,8 @@ class Emitter(Indexer):
         self.hoist(reduction.body)
         lane = lane_among(reduction.variables)
         total = _Total(self, function, dtype, lane.extent if lane else 1)
-        if isinstance(extent, int) and extent <= MOST_UNROLLED:
+        most = _MOST_MASKED_TAPS if lane and _masks_lanes(reduction, lane) else MOST_UNROLLED
+        if isinstance(extent, int) and extent <= most:
             for at in range(extent):
                 total.include(self.value(element(at)))
         elif lane:
@@ -269,6 +271,12 @@ class Emitter(Indexer):
         total = _Total(self, function, dtype, vector.lanes)
         total.variable.set(vector)
         return total.narrowed(1)
+
+
+def _masks_lanes(reduction: Reduction, lane: Lane) -> bool:
+    """Whether it is like a pool, whose terms are one load that may fall in the padding."""
+    loads = [part for part in scalar.walk(reduction.body) if isinstance(part, Load)]
+    return len(loads) == 1 and {lane, reduction.axis} <= loads[0].mask.variables
 
 
 class _Total:

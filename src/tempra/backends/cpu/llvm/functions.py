@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tempra.backends.cpu.llvm.approximations import APPROXIMATIONS
-from tempra.backends.cpu.llvm.ir import IrBuilder, IrValue
+from tempra.backends.cpu.llvm.ir import BYTES, IrBuilder, IrValue
 from tempra.symbolic.dtypes import F32, DType, is_float
 
 _INTRINSICS = {
@@ -43,17 +43,21 @@ def _on_floats(b: IrBuilder, name: str, *operands: IrValue) -> IrValue:
         case "eq" | "lt" | "le":
             return b.compare(f"o{name}", *operands)
         case "min" | "max":
-            # Against a constant the second select folds away, leaving one instruction.
+            # The select keeps a NaN in x. One in y sets all the bits, which is a NaN too. Against a
+            # constant that folds away, leaving one instruction.
             x, y = sorted(operands, key=lambda operand: operand.is_constant)
             chosen = b.select(b.compare("olt" if name == "max" else "ogt", x, y), y, x)
-            return b.select(b.compare("uno", y, y), y, chosen)
+            word = f"i{8 * BYTES[x.element]}"
+            ones = b.convert("sext", b.compare("uno", y, y), word)
+            bits = b.binary("or", b.convert("bitcast", chosen, word), ones)
+            return b.convert("bitcast", bits, x.element)
         case "sigmoid":
             decay = _on_floats(b, "exp", _on_floats(b, "neg", x))
             return b.binary("fdiv", 1, b.binary("fadd", decay, 1))
     if name in _INTRINSICS:
         return b.intrinsic(_INTRINSICS[name], x)
     in_libm = ("fmod" if name == "rem" else name) + ("f" if x.element == "float" else "")
-    return b.lanewise(partial(b.external, in_libm, x.element), *operands)
+    return b.lanewise(partial(b.external, in_libm, x.element, is_pure=True), *operands)
 
 
 def _on_integers(b: IrBuilder, name: str, sign: str, *operands: IrValue) -> IrValue:

@@ -262,7 +262,7 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 
 @importer("Softplus")
 def softplus(x: Value) -> Value:
-    """`log1p` is not vectorized, so this takes log(1 + t) and adds back the rounding error."""
+    """For t up to 1, log(1 + t) plus the sum's rounding error is as good as log1p, and quicker."""
     wide = x.cast(computed_as(x.dtype))
     tail = (-wide.map("abs")).map("exp")
     total = tail + 1

@@ -231,8 +231,4 @@ def _looked_up(f: Routine, levels: Sequence[float], codes: IrValue) -> IrValue:
         )
         return f.select(f.compare("sgt", picks, 7), high, low)
 
-    parts = [of_eight(start) for start in range(0, codes.lanes, 8)]
-    while len(parts) > 1:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [f.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
-    return parts[0]
+    return f.concatenated([of_eight(start) for start in range(0, codes.lanes, 8)])
