@@ -5,6 +5,7 @@ import onnx.reference
 import pytest
 from cpu_harness import kinds_of_steps
 from emulators import EMULATORS, Qemu
+from test_cpu_few_channels import FEW_CHANNELS
 from test_cpu_gathers import IN_ORDER, OTHERS
 from test_cpu_kernels import EDGES, FAMILIES
 from test_cpu_narrow import INTEGERS, S, U
@@ -31,6 +32,7 @@ SHORT_TILES = Case(
     v=f32[107, 107].weight,
 )
 OTHER_KERNELS = IN_ORDER | OTHERS | {"products of every short height": SHORT_TILES}
+OTHER_KERNELS |= {name: case for name, (_, case) in FEW_CHANNELS.items()}
 QUANTIZED = Case(
     """y1 = QLinearConv<pads=[1,1,1,1]>(x, step, zero, w, small, none, large, zero)
     y = QLinearMatMul(a, step, zero, v, small, none, large, zero)""",

@@ -188,10 +188,6 @@ EDGES = {
             v=f32[21, 16, 2, 3, 3].weight,
         ),
     ),
-    "small images take small winograd patches": (
-        "winograd",
-        Case("Conv<pads=[0,1,2,1]>(x, w)", x=f32["N", 48, 5, 5], w=f32[64, 48, 3, 3].weight),
-    ),
     "dilated patches interleave, three outputs to a side": (
         "winograd",
         Case(
@@ -370,6 +366,16 @@ def test_a_padded_copy_is_named_after_its_convolution():
     steps = check(case)._program.code.steps
     assert steps[0].kind == "loop"
     assert {step.nodes for step in steps} == {("Conv 'node0'",)}
+
+
+@pytest.mark.parametrize(
+    ("target", "side", "tactic"),
+    [("avx2", 6, "patches of 2"), ("avx512", 6, "6x64"), ("avx512", 10, "patches of 2")],
+)
+def test_winograd_pays_for_its_larger_weights_only_with_enough_patches(target, side, tactic):
+    case = Case("Conv<pads=[0,1,2,1]>(x, w)", x=f32[1, 48, side, side], w=f32[64, 48, 3, 3].weight)
+    steps = check(case, target)._program.code.steps
+    assert any(step.launches[0].tactic.startswith(tactic) for step in steps)
 
 
 @pytest.mark.parametrize("colours", [2, 3])

@@ -71,7 +71,7 @@ def test_integer_sums_are_exact(target):
         ("avx2", 7, 1826, "patches of 2"),
         ("avx2", 13, 1826, "patches of 4"),
         ("avx2", 7, 1830, "6x16 tiles"),
-        ("avx512", 13, 38, "patches of 4"),
+        ("avx512", 25, 38, "patches of 4"),
         ("neon", 13, 38, "patches of 4"),
     ],
 )

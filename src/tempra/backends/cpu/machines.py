@@ -26,6 +26,11 @@ class Machine:
     has_run: bool = True
 
     @property
+    def fetch_cost(self) -> int:
+        """How many vector FMAs a core does while one vector arrives from memory."""
+        return 40 if self.lanes == 16 else 16
+
+    @property
     def is_arm(self) -> bool:
         return "neon" in self.features
 

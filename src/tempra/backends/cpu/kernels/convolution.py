@@ -11,6 +11,7 @@ from functools import reduce
 import numpy as np
 
 from tempra.backends.cpu.kernels.depthwise import along_pixels
+from tempra.backends.cpu.kernels.dots import DotConvolution, prefers_dots
 from tempra.backends.cpu.kernels.matmul import TiledProduct
 from tempra.backends.cpu.kernels.tiles import IndirectLeft, Rows, Tap, Tile, best_tile
 from tempra.backends.cpu.llvm.ir import IrValue
@@ -128,6 +129,10 @@ def _add_direct(
         conv = replace(conv, x=as_left(conv.x, multiplier))
         conv = with_stored_image(builder, conv, multiplier.left, order)
         left = _windows(conv.x, conv, depth_order)
+    result, weights = _as_matrices(conv, depth_order)
+    if multiplier == FLOATS and prefers_dots(machine, depth_loops(left), result.shape[2]):
+        builder.add(DotConvolution(result, left, builder.dense(weights.transposed(0, 2, 1), F32)))
+        return
     result, right, tile = _as_product(builder, machine, conv, multiplier, depth_order)
     builder.add(DirectConvolution(result, left, right, tile))
 
@@ -151,16 +156,21 @@ def _as_product(
     multiplier: Multiplier,
     depth_order: Sequence[int],
 ) -> tuple[Store, Lazy, Tile]:
-    """The result as [group, pixel, filter], the packed weights, and their tile."""
+    """The result as matrices, the packed weights, and their tile."""
+    result, weights = _as_matrices(conv, depth_order)
+    tile = best_tile(machine, result.shape[2], multiplier)
+    right = packed(builder, weights, tile.columns, multiplier)
+    return with_sign_restored(builder, conv, result, weights, multiplier), right, tile
+
+
+def _as_matrices(conv: ConvKernel, depth_order: Sequence[int]) -> tuple[Store, Lazy]:
+    """The result as [group, pixel, filter], and the weights as [group, depth, filter]."""
     (filters, *taps, channels), groups = conv.weights.shape, conv.groups
     each, pixels = filters // groups, dims.product(conv.result.shape[:-1])
     weights = conv.weights.reshaped(groups, each, *taps, channels)
     weights = weights.transposed(0, *(2 + axis for axis in depth_order), 1)
-    weights = weights.reshaped(groups, dims.product(taps) * channels, each)
-    tile = best_tile(machine, each, multiplier)
-    right = packed(builder, weights, tile.columns, multiplier)
     result = conv.result.viewed(lambda y: y.reshaped(pixels, groups, each).transposed(1, 0, 2))
-    return with_sign_restored(builder, conv, result, weights, multiplier), right, tile
+    return result, weights.reshaped(groups, dims.product(taps) * channels, each)
 
 
 def share_multiplied(conv: ConvKernel) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
+from tempra.backends.cpu.kernels.dots import DotProducts, prefers_dots
 from tempra.backends.cpu.kernels.loops import Loops
 from tempra.backends.cpu.kernels.prefetch import prefetch_epilogue, prefetch_left
 from tempra.backends.cpu.kernels.tiles import (
@@ -19,7 +20,7 @@ from tempra.backends.cpu.kernels.tiles import (
     multiply,
 )
 from tempra.backends.cpu.llvm.emitter import Write
-from tempra.backends.cpu.llvm.multipliers import multiplier_for
+from tempra.backends.cpu.llvm.multipliers import FLOATS, multiplier_for
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import (
@@ -31,16 +32,19 @@ from tempra.backends.cpu.operands import (
     start_of,
     with_sign_restored,
 )
-from tempra.lowering.formulas.lazy import Lazy, position_in
+from tempra.lowering.formulas.lazy import Lazy, position_in, stored_in, strides_of
 from tempra.lowering.kernel_graph import KernelBuilder
-from tempra.lowering.kernels import MatmulKernel
+from tempra.lowering.kernels import MatmulKernel, Store
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Scalar
 
 _CHEAP = 8  # Up to this cost, each thread computes the rows of an operand that it needs.
 _SHALLOW = 16  # Up to this depth, a strided operand still stays in the first-level cache.
 _SMALL_BLOCK_BYTES = 2**14  # This is half of a first-level cache.
+_LEAST_ITEMS = 8  # So many items of work keep several threads about equally busy.
+_LEAST_ROWS = 48  # Fewer rows would wait for the weights to arrive from memory.
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,8 @@ class TiledProduct(Task):
 
     def emit(self, f: Routine) -> None:
         (count, total, columns), tile = self.result.shape, self.tile
-        blocks = RowBlocks(total, self.most_rows(f.machine), tile)
+        most, fewest = self.most_rows(f.machine), self.fewest_blocks(f.machine)
+        blocks = RowBlocks(total, most, tile, fewest=fewest)
         cycles = blocks.height * (tile.cycles(self.right.shape[2]) + self.result.values.cost + 2)
         outer = (blocks.count, count) if self.interleaves_batch else (count, blocks.count)
         for position, start, stop in f.share(outer, tile.panels(columns), cycles):
@@ -127,6 +132,14 @@ class TiledProduct(Task):
         size = dims.typical(dims.product(self.right.shape[1:])) * self.right.dtype.itemsize
         return size <= machine.cache // 4
 
+    def fewest_blocks(self, machine: Machine) -> Dim:
+        """With few panels, threads share the rows too. A power of two divides evenly among them."""
+        count, total, columns = self.result.shape
+        panels = max(dims.typical(count * self.tile.panels(columns)), 1)
+        wanted = 1 << ((_LEAST_ITEMS - 1) // panels).bit_length()
+        least_rows = 2 * self.tile.rows if self.fits_cache(machine) else _LEAST_ROWS
+        return dims.maximum(dims.minimum(total // least_rows, wanted), 1)
+
     def most_rows(self, machine: Machine) -> int:
         row_bytes = 4 * max(dims.typical(self.right.shape[2]), 1)
         if self.fits_cache(machine):  # The block can then stay in the first-level cache.
@@ -137,11 +150,17 @@ class TiledProduct(Task):
 
 
 def add_matmul(builder: KernelBuilder, machine: Machine, matmul: MatmulKernel) -> None:
-    a, b, multiplier = cheap_left(builder, matmul.a), matmul.b, multiplier_for(machine, matmul)
-    _, rows, columns = matmul.result.shape
+    (_, rows, columns), multiplier = matmul.result.shape, multiplier_for(machine, matmul)
+    if multiplier == FLOATS and rows != 1 and _is_better_transposed(matmul):
+        _add_transposed(builder, machine, matmul)
+        return
+    a, b = cheap_left(builder, matmul.a), matmul.b
     # Packing pays only if each weight is used again, and tiles only if there are columns to fill.
     if columns == 1 or (rows == 1 and not b.is_constant):
         builder.add(_as_reduction(matmul, a, builder.store(b) if b.reductions else b))
+        return
+    if multiplier == FLOATS and prefers_dots(machine, depth_loops(a), columns):
+        builder.add(DotProducts(matmul.result, a, builder.dense(b.transposed(0, 2, 1), F32)))
         return
     tile, group = best_tile(machine, columns, multiplier), multiplier.group
     right = packed(builder, b, tile.columns, multiplier)
@@ -149,6 +168,28 @@ def add_matmul(builder: KernelBuilder, machine: Machine, matmul: MatmulKernel) -
     a = a.padded((0, 0, 0), (*a.shape[:2], dims.ceildiv(a.shape[2], group) * group))
     a = as_left(a, multiplier)
     builder.add(TiledProduct(result, a, right, tile, staged=depth_loops(a, multiplier) is None))
+
+
+def _is_better_transposed(matmul: MatmulKernel) -> bool:
+    """Whether a few rows meet a large operand that lies transposed, as queries meet a corpus.
+
+    Packing that operand in each run would take longer than the product.
+    """
+    b = matmul.b
+    if b.is_constant or b.stride(1) != 1 or depth_loops(b.transposed(0, 2, 1)) is None:
+        return False
+    return 0 < 4 * dims.typical(matmul.a.shape[1]) <= min(map(dims.typical, b.shape[1:]))
+
+
+def _add_transposed(builder: KernelBuilder, machine: Machine, matmul: MatmulKernel) -> None:
+    """(a @ b).T == b.T @ a.T, and the epilogue turns it back."""
+    a, b, values = (x.transposed(0, 2, 1) for x in (matmul.a, matmul.b, matmul.result.values))
+    buffer = builder.buffer(F32, dims.product(values.shape))
+    sums = replace(values, value=matmul.total, dtype=F32)
+    store = Store.strided(buffer, strides_of(sums.shape), sums)
+    add_matmul(builder, machine, MatmulKernel(store, b, a))
+    total = stored_in(buffer, sums.shape).transposed(0, 2, 1).value
+    builder.add(_with_total(matmul, total))
 
 
 def cheap_left(builder: KernelBuilder, a: Lazy) -> Lazy:
@@ -160,12 +201,16 @@ def cheap_left(builder: KernelBuilder, a: Lazy) -> Lazy:
 
 
 def _as_reduction(matmul: MatmulKernel, a: Lazy, b: Lazy) -> Loops:
-    result, dtype = matmul.result, matmul.total.dtype
-    batch, row, column = position_in(result.shape)
+    (batch, row, column), dtype = position_in(matmul.result.shape), matmul.total.dtype
 
     def term(k: Dim) -> Scalar:
         return a[batch, row, k].to(dtype) * b[batch, k, column].to(dtype)
 
-    total = scalar.reduce("add", a.shape[2], term)
+    return _with_total(matmul, scalar.reduce("add", a.shape[2], term))
+
+
+def _with_total(matmul: MatmulKernel, total: Scalar) -> Loops:
+    """The epilogue as a loop kernel, given a formula for the sums."""
+    result = matmul.result
     value = scalar.replace(result.values.value, {matmul.total: total})
     return Loops(replace(result, values=replace(result.values, value=value)))

@@ -29,6 +29,7 @@ _UNROLL = 4  # One trip of the innermost loop takes this many steps along the de
 _MOST_UNROLLED = 8  # A window's row of up to 7 taps needs no loop at all.
 _CHAINS = 8  # Two FMA units with a latency of four cycles need this many independent sums.
 _WORTH_A_CALL = 2048  # A call takes about 40 cycles, which is 2% of this many.
+_WHOLE = 2**12  # Shares of a slice are fractions of this.
 LINE_BYTES = 64
 
 Finish = Callable[[Dim, Dim, Scalar], Write]
@@ -68,7 +69,10 @@ def best_tile(machine: Machine, columns: Dim, multiplier: Multiplier = FLOATS) -
 
     # Products that are added by a second instruction need a register in between.
     shapes = [shape for shape in machine.tiles if multiplier != PAIRS or shape != (4, 3)]
-    return Tile(*min(shapes, key=instructions), machine.lanes, multiplier)
+    height, width = min(shapes, key=instructions)
+    if isinstance(columns, int):  # A wider panel would only be padding.
+        width = min(width, vectors)
+    return Tile(height, width, machine.lanes, multiplier)
 
 
 @dataclass(frozen=True)
@@ -100,10 +104,11 @@ class RowBlocks:
     most: int
     tile: Tile
     are_often_short: bool = False  # Whatever `total` typically is, as in decoding.
+    fewest: Dim = 1  # Rows are cut into about this many blocks, even if fewer would hold them.
 
     @property
     def height(self) -> Dim:
-        count = dims.maximum(dims.ceildiv(self.total, self.most), 1)
+        count = dims.maximum(dims.ceildiv(self.total, self.most), self.fewest)
         tiles = dims.ceildiv(self.total, count * self.tile.rows)
         return dims.maximum(tiles, 1) * self.tile.rows
 
@@ -189,7 +194,7 @@ def sum_tiles(
         steps = f.let(length if is_even else dims.minimum(dims.maximum(extent - done, 0), length))
         start = f.advanced(right.start, f.index(done * floats))
         end = f.advanced(start, f.index(steps * floats))
-        ahead = _Prefetch(f, rows, end) if right.is_far else None
+        ahead = _Prefetch(f, tile, rows.count, end) if right.is_far else None
         for top, height in _tiles(f, rows.count, heights[:1] if shares else heights):
             registers = _Sums(f, tile, height, start, _vectors(tile, right), ahead)
             if isinstance(left, Left):
@@ -221,6 +226,7 @@ def sum_tiles(
                     "sums": f.address(sums, place(top, 0)),
                 }
                 sizes = {"rows": rest, "pitch": place(0, 1) - place(0, 0), "slice": number}
+                sizes["block"] = rows.count
                 _ShortTiles.call(f, tile, right, ((steps, stride), *inner), addresses, sizes)
                 with f.when(f.is_less(slices - 2, number)):
                     yield top, rest
@@ -317,8 +323,7 @@ class _ShortTiles:
         tile, count, pitch = self.tile, _symbol("rows").dim, _symbol("pitch").dim
         left, offsets, sums = map(self._buffer, ("left", "offsets", "sums"))
         right, upcoming = (f.address(self._buffer(name), 0) for name in ("right", "ahead"))
-        rows = Rows(0, count, RowBlocks(count, tile.rows, tile))
-        ahead = _Prefetch(f, rows, upcoming) if self.is_far else None
+        ahead = _Prefetch(f, tile, _symbol("block").dim, upcoming) if self.is_far else None
         for top, height in _tiles(f, f.let(count), [h for h in (3, 2, 1) if h < tile.rows]):
             registers = _Sums(f, tile, height, right, self.vectors, ahead)
             starts = (f.value(scalar.load(offsets, top + row)) for row in range(height))
@@ -339,23 +344,25 @@ def _symbol(name: str) -> Symbol:
 
 
 class _Prefetch:
-    """Prefetches the next slice of weights while a block's tiles multiply by this one."""
+    """Prefetches the next slice of weights while a block's tiles multiply by this one.
 
-    def __init__(self, f: Emitter, rows: Rows, start: IrValue) -> None:
-        self.f, self.tile, self.pointer = f, rows.among.tile, f.variable(start)
-        tiles = dims.maximum(rows.count // self.tile.rows, 1)
-        self.pace = f.let(dims.ceildiv(4 * self.tile.columns, tiles))  # It is in bytes per step.
-        self.typical_tiles = max(dims.typical(rows.among.height) // self.tile.rows, 1)
+    Each tile fetches a share in proportion to its height, so that arithmetic hides all of it.
+    """
+
+    def __init__(self, f: Emitter, tile: Tile, rows: Dim, start: IrValue) -> None:
+        self.f, self.tile, self.pointer = f, tile, f.variable(start)
+        self.share = f.let(dims.ceildiv(_WHOLE, dims.maximum(rows, 1)))  # that of one row
 
     def advance(self, steps: int, height: int) -> None:
-        """A short tile has time to spare, and may be one of very few: it fetches half the slice."""
+        """A short tile fetches at most half, and leaves the rest to the processor's prefetcher."""
         f, pointer, size = self.f, self.pointer.get(), 4 * steps * self.tile.columns
-        is_whole = height == self.tile.rows
-        offsets = range(0, -(-size // (self.typical_tiles if is_whole else 2)), LINE_BYTES)
-        for offset in offsets:
+        most = size if height == self.tile.rows else size // 2
+        distance = dims.minimum(dims.ceildiv(size * height * self.share, _WHOLE), most)
+        unrolled = distance if isinstance(distance, int) else min(most, LINE_BYTES)
+        for offset in range(0, unrolled, LINE_BYTES):
             f.prefetch(f.advanced(pointer, offset, "i8"))
-        fetched = len(offsets) * LINE_BYTES
-        distance = dims.minimum(steps * self.pace, fetched) if is_whole else size // 2
+        for line in f.loop(distance, unrolled, LINE_BYTES):
+            f.prefetch(f.advanced(pointer, f.index(line), "i8"))
         self.pointer.set(f.advanced(pointer, f.index(distance), "i8"))
 
 

@@ -57,7 +57,7 @@ from tempra.symbolic.dtypes import F32, I32
 from tempra.symbolic.scalar import Scalar
 
 _LEAST_CHANNELS = 16
-_MOST_PATCHES = 32  # A block's sums for every point must stay in the private cache.
+_PATCHES = 32  # The sums of a block of so many, for every point, stay in the private cache.
 _FUSED_PATCHES = 128  # From here on, there are enough blocks for each thread to have its own.
 _SHORT_TILE = 4
 _SKEW = 16  # These words between patches put a tile's rows into different cache sets.
@@ -67,9 +67,8 @@ _MOST_EXACT_CHANNELS = 2**29 // (9 * 255 * 128)  # The gain takes two of a sum's
 # plus the floor. Below that, the error that spreads is at most about 0.1% of that.
 _OUTLIER_RATIO, _OUTLIER_FLOOR = 2**13, 0.125
 
-# These costs choose the size of a patch. Their unit is the time of one vector FMA.
-_TRANSFORM_COST = 8  # Transforming one point of one vector, on the way in or out.
-_FETCH_COST = 16  # Fetching one vector of weights from memory, which overlaps with the products.
+# Transforming one point of one vector, on the way in or out, takes as long as this many FMAs.
+_TRANSFORM_COST = 8
 
 
 def _both_ways(
@@ -172,7 +171,7 @@ class WinogradProduct(Task):
     def emit(self, f: Routine) -> None:
         (patches, points, channels), tile = self.source.result.shape, self.tile
         filters = self.result.shape[3]
-        blocks = RowBlocks(patches, _MOST_PATCHES // tile.rows * tile.rows, tile)
+        blocks = RowBlocks(patches, self._most_patches(f.machine) // tile.rows * tile.rows, tile)
         stride = points * tile.columns + _SKEW
         sums = f.scratch(blocks.most * stride, tile.multiplier.total)
         cycles = blocks.height * points * tile.cycles(channels // tile.multiplier.group)
@@ -204,6 +203,11 @@ class WinogradProduct(Task):
                         if spread is not None:
                             with f.when(spread, is_rare=True):
                                 self._emit_directly(f, corner, panel, column)
+
+    def _most_patches(self, machine: Machine) -> int:
+        """Each block reads all the weights. If they are far, it has enough work to hide that."""
+        weight_bytes = dims.typical(dims.product(self.right.shape)) * self.right.dtype.itemsize
+        return max(_PATCHES, 5 * machine.fetch_cost // 3 * (weight_bytes > 2 * machine.cache))
 
     def _transformed(self, f: Routine, rows: Rows) -> Callable[[Dim], Left]:
         """The left operand for each point."""
@@ -357,7 +361,7 @@ def quickest_filter(machine: Machine, conv: ConvKernel) -> MinimalFilter | None:
         patches = dims.typical(dims.product(_grid(conv, method.size if method else 1)))
         points = (method.size + 2) ** 2 if method else 9 * share_multiplied(conv)
         transforms = _TRANSFORM_COST * patches * (channels + filters) if method else 0
-        return points * (max(patches, _FETCH_COST) * channels * filters + transforms)
+        return points * (max(patches, machine.fetch_cost) * channels * filters + transforms)
 
     return min((None, *(FOR_INTEGERS if conv.is_integer else FOR_FLOATS)), key=cost)
 
