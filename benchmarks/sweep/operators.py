@@ -93,6 +93,8 @@ OPERATORS = {
     # Pointwise work and movement
     "add": op("Add(a, b)", lambda t, a, b: a + b, a=TOKENS, b=TOKENS),
     "gelu": op("Gelu(x)", functional("gelu"), x=TOKENS),
+    "asin": op("t = Tanh(x); y = Asin(t)", lambda t, x: x.tanh().asin(), x=TOKENS),
+    "tile": op("Tile(x, r)", lambda t, x: x.repeat(16, 10), x=normal(512, 100), r=[16, 10]),
     "transpose-matrix": op("Transpose(x)", lambda t, x: x.T.contiguous(), x=normal(4096, 4096)),
     "transpose-channels": op(
         "Transpose<perm=[0,2,3,1]>(x)", lambda t, x: x.permute(0, 2, 3, 1).contiguous(), x=IMAGES
@@ -103,6 +105,12 @@ OPERATORS = {
         functional("pad", (3, 3, 3, 3), "reflect"),
         x=IMAGES,
         p=[0, 0, 3, 3] * 2,
+    ),
+    "pad-waveform": op(
+        'Pad<mode="reflect">(x, p)',
+        functional("pad", (200, 200), "reflect"),
+        x=normal(1, 1, 480000),
+        p=[0, 0, 200] * 2,
     ),
     "depth-to-space": op(
         'DepthToSpace<blocksize=2, mode="CRD">(x)', functional("pixel_shuffle", 2), x=IMAGES
@@ -125,6 +133,7 @@ OPERATORS = {
     "argmax-channels": op("ArgMax<axis=1>(x)", lambda t, x: x.argmax(1), x=normal(4, 21, 512, 512)),
     "softmax-vocabulary": op("Softmax(x)", lambda t, x: x.softmax(-1), x=LOGITS),
     "softmax-rows": op("Softmax(x)", lambda t, x: x.softmax(-1), x=TOKENS),
+    "log-softmax": op("LogSoftmax(x)", lambda t, x: x.log_softmax(-1), x=TOKENS),
     "softmax-channels": op("Softmax<axis=1>(x)", lambda t, x: x.softmax(1), x=IMAGES),
     "layer-norm": op(
         "LayerNormalization(x, G)",
@@ -143,6 +152,11 @@ OPERATORS = {
         f"MaxPool<kernel_shape=[3,3], strides=[2,2], {PADDED}>(x)",
         functional("max_pool2d", 3, 2, 1),
         x=IMAGES,
+    ),
+    "max-pool-5": op(
+        "MaxPool<kernel_shape=[5,5], pads=[2,2,2,2]>(x)",
+        functional("max_pool2d", 5, 1, 2),
+        x=normal(1, 64, 128, 128),
     ),
     "average-pool-wide": op(
         "AveragePool<kernel_shape=[31,31]>(x)",
@@ -204,6 +218,9 @@ OPERATORS = {
     "matmul-batched": op(
         "MatMul(a, b)", lambda t, a, b: a @ b, a=normal(64, 512, 64), b=normal(64, 64, 512)
     ),
+    "matmul-corpus": op(
+        "Gemm<transB=1>(q, c)", lambda t, q, c: q @ c.T, q=normal(8, 384), c=normal(20000, 384)
+    ),
     "conv": op(
         f"Conv<{PADDED}>(x, W)",
         functional("conv2d", padding=1),
@@ -221,6 +238,21 @@ OPERATORS = {
         functional("conv2d", padding=1, groups=128),
         x=IMAGES,
         W=weights(128, 1, 3, 3),
+    ),
+    "conv-grouped": op(
+        f"Conv<group=32, {PADDED}>(x, W)",
+        functional("conv2d", padding=1, groups=32),
+        x=normal(8, 128, 56, 56),
+        W=weights(128, 4, 3, 3),
+    ),
+    "conv-to-colours": op(
+        f"Conv<{PADDED}>(x, W)", functional("conv2d", padding=1), x=IMAGES, W=weights(3, 128, 3, 3)
+    ),
+    "conv-transpose-to-mask": op(
+        f"ConvTranspose<strides=[2,2], {PADDED}>(x, W)",
+        functional("conv_transpose2d", stride=2, padding=1),
+        x=normal(1, 64, 128, 128),
+        W=weights(64, 1, 4, 4),
     ),
     "conv-3d": op(
         "Conv<pads=[1,1,1,1,1,1]>(x, W)",
