@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.cases import Case, build, f32
+from tempra.backends.cpu.kernels.minimal_filters import FOR_FLOATS
 
 
 def spread(case, backend, values, **options):
@@ -18,8 +19,10 @@ def spread(case, backend, values, **options):
         yield engine.run(feeds)["y"], expected
 
 
+@pytest.mark.parametrize("method", FOR_FLOATS, ids=lambda method: f"patches of {method.size}")
 @pytest.mark.parametrize(("side", "channels", "step"), [(11, 64, 2), (50, 20, 1)])
-def test_winograd_keeps_an_outlier_to_its_windows(side, channels, step):
+def test_winograd_keeps_an_outlier_to_its_windows(side, channels, step, method, monkeypatch):
+    monkeypatch.setattr("tempra.backends.cpu.templates.quickest_filter", lambda *_: method)
     weights = f32[channels, channels, 3, 3].weight
     text = f"Conv<pads=[1,1,1,1], dilations=[{step},{step}]>(x, w)"
     case = Case(text, x=f32[1, channels, side, side], w=weights)

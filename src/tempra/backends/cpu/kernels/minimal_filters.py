@@ -30,11 +30,11 @@ class MinimalFilter:
     def recovery(self) -> tuple[dict[int, float], ...]:
         """Each of the three taps as a sum of transformed weights: their rows and their factors.
 
-        The first row of G has only the first tap, the last only the last, and the next two differ
-        only in the sign of the middle one.
+        The first row of G has only the first tap, and the last only the last. The next two are at
+        opposite points. Once each is scaled to hold half the middle tap, the other taps cancel.
         """
-        (first, _, _), (_, middle, _), *_, (_, _, last) = self.weights
-        return {0: 1 / first}, {1: 0.5 / middle, 2: -0.5 / middle}, {self.size + 1: 1 / last}
+        (first, _, _), (_, plus, _), (_, minus, _), *_, (_, _, last) = self.weights
+        return {0: 1 / first}, {1: 0.5 / plus, 2: 0.5 / minus}, {self.size + 1: 1 / last}
 
 
 def _weights_at(*points: float) -> Matrix:
