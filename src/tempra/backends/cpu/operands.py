@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tempra.backends.cpu.kernels.tiles import Depth, Left
 from tempra.backends.cpu.llvm.emitter import Write
 from tempra.backends.cpu.llvm.multipliers import FLOATS, Multiplier
+from tempra.backends.cpu.llvm.routine import Task
 from tempra.lowering.formulas.lazy import Lazy, Position, pointwise
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ProductKernel, Store
@@ -17,6 +18,24 @@ from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim, Symbol
 from tempra.symbolic.dtypes import I32, U8, DType
 from tempra.symbolic.scalar import Scalar
+
+
+@dataclass(frozen=True)
+class MatrixProduct(Task):
+    """A product of left[b, m, *k] and `right`, whose layout is up to each template."""
+
+    kind = "matmul"
+
+    left: Lazy
+    right: Lazy
+
+    @property
+    def operands(self) -> tuple[Lazy, ...]:
+        return self.left, self.right
+
+    @property
+    def multiplications(self) -> Dim:
+        return dims.product([*self.result.shape, *self.left.shape[2:]])
 
 
 def packed(

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from tempra.backends.cpu.kernels.tiles import Depth
 from tempra.backends.cpu.llvm.ir import IrValue, constant
-from tempra.backends.cpu.llvm.routine import Routine, Task
+from tempra.backends.cpu.llvm.routine import Routine
 from tempra.backends.cpu.machines import Machine
-from tempra.backends.cpu.operands import depth_loops, finished, start_of
-from tempra.lowering.formulas.lazy import Lazy, flatten, offset_of
+from tempra.backends.cpu.operands import MatrixProduct, depth_loops, finished, start_of
+from tempra.lowering.formulas.lazy import flatten, offset_of
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
@@ -26,21 +26,8 @@ _LOAD_PENALTY = 1.25  # These tiles load more vectors for each FMA, and few are 
 
 
 @dataclass(frozen=True)
-class DotProducts(Task):
+class DotProducts(MatrixProduct):
     """result[b, m, n] = epilogue(sum(left[b, m, *k] * right[b, n, k])), with lanes along k."""
-
-    kind = "matmul"
-
-    left: Lazy
-    right: Lazy
-
-    @property
-    def operands(self) -> tuple[Lazy, ...]:
-        return self.left, self.right
-
-    @property
-    def multiplications(self) -> Dim:
-        return dims.product([*self.result.shape, *self.left.shape[2:]])
 
     @property
     def tactic(self) -> str:

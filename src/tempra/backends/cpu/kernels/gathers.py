@@ -17,6 +17,11 @@ MANY_ROWS = 16  # From this many rows on, a table pays for being filled.
 _MANY_PLANES = 8  # From this many on, the planes of an image fill most lanes of a vector.
 
 
+def is_read_in_order(values: Lazy, axis: int) -> bool:
+    """Whether no load would be a gather, with the lanes along that axis."""
+    return all(dims.stride(load.offset, values.axes[axis]) in (0, 1) for load in values.loads)
+
+
 def with_tables_of_indices(f: Routine, store: Store) -> Store:
     """Work out once, in scratch memory, the indices along the last axis that all rows share."""
     values, last = store.values, store.values.axes[-1]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tempra.backends.cpu.kernels import transposes
-from tempra.backends.cpu.kernels.gathers import MANY_ROWS, with_tables_of_indices
+from tempra.backends.cpu.kernels.gathers import MANY_ROWS, is_read_in_order, with_tables_of_indices
 from tempra.backends.cpu.llvm.emitter import MOST_UNROLLED, computed
 from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.lowering.formulas.lazy import Lazy, Position, digits_of, flatten, position_in
@@ -208,16 +208,12 @@ def _seams(values: Lazy) -> list[int]:
 def _margins(store: Store) -> list[int]:
     """Cuts near the ends of a long row, if it is gathered only outside them, as a pad is."""
     values, extent = store.values, store.shape[-1]
-    if values.reductions or not isinstance(extent, int) or _is_read_in_order(values):
+    if values.reductions or not isinstance(extent, int) or is_read_in_order(values, -1):
         return []
     pairs = ([margin, extent - margin] for margin in _MARGINS if 64 * margin <= extent)
     return next(
-        (cuts for cuts in pairs if _is_read_in_order(_columns(cuts[0], cuts[1], values))), []
+        (cuts for cuts in pairs if is_read_in_order(_columns(cuts[0], cuts[1], values), -1)), []
     )
-
-
-def _is_read_in_order(values: Lazy) -> bool:
-    return all(dims.stride(load.offset, values.axes[-1]) in (0, 1) for load in values.loads)
 
 
 def _transposed_axis(values: Lazy) -> int | None:
@@ -272,7 +268,7 @@ def _width(f: Routine, values: Lazy, number: int) -> int:
     """How many lanes to take at once. Several vectors hide the latency of long chains."""
     axis, lanes = values.axes[number], f.machine.lanes
     has_chains = values.cost >= _COSTLY or any(axis in r.variables for r in values.reductions)
-    if not has_chains or any(dims.stride(x.offset, axis) not in (0, 1) for x in values.loads):
+    if not has_chains or not is_read_in_order(values, number):
         return lanes
     is_long = dims.typical(axis.extent) >= 64 * lanes
     # A lone reduction leaves registers for more. It then reads longer runs, and more lanes share

@@ -21,9 +21,10 @@ from tempra.backends.cpu.kernels.tiles import (
 )
 from tempra.backends.cpu.llvm.emitter import Write
 from tempra.backends.cpu.llvm.multipliers import FLOATS, multiplier_for
-from tempra.backends.cpu.llvm.routine import Routine, Task
+from tempra.backends.cpu.llvm.routine import Routine
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import (
+    MatrixProduct,
     as_left,
     depth_loops,
     finished,
@@ -48,28 +49,17 @@ _LEAST_ROWS = 48  # Fewer rows would wait for the weights to arrive from memory.
 
 
 @dataclass(frozen=True)
-class TiledProduct(Task):
+class TiledProduct(MatrixProduct):
     """result[b, m, n] = epilogue(sum(left[b, m, *k] * right[b, n // columns, k, n % columns])).
 
     An item of work is a block of rows by one panel. The block stays in the cache while the panels
     stream past it. A `staged` left operand is a formula, computed a block at a time into scratch.
     """
 
-    kind = "matmul"
     interleaves_batch: ClassVar[bool] = False  # If set, each row holds the whole batch.
 
-    left: Lazy
-    right: Lazy
     tile: Tile
     staged: bool = False
-
-    @property
-    def operands(self) -> tuple[Lazy, ...]:
-        return self.left, self.right
-
-    @property
-    def multiplications(self) -> Dim:
-        return dims.product([*self.result.shape, *self.left.shape[2:]])
 
     @property
     def arithmetic(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tempra.backends.cpu.kernels.gathers import is_read_in_order
 from tempra.backends.cpu.llvm.emitter import computed
 from tempra.backends.cpu.llvm.ir import IrValue
 from tempra.backends.cpu.llvm.routine import Routine
@@ -18,9 +19,8 @@ _LONG = 1024  # Along an axis of this length, a ragged last tile wastes little.
 
 def can_transpose_in_registers(store: Store) -> bool:
     """Whether all loads run along the last axis but one, and a vector of results is a register."""
-    values, last = store.values, len(store.shape) - 1
-    is_read_in_order = all(dims.stride(x.offset, values.axes[-2]) in (0, 1) for x in values.loads)
-    return is_read_in_order and store.stride(last) == 1 and store.buffer.dtype.itemsize == 4
+    is_contiguous = store.stride(len(store.shape) - 1) == 1
+    return is_read_in_order(store.values, -2) and is_contiguous and store.buffer.dtype.itemsize == 4
 
 
 def emit_in_registers(f: Routine, store: Store, height: int, cycles: Dim) -> None:
