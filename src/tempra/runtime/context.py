@@ -27,20 +27,19 @@ from tempra.runtime.execution.runner import (
 from tempra.runtime.execution.shapes import Sizes, bind_inputs
 from tempra.runtime.execution.streaming import Residency
 from tempra.runtime.feedback import Feedback
+from tempra.runtime.repeats import MOST_LAYOUTS, RepeatedRuns
 from tempra.runtime.scripts.interpreter import ScriptInterpreter
 from tempra.runtime.tensors import feeds as checks
 from tempra.runtime.tensors.dlpack import NO_ORDERING, TensorView, device_of
 from tempra.runtime.tensors.tensor import (
     Tensor,
-    address_and_layout,
+    addresses_and_key,
     check_stream,
     note_queued,
     order_after_earlier_uses,
     view_of,
 )
 from tempra.symbolic.dtypes import Array
-
-MOST_LAYOUTS = 4096  # of tensors, which `enqueue` remembers having checked
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Operand: TypeAlias = "Array | TensorView"  # An array is on the host, and a view on the device.
@@ -94,6 +93,7 @@ class DeviceContext:
         program = runner.program
         self._interpreter = ScriptInterpreter(device, runner, profiles) if program.script else None
         self._sizes = Sizes({})  # of the latest run
+        self._repeats = None if program.script else RepeatedRuns(device, runner)
         self._expose(program.inputs, program.outputs)
 
     def _expose(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
@@ -123,10 +123,16 @@ class DeviceContext:
         runner.limit = None if max_bytes is None else MemoryLimit(max_bytes)
         if not self._driver.has_streams:
             return self._queue(feeds, outputs, names, _WAITED)[0]
+        repeats = self._repeats if outputs is None and names is None else None
         with self._driver:
             runner.use(None)
             try:
-                results = self._queue(feeds, outputs, names, _WAITED)[0]
+                if repeats and (queued := repeats.queue(feeds)):
+                    self._sizes, results = queued[0].layout.sizes, queued[1]
+                else:
+                    results = self._queue(feeds, outputs, names, _WAITED)[0]
+                    if repeats:
+                        repeats.remember(feeds)
             except BaseException:
                 runner.mark(self._sizes)  # Later work must follow whatever was queued.
                 raise
@@ -138,12 +144,11 @@ class DeviceContext:
     ) -> None:
         self._check_stream(stream)
         runner, inputs = self.runner, len(self._input_names)
-        try:  # Most calls repeat a layout that was checked before, and take a few microseconds.
-            tensors = [*map(feeds.get, self._input_names), *map(outputs.get, self._output_names)]
-            addresses, layouts = zip(*map(address_and_layout, tensors))  # noqa: B905 - for speed
-            key = layouts, len(feeds), len(outputs)
-        except (AttributeError, RuntimeError):
-            addresses, key = (), None
+        # Most calls repeat a layout that was checked before, and take a few microseconds.
+        tensors, addresses, feeds_key = addresses_and_key(feeds, self._input_names)
+        results, places, outputs_key = addresses_and_key(outputs, self._output_names)
+        tensors, addresses = tensors + results, addresses + places
+        key = feeds_key and outputs_key and (feeds_key, outputs_key)
         runner.limit, views = None, list[Any]()
         with self._driver:
             plan = None if stream is None else runner.cached_plan(self._checked.get(key))

@@ -124,6 +124,24 @@ def test_dlpack_orders_streams_in_both_directions(engine):
             check(torch.from_dlpack(outputs["y"]).cpu(), IDS + turn)
 
 
+def test_repeated_runs_follow_pytorchs_current_stream_and_keep_their_results_apart(engine):
+    torch = pytest.importorskip("torch")
+    ids, results = torch.from_numpy(IDS).cuda(), []
+    for stream in [torch.cuda.default_stream(), torch.cuda.Stream()] * 2:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            ids.add_(1)
+            engine.run({"ids": ids})  # The next run may take this result's memory.
+            results.append(engine.run({"ids": ids})["y"])
+    for turn, y in enumerate(results, 1):
+        check(y, IDS + turn)
+    check(engine.run({"ids": torch.cat([ids[:1], ids])[1:]})["y"], IDS + 4)  # It is misaligned.
+    with pytest.raises(tempra.Error, match="no input 'other'"):
+        engine.run({"ids": ids, "other": ids})
+    with pytest.raises(tempra.Error, match="int64"):
+        engine.run({"ids": ids.int()})
+
+
 @pytest.mark.parametrize("earlier_runs", [0, 3])
 @pytest.mark.parametrize("budget", [None, 0])
 def test_a_run_can_be_captured(saved, cuda, earlier_runs, budget):

@@ -210,6 +210,9 @@ class Runner(ABC):
         If a check has failed in earlier work that nobody waited for, its error is raised.
         """
 
+    def follow(self, stream: int) -> None:  # noqa: B027 - a default
+        """Make what is queued from now on wait for the work that another stream has by now."""
+
     def mark(self, sizes: Sizes) -> Event | None:
         """An event after the work so far, which nobody will wait for now. A capture has none."""
         return None

@@ -33,6 +33,7 @@ class StateContext(DeviceContext):
     ) -> None:
         super().__init__(context.device, context.runner, context._profiles)
         self._interpreter = context._interpreter  # It has the plugins and the random generators.
+        self._repeats = None  # No two of its runs are alike.
         self._groups, self._capacity, self._given_sizes = groups, capacity, sizes
         self.before: Sequence[Contents] = ()  # empty before the first run
         self.after: Sequence[Contents] = ()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -45,6 +47,15 @@ class _DLTensor(ctypes.Structure):
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLPackExchangeAPI(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("others", ctypes.c_void_p * 5),
+        ("current_work_stream", ctypes.PYFUNCTYPE(ctypes.c_int)),
     )
 
 
@@ -108,6 +119,23 @@ def device_of(tensor: Any) -> Device:
     where = getattr(tensor, "__dlpack_device__", None)
     kind, ordinal = where() if where else (_HOST, 0)
     return Device("cuda", ordinal) if kind in (_CUDA, _MANAGED) else CPU
+
+
+def stream_finder(kind: type, device: Device) -> Callable[[], int] | None:
+    """A function that gives the current stream of a tensor type's library, if it offers one."""
+    if (capsule := getattr(kind, "__dlpack_c_exchange_api__", None)) is None:
+        return None
+    table = _DLPackExchangeAPI.from_address(_pointer_in(capsule, b"dlpack_exchange_api"))
+    if table.major != 1:
+        return None
+    stream = ctypes.c_size_t()
+    find = functools.partial(table.current_work_stream, _CUDA, device.ordinal, ctypes.byref(stream))
+
+    def current_stream() -> int:
+        find()
+        return stream.value or DEFAULT_STREAM
+
+    return current_stream
 
 
 def device_view(name: str, tensor: Any, stream: int) -> TensorView:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,8 +76,9 @@ class Tensor:
 
     @classmethod
     def _new(cls, device: Device, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-        memory = device.driver.allocate(math.prod(shape) * dtype.itemsize)
-        return cls._over(TensorView(memory.address, dtype, shape, device, memory, MemoryUse()))
+        memory, tensor = device.driver.allocate(math.prod(shape) * dtype.itemsize), cls.__new__(cls)
+        tensor._view = TensorView(memory.address, dtype, shape, device, memory, MemoryUse())
+        return tensor
 
     @classmethod
     def _over(cls, view: TensorView) -> Tensor:
@@ -299,12 +300,23 @@ def check_unmasked(name: str, tensor: Any) -> None:
         )
 
 
-def address_and_layout(tensor: Any) -> tuple[int, Hashable]:
-    """The address of one of our tensors or PyTorch's, and a key for all else that matters of it.
+def addresses_and_key(
+    tensors: Mapping[str, Any], names: Sequence[str]
+) -> tuple[list[Any], tuple[int, ...], Hashable]:
+    """The tensors of these names, their addresses, and a key for all else that matters of them.
 
-    A DLPack export takes longer than a launch, so it is made only once for each key. Any other
-    kind of tensor raises AttributeError.
+    A DLPack export takes longer than a launch, so it is made only once for each key. The key is
+    None unless each tensor is one of ours or PyTorch's.
     """
+    try:
+        found = [*map(tensors.get, names)]
+        addresses, layouts = zip(*map(_address_and_layout, found))  # noqa: B905 - for speed
+    except (AttributeError, RuntimeError, ValueError):
+        return [], (), None
+    return found, addresses, (layouts, len(tensors))
+
+
+def _address_and_layout(tensor: Any) -> tuple[int, Hashable]:
     if type(tensor) is Tensor:
         return tensor._view.address, tensor._view[1:4]
     layout = tensor.shape, tensor.dtype, tensor.get_device(), tensor.is_contiguous()

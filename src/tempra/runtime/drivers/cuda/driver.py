@@ -57,8 +57,11 @@ class CudaDriver(Driver):
         return GpuBench(self.gpu.ordinal)
 
     def allocate(self, size: int) -> memory.PoolBlock:
+        pool = memory.pool_of(self.gpu.ordinal)
+        if block := pool.take_dropped(size):
+            return block
         with self.gpu:
-            return memory.pool_of(self.gpu.ordinal).take(size)
+            return pool.take(size)
 
     def allocate_zeros(self, size: int) -> memory.PoolBlock:
         block = self.allocate(size)

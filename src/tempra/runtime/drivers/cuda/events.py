@@ -90,6 +90,7 @@ class WorkQueue:
         # Tensors keep these. Recording one again only makes them wait for later work of this queue.
         events = (CudaEvent(gpu, status) for _ in range(_EVENTS_PER_QUEUE))
         self._next_event: Callable[[], CudaEvent] = itertools.cycle([*events]).__next__
+        self._arrival = CudaEvent(gpu)
 
     def use(self, stream: int) -> None:
         self.is_capturing = stream != self.own_stream and is_capturing(stream)
@@ -101,6 +102,10 @@ class WorkQueue:
         elif self._status.words[0]:
             self._raise_earlier_fault()
         self.stream = stream
+
+    def follow(self, stream: int) -> None:
+        """Make the work from now on wait for what is on another stream."""
+        self._arrival.record(stream).precede(self.stream)
 
     def mark(self) -> CudaEvent:
         self.last = self._next_event().record(self.stream)

@@ -14,6 +14,7 @@ from tempra.runtime.drivers.cuda.gpu import Gpu, call, open_gpu
 # Exported blocks are held until there are this many, or this many bytes of them. One wait for the
 # whole GPU then makes them all safe to reuse.
 MOST_HELD, MOST_HELD_BYTES = 1024, 2**28
+MOST_SEARCHED = 64
 
 
 class Allocation:
@@ -77,6 +78,17 @@ class MemoryPool:
             self._handle = call(cu.cuMemPoolCreate, properties)
             keeps = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             call(cu.cuMemPoolSetAttribute, self._handle, keeps, cu.cuuint64_t(2**63))
+
+    def take_dropped(self, size: int) -> PoolBlock | None:
+        """A block of this size that nothing uses any more, which spares the driver three calls."""
+        for block in self._dropped.blocks[:MOST_SEARCHED]:
+            if block[1] == size and not block[2]:
+                try:
+                    self._dropped.blocks.remove(block)
+                except ValueError:  # Another thread has it.
+                    continue
+                return PoolBlock(block[0], size, self._dropped)
+        return None
 
     def take(self, size: int) -> PoolBlock:
         """A block that is ready on every stream."""

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from tempra.errors import DeviceError, ShapeError
 from tempra.program.records import STATUS
-from tempra.runtime.drivers.cuda.direct import sleep
+from tempra.runtime.drivers.cuda.direct import library, pointer, sleep
 from tempra.runtime.drivers.cuda.events import CudaEvent, FaultStatus, WorkQueue
 from tempra.runtime.drivers.cuda.gpu import Gpu, call
 from tempra.runtime.drivers.cuda.kernels import Launcher, LoadedKernels
@@ -188,6 +188,10 @@ class CudaRunner(Runner):
         queue.use(queue.own_stream if stream is None else stream)
         self.is_idle, self.is_capturing = False, queue.is_capturing
         self.was_captured |= queue.is_capturing
+
+    def follow(self, stream: int) -> None:
+        if library().cuStreamQuery(pointer(stream)):  # Asking is quicker than an event.
+            self._queue.follow(stream)
 
     def mark(self, sizes: Sizes) -> CudaEvent | None:
         self._status.sizes = sizes
