@@ -1,9 +1,10 @@
 """The GPU's kernels for a decoder's single token."""
 
 import numpy as np
+import onnx
 import pytest
 
-from support.cases import assert_close, build, onnx_runtime
+from support.cases import Case, assert_close, build, f32, onnx_runtime
 from support.decoders import HEAD, KINDS, KV_HEADS, PAIRS, decoder, feeds_for
 from support.interpreter import build_sources
 from tempra.api.view import EngineView
@@ -42,6 +43,26 @@ def test_one_token_decodes_narrow_weights_as_a_prompt_does(gpu):
     both = feeds_for("Concat", 2, 3, 1) | caches
     first = engine.run({name: x[:1] for name, x in both.items()})
     assert_close(first, {name: x[:1] for name, x in engine.run(both).items()}, is_rough=True)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("precision", "size"), [("fp32", 1e-20), ("fp32", 1e30), ("fp16", 100)])
+def test_codes_are_multiplied_exactly_by_operands_of_any_size(bits, precision, size, gpu):
+    rng = np.random.default_rng(0)
+    case = Case(
+        f"""h = com.microsoft.MatMulNBits<K=96, N=20, bits={bits}, block_size=32>(x, codes, scales)
+        y = Identity(h); y1 = Concat<axis=0>(past, x)""",
+        x=f32[1, 96].between(-size, size),
+        past=f32["T", 96],
+        codes=rng.integers(0, 256, (20, 3, 4 * bits), "u1"),
+        scales=f32[60].between(0.001, 0.01).weight,
+    )
+    (model := case.model()).opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    engine = build(model, gpu, precision=precision, state={"past": "y1"})
+    kernels = EngineView(getattr(engine, "engine", engine)).program.code.steps
+    assert "matvec" in [step.kind for step in kernels]
+    feeds = case.feeds()
+    assert_close(engine.run(feeds), onnx_runtime(model, feeds), is_rough=precision == "fp16")
 
 
 def test_a_layer_is_five_launches_and_only_the_first_of_a_run_takes_lengths():

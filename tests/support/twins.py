@@ -49,6 +49,10 @@ def dot_unsigned(a, b, total):
     )
 
 
+def load_in_any_layout(addresses, assembly, constraints):
+    return tl.load(addresses)
+
+
 def two_row_sums(x, y):
     return row_add(x), row_add(y)
 

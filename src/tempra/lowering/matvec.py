@@ -7,15 +7,17 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tempra.graph.encoded import WORD_BITS
 from tempra.lowering.formulas.encoded import EncodedWeight, level_of
 from tempra.lowering.formulas.lazy import Lazy
 from tempra.lowering.kernels import Kernel, MatmulKernel
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F32
+from tempra.symbolic.dtypes import F16, F32, DType
 from tempra.symbolic.scalar import Scalar, apply
 
-_HALF_WORD, _FRACTION_BITS, _EXPONENT_BIAS = 16, 23, 127
+_LINEAR_BITS = 24  # A float32 is proportional to its bits while only this many are set.
+_SUBNORMAL_POWER = 149  # Its last bit is then worth 2 to minus this.
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def column_sum(product: MatmulKernel, column: Dim) -> Scalar:
     """The product's one row times a column of its weights."""
     row, weight = product.a.reshaped(product.a.shape[2]), product.encoded
     if weight and (run := _run_of(weight)):
-        return _sum_over_words(row, weight, run, column)
+        return _sum_over_words(row, weight, run, column, product.precision)
     return scalar.reduce("add", row.shape[0], lambda k: row[(k,)] * product.b[0, k, column])
 
 
@@ -39,11 +41,20 @@ def _run_of(weight: EncodedWeight) -> int:
     return run if weight.format.block % run == 0 or weight.scales.shape[0] == 1 else 0
 
 
-def _sum_over_words(row: Lazy, weight: EncodedWeight, run: int, column: Dim) -> Scalar:
+def _sum_over_words(
+    row: Lazy, weight: EncodedWeight, run: int, column: Dim, precision: DType
+) -> Scalar:
     """Each word of codes is loaded once, and scaled once."""
     panels, format = weight.panels, weight.format
     assert panels
     layout, members = panels.layout, range(format.per_word)
+    unit = 1 if format.levels else 2.0 ** _deficit(precision)
+
+    def term(codes: Scalar, x: Scalar, shift: int) -> Scalar:
+        if not format.levels:
+            return _term(x, codes, shift, format.bits, precision)
+        code = apply("and", apply("shr", codes, shift), 2**format.bits - 1)
+        return x * level_of(code, format.levels)
 
     def word_sum(word: Dim) -> Scalar:
         codes = panels.words[column, word, 0]
@@ -52,12 +63,14 @@ def _sum_over_words(row: Lazy, weight: EncodedWeight, run: int, column: Dim) -> 
         scale, zero, offset = (x[column, block, 0].to(F32) for x in panels.parameters)
         xs = [_or_zero(row, k) for k in depths]
         shifts = (dims.typical(layout.shift(n, format.bits)) for n in members)
-        levels = (_level(codes, shift, weight) for shift in shifts)
-        dot, plain = _total(map(operator.mul, levels, xs)), _total(xs)
-        total = (dot if scalar.known(zero) == 0 else dot - zero * plain) * scale
-        return total if scalar.known(offset) == 0 else total + offset * plain
+        terms, plain = [*map(functools.partial(term, codes), xs, shifts)], _total(xs)
+        # Starting a sum from its correction lets every term be one multiply-add.
+        start = [] if scalar.known(zero) == 0 else [plain * (zero * (-1 / unit))]
+        total = _total([*start, *terms]) * scale
+        return total if scalar.known(offset) == 0 else total + offset * (plain * (1 / unit))
 
-    return scalar.reduce("add", dims.ceildiv(row.shape[0], run) * layout.words, word_sum)
+    words = dims.ceildiv(row.shape[0], run) * layout.words
+    return scalar.reduce("add", words, word_sum) * unit
 
 
 def _or_zero(row: Lazy, k: Dim) -> Scalar:
@@ -66,20 +79,24 @@ def _or_zero(row: Lazy, k: Dim) -> Scalar:
     return scalar.select(scalar.less(k, length), row[(dims.minimum(k, length - 1),)], 0)
 
 
-def _level(word: Scalar, shift: int, weight: EncodedWeight) -> Scalar:
-    """The value of the code at some bit of a word.
+def _term(x: Scalar, word: Scalar, shift: int, bits: int, precision: DType) -> Scalar:
+    """An operand times the code at some bit of a word, over 2 to the power `_deficit`.
 
-    Converting an integer is a slow instruction. So the code becomes the fraction of a power of two
-    in which its lowest bit is worth 1, and that power is taken away again.
+    Converting an integer is a slow instruction. But a code whose word is otherwise cleared is
+    already a subnormal float, and GPUs multiply those at full speed. It only needs scaling by a
+    power of two. Operands in the range of float16 can take that on, once for all columns.
     """
-    mask = 2**weight.format.bits - 1
-    if weight.format.levels:
-        return level_of(apply("and", apply("shr", word, shift), mask), weight.format.levels)
-    if shift >= _HALF_WORD:
-        word, shift = apply("shr", word, _HALF_WORD), shift - _HALF_WORD
-    power = _FRACTION_BITS - shift
-    bits = apply("or", apply("and", word, mask << shift), _EXPONENT_BIAS + power << _FRACTION_BITS)
-    return scalar.bitcast(bits, F32) - 2.0**power
+    if shift + bits > _LINEAR_BITS:
+        excess = WORD_BITS - _LINEAR_BITS
+        word, shift = apply("shr", word, excess), shift - excess
+    tiny = scalar.bitcast(apply("and", word, 2**bits - 1 << shift), F32)
+    factor = 2.0 ** (_SUBNORMAL_POWER - _deficit(precision) - shift)
+    return tiny * (x * factor) if precision == F16 else tiny * factor * x
+
+
+def _deficit(precision: DType) -> int:
+    """As little as a finite factor allows, or what leaves float16 values room on both sides."""
+    return 74 if precision == F16 else 22
 
 
 def _total(terms: Iterable[Scalar]) -> Scalar:

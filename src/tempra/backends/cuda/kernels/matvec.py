@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.loops import LoopTactic, store_all, terms_of
@@ -14,11 +14,14 @@ from tempra.lowering.kernels import Kernel
 from tempra.lowering.matvec import MatvecKernel
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import I32
 from tempra.symbolic.scalar import Load, Reduction
 
-USUAL_BYTES = 128  # of weights in each thread's registers
+# Of weights in each thread's registers. Codes need more, to spread the work on their operands.
+USUAL_BYTES, USUAL_CODE_BYTES = 128, 256
 MOST_BYTES = 512
 SMALL_BYTES = 2**22  # of all the weights
+_LOADS = {2: ("ld.global.b16 $0, [$1];", "=h,l"), 4: ("ld.global.b32 $0, [$1];", "=r,l")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,9 @@ class WholeColumns(LoopTactic):
         }
         terms = [scalar.substitute(x.body, {x.axis: tiles[x.axis.extent]}) for x in sums]
         out.streamed = {load.buffer for load in _weights(kernel)}
+        for term in scalar.walk(*terms):
+            if isinstance(term, Load) and _is_shared_by_neighbours(term, tiles.values()):
+                _preload_repeated(out, term)
         for value in (*terms, *values):
             out.preload(value, weights_only=True)
         out.wait_for_previous_kernel()
@@ -65,6 +71,24 @@ class WholeColumns(LoopTactic):
         return self.blocks(kernel)
 
 
+def _is_shared_by_neighbours(load: Load, depths: Iterable[Dim]) -> bool:
+    """Whether it is a parameter of a block of weights, which several terms of a sum all load."""
+    is_plain = load.mask is scalar.TRUE and not load.position.operands
+    axes = load.variables.intersection(map(dims.as_atom, depths))
+    first, second = (dims.substitute(load.offset, dict.fromkeys(axes, k)) for k in range(2))
+    is_shared = bool(axes) and first == second
+    return load.buffer.is_constant and is_plain and load.dtype.itemsize in _LOADS and is_shared
+
+
+def _preload_repeated(out: Writer, load: Load) -> None:
+    """Triton would spread such a tile over the threads in its own way, and then move it."""
+    offset = out.dim(load.offset)
+    if masks := out.live(load.offset):
+        offset = f"tl.where({' & '.join(masks)}, {offset}, 0)"
+    address, assembly = f"{out.pointer(load.buffer)} + {offset}", _LOADS[load.dtype.itemsize]
+    out.define(load, out.let(f"intrinsics.load_in_any_layout({address}, *{assembly})"))
+
+
 def _span(extent: Dim) -> int:
     return power_of_two_above(dims.typical(extent))
 
@@ -84,13 +108,14 @@ def matvec_tactics(kernel: MatvecKernel, size: Size, gpu: Architecture) -> Seque
     count, weights = size(kernel.result.shape[0]), _weights(kernel)
     each = max(sum(span * load.dtype.itemsize for load, span in weights.items()), 1)
     widest = max((span * load.dtype.itemsize for load, span in weights.items()), default=1)
+    usual = USUAL_CODE_BYTES if any(load.dtype == I32 for load in weights) else USUAL_BYTES
 
     def held(tactic: WholeColumns) -> float:
         return tactic.length * each / (32 * tactic.warps)
 
     def misfit(tactic: WholeColumns) -> float:
         idle = max(gpu.processors * tactic.length / max(count, 1), 1)
-        ratios = held(tactic) / USUAL_BYTES, idle, (tactic.warps / min(most_warps, 8)) ** 0.7
+        ratios = held(tactic) / usual, idle, (tactic.warps / min(most_warps, 8)) ** 0.7
         return sum(abs(math.log2(ratio)) for ratio in ratios)
 
     # Unless each thread has 16 bytes of a column, operands pass through shared memory.

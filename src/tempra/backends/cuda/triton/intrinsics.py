@@ -50,6 +50,14 @@ def prefetch_lines(addresses):
 
 
 @triton.jit
+def load_in_any_layout(addresses, ASM: tl.constexpr, CONSTRAINTS: tl.constexpr):
+    """Unlike Triton's own load, one in assembly gives its tile no layout."""
+    return tl.inline_asm_elementwise(
+        ASM, CONSTRAINTS, [addresses], addresses.dtype.element_ty, True, 1
+    )
+
+
+@triton.jit
 def tanh(x):
     return libdevice.tanh(x)
 
