@@ -96,6 +96,10 @@ TACTICS = [
         LAYERS,
         TmaMatmul(rows=128, columns=256, depth=64, blocks_per_sm=1, pieces=2, warps=8, stages=3),
     ),
+    (
+        LAYERS,
+        TmaMatmul(rows=64, columns=96, depth=64, blocks_per_sm=2, pieces=3, warps=4, stages=3),
+    ),
     (LAYERS, ByRows(rows=16, columns=128, warps=4)),
     (LAYERS, ByRows(rows=32, columns=32, warps=1)),
     (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
@@ -180,6 +184,8 @@ NARROW_TACTICS = [
     ("int8", TmaMatmul(rows=64, columns=128, pieces=2, unrolled=True, **COPIED)),
     ("fp8", TmaMatmul(rows=128, columns=64, pieces=1, **COPIED)),
     ("int8", TmaConvolution(rows=64, columns=128, pieces=2, box=(2, 4, 8), **COPIED)),
+    ("int8", TmaMatmul(rows=64, columns=192, pieces=3, **COPIED)),
+    ("fp16", TmaConvolution(rows=64, columns=160, pieces=5, box=(4, 4, 4), **COPIED)),
     ("fp16", TmaConvolution(rows=64, columns=128, pieces=1, box=(4, 4, 4), **COPIED)),
 ]
 

@@ -80,8 +80,8 @@ def dot(out: Writer, a: str, b: str, total: str, kernel: ProductKernel) -> str:
     return f"tl.dot({a}, {b}, {total}{options})"
 
 
-def start_sums(out: Writer, kernel: ProductKernel, rows: int, columns: int) -> None:
-    out.line(f"total = tl.zeros(({rows}, {columns}), {type_name(kernel.total.dtype)})")
+def zero_sums(kernel: ProductKernel, rows: int, columns: int) -> str:
+    return f"tl.zeros(({rows}, {columns}), {type_name(kernel.total.dtype)})"
 
 
 def column_pieces(
@@ -98,20 +98,19 @@ def column_pieces(
 
 
 def sums_in_pieces(
-    out: Writer, kernel: PackedMatmul, rows: int, columns: int, count: int
+    out: Writer, kernel: PackedMatmul, sums: str, rows: int, columns: int, count: int
 ) -> list[str]:
-    """The slices of `total`, with their columns in order. None of this moves a register."""
-    totals, width = ["total"], columns
+    """The slices of a tile, with their columns in order. None of this moves a register."""
+    totals, width = [sums], columns
     if kernel.interleaved:
-        bands = f"total.reshape({rows}, {columns // BAND}, 8, 4, 2).permute(0, 1, 3, 2, 4)"
-        out.line(f"ordered = {bands}.reshape({rows}, {columns})")
-        totals = ["ordered"]
+        bands = f"{sums}.reshape({rows}, {columns // BAND}, 8, 4, 2).permute(0, 1, 3, 2, 4)"
+        totals = [out.let(f"{bands}.reshape({rows}, {columns})")]
     while len(totals) < count:
         width //= 2
         for total in totals:
             halves = f"{total}.reshape({rows}, 2, {width}).permute(0, 2, 1)"
-            out.line(f"{total}0, {total}1 = {halves}.split()")
-        totals = [total + half for total in totals for half in "01"]
+            out.line(f"{total}a, {total}b = {halves}.split()")
+        totals = [total + half for total in totals for half in "ab"]
     return totals
 
 
@@ -210,7 +209,7 @@ class Tiled(Tactic):
         for part in scalar.walk(*values) if kernel.interleaved else ():
             if isinstance(part, scalar.Load) and dims.as_atom(m) in part.variables:
                 out.preload(part, weights_only=False)
-        start_sums(out, kernel, self.rows, self.columns)
+        out.line(f"total = {zero_sums(kernel, self.rows, self.columns)}")
         with out.block(f"for turn in range({out.dim(steps)})"):
             step = out.bind("step", steps * self.split, f"part * {out.dim(steps)} + turn")
             k = step * self.depth
@@ -221,7 +220,7 @@ class Tiled(Tactic):
         tiles = batch * down * across
 
         def finish() -> None:
-            sums = sums_in_pieces(out, kernel, self.rows, self.columns, len(pieces))
+            sums = sums_in_pieces(out, kernel, "total", self.rows, self.columns, len(pieces))
             for piece, part in zip(pieces, sums, strict=True):
                 at, width = [b, m, piece], self.columns // len(pieces)
                 for store, code in finished(out, kernel, at, part, self.rows, width):

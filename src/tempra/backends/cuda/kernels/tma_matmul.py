@@ -9,11 +9,11 @@ from tempra.backends.cuda.kernels.matmul import (
     column_pieces,
     dot,
     finished,
-    start_sums,
     sums_in_pieces,
     tile_position,
+    zero_sums,
 )
-from tempra.backends.cuda.kernels.tactic import Tactic
+from tempra.backends.cuda.kernels.tactic import Tactic, power_of_two_below
 from tempra.backends.cuda.triton import elements
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.formulas.lazy import Lazy, pointwise
@@ -83,6 +83,9 @@ class TmaMatmul(Tactic):
     this tile's epilogue. That runs on `pieces` slices of columns in turn, which leaves more shared
     memory for stages. Descriptors clip ragged edges, and read zeros beyond them.
 
+    Triton's tiles are powers of two. Other numbers of `columns`, which may fill the processors
+    more evenly, are two such tiles side by side that share their left operand.
+
     A shallow product is `unrolled`: then a stage is a whole tile, with all that its epilogue reads.
     """
 
@@ -98,17 +101,25 @@ class TmaMatmul(Tactic):
         down = self.row_tiles(kernel)
         tiles = down * across
         steps = out.size(dims.ceildiv(kernel.a.shape[2], self.depth))
-        weights = matrix_map(kernel.b.transposed(0, 2, 1), (self.columns, self.depth))
-        b, count = descriptor(out, weights), out.dim(tiles)
+        weights, count = kernel.b.transposed(0, 2, 1), out.dim(tiles)
         out.wait_for_previous_kernel()
         # The epilogue has its own counter, or else the pipeline would wait for it.
         out.line("done = tl.program_id(0) - tl.num_programs(0)")
         loop = f"tl.program_id(0), {count}, tl.num_programs(0), flatten={not self.unrolled}"
 
+        def start_sums() -> None:
+            for total, (_, width) in self._parts.items():
+                out.line(f"{total} = {zero_sums(kernel, self.rows, width)}")
+
         def multiply(step: Dim) -> None:
-            left = out.let(self.left(out, kernel, corner, step))
-            right = out.let(f"{b}.load([first_column, {out.dim(step * self.depth)}])")
-            out.line(f"total = {dot(out, left, f'{right}.T', 'total', kernel)}")
+            left, k = out.let(self.left(out, kernel, corner, step)), out.dim(step * self.depth)
+            rights = [
+                out.let(f"{box}.load([first_column + {first}, {k}]).T")
+                for first, width in self._parts.values()
+                for box in [descriptor(out, matrix_map(weights, (width, self.depth)))]
+            ]
+            for total, right in zip(self._parts, rights, strict=True):
+                out.line(f"{total} = {dot(out, left, right, total, kernel)}")
 
         with out.block(f"for turn in tl.range({loop})"):
             out.line(f"tile = {out.in_turn('turn', count)}")
@@ -120,12 +131,12 @@ class TmaMatmul(Tactic):
                 positions = self._positions(out, kernel, corner, "first_column")
                 for piece, position in enumerate(positions):
                     self._fetch(out, kernel, corner, "first_column", piece, position)
-                start_sums(out, kernel, self.rows, self.columns)
+                start_sums()
                 for step in range(steps):
                     multiply(step)
                 self._finish(out, kernel, corner, "first_column", positions)
             else:
-                start_sums(out, kernel, self.rows, self.columns)
+                start_sums()
                 with out.block(f"for step in range({out.dim(steps)})"):
                     multiply(out.bind("step", steps))
                 out.line(f"done += tl.num_programs(0)\nagain = {out.in_turn('done', count)}")
@@ -136,6 +147,13 @@ class TmaMatmul(Tactic):
                 self._finish(out, kernel, corner, "start", positions)
         out.launch_dependents()
         return dims.minimum(tiles, out.gpu.processors * self.blocks_per_sm)
+
+    @property
+    def _parts(self) -> dict[str, tuple[int, int]]:
+        """The variables that hold a tile's sums, each with its first column and its width."""
+        wide = power_of_two_below(self.columns)
+        rest = {"rest": (wide, self.columns - wide)} if self.columns > wide else {}
+        return {"total": (0, wide), **rest}
 
     # How rows are cut into tiles
 
@@ -195,12 +213,16 @@ class TmaMatmul(Tactic):
         start: str,
         positions: list[list[Dim]],
     ) -> None:
-        sums = sums_in_pieces(out, kernel, self.rows, self.columns, self.pieces)
+        columns = self.columns // self.pieces
+        sums = [
+            piece
+            for total, (_, width) in self._parts.items()
+            for piece in sums_in_pieces(out, kernel, total, self.rows, width, width // columns)
+        ]
         written = self.rows_map(kernel, written_by(kernel), self._width(kernel))
         for piece, position in enumerate(positions):
             if not self.unrolled:
                 self._fetch(out, kernel, corner, start, piece, position)
-            columns = self.columns // self.pieces
             ((_, code),) = finished(out, kernel, position, sums[piece], self.rows, columns)
             if written:
                 box = descriptor(out, written)

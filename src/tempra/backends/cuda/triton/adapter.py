@@ -12,6 +12,8 @@ from typing import Any
 _NICENESS = 10
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(%\w+), (%\w+), (%\w+);")
 _SIGNED_PRODUCT = re.compile(r"(mma\S*)\.s32\.s8\.s8")
+_WAIT = re.escape("wgmma.wait_group.sync.aligned 0;")
+_SECOND_WAIT = re.compile(rf"({_WAIT}(?:(?!wgmma\.|\$L__BB).)*){_WAIT}", re.DOTALL)
 _IN_HALVES = (
     r"{ .reg .b16 a<2>, b<2>; mov.b32 {a0, a1}, \4; mov.b32 {b0, b1}, \5; "
     r"\1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
@@ -61,21 +63,22 @@ def compile_function(
 
 
 def binary_of(built: Any, is_unsigned: bool = False) -> bytes:
-    """The cubin, assembled again if need be without instructions on pairs of 16-bit integers.
+    """The cubin, assembled again if its PTX has something that ptxas 12.8 handles badly.
 
-    LLVM packs small indices into pairs, and ptxas 12.8 then loses the low half of a constant
-    operand: `x + (-3, 0)` becomes `x + 0`, and a convolution reads the wrong pixels.
+    LLVM packs small indices into pairs of 16 bits, and ptxas loses the low half of a constant
+    operand: `x + (-3, 0)` becomes `x + 0`, and a convolution reads the wrong pixels. And a second,
+    needless wait for the tensor cores makes it run all their instructions one at a time.
 
     With `is_unsigned`, the left operands of its integer products become uint8.
     """
     from triton.compiler.compiler import make_backend
 
-    ptx, count = _PACKED.subn(_IN_HALVES, built.asm["ptx"])
+    ptx = _SECOND_WAIT.sub(r"\1", _PACKED.sub(_IN_HALVES, built.asm["ptx"]))
     assert not re.search(r"\.[su]16x2", ptx), "a packed instruction of an unknown form is left"
     if is_unsigned:
         ptx, count = _SIGNED_PRODUCT.subn(r"\1.s32.u8.s8", ptx)
         assert count, "the integer products are in instructions of an unknown form"
-    if not count:
+    if ptx == built.asm["ptx"]:
         return bytes(built.asm["cubin"])
     target = built.metadata.target
     backend = make_backend(target)

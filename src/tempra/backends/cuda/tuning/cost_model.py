@@ -61,6 +61,7 @@ class CostModel:
             start, blocks_per_sm = self.descriptors, tactic.blocks_per_sm
             step *= self.tma_speedup
             step *= 1 + 0.15 * (tactic.stages == 2 and blocks_per_sm <= 2 and not tactic.unrolled)
+            step *= 1 + 0.1 * (tactic.columns.bit_count() > 1)  # It reads its left operand twice.
             # In 8 bits the epilogue weighs twice as much, and only a second block can hide it.
             step *= 1 + 0.3 * (problem.item == 1 and blocks_per_sm == 1)
         else:

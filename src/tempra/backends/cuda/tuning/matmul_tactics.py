@@ -37,6 +37,11 @@ _TMA_TILES = (
     *((64, 256, 4, 2), (256, 64, 8, 2), (128, 64, 4, 3), (128, 64, 4, 2), (64, 128, 4, 3)),
     (64, 64, 4, 4),
 )
+# These are for products whose columns they divide.
+_UNEVEN_TILES = (
+    *((128, 192, 8, 1), (128, 160, 8, 1), (128, 96, 4, 2)),
+    *((64, 192, 4, 2), (64, 160, 4, 2), (64, 96, 4, 3)),
+)
 
 
 def problem_of(kernel: PackedMatmul, size: Size, gpu: Architecture) -> MatmulProblem:
@@ -136,16 +141,16 @@ def _with_tma(
     is_shallow = isinstance(kernel.a.shape[2], int) and steps <= MOST_UNROLLED
     addends = sum(x.dtype.itemsize for x in tma_addends(kernel))
     written = min(kernel.result.buffer.dtype.itemsize, 2)
-    for rows, columns, warps, most in _TMA_TILES:
+    uneven = (tile for tile in _UNEVEN_TILES if problem.columns % tile[1] == 0)
+    for rows, columns, warps, most in (*_TMA_TILES, *uneven):
         tiles = problem.tiles(rows, columns)
         if problem.depth < 40 or columns >= 2 * problem.columns or tiles * 2 < gpu.processors:
             continue
         tile: dict[str, Any] = {"rows": rows, "columns": columns, "depth": depth, "warps": warps}
         tile |= {"box": best_box(pixels, rows)[0]} if pixels else {}
         blocks_per_sm = min(most, max(-(-tiles // gpu.processors), 2))
-        counts = (columns // BAND,) if kernel.interleaved else (2, 4) if columns >= 128 else (1, 2)
-        divided = dict.fromkeys(max(count // kernel.gates, 1) for count in counts)
-        for pieces, unrolled in itertools.product(divided, [False, True][: 1 + is_shallow]):
+        counts = _piece_counts(kernel, columns)
+        for pieces, unrolled in itertools.product(counts, [False, True][: 1 + is_shallow]):
             piece, stage = (
                 rows * columns // pieces // kernel.gates,
                 (rows + columns) * depth * problem.item,
@@ -164,3 +169,14 @@ def _with_tma(
                     stages=stages,
                     unrolled=unrolled,
                 )
+
+
+def _piece_counts(kernel: PackedMatmul, columns: int) -> list[int]:
+    """Into how many equal slices an epilogue may cut a tile. Each must be a power of two."""
+    widest = columns & -columns
+    if kernel.interleaved:
+        return [columns // BAND] * (widest >= BAND)
+    if widest < columns:
+        return [columns // widest]
+    counts = (2, 4) if columns >= 128 else (1, 2)
+    return [*dict.fromkeys(max(count // kernel.gates, 1) for count in counts)]
