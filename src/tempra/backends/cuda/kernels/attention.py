@@ -72,10 +72,12 @@ class Flash(Tactic):
             block.start_sums()
             whole = keys
         else:
-            block.visit(out.dim(whole), scores, is_whole=False, is_first=True)
+            rest = keys - whole
+            length = _tile_for(rest) if isinstance(rest, int) else self.keys
+            block.visit(out.dim(whole), scores, length, is_whole=False, is_first=True)
         if whole != 0:
             with out.block(f"for start in range(0, {out.dim(whole)}, {self.keys})"):
-                block.visit("start", scores, is_whole=True)
+                block.visit("start", scores, self.keys, is_whole=True)
 
     def _visit_ranges(self, block: QueryBlock, ranges: KeyRanges) -> None:
         out, size = block.out, self.keys
@@ -89,9 +91,9 @@ class Flash(Tactic):
         with out.block(
             f"for start in range(0, tl.minimum(clear, {keys} // {size} * {size}), {size})"
         ):
-            block.visit("start", ranges.unmasked, is_whole=True)
+            block.visit("start", ranges.unmasked, size, is_whole=True)
         with out.block(f"for start in range(tl.maximum(clear, first), stop, {size})"):
-            block.visit("start", block.kernel.scores, is_whole=False)
+            block.visit("start", block.kernel.scores, size, is_whole=False)
 
 
 # Of fifteen tilings timed on an H100 at head sizes of 40 to 128, one of these was always the best.
@@ -137,12 +139,14 @@ class QueryBlock:
         for n, (_, width) in enumerate(self.widths):
             self.out.line(f"total{n} = tl.zeros(({rows}, {width}), tl.float32)")
 
-    def visit(self, start: str, scores: Lazy, *, is_whole: bool, is_first: bool = False) -> None:
-        """Take in the tile of keys that begins at `start`."""
+    def visit(
+        self, start: str, scores: Lazy, length: int, *, is_whole: bool, is_first: bool = False
+    ) -> None:
+        """Take in a tile of that many keys, which begins at `start`."""
         out, kernel = self.out, self.kernel
-        j, row = (self._keys(side, start, is_whole) for side in ("columns", "rows"))
-        keys = [self._key_tile(start, j, n) for n in range(len(self.depths))]
-        values = [self._value_tile(start, row, n) for n in range(len(self.widths))]
+        j, row = (self._keys(side, start, length, is_whole) for side in ("columns", "rows"))
+        keys = [self._tile(kernel.k, start, length, j, x, "rows") for x in self.depths]
+        values = [self._tile(kernel.v, start, length, row, x, "columns") for x in self.widths]
         product = out.placeholder(F32)
         formula = scalar.replace(scores[self.head, self.query, j], {TOTAL: product})
         out.preload(formula, weights_only=False)
@@ -199,8 +203,8 @@ class QueryBlock:
 
     # Tiles
 
-    def _keys(self, side: str, start: str, is_whole: bool) -> Dim:
-        out, keys, length = self.out, self.kernel.scores.shape[2], self.tactic.keys
+    def _keys(self, side: str, start: str, length: int, is_whole: bool) -> Dim:
+        out, keys = self.out, self.kernel.scores.shape[2]
         ragged = False if is_whole else (out.size(keys) == 0 or None)
         if not is_whole and not isinstance(out.size(keys), int):
             ragged = True
@@ -226,20 +230,16 @@ class QueryBlock:
                     code = f"tl.where({mask}, {code}, 0)"
         return out.let(f"tl.broadcast_to({code}, {shape})")
 
-    def _key_tile(self, start: str, j: Dim, n: int) -> str:
-        k, piece = self.kernel.k, self.depths[n]
+    def _tile(
+        self, x: Lazy, start: str, keys: int, j: Dim, piece: tuple[int, int], side: str
+    ) -> str:
+        """Of keys or of values, with a piece of the head along that side."""
         if self.tactic.tma:
-            return self._through_tma(k, start, piece) + ".T"
-        return self._loaded(k, j, self.out.name(), piece, "rows", self.tactic.keys)
+            return self._through_tma(x, start, keys, piece) + ".T" * (side == "rows")
+        return self._loaded(x, j, self.out.name(), piece, side, keys)
 
-    def _value_tile(self, start: str, j: Dim, n: int) -> str:
-        v, piece = self.kernel.v, self.widths[n]
-        if self.tactic.tma:
-            return self._through_tma(v, start, piece)
-        return self._loaded(v, j, self.out.name(), piece, "columns", self.tactic.keys)
-
-    def _through_tma(self, x: Lazy, start: str, piece: tuple[int, int]) -> str:
-        out, (first, length), keys = self.out, piece, self.tactic.keys
+    def _through_tma(self, x: Lazy, start: str, keys: int, piece: tuple[int, int]) -> str:
+        out, (first, length) = self.out, piece
         described, digits = _head_map(x, (keys, length))
         head = unflatten(self.head, digits_of(x, 0))
         place = [*(f"tl.cast({out.dim(head[n])}, tl.int32)" for n in digits), start, str(first)]
@@ -275,6 +275,10 @@ def _positive_scale(score: Scalar, product: Scalar) -> Scalar | None:
     return None
 
 
+def _tile_for(keys: int) -> int:
+    return max(power_of_two_above(keys), 16)
+
+
 def pieces_of(x: Lazy) -> list[tuple[int, int]]:
     """The start and the length of one or two tiles that cover a head, such as 32 + 16 for 40."""
     size = dims.typical(x.shape[2])
@@ -308,10 +312,13 @@ def attention_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) ->
 
     def cycles(tactic: Flash) -> float:
         blocks, steps = batch * -(-queries // tactic.queries), -(-keys // tactic.keys)
-        turns = max(-(-blocks // gpu.processors), 1)
+        turns, rest = max(-(-blocks // gpu.processors), 1), keys % tactic.keys
+        share = (keys // tactic.keys + _tile_for(rest) / tactic.keys * (rest > 0)) / max(steps, 1)
         softmax = max(tactic.queries, 16 * min(tactic.warps, 4)) * (tactic.keys * 12 + width) / 128
         loads = tactic.keys * (depth + width) * item / 40
-        return turns * (steps * (softmax + loads + 400 / min(turns, 3)) + 1500 / min(turns, 3))
+        return turns * (
+            steps * ((softmax + loads) * share + 400 / min(turns, 3)) + 1500 / min(turns, 3)
+        )
 
     ranked = sorted(dict.fromkeys(tactics), key=cycles)
     if item > 2 or keys < LONG or batch * queries < 64 * gpu.processors:

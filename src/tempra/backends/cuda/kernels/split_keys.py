@@ -56,7 +56,7 @@ class SplitKeys(Flash):
             self._share(out, f"{first} // {self.keys} * {self.keys}", stop)
         block.start_sums()
         with out.block(f"for start in range(begin, end, {self.keys})"):
-            block.visit("start", kernel.scores, is_whole=False)
+            block.visit("start", kernel.scores, self.keys, is_whole=False)
         out.line("arrived = part")
         if splits != 1:
             with out.block("if splits > 1"):
