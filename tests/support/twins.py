@@ -53,6 +53,10 @@ def load_in_any_layout(addresses, assembly, constraints):
     return tl.load(addresses)
 
 
+def in_registers(x):
+    return x
+
+
 def two_row_sums(x, y):
     return row_add(x), row_add(y)
 
@@ -69,7 +73,8 @@ def library(name, x):
     return _numpy(getattr(np, name))(x)
 
 
-launch_dependents, prefetch_lines = wait_for_previous_kernel, prefetch
+launch_dependents = wait_for_previous_kernel
+launch_dependents_if = prefetch_lines = prefetch
 tanh = rough_tanh = _numpy(np.tanh)
 power, remainder, nearest = map(_numpy, (np.power, np.fmod, np.rint))
 to_int8, to_uint8 = _saturating(tl.int8, np.int8), _saturating(tl.uint8, np.uint8)

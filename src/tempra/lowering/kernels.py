@@ -78,6 +78,8 @@ class Kernel:
 
     result: Store
     other_results: tuple[Store, ...] = field(default=(), kw_only=True)
+    # It runs at the sizes where this is not 0. At the others, other kernels give its results.
+    when: Dim = field(default=1, kw_only=True)
 
     @property
     def results(self) -> tuple[Store, ...]:

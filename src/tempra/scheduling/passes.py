@@ -11,6 +11,7 @@ from tempra.scheduling.in_place import write_in_place
 from tempra.scheduling.layouts import choose_layouts
 from tempra.scheduling.lengths import store_lengths
 from tempra.scheduling.masks import bound_keys, copy_shared_masks
+from tempra.scheduling.normalizations import fold_normalizations
 from tempra.scheduling.one_token import specialize_for_one_token
 from tempra.scheduling.overflow import check_overflow
 from tempra.scheduling.siblings import merge_siblings
@@ -32,6 +33,7 @@ PASSES: tuple[Pass, ...] = (
     store_costly_operands,
     merge_siblings,
     fuse_gates,
+    fold_normalizations,
     choose_layouts,
     stage_operands,
     chain_kernels,

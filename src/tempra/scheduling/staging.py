@@ -22,13 +22,15 @@ def stage_operands(graph: KernelGraph, context: PassContext) -> KernelGraph:
 def store_costly_operands(graph: KernelGraph, context: PassContext) -> KernelGraph:
     """Store the left operands that products would compute again for each tile of columns.
 
-    Staging would store them too. Doing it first lets `fuse_gates` see them as kernels.
+    Staging would store them too. Doing it first lets later passes see them as kernels.
     """
     most = context.constraints.prologue_cost
 
     def rewrite(kernel: Kernel, builder: KernelBuilder) -> None:
-        if most is not None and isinstance(kernel, MatmulKernel) and kernel.a.cost > most:
-            kernel = replace(kernel, a=builder.store(kernel.a, range(3), kernel.precision))
+        if most is not None and isinstance(kernel, MatmulKernel):
+            is_costly = kernel.a.cost > most or kernel.a.reductions
+            a = builder.store(kernel.a, range(3), kernel.precision) if is_costly else kernel.a
+            kernel = replace(kernel, a=a)
         builder.add(kernel)
 
     return graph.rewritten(context.buffers, rewrite)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from tempra.api import Engine
 from tempra.api.view import EngineView
 from tempra.errors import InputError
-from tempra.program.records import Stage, TensorLocation
+from tempra.program.records import Stage, Step, TensorLocation
 from tempra.runtime.execution.probe import Finished, Probe
+from tempra.runtime.execution.shapes import Sizes
 from tempra.symbolic.dtypes import Array
 
 
@@ -25,9 +27,9 @@ def kernel_number(stages: Sequence[Stage], step: Finished) -> int:
     return sum(len(stage.steps) for stage in stages[: step.stage]) + step.number
 
 
-def views_by_step(stage: Stage) -> dict[int, list[TensorLocation]]:
-    """A tensor is whole once the last step that writes its buffer has run."""
-    works = ((n, step.work) for n, step in enumerate(stage.steps) if step.work)
+def views_by_step(stage: Stage, runs: Callable[[Step], object]) -> dict[int, list[TensorLocation]]:
+    """A tensor is whole after the last step that writes its buffer, of those that run."""
+    works = ((n, step.work) for n, step in enumerate(stage.steps) if step.work and runs(step))
     writers = {result: n for n, work in works for result in work.results}
     views: dict[int, list[TensorLocation]] = {}
     for view in stage.views:
@@ -42,10 +44,13 @@ def stored_tensors(
     """Those of the named tensors that reach memory, in the order that they are computed."""
     inside = EngineView(engine)
     stages, found = inside.program.stages, dict[str, Stored]()
-    views = [views_by_step(stage) for stage in stages]
+
+    @functools.lru_cache(1)
+    def views(stage: int, sizes: Sizes) -> dict[int, list[TensorLocation]]:
+        return views_by_step(stages[stage], sizes.launch)
 
     def after_step(step: Finished) -> None:
-        wanted = [view for view in views[step.stage].get(step.number, ()) if view.name in names]
+        wanted = [x for x in views(step.stage, step.sizes).get(step.number, ()) if x.name in names]
         memory = {buffer: step.read(buffer) for buffer in {view.buffer for view in wanted}}
         for view in wanted:
             whole, size = memory[view.buffer], step.sizes

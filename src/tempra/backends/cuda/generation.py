@@ -20,7 +20,7 @@ from tempra.backends.cuda.kernels.scatter import SortedScatter, scatter_tactics
 from tempra.backends.cuda.kernels.side_by_side import side_by_side_tactics
 from tempra.backends.cuda.kernels.sorting import SortPass, sorting_tactics
 from tempra.backends.cuda.kernels.split_keys import has_few_queries, split_key_tactics
-from tempra.backends.cuda.kernels.tactic import Tactic
+from tempra.backends.cuda.kernels.tactic import Release, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import NARROW_LIMIT, Parameter, Writer
 from tempra.backends.cuda.tuning.matmul_tactics import matmul_tactics
@@ -41,7 +41,9 @@ MOST_PREFETCH_BYTES = 12 * 2**20  # a quarter of the L2 cache
 LEAST_PREFETCH_BYTES = 2**14
 FEW_KEYS = 64
 # Stand-ins for the parameters that say what a kernel's place is.
-_AHEAD, _LINES, _BACKWARDS = (Axis(name, 0).dim for name in ("ahead", "lines", "backwards"))
+_AHEAD, _LINES, _BACKWARDS, _RELEASE = (
+    Axis(name, 0).dim for name in ("ahead", "lines", "backwards", "release")
+)
 
 _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     LoopKernel: ("pointwise", flat_tactics),
@@ -123,7 +125,7 @@ class Generator:
         """The kernel, specialized for the `fixed` sizes."""
         for wide in (False, True):
             out = Writer(self.gpu, fixed, self.faults, wide, tactic.warps)
-            first = self._placed(out, kernel, place)
+            first = self._placed(out, kernel, place, tactic.release)
             if self.lengths and self.lengths.buffer not in kernel.writes:
                 out.load_lengths(self.lengths, symbols_of(kernel))
             blocks = out.size(tactic.write(kernel, out))
@@ -136,15 +138,19 @@ class Generator:
         magnitudes = () if wide else tuple(out.magnitudes)
         return PendingLaunch(source, arguments, blocks, when, magnitudes, repr(tactic))
 
-    def _placed(self, out: Writer, kernel: Kernel, place: CacheHints) -> tuple[Parameter, ...]:
+    def _placed(
+        self, out: Writer, kernel: Kernel, place: CacheHints, release: Release
+    ) -> tuple[Parameter, ...]:
         """Every kernel takes these arguments, so that its neighbours cannot change its source."""
         if not self.gpu.is_hopper_or_later or kernel.runs_at_load:
             return ()
         memory, lines = out.parameter(_AHEAD, "*u8"), out.parameter(_LINES, "i32")
+        out.backwards, when = out.parameter(_BACKWARDS, "i32"), out.parameter(_RELEASE, "i32")
+        out.line(f"intrinsics.launch_dependents_if({when} == {Release.AT_START})")
         out.line(f"intrinsics.prefetch({memory}, {lines})")
-        out.backwards = out.parameter(_BACKWARDS, "i32")
+        out.after_wait = f"intrinsics.launch_dependents_if({when} == {Release.AFTER_WAIT})"
         size = min(dims.typical(place.ahead.bytes), MOST_PREFETCH_BYTES) if place.ahead else 0
-        return place.ahead or 0, size // 128, int(place.backwards)
+        return place.ahead or 0, size // 128, int(place.backwards), int(release)
 
 
 def size_at(dim: Dim, point: Point) -> int:

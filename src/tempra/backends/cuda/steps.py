@@ -29,7 +29,6 @@ from tempra.lowering.kernel_graph import KernelGraph
 from tempra.lowering.kernels import Kernel
 from tempra.program.records import CAPACITY, Code, Launch, Step
 from tempra.symbolic import dims
-from tempra.symbolic.dims import Dim
 from tempra.symbolic.types import Guard
 
 MOST_TRIES = 6  # tactics that may fail to compile before a kernel does
@@ -82,7 +81,7 @@ def _plans(
     others = tuned([*map(loop_form, special.kernels)], replace(request, optima=[optimum]))
     for plans, applies in ((usual, 1 - special.applies), (others, special.applies)):
         for plan in plans:
-            plan.applies = applies
+            plan.applies *= applies
     return usual + others
 
 
@@ -100,7 +99,8 @@ def _tuned(
         return Tuner(kernels, point, generator, compiler, asked).rank()
 
     rankings, plans = map(ranking, request.optima), []
-    for kernel, place, *ranked in zip(kernels, cache_hints_for(kernels), *rankings, strict=True):
+    places = cache_hints_for(kernels, request.optima[0])
+    for kernel, place, *ranked in zip(kernels, places, *rankings, strict=True):
         tuned = list(zip(request.optima, ranked, strict=True))
         variants = variants_of(kernel, tuned, generator, request.optimization_level > 0)
         plans.append(_Plan(kernel, place, variants, generator))
@@ -122,7 +122,7 @@ class _Plan:
                 yield generator.draft(kernel, tactic, variant.fixed, place).only(variant.when)
 
         self.kernel, self.label = kernel, ", ".join(kernel.nodes)
-        self.applies: Dim = 1  # where this is 0, it has no blocks
+        self.applies = kernel.when  # where this is 0, it has no blocks
         # Later kernels load the lengths before they wait, so this one must not overlap with them.
         self._is_barrier = bool(generator.lengths and generator.lengths.buffer in kernel.writes)
         self._untried = [drafts(variant) for variant in variants]

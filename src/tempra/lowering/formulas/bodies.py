@@ -232,16 +232,19 @@ def softmax(op: p.Softmax, out: Value, x: Lazy) -> Lazy:
 
 @lowering(p.Normalize)
 def normalize(op: p.Normalize, out: Value, x: Lazy) -> Lazy:
-    count = scalar.index(dims.product(x.shape[axis] for axis in op.axes)).to(x.value.dtype)
-    mean = reduced("add", x, op.axes, lambda item: item) / count
+    return Lazy(out.shape, normalized(x, op.axes, op.centred, op.epsilon), out.dtype)
+
+
+def normalized(x: Lazy, axes: Sequence[int], is_centred: bool, epsilon: float) -> Scalar:
+    count = scalar.index(dims.product(x.shape[axis] for axis in axes)).to(x.value.dtype)
+    mean = reduced("add", x, axes, lambda item: item) / count
 
     def centred(item: Scalar) -> Scalar:
-        return item - mean if op.centred else item
+        return item - mean if is_centred else item
 
     # The squares are of centred values: E[x^2] - E[x]^2 would cancel badly under a large mean.
-    variance = reduced("add", x, op.axes, lambda item: centred(item) * centred(item)) / count
-    scale = apply("div", 1, apply("sqrt", variance + op.epsilon))
-    return Lazy(out.shape, centred(x.value) * scale, out.dtype)
+    variance = reduced("add", x, axes, lambda item: centred(item) * centred(item)) / count
+    return centred(x.value) * apply("div", 1, apply("sqrt", variance + epsilon))
 
 
 def over_taps(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tempra.program.records import Program, Stage, Work
+from tempra.program.records import Launch, Program, Stage, Step, Work
 from tempra.symbolic import dims
 from tempra.symbolic.buffer import Buffer, Role
 from tempra.symbolic.dims import Dim
@@ -36,13 +36,15 @@ def kernels_of(program: Program, sizes: Mapping[str, int]) -> list[KernelInfo]:
     def size(dim: Dim) -> int:
         return dims.evaluate(dim, lambda symbol: sizes.get(symbol.name, symbol.typical))
 
+    def launch_of(step: Step) -> Launch:
+        return next((x for x in step.launches if size(x.when)), step.launches[-1])
+
     kernels: list[KernelInfo] = []
     writers: dict[Buffer | str, list[int]] = {}
     for stage in program.stages:
-        views = views_by_step(stage)
+        views = views_by_step(stage, lambda step: size(launch_of(step).blocks))
         for number, step in enumerate(stage.steps):
-            work = work_of(stage, number)
-            launch = next((x for x in step.launches if size(x.when)), step.launches[-1])
+            work, launch = work_of(stage, number), launch_of(step)
             reads = [buffer for buffer in step.buffers if buffer not in work.results]
             kernel = KernelInfo(
                 len(kernels),

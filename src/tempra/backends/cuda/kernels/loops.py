@@ -42,7 +42,9 @@ def loop_form(kernel: Kernel) -> Kernel:
     has_reductions = any(formula.reductions for formula in merged.formulas)
     shape = (rows, dims.product(inner)) if has_reductions else (rows,)
     first, *others = (x.viewed(lambda lazy: lazy.reshaped(*shape)) for x in merged.results)
-    return (RowLoop if has_reductions else LoopKernel)(first, other_results=tuple(others))
+    return (RowLoop if has_reductions else LoopKernel)(
+        first, other_results=tuple(others), when=kernel.when
+    )
 
 
 def unrolled(value: Scalar) -> Scalar:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tempra.backends.cuda.kernels.row_sums import RowSums
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.spelling import type_name
@@ -37,6 +38,16 @@ class PackedMatmul(MatmulKernel):
 
     interleaved: bool = False
     image: ConvKernel | None = None  # if `a` is the patches of one
+    # Numbers for each row of `a`, which the epilogue reads. It sums them itself, and stores them.
+    statistics: tuple[Store, ...] = ()
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return *super().writes, *(store.buffer for store in self.statistics)
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return *(node for x in self.statistics[:1] for node in x.values.nodes), *super().nodes
 
 
 def interleaved_column(place: Dim) -> Dim:
@@ -199,6 +210,7 @@ class Tiled(Tactic):
         ka = out.tile("ka", self.depth, "0", self.depth, "columns")
         kb = out.tile("kb", self.depth, "0", self.depth, "rows")
         values = [x.at([b, m, piece])[1] for piece in pieces for x in kernel.results]
+        statistics = RowSums(out, kernel.statistics, m, (self.rows, self.depth))
         is_small = self.rows * self.columns <= SMALL_TILE * 32 * self.warps
         for value in values * is_small:
             out.preload(value, weights_only=True)
@@ -209,14 +221,19 @@ class Tiled(Tactic):
         for part in scalar.walk(*values) if kernel.interleaved else ():
             if isinstance(part, scalar.Load) and dims.as_atom(m) in part.variables:
                 out.preload(part, weights_only=False)
+        statistics.start()
         out.line(f"total = {zero_sums(kernel, self.rows, self.columns)}")
         with out.block(f"for turn in range({out.dim(steps)})"):
             step = out.bind("step", steps * self.split, f"part * {out.dim(steps)} + turn")
             k = step * self.depth
             left = _operand(out, kernel, 0, [b, m, k + ka], (self.rows, self.depth))
+            if kernel.statistics:
+                left = out.let(f"intrinsics.in_registers({left})")
             right = _operand(out, kernel, 1, [b, k + kb, n], (self.depth, self.columns))
             out.line(f"total = {dot(out, left, right, 'total', kernel)}")
+            statistics.add(k + ka)
         out.launch_dependents()
+        statistics.finish()
         tiles = batch * down * across
 
         def finish() -> None:
@@ -228,6 +245,7 @@ class Tiled(Tactic):
 
         if self.split == 1:
             finish()
+            statistics.store("start == 0")
         else:
             partials = self._store_split_k_partials(out, kernel, tiles)
             with out.block(f"if arrived == {self.split - 1}"):

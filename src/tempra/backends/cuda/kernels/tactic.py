@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from tempra.backends.cuda.triton.writer import Writer
@@ -13,10 +14,26 @@ from tempra.symbolic.dims import Dim
 Size = Callable[[Dim], int]  # the sizes at which tactics are ranked
 
 
+class Release(IntEnum):
+    """When a block lets the next kernel's blocks start, in programmatic dependent launch.
+
+    Those then do their set-up early. But they also take the processors that are free by then,
+    which may spread them unevenly, so only timing can tell what is best.
+    """
+
+    USUAL = 0  # where its template does, which is mostly before the epilogue
+    AFTER_WAIT = 1  # once the previous kernel has finished
+    AT_START = 2
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tactic(ABC):
     warps: int
     stages: int = 1  # how many rounds of a loop's loads are in flight
+    release: Release = Release.USUAL  # It is an argument, so it needs no binary of its own.
 
     @abstractmethod
     def write(self, kernel: Any, out: Writer) -> Dim:

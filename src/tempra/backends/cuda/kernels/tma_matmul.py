@@ -58,9 +58,10 @@ def matrix_map(matrices: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
     )
 
 
-def can_use_tma(kernel: MatmulKernel) -> bool:
+def can_use_tma(kernel: PackedMatmul) -> bool:
     a, b = matrix_map(kernel.a), matrix_map(kernel.b.transposed(0, 2, 1))
-    return bool(a and b and a.buffer.dtype == kernel.precision) and not kernel.other_results
+    is_plain = not kernel.other_results and not kernel.statistics
+    return bool(a and b and a.buffer.dtype == kernel.precision) and is_plain
 
 
 def tma_addends(kernel: MatmulKernel) -> list[Lazy]:

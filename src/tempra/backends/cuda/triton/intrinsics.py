@@ -23,6 +23,20 @@ def launch_dependents():
 
 
 @triton.jit
+def launch_dependents_if(condition):
+    """With no branch, which would keep Triton from moving anything past it."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred go; setp.ne.b32 go, $1, 0; mov.u32 $0, 0;
+        @go griddepcontrol.launch_dependents; }""",
+        "=r,r",
+        [condition.to(tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def prefetch(memory, lines):
     """Start fetching this block's share of some 128-byte lines into the L2 cache."""
     share = tl.cdiv(lines, tl.num_programs(0))
@@ -55,6 +69,15 @@ def load_in_any_layout(addresses, ASM: tl.constexpr, CONSTRAINTS: tl.constexpr):
     return tl.inline_asm_elementwise(
         ASM, CONSTRAINTS, [addresses], addresses.dtype.element_ty, True, 1
     )
+
+
+@triton.jit
+def in_registers(x):
+    """A tile of 16-bit numbers that tensor cores will not read from shared memory.
+
+    If a loop has other uses for a tile, Triton 3.6 refills its buffer while they still read it.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 2)
 
 
 @triton.jit

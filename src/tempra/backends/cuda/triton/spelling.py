@@ -66,9 +66,9 @@ ROUGH = {
 }
 
 
-def function(name: str, operand: DType) -> str:
+def function(name: str, operand: DType, is_exact: bool = True) -> str:
     """A format string that takes the operands."""
-    special = _FLOAT32 if operand == F32 else _BY_KIND.get(operand.kind, {})
+    special = _FLOAT32 if operand == F32 and is_exact else _BY_KIND.get(operand.kind, {})
     return special.get(name, _EXACT[name])
 
 

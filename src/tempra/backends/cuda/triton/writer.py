@@ -49,6 +49,7 @@ class Writer:
         self.magnitudes: dict[Dim, None] = {}  # what must stay below NARROW_LIMIT
         self.conditions: list[Dim] = []  # under which this kernel may be used
         self.backwards = ""  # the parameter that says whether work is taken from the end
+        self.after_wait = ""  # a statement that follows each wait for the previous kernel
         self.part = ""  # in a launch of several loops, the block's number within its own
         self.streamed: Collection[Buffer] = ()  # read once, and so first to leave the caches
         self._lines: list[str] = []
@@ -58,7 +59,7 @@ class Writer:
         self._known: ChainMap[Any, str] = ChainMap()
         self._live: dict[Axis, str | None] = {}  # in the order that they were bound
         self._specialized: dict[Scalar, Scalar] = {}
-        self._rough = False
+        self._rough, self._is_exact = False, True
 
     def source(self) -> str:
         names = [name for name, _ in self.parameters.values()]
@@ -86,6 +87,7 @@ class Writer:
     def wait_for_previous_kernel(self) -> None:
         if self.gpu.is_hopper_or_later:
             self.line("intrinsics.wait_for_previous_kernel()")
+            self.line(self.after_wait)
 
     def launch_dependents(self) -> None:
         if self.gpu.is_hopper_or_later:
@@ -192,6 +194,13 @@ class Writer:
 
     def value(self, value: Scalar) -> str:
         return self._scalar(self.specialized(value))
+
+    def approximately(self, value: Scalar) -> str:
+        """With divisions and square roots that may miss by two units in the last place."""
+        self._is_exact = False
+        code = self.value(value)
+        self._is_exact = True
+        return code
 
     def result(
         self,
@@ -372,7 +381,7 @@ class Writer:
                     self.dim(a.dim), self.dim(b.dim)
                 )
             case Apply():
-                exact = spelling.function(value.function, value.arguments[-1].dtype)
+                exact = spelling.function(value.function, value.arguments[-1].dtype, self._is_exact)
                 text = spelling.ROUGH.get(value.function, exact) if self._rough else exact
                 return text.format(*map(self._scalar, value.arguments))
         raise AssertionError(f"the template should have defined {value}")

@@ -95,7 +95,8 @@ def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> I
             (rows + columns) * depth * problem.item
         )
         can_split = tiles < min(gpu.processors, MOST_SPLIT_TILES) and area <= 8192
-        for split in (1, 2, 3, 4, 6, 8) if can_split and not kernel.runs_at_load else (1,):
+        can_split &= not kernel.runs_at_load and not kernel.statistics
+        for split in (1, 2, 3, 4, 6, 8) if can_split else (1,):
             if split > 1 and (steps % split or tiles * split > 2 * gpu.processors):
                 continue
             is_crowded = tiles >= 2 * gpu.processors
@@ -121,6 +122,7 @@ def _depths(kernel: PackedMatmul, depth: int) -> list[int]:
         if isinstance(atom, dims.Call) and isinstance(atom.right, int)
         if atom.left is inner.dim
     ]
+    runs += [depth] * bool(kernel.statistics)  # Their sums take no mask.
     within_a_tap = [n for n in lengths if all(run % n == 0 for run in runs)]
     usable = [
         n for n in within_a_tap or lengths if n == lengths[0] or -depth % n <= max(depth // 3, 8)

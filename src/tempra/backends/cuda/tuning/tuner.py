@@ -8,10 +8,11 @@ are and neighbours overlap. Every timing goes through the cache, so a full cache
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -26,7 +27,7 @@ from tempra.backends.cuda.generation import (
     size_at,
     weights_of,
 )
-from tempra.backends.cuda.kernels.tactic import Tactic
+from tempra.backends.cuda.kernels.tactic import Release, Tactic
 from tempra.backends.cuda.triton.compiler import Compiler
 from tempra.backends.interface import Request
 from tempra.lowering.accounts import work_of
@@ -42,8 +43,9 @@ CANDIDATES = (1, 3, 6, 10, 24, 48)  # by optimization level
 LARGE = 2**14  # results of a product that gets them all; any other kernel gets half
 RIVALS, CLOSE = 4, 1.25  # how many, and how near the best, are tried in the network
 GAIN = 0.999  # a rival must beat the network's time by more than noise
+LAUNCH_SECONDS = 1e-6  # the most that an earlier release of a kernel's dependents saves
 TOLERANCE = 1e-2  # relative L2 error, far above any difference in rounding
-MOST_NETWORK_SECONDS = 2.0  # for one pass through the network with each rival
+MOST_NETWORK_SECONDS = 4.0  # for one pass through the network with each rival
 # A kernel gets a warning if it is this many times its floor, by this much, and this share of a run.
 FAR_FROM_FLOOR, NOTICEABLE_SECONDS, LARGE_SHARE = 10, 1e-4, 0.2
 
@@ -53,8 +55,9 @@ class _Group:
     """Kernels that have the same source."""
 
     members: list[int] = field(default_factory=list)
-    # The candidates, best first, each with its launch of the first member.
+    # The candidates, each with its launch of the first member.
     drafts: dict[Tactic, PendingLaunch] = field(default_factory=dict)
+    best: list[Tactic] = field(default_factory=list)  # those that are close to the best, in order
     seconds: float = math.inf  # of the best candidate, alone
 
 
@@ -70,9 +73,9 @@ class Tuner:
         self.kernels, self.point, self.generator = kernels, point, generator
         self.compiler, self.request = compiler, request
         self.sizes = {symbol.name: size for symbol, size in point.items()}
-        self.places = cache_hints_for(kernels)
+        self.places = cache_hints_for(kernels, point)
         # Those with no work at this point, such as the copy of a cache in place, are not timed.
-        sizes = (size_at(dims.product(kernel.result.shape), point) for kernel in kernels)
+        sizes = (size_at(dims.product([x.when, *x.result.shape]), point) for x in kernels)
         self._working = [number for number, size in enumerate(sizes) if size > 0]
         self._placed: dict[tuple[int, Tactic], PendingLaunch] = {}
 
@@ -92,12 +95,13 @@ class Tuner:
         total = sum(group.seconds * len(group.members) for group in groups)
         for group in groups:
             self._warn_if_slow(group, total)
-        is_affordable = total * sum(len(group.drafts) for group in groups) <= MOST_NETWORK_SECONDS
+        trials = sum(len(group.best) + len(Release) for group in groups)
+        is_affordable = total * trials <= MOST_NETWORK_SECONDS
         if self.request.optimization_level >= 3 and is_affordable:
-            self._time_together(groups)
+            self._time_together(groups, noise=(1 - GAIN) * total)
         for group in groups:
             for member in group.members:
-                ranked[member] = [*group.drafts, *ranked[member]]
+                ranked[member] = [*group.best, *ranked[member]]
         return ranked
 
     def _groups(self, ranked: list[Sequence[Tactic]]) -> list[_Group]:
@@ -115,7 +119,6 @@ class Tuner:
         return list(groups.values())
 
     def _time_alone(self, group: _Group) -> None:
-        """Leave the group with the candidates that are close to the best, in order."""
         kernel = self.kernels[group.members[0]]
         right = functools.cache(lambda: self._majority(kernel, list(group.drafts.values())))
 
@@ -131,9 +134,7 @@ class Tuner:
         log.debug("%s: %s", kernel.nodes[:1], microseconds, extra=timed)
         best = sorted((t for t in seconds if seconds[t] < math.inf), key=seconds.__getitem__)
         group.seconds = min(seconds.values())
-        group.drafts = {
-            t: group.drafts[t] for t in best[:RIVALS] if seconds[t] <= CLOSE * group.seconds
-        }
+        group.best = [t for t in best[:RIVALS] if seconds[t] <= CLOSE * group.seconds]
 
     def _warn_if_slow(self, group: _Group, total: float) -> None:
         kernel, seconds = self.kernels[group.members[0]], group.seconds
@@ -176,25 +177,41 @@ class Tuner:
             )
         return agreeing
 
-    def _time_together(self, groups: list[_Group]) -> None:
-        chosen = {member: next(iter(group.drafts)) for group in groups for member in group.members}
+    def _time_together(self, groups: list[_Group], noise: float) -> None:
+        """Improve the network one choice at a time: all releases, then each group's tactic."""
+        releases = [*Release] if self.generator.gpu.is_hopper_or_later else [Release.USUAL]
+        rounds = itertools.count()
 
-        def seconds(trial: dict[int, Tactic], round_: int) -> float:
-            drafts = [self._in_place(number, trial[number]) for number in self._working]
-            key = " ".join([str(round_), *(draft.source.key for draft in drafts)])
-            return self._cached(key, lambda: self._seconds(drafts))
+        def ranked(trials: Sequence[Mapping[int, Tactic]]) -> list[Mapping[int, Tactic]]:
+            """The first is the holder. It is timed each round, since clocks drift with heat."""
+            number = next(rounds)
+            times = [self._network_seconds(chosen | {**x}, number) for x in trials]
+            times[0] *= GAIN
+            return [trials[n] for n in np.argsort(times, kind="stable")]
 
+        chosen = {member: group.best[0] for group in groups for member in group.members}
+        if releases[1:]:
+            everywhere = ({n: replace(x, release=r) for n, x in chosen.items()} for r in releases)
+            chosen |= ranked([*everywhere])[0]
         for done, group in enumerate(groups, 1):
-            if len(group.drafts) > 1:
-                # The holder is timed again each round, since clocks drift as the card warms up.
-                trials = {t: chosen | dict.fromkeys(group.members, t) for t in group.drafts}
-                times = {
-                    tactic: seconds(trial, done) * (GAIN if trial == chosen else 1)
-                    for tactic, trial in trials.items()
-                }
-                group.drafts = {t: group.drafts[t] for t in sorted(times, key=times.__getitem__)}
-                chosen = trials[next(iter(group.drafts))]
+            first = group.members[0]
+            group.best = [replace(x, release=chosen[first].release) for x in group.best]
+            others = [x for x in releases if x != chosen[first].release]
+            for tries_releases in (False, True):
+                holder, rest = group.best[0], group.best[1:]
+                rivals = [replace(holder, release=x) for x in others] if tries_releases else rest
+                at_stake = LAUNCH_SECONDS if tries_releases else (CLOSE - 1) * group.seconds
+                if rivals and at_stake * len(group.members) > noise:
+                    trials = ranked([dict.fromkeys(group.members, x) for x in (holder, *rivals)])
+                    group.best = [*dict.fromkeys([*(x[first] for x in trials), *rest])]
+                    chosen |= trials[0]
             self.request.progress("timing the network", done, len(groups))
+
+    def _network_seconds(self, tactics: Mapping[int, Tactic], round_: int) -> float:
+        drafts = [self._in_place(number, tactics[number]) for number in self._working]
+        releases = [tactics[number].release for number in self._working]
+        key = f"{round_} {[draft.source.key for draft in drafts]} {releases}"
+        return self._cached(key, lambda: self._seconds(drafts))
 
     def _in_place(self, number: int, tactic: Tactic) -> PendingLaunch:
         if (number, tactic) not in self._placed:
@@ -224,9 +241,15 @@ class Tuner:
         )
 
 
-def cache_hints_for(kernels: Sequence[Kernel]) -> list[CacheHints]:
-    weights = [*map(weights_of, kernels[1:]), None][: len(kernels)]
-    return [CacheHints(ahead, backwards=number % 2 == 1) for number, ahead in enumerate(weights)]
+def cache_hints_for(kernels: Sequence[Kernel], point: Point) -> list[CacheHints]:
+    """A kernel's neighbours are those that run at this point."""
+    hints, ahead = list[CacheHints](), None
+    turn = sum(size_at(kernel.when, point) for kernel in kernels)
+    for kernel in reversed(kernels):
+        turn -= (runs := size_at(kernel.when, point))
+        hints.append(CacheHints(ahead, backwards=turn % 2 == 1))
+        ahead = weights_of(kernel) if runs else ahead
+    return hints[::-1]
 
 
 def _agree(expected: Array, actual: Array) -> bool:

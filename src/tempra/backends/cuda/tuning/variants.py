@@ -51,16 +51,19 @@ def variants_of(
             dims.product(dims.is_equal(symbol.dim, point[symbol]) for symbol in symbols),
         )
         for point, tactics in (tuned if specializes and symbols else ())
+        if size_at(kernel.when, point)
     ]
     if is_decoding(kernel) and not isinstance(few := has_few_queries(kernel), int):
         one_query = {**tuned[0][0], **dict.fromkeys(symbols_in(kernel.q.shape[1]), 1)}
         special.append(Variant(generator.tactics(kernel, one_query), {}, few))
     work = dims.product(kernel.result.shape)
-    ranked = {size_at(work, point): tactics for point, tactics in reversed(tuned)}
+    ranked = {size_at(work, x): tactics for x, tactics in tuned[::-1] if size_at(kernel.when, x)}
     scales = (*SCALES, *[PROMPT_SCALE] * bool(generator.lengths)) if specializes else ()
     for point in (_scaled(tuned[0][0], symbols, scale) for scale in scales):
-        if all(not size / 2 < size_at(work, point) < size * 2 for size in ranked):
+        is_new = all(not size / 2 < size_at(work, point) < size * 2 for size in ranked)
+        if is_new and size_at(kernel.when, point):
             ranked[size_at(work, point)] = generator.tactics(kernel, point)
+    ranked = ranked or {0: tuned[0][1]}
     sizes = sorted(ranked)
     general = [
         Variant(ranked[size], {}, dims.is_at_most(work, math.isqrt(size * larger)))
