@@ -148,7 +148,7 @@ def emit_serial(
         case ops.Order(descending=descending), [x]:
             builder.add(SortKernel(store(result), builder.dense(x, x.dtype), descending))
         case ops.Scatter(function), [x, targets, updates]:
-            targets = builder.dense(targets, I64)
+            targets = targets if updates.shape[1] == 1 else builder.dense(targets, I64)
             builder.add(LoopKernel(store(x)))
             if 0 not in updates.shape:
                 builder.add(ScatterKernel(store(result), targets, updates, function))

@@ -16,6 +16,8 @@ def small_pieces(monkeypatch, backend):
     """The interpreter is slow, so there a few elements must take as many passes as many do."""
     if backend == "interpreted":
         monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.FIRST_RUN", 32)
+        monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.SELECTION_RUN", 32)
+        monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.MOST_SELECTED", 8)
         monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.FAN_IN", 4)
         monkeypatch.setattr("tempra.backends.cuda.kernels.scatter.SPAN", 8)
         monkeypatch.setattr("tempra.lowering.serial.SCAN_CHUNK", 32)
@@ -30,9 +32,17 @@ def sizes(backend):
     [(f32, 1), (i32.between(-9, 9), 0), (i64.between(-(2**34), 2**34), 1), (f64, 0)],
     ids=["float32", "int32 with ties", "int64", "float64"],
 )
-def test_top_k(keys, largest, backend):
+@pytest.mark.parametrize(("rows", "k"), [(1, 20), (5, 7)])
+def test_top_k(keys, largest, rows, k, backend):
     text = f"y0, y1 = TopK<largest={largest}>(x, k)"
-    Case(text, x=keys[1, "S"], k=[20], sizes=sizes(backend)).check(backend)
+    Case(text, x=keys[rows, "S"], k=[k], sizes=sizes(backend)).check(backend)
+
+
+def test_a_sort_of_many_keys_merges_few_runs_at_a_time(backend, monkeypatch):
+    monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.MANY_KEYS", 0)
+    monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.NARROW_FAN_IN", 2)
+    length = sizes(backend)[0]["S"]
+    Case("y0, y1 = TopK(x, k)", x=f32[2, length], k=[length]).check(backend)
 
 
 def test_a_whole_sort_puts_nan_last_and_zeros_together(backend):

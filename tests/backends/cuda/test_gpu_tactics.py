@@ -10,7 +10,7 @@ from support.cases import Case, boolean, build, f32, onnx_runtime
 from tempra.backends.cuda.generation import Generator
 from tempra.backends.cuda.kernels.attention import Flash
 from tempra.backends.cuda.kernels.depthwise import Patches
-from tempra.backends.cuda.kernels.loops import ByRows, Flat
+from tempra.backends.cuda.kernels.loops import ByRows, Flat, Squares
 from tempra.backends.cuda.kernels.matmul import Tiled
 from tempra.backends.cuda.kernels.split_keys import SplitKeys
 from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, can_gather_with_tma
@@ -43,6 +43,12 @@ DEPTHWISE = Case(
     w=f32[8, 1, 3, 3].weight,
     b=f32[8].weight,
     v=f32[8, 1, 5, 2].weight,
+)
+TURNED = Case(
+    "t = Transpose<perm=[2,1,0]>(x); y = Add(t, z)",
+    x=f32["S", 3, 41],
+    z=f32[41, 1, "S"],
+    sizes=ROWS,
 )
 ATTENTION = Case(
     "kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); t = Mul(s, scale); "
@@ -105,6 +111,8 @@ TACTICS = [
     (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
     (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4)),
     (CONV, Flat(length=2048, warps=4)),
+    (TURNED, Squares(rows=16, columns=64, warps=4)),
+    (TURNED, Squares(rows=32, columns=16, warps=2)),
     (DEPTHWISE, Patches(patch=(1, 1), vector=8, warps=4)),
     (DEPTHWISE, Patches(patch=(4, 2), vector=2, warps=4)),
     (ATTENTION, Flash(queries=16, keys=32, warps=2, stages=2)),

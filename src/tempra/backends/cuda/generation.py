@@ -11,10 +11,16 @@ from xxhash import xxh3_128_hexdigest
 
 from tempra.backends.cuda.kernels.attention import attention_tactics
 from tempra.backends.cuda.kernels.depthwise import depthwise_tactics
-from tempra.backends.cuda.kernels.loops import RowLoop, flat_tactics, row_tactics
+from tempra.backends.cuda.kernels.loops import (
+    RowLoop,
+    Transposition,
+    flat_tactics,
+    row_tactics,
+    square_tactics,
+)
 from tempra.backends.cuda.kernels.matmul import PackedMatmul
 from tempra.backends.cuda.kernels.matvec import matvec_tactics
-from tempra.backends.cuda.kernels.nms import nms_tactics
+from tempra.backends.cuda.kernels.nms import TiledNms, nms_tactics
 from tempra.backends.cuda.kernels.scan import scan_tactics
 from tempra.backends.cuda.kernels.scatter import SortedScatter, scatter_tactics
 from tempra.backends.cuda.kernels.side_by_side import side_by_side_tactics
@@ -27,7 +33,7 @@ from tempra.backends.cuda.tuning.matmul_tactics import matmul_tactics
 from tempra.lowering.kernel_graph import DeviceLengths
 from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, LoopKernel, MatmulKernel
 from tempra.lowering.matvec import MatvecKernel
-from tempra.lowering.serial import NmsKernel, ScanKernel, ScatterKernel
+from tempra.lowering.serial import ScanKernel, ScatterKernel
 from tempra.scheduling.lengths import symbols_of
 from tempra.scheduling.side_by_side import SideBySide
 from tempra.symbolic import dims
@@ -47,6 +53,7 @@ _AHEAD, _LINES, _BACKWARDS, _RELEASE = (
 
 _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     LoopKernel: ("pointwise", flat_tactics),
+    Transposition: ("pointwise", square_tactics),
     MatvecKernel: ("matvec", matvec_tactics),
     SideBySide: ("", side_by_side_tactics),
     RowLoop: ("reduction", row_tactics),
@@ -57,7 +64,7 @@ _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     SortPass: ("sort", sorting_tactics),
     ScatterKernel: ("scatter", scatter_tactics),
     SortedScatter: ("scatter", scatter_tactics),
-    NmsKernel: ("suppression", nms_tactics),
+    TiledNms: ("suppression", nms_tactics),
 }
 
 

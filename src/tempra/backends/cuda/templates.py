@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from tempra.backends.cuda.chains import with_statistics_joined
 from tempra.backends.cuda.images import VECTOR_BYTES, aligned_patches
-from tempra.backends.cuda.kernels.depthwise import MOST_TAPS
+from tempra.backends.cuda.kernels.depthwise import MOST_TAPS, as_loop
 from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, interleaved_column
+from tempra.backends.cuda.kernels.nms import add_tiled_nms
 from tempra.backends.cuda.kernels.scatter import add_sorted_scatter
 from tempra.backends.cuda.kernels.sorting import add_sorting
 from tempra.backends.cuda.targets import Architecture
@@ -22,9 +23,10 @@ from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
 from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, MatmulKernel
 from tempra.lowering.packing import packed_weight
 from tempra.lowering.products import as_matmul, is_dequantized
-from tempra.lowering.serial import ScatterKernel, SortKernel
+from tempra.lowering.serial import NmsKernel, ScatterKernel, SortKernel
 from tempra.program.records import CAPACITY
 from tempra.scheduling.gates import gate_column
+from tempra.scheduling.layouts import stays_in_planes
 from tempra.scheduling.staging import packed, with_stored_image
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32, DType
@@ -66,6 +68,8 @@ class CudaTemplates:
                 builder.add(replace(kernel, q=q, k=k, v=v))
             case SortKernel():
                 add_sorting(kernel, builder)
+            case NmsKernel():
+                add_tiled_nms(kernel, builder)
             case ScatterKernel(function=str()):
                 add_sorted_scatter(kernel, builder)
             case _:
@@ -158,6 +162,8 @@ def _with_gates_in_turn(weight: EncodedWeight, kernel: MatmulKernel) -> EncodedW
 def _convolution(conv: ConvKernel, builder: KernelBuilder) -> Kernel:
     if conv.x.reductions:  # In a patch, each pixel's reductions would be computed again and again.
         conv = with_stored_image(builder, conv, conv.precision)
+    if stays_in_planes(conv):
+        return as_loop(conv)
     x, rank = conv.x, len(conv.x.shape)
     is_ready = x.access and x.access.dtype == conv.precision and x.stride(rank - 1) == 1
     is_aligned = dims.multiple(x.shape[-1]) * conv.precision.itemsize % VECTOR_BYTES == 0

@@ -6,17 +6,31 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
-from tempra.lowering.formulas.bodies import under_window
-from tempra.lowering.kernels import TOTAL, ConvKernel
+from tempra.lowering.formulas.bodies import over_taps, under_window
+from tempra.lowering.formulas.lazy import Position, position_in
+from tempra.lowering.kernels import TOTAL, ConvKernel, LoopKernel
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 
 MOST_TAPS = 128  # they are written out
+
+
+def as_loop(conv: ConvKernel) -> LoopKernel:
+    """The same sums as a formula, whose threads can follow any layout."""
+    image, *pixel, channel = position_in(conv.result.shape)
+
+    def term(tap: Position) -> scalar.Scalar:
+        source = under_window(conv.windows, pixel, tap)
+        return conv.x.at_or([image, *source, channel], 0) * conv.weights[channel, *tap, 0]
+
+    value = scalar.replace(conv.result.values.value, {TOTAL: over_taps("add", conv.windows, term)})
+    values = replace(conv.result.values, value=value, nodes=conv.nodes)
+    return LoopKernel(replace(conv.result, values=values))
 
 
 @dataclass(frozen=True, kw_only=True)

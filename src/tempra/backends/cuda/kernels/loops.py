@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import spelling
 from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.formulas.lazy import typical_stride, unflatten
 from tempra.lowering.kernels import Kernel, LoopKernel
 from tempra.lowering.loops import loop_nest
 from tempra.scheduling.side_by_side import SideBySide
@@ -21,6 +23,7 @@ from tempra.symbolic.scalar import Reduction, Scalar
 
 MOST_UNROLLED = 32  # a reduction this short, such as a pooling window, is written out
 MOST_IN_REGISTERS = 8192  # elements of a block
+LEAST_SIDE = 16  # of a matrix that is worth transposing in tiles
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,19 @@ class RowLoop(Kernel):
     """A loop over [rows, columns], in which reductions depend on the row alone."""
 
 
+@dataclass(frozen=True)
+class Transposition(Kernel):
+    """A loop over [batch, rows, columns] that reads down columns, and writes along rows."""
+
+
 def loop_form(kernel: Kernel) -> Kernel:
-    """A loop as one flat axis, or as rows if it has reductions. Any other kernel stays as it is."""
+    """A loop in the shape that its template takes. Any other kernel stays as it is."""
     if isinstance(kernel, SideBySide):
-        return replace(kernel, parts=tuple(map(loop_form, kernel.parts)))
+        return replace(kernel, parts=tuple(map(_flat_or_rows, kernel.parts)))
+    return as_transposition(kernel) or _flat_or_rows(kernel)
+
+
+def _flat_or_rows(kernel: Kernel) -> Kernel:
     if not isinstance(kernel, LoopKernel):
         return kernel
     nest = loop_nest(*kernel.results)
@@ -45,6 +57,27 @@ def loop_form(kernel: Kernel) -> Kernel:
     return (RowLoop if has_reductions else LoopKernel)(
         first, other_results=tuple(others), when=kernel.when
     )
+
+
+def as_transposition(kernel: Kernel) -> Transposition | None:
+    """If a loop's threads would read an activation across its rows while they write along them."""
+    if not isinstance(kernel, LoopKernel) or any(x.reductions for x in kernel.formulas):
+        return None
+    nest = loop_nest(*kernel.results)
+    values, last = nest.store.values, len(nest.store.shape) - 1
+    loads = [x for x in values.loads if not x.buffer.is_constant and not x.position.operands]
+    for axis, load in itertools.product(range(last), loads):
+        along, across = (typical_stride(load.offset, values.axes[n]) for n in (axis, last))
+        sides = values.shape[axis], values.shape[last]
+        if along == 1 and across >= LEAST_SIDE and min(map(dims.typical, sides)) >= LEAST_SIDE:
+            others = [n for n in range(last) if n != axis]
+            shape = (dims.product(values.shape[n] for n in others), *sides)
+            first, *rest = (
+                x.viewed(lambda y: y.transposed(*others, axis, last).reshaped(*shape))  # noqa: B023
+                for x in nest.stores
+            )
+            return Transposition(first, other_results=tuple(rest), when=kernel.when)
+    return None
 
 
 def unrolled(value: Scalar) -> Scalar:
@@ -84,6 +117,27 @@ class Flat(LoopTactic):
         out.launch_dependents()
         store_all(out, kernel, [index], (self.length,))
         return self.blocks(kernel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Squares(Tactic):
+    """Each block takes a tile, which Triton turns in shared memory."""
+
+    rows: int
+    columns: int
+
+    def write(self, kernel: Transposition, out: Writer) -> Dim:
+        batch, rows, columns = kernel.result.shape
+        grid = batch, dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
+        image, down, across = unflatten(out.bind("tile", dims.product(grid), out.program), grid)
+        row = out.tile("x", rows, f"{out.dim(down)} * {self.rows}", self.rows, "rows")
+        column = out.tile(
+            "y", columns, f"{out.dim(across)} * {self.columns}", self.columns, "columns"
+        )
+        out.wait_for_previous_kernel()
+        out.launch_dependents()
+        store_all(out, kernel, [image, row, column], (self.rows, self.columns))
+        return dims.product(grid)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,6 +243,20 @@ def flat_tactics(kernel: LoopKernel, size: Size, gpu: Architecture) -> Sequence[
     if vector == 16 and share >= 64:  # starting the blocks would take longer than their work
         counts = [16, 32, 8]
     return [Flat(length=threads * count, warps=threads // 32) for count in dict.fromkeys(counts)]
+
+
+def square_tactics(kernel: Transposition, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+    batch, rows, columns = map(size, kernel.result.shape)
+
+    def cost(tactic: Squares) -> float:
+        """The elements of all tiles, or of as many as fill the card, and something for each."""
+        tiles = batch * -(-rows // tactic.rows) * -(-columns // tactic.columns)
+        return max(tiles, 2 * gpu.processors) * (tactic.rows * tactic.columns + 256)
+
+    sides = itertools.product((16, 32, 64), repeat=2)
+    return sorted(
+        (Squares(rows=r, columns=c, warps=min(r * c // 256, 8)) for r, c in sides), key=cost
+    )
 
 
 def row_tactics(kernel: RowLoop, size: Size, gpu: Architecture) -> Sequence[Tactic]:

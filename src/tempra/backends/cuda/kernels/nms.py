@@ -1,59 +1,100 @@
-"""Non-maximum suppression, a tile of candidates at a time."""
+"""Non-maximum suppression, with a block for each tile of candidates."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
+from tempra.lowering.formulas.lazy import pointwise
+from tempra.lowering.kernel_graph import KernelBuilder
+from tempra.lowering.kernels import LoopKernel, Store
 from tempra.lowering.serial import NmsKernel
+from tempra.symbolic import dims, scalar
+from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import I64
+from tempra.symbolic.dtypes import I32, I64
+
+TILE = 64
+
+
+@dataclass(frozen=True)
+class TiledNms(NmsKernel):
+    """`counts[tile, row]` is -1, until that tile has added its choices to those before it."""
+
+    counts: Buffer
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return *super().writes, self.counts
+
+
+def add_tiled_nms(kernel: NmsKernel, builder: KernelBuilder) -> None:
+    rows, candidates = kernel.candidates.shape
+    size = dims.ceildiv(candidates, TILE) * rows
+    counts = builder.buffer(I32, size, constant=kernel.runs_at_load)
+    unknown = replace(pointwise((size,), lambda _: scalar.const(-1, I32)), nodes=kernel.nodes)
+    builder.add(LoopKernel(Store.strided(counts, (1,), unknown)))
+    operands = kernel.boxes, kernel.candidates, kernel.allowed
+    builder.add(TiledNms(kernel.result, *operands, kernel.margin, counts))
 
 
 @dataclass(frozen=True, kw_only=True)
-class NmsTiles(Tactic):
-    """A block takes one row's candidates in tiles of `size`.
+class LookBack(Tactic):
+    """A block compares its tile with each earlier tile's choices, as soon as those are made.
 
-    A tile is first compared with all earlier choices. Within it, a candidate stays unless an
-    earlier one that stays overlaps it. Repeating that rule until nothing changes gives the greedy
-    result, usually in a few rounds.
+    Within the tile, a candidate stays unless an earlier one that stays overlaps it. Repeating that
+    rule until nothing changes gives the greedy result, usually in a few rounds.
+
+    A GPU starts blocks in order, so none waits for a block that has not started.
     """
 
-    size: int
-
-    def write(self, kernel: NmsKernel, out: Writer) -> Dim:
-        (rows, limit), candidates, size = kernel.result.shape, kernel.candidates.shape[1], self.size
-        row = out.bind("row", rows, out.program)
+    def write(self, kernel: TiledNms, out: Writer) -> Dim:
+        rows, limit = kernel.result.shape
+        row = out.bind("row", rows, f"{out.program_id} % {out.dim(rows)}")
+        out.line(f"tile = {out.program_id} // {out.dim(rows)}")
         out.wait_for_previous_kernel()
-        out.launch_dependents()
+        out.line(f"""
+            counts, down = {out.pointer(kernel.counts)} + row, tl.arange(0, {TILE})[:, None]
+            known = tl.load(counts + down * {out.dim(rows)}, down < tile, 0, volatile=True)
+        """)
+        # With a low limit, the first tiles have usually reached it before most blocks start.
+        with out.block(f"if tl.max(known) < {out.dim(limit)}"):
+            self._choose(kernel, out, row)
+        return kernel.counts.size
+
+    def _choose(self, kernel: TiledNms, out: Writer, row: Dim) -> None:
+        (rows, limit), candidates = kernel.result.shape, kernel.candidates.shape[1]
         chosen = out.let(f"{out.pointer(kernel.result.buffer)} + {out.dim(row * limit)}")
         most = out.dim(limit)
+        place = out.tile("y", candidates, f"tile * {TILE}", TILE, "columns")
+        box = kernel.candidates[row, place]
+        numbers = out.let(f"tl.broadcast_to({out.value(box)}, (1, {TILE}))")
+        is_real = out.let(" & ".join([f"({numbers} >= 0)", *out.live(place)]))
 
         def overlaps(rivals: str) -> str:
             """Which of the candidates, in columns, each rival overlaps."""
             out.define(rival := out.placeholder(I64), rivals)
             return out.let(f"{out.value(kernel.overlaps(row, box, rival))} & ({rivals} >= 0)")
 
-        out.line("count, start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)")
-        out.line(f"down = tl.arange(0, {size})[:, None]")
-        with out.block(f"while (start < {out.dim(candidates)}) & (count < {most})"):
-            place = out.tile("y", candidates, "start", size, "columns")
-            box = kernel.candidates[row, place]
-            numbers = out.let(f"tl.broadcast_to({out.value(box)}, (1, {size}))")
-            is_real = out.let(" & ".join([f"({numbers} >= 0)", *out.live(place)]))
-            out.line(f"struck = tl.zeros(({size}, {size}), tl.int32)")
-            out.line("tl.debug_barrier()")  # Other threads stored the choices that are read here.
-            with out.block(
-                f"for earlier in range(0, count * tl.max({is_real}.to(tl.int32)), {size})"
-            ):
-                rivals = out.let(f"tl.load({chosen} + earlier + down, earlier + down < count, -1)")
-                out.line(f"struck |= {overlaps(rivals)}.to(tl.int32)")
-            rivals = out.let(f"tl.trans({numbers})")
+        out.line(f"""
+            beats = {overlaps(out.let(f"tl.trans({numbers})"))} & (tile * {TILE} + down < y)
+            struck = tl.zeros(({TILE}, {TILE}), tl.int32)
+            count, earlier = tl.full((), 0, tl.int32), tile * 0
+        """)
+        with out.block(f"while (earlier < tile) & (count < {most})"):
+            out.line(f'later = tl.atomic_add(counts + earlier * {out.dim(rows)}, 0, sem="acquire")')
+            with out.block("if later > count"):
+                new = f"count + down < tl.minimum(later, {most})"
+                rivals = out.let(
+                    f'tl.load({chosen} + count + down, {new}, -1, cache_modifier=".cg")'
+                )
+                out.line(f"struck |= {overlaps(rivals)}.to(tl.int32)\ncount = later")
+            out.line("earlier += (later >= 0).to(earlier.dtype)")
+        with out.block(f"if count < {most}"):
             out.line(f"""
-                beats = {overlaps(rivals)} & (start + down < y)
                 free = ({is_real} & (tl.max(struck, 0, keep_dims=True) == 0)).to(tl.int32)
                 stays, changes = free, tl.max(free)
             """)
@@ -67,13 +108,10 @@ class NmsTiles(Tactic):
                 at = count + tl.cumsum(stays, 1) - 1
                 tl.store({chosen} + at, {numbers}, (stays > 0) & (at < {most}))
                 count += tl.sum(stays)
-                start += {size}
+                tl.debug_barrier()
+                tl.atomic_xchg(counts + tile * {out.dim(rows)}, count, sem="release")
             """)
-        return rows
 
 
-def nms_tactics(kernel: NmsKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
-    is_long = (
-        size(kernel.candidates.shape[1]) > 256 and size(kernel.result.shape[0]) <= gpu.processors
-    )
-    return [NmsTiles(size=128, warps=16) if is_long else NmsTiles(size=64, warps=4)]
+def nms_tactics(kernel: TiledNms, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+    return [LookBack(warps=8)]

@@ -1,12 +1,13 @@
 """A stable merge sort by ranks: a key's place is the number of keys that precede it.
 
 Each key is packed with its column into one 64-bit word, so no two are equal. Short runs are ranked
-by comparing all pairs, and then merged many at a time by binary searches. When only the first k
-are wanted, every run keeps just its first k.
+by comparing all pairs, and then merged several at a time by binary searches. When only the first k
+are wanted, every run keeps just its first k, and a few are found by taking the least k times.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,9 +24,10 @@ from tempra.symbolic.dtypes import I32, I64, is_float
 from tempra.symbolic.scalar import Scalar, apply, select
 
 FIRST_RUN = 256
-FAN_IN = 16  # runs that one pass merges
-PASSES = 6  # enough for rows of 2^32 keys
-_LOW = 2**32 - 1
+MOST_SELECTED, SELECTION_RUN = 32, 1024
+# The runs that one pass merges: many to save launches, or few to save searches among many keys.
+FAN_IN, NARROW_FAN_IN, MANY_KEYS = 16, 4, 2**18
+_LOW, _LAST = 2**32 - 1, 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,27 @@ class SortPass(Kernel):
     wanted: Dim
 
     @property
+    def selects(self) -> bool:
+        return dims.at_most(self.wanted, MOST_SELECTED)
+
+    @property
+    def first_run(self) -> int:
+        length = power_of_two_above(max(dims.typical(self.words.shape[1]), MOST_SELECTED))
+        return min(length, SELECTION_RUN) if self.selects else FIRST_RUN
+
+    @property
+    def fan_in(self) -> int:
+        rows, length = map(dims.typical, self.words.shape)
+        kept = rows * length * min(dims.typical(self.wanted), self.first_run) // self.first_run
+        return NARROW_FAN_IN if kept > MANY_KEYS else FAN_IN
+
+    @property
     def operands(self) -> tuple[Lazy, ...]:
         return (self.words,) * (self.number == 0)
 
     @property
     def run(self) -> int:
-        return FIRST_RUN * FAN_IN ** (self.number - 1) if self.number else 1
+        return self.first_run * self.fan_in ** (self.number - 1) if self.number else 1
 
     @property
     def is_needed(self) -> Dim:
@@ -105,11 +122,14 @@ def _as_ordered_integer(x: Scalar) -> Scalar:
 
 def _sorted_words(words: Lazy, wanted: Dim, builder: KernelBuilder) -> Lazy:
     """The low halves of each row's first words, in order."""
-    shape, stored = (2, *words.shape), builder.store(words, range(2))
+    shape = (2, *words.shape)
     buffer = builder.buffer(I64, dims.product(shape), constant=words.is_constant)
     halves = replace(stored_in(buffer, shape), nodes=words.nodes)
     result = Store.strided(buffer, strides_of(shape), halves)
-    passes = [SortPass(result, stored, number, wanted) for number in range(PASSES + 1)]
+    first = SortPass(result, words, 0, wanted)
+    first = first if first.selects else replace(first, words=builder.store(words, range(2)))
+    later = (replace(first, number=number) for number in itertools.count(1))
+    passes = [first, *itertools.takewhile(lambda each: each.run <= _LOW, later)]
     for each in passes:
         if each.is_needed != 0:
             builder.add(each)
@@ -137,12 +157,41 @@ class RankPairs(Tactic):
         reach = out.dim(dims.minimum(length, FIRST_RUN))
         with out.block(f"for start in range(0, {reach}, {self.others})"):
             other = start + out.tile("y", FIRST_RUN, "start", self.others, "columns")
-            word = scalar.guarded(scalar.less(other, length), kernel.words[row, other], 2**63 - 1)
+            word = scalar.guarded(scalar.less(other, length), kernel.words[row, other], _LAST)
             out.line(f"{count} += ({out.value(word)} < {own}).to(tl.int32)")
         place = f"{out.dim(row * length + start)} + tl.sum({count}, 1, keep_dims=True)"
         live = " & ".join(["(x >= 0)", *out.live(flat)])
         out.line(f"tl.store({out.pointer(kernel.result.buffer)} + {place}, {own}, {live})")
         return dims.ceildiv(rows * length, self.keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectLeast(Tactic):
+    """Each block holds that many `runs` in registers, and takes their least words one by one."""
+
+    runs: int
+
+    def write(self, kernel: SortPass, out: Writer) -> Dim:
+        (rows, length), size = kernel.words.shape, kernel.first_run
+        count = dims.ceildiv(length, size)
+        flat = out.tile("x", rows * count, f"{out.program} * {self.runs}", self.runs, "rows")
+        row, run = out.split(flat, (rows, count))
+        out.wait_for_previous_kernel()
+        out.launch_dependents()
+        column = run * size + out.tile("y", size, "0", size, "columns")
+        word = scalar.guarded(scalar.less(column, length), kernel.words[row, column], _LAST)
+        first = (
+            f"{out.pointer(kernel.result.buffer)} + {out.dim(row * length + run * size)} + x * 0"
+        )
+        out.line(f"words = tl.broadcast_to({out.value(word)}, ({self.runs}, {size}))")
+        live = " & ".join([f"(least < {_LAST})", *out.live(flat)])
+        with out.block(f"for place in range({out.dim(kernel.wanted)})"):
+            out.line(f"""
+                least = intrinsics.row_min(words)
+                tl.store({first} + place, least, {live})
+                words = tl.where(words == least, {_LAST}, words)
+            """)
+        return dims.ceildiv(rows * count, self.runs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,8 +222,8 @@ class SearchRuns(Tactic):
             live = (row < rows) & (column < length)
             line = {words} + row * length
             own = tl.load(line + read + column, live, 0)
-            start = own_run // {FAN_IN} * {FAN_IN} * run
-            first = start + tl.arange(0, {FAN_IN})[None, :] * run
+            start = own_run // {kernel.fan_in} * {kernel.fan_in} * run
+            first = start + tl.arange(0, {kernel.fan_in})[None, :] * run
             size = tl.where(live, tl.minimum(length - first, kept), 0).to(tl.int32)
             count, step = size * 0, run.to(tl.int32)
         """)
@@ -196,6 +245,9 @@ class SearchRuns(Tactic):
 
 def sorting_tactics(kernel: SortPass, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     if kernel.number:
-        return [SearchRuns(keys=32, warps=4)]
+        return [SearchRuns(keys=512 // kernel.fan_in, warps=4)]
+    if kernel.selects:
+        is_busy = size(dims.product(kernel.words.shape)) >= 4 * SELECTION_RUN * gpu.processors
+        return [SelectLeast(runs=max(SELECTION_RUN * 4**is_busy // kernel.first_run, 1), warps=4)]
     others = min(power_of_two_above(max(size(kernel.words.shape[1]), 8)), 32)
     return [RankPairs(keys=64, others=others, warps=4)]

@@ -11,7 +11,7 @@ from tempra.importer.standard.math.ordering import running
 from tempra.importer.standard.tensor.indexing import gather_elements
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import BOOL, F32, I64
+from tempra.symbolic.dtypes import BOOL, F32, I32, I64
 
 
 @importer("NonZero", since=9)
@@ -103,9 +103,10 @@ def suppressed(
 def where_true(truths: Value) -> Value:
     """The places of the true elements, counted through the whole tensor."""
     flat = truths.reshape(truths.size)
-    ones = flat.cast(I64)
-    count = _count(ones.reduce("add", [0]), flat.size)
-    return _put(flat.graph.iota(flat.size), flat.select(running(ones, "add", 0) - 1, -1), count)
+    count = _count(flat.cast(I64).reduce("add", [0]), flat.size)
+    ones = flat.cast(I32 if dims.at_most(flat.size, 2**31 - 1) else I64)
+    places = flat.select(running(ones, "add", 0) - 1, -1).cast(I64)
+    return _put(flat.graph.iota(flat.size), places, count)
 
 
 def _count(number: Value, most: Dim) -> Dim:
