@@ -6,6 +6,7 @@ timings that come with the repository are from the zoo and the workloads, on an 
 
 import argparse
 import csv
+import dataclasses
 import json
 import logging
 import math
@@ -55,7 +56,7 @@ class TimingRecorder(logging.Handler):
                     f"sm_{gpu.number}",
                     problem,
                     type(tactic).__name__,
-                    json.dumps(astuple(tactic)),
+                    json.dumps([getattr(tactic, name) for name in _fields_of(type(tactic))]),
                     time,
                 ]
                 for tactic, time in microseconds.items()
@@ -94,12 +95,15 @@ def read(path: Path) -> list[Trials]:
     with path.open(newline="") as file:
         for target, problem, kind, fields, time in csv.reader(file):
             values = (tuple(x) if isinstance(x, list) else x for x in json.loads(fields))
-            tactic = TACTICS[kind](
-                **dict(zip(TACTICS[kind].__dataclass_fields__, values, strict=True))
-            )
+            tactic = TACTICS[kind](**dict(zip(_fields_of(TACTICS[kind]), values, strict=True)))
             arguments = tactic, MatmulProblem(*json.loads(problem)), architecture_of(target)
             products[target, problem].setdefault(tactic, (arguments, float(time)))
     return [[*trials.values()] for trials in products.values() if len(trials) > 1]
+
+
+def _fields_of(kind: type) -> list[str]:
+    """A tactic is timed alone with its usual release."""
+    return [field.name for field in dataclasses.fields(kind) if field.name != "release"]
 
 
 def regret(model: CostModel, products: list[Trials]) -> float:

@@ -27,7 +27,8 @@ def work_of(kernel: Kernel) -> Work:
     for load in dict.fromkeys(load for formula in kernel.formulas for load in formula.loads):
         read[load.buffer] = read.get(load.buffer, 0) + _evaluations(load)
     moved = [dims.minimum(count, b.size) * b.dtype.itemsize for b, count in read.items()]
-    moved += [dims.product(x.shape) * x.buffer.dtype.itemsize for x in kernel.results]
+    stores = (store for store in kernel.results if store.buffer in kernel.writes)
+    moved += [dims.product(x.shape) * x.buffer.dtype.itemsize for x in stores]
     first, *others = kernel.writes
     return Work(first, kernel.arithmetic, flops, dims.total(moved), tuple(others))
 

@@ -10,6 +10,7 @@ from typing import TypeGuard
 from xxhash import xxh3_128_hexdigest
 
 from tempra.backends.cuda.kernels.attention import attention_tactics
+from tempra.backends.cuda.kernels.back_to_back import BackToBack, back_to_back_tactics
 from tempra.backends.cuda.kernels.depthwise import depthwise_tactics
 from tempra.backends.cuda.kernels.loops import (
     RowLoop,
@@ -58,6 +59,7 @@ _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     SideBySide: ("", side_by_side_tactics),
     RowLoop: ("reduction", row_tactics),
     PackedMatmul: ("matmul", matmul_tactics),
+    BackToBack: ("matmul", back_to_back_tactics),
     ConvKernel: ("depthwise", depthwise_tactics),
     AttentionKernel: ("attention", attention_tactics),
     ScanKernel: ("scan", scan_tactics),
@@ -178,6 +180,7 @@ def is_decoding(kernel: Kernel) -> TypeGuard[AttentionKernel]:
 
 def weights_of(kernel: Kernel) -> Buffer | None:
     """The packed weights that a kernel would otherwise wait for memory to deliver."""
+    kernel = kernel.first if isinstance(kernel, BackToBack) else kernel
     access = kernel.b.access if isinstance(kernel, MatmulKernel) else None
     if (
         access

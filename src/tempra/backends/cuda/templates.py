@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tempra.backends.cuda.chains import with_statistics_joined
+from tempra.backends.cuda.chains import chained
 from tempra.backends.cuda.images import VECTOR_BYTES, aligned_patches
 from tempra.backends.cuda.kernels.depthwise import MOST_TAPS, as_loop
 from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, interleaved_column
@@ -76,7 +76,7 @@ class CudaTemplates:
                 builder.add(kernel)
 
     def chained(self, graph: KernelGraph) -> Sequence[Kernel]:
-        return with_statistics_joined(graph, self.gpu)
+        return chained(graph, self.gpu)
 
 
 def _matmul(kernel: MatmulKernel, builder: KernelBuilder) -> PackedMatmul:

@@ -150,7 +150,7 @@ def finished(
     return [(x, out.result(x, position, value, (rows, width))) for x, value in values]
 
 
-def _operand(
+def operand_tile(
     out: Writer, kernel: MatmulKernel, side: int, position: list[Dim], shape: tuple[int, int]
 ) -> str:
     """A tile of the left (0) or the right (1) operand, with zeros past the end of the depth."""
@@ -226,10 +226,10 @@ class Tiled(Tactic):
         with out.block(f"for turn in range({out.dim(steps)})"):
             step = out.bind("step", steps * self.split, f"part * {out.dim(steps)} + turn")
             k = step * self.depth
-            left = _operand(out, kernel, 0, [b, m, k + ka], (self.rows, self.depth))
+            left = operand_tile(out, kernel, 0, [b, m, k + ka], (self.rows, self.depth))
             if kernel.statistics:
                 left = out.let(f"intrinsics.in_registers({left})")
-            right = _operand(out, kernel, 1, [b, k + kb, n], (self.depth, self.columns))
+            right = operand_tile(out, kernel, 1, [b, k + kb, n], (self.depth, self.columns))
             out.line(f"total = {dot(out, left, right, 'total', kernel)}")
             statistics.add(k + ka)
         out.launch_dependents()

@@ -22,7 +22,10 @@ TILE = 64
 
 @dataclass(frozen=True)
 class TiledNms(NmsKernel):
-    """`counts[tile, row]` is -1, until that tile has added its choices to those before it."""
+    """`counts[tile, row]` is -1, until that tile has added its choices to those before it.
+
+    A tile that reaches the limit also says so in the last tile's place, for which none waits.
+    """
 
     counts: Buffer
 
@@ -57,11 +60,11 @@ class LookBack(Tactic):
         out.line(f"tile = {out.program_id} // {out.dim(rows)}")
         out.wait_for_previous_kernel()
         out.line(f"""
-            counts, down = {out.pointer(kernel.counts)} + row, tl.arange(0, {TILE})[:, None]
-            known = tl.load(counts + down * {out.dim(rows)}, down < tile, 0, volatile=True)
+            counts = {out.pointer(kernel.counts)} + row
+            last = counts + {out.dim(kernel.counts.size - rows)}
         """)
         # With a low limit, the first tiles have usually reached it before most blocks start.
-        with out.block(f"if tl.max(known) < {out.dim(limit)}"):
+        with out.block(f'if tl.atomic_add(last, 0, sem="relaxed") < {out.dim(limit)}'):
             self._choose(kernel, out, row)
         return kernel.counts.size
 
@@ -80,6 +83,7 @@ class LookBack(Tactic):
             return out.let(f"{out.value(kernel.overlaps(row, box, rival))} & ({rivals} >= 0)")
 
         out.line(f"""
+            down = tl.arange(0, {TILE})[:, None]
             beats = {overlaps(out.let(f"tl.trans({numbers})"))} & (tile * {TILE} + down < y)
             struck = tl.zeros(({TILE}, {TILE}), tl.int32)
             count, earlier = tl.full((), 0, tl.int32), tile * 0
@@ -111,6 +115,8 @@ class LookBack(Tactic):
                 tl.debug_barrier()
                 tl.atomic_xchg(counts + tile * {out.dim(rows)}, count, sem="release")
             """)
+            with out.block(f"if count >= {most}"):
+                out.line('tl.atomic_xchg(last, count, sem="relaxed")')
 
 
 def nms_tactics(kernel: TiledNms, size: Size, gpu: Architecture) -> Sequence[Tactic]:

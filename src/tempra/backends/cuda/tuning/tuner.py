@@ -31,7 +31,7 @@ from tempra.backends.cuda.kernels.tactic import Release, Tactic
 from tempra.backends.cuda.triton.compiler import Compiler
 from tempra.backends.interface import Request
 from tempra.lowering.accounts import work_of
-from tempra.lowering.kernels import Kernel, MatmulKernel
+from tempra.lowering.kernels import Kernel
 from tempra.program.records import Step
 from tempra.scheduling.memory import place_activations
 from tempra.symbolic import dims
@@ -113,7 +113,7 @@ class Tuner:
             if not group.drafts:
                 count = CANDIDATES[self.request.optimization_level]
                 is_large = dims.typical(dims.product(kernel.result.shape)) >= LARGE
-                is_large &= isinstance(kernel, MatmulKernel)
+                is_large &= kind_of(kernel) == "matmul"
                 chosen = tactics[: count if is_large else count // 2 + 1]
                 group.drafts = {t: self.generator.draft(kernel, t, self.point) for t in chosen}
         return list(groups.values())
