@@ -1,6 +1,6 @@
 """Run another GPU's kernels on this card, as PTX that the driver compiles.
 
-That works for any older GPU, and on Hopper for sm_120 and sm_121, which multiply as sm_89 does.
+That works for any older GPU, and on Hopper for later ones too, which multiply as sm_89 does.
 """
 
 import os
@@ -12,6 +12,7 @@ from tempra.program.records import Target
 from tempra.runtime.devices import FIRST_GPU
 
 _ON_PAIRS = re.compile(r"\b((?:add|sub|mul|fma)\S*\.f32)x2\s+(%\w+), ([^;]+);")
+_OF_THREE = re.compile(r"\b((?:min|max)\S*\.f32)\s+(%\w+), ([^,;]+, [^,;]+), ([^,;]+);")
 
 
 def _on_halves(found):
@@ -25,7 +26,8 @@ def _on_halves(found):
 
 
 def _loadable(ptx):
-    ptx = re.sub(r"\.target sm_12\w+", ".target sm_90a", ptx)
+    ptx = re.sub(r"\.target sm_1\d\d\w*", ".target sm_90a", ptx)
+    ptx = _OF_THREE.sub(r"{ .reg .f32 both; \1 both, \3; \1 \2, both, \4; }", ptx)
     return _ON_PAIRS.sub(_on_halves, ptx).encode() + bytes(1)
 
 

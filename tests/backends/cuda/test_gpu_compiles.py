@@ -93,6 +93,8 @@ def test_builds_for_each_architecture_within_its_shared_memory(target):
         ("sm_90", "int8", r"IGMMA\S*\.U8\.S8"),
         ("sm_90", "tf32", r"HGMMA\S*\.TF32"),
         ("sm_100", "int8", r"IMMA\S*\.U8\.S8"),
+        ("sm_100", "fp16", r"\sHMMA\S*\.F32"),
+        ("sm_100a", "fp16", r"UTCHMMA"),
         ("sm_120", "bf16", r"HMMA\S*\.BF16"),
     ],
 )

@@ -94,6 +94,7 @@ class KernelSource:
     warps: int
     stages: int
     architecture: int
+    uses_tcgen05: bool
 
     @cached_property
     def key(self) -> str:
@@ -141,7 +142,9 @@ class Generator:
             if not any(map(_may_be_huge, out.magnitudes)):
                 break
         types = tuple(kind for _, kind in out.parameters.values())
-        source = KernelSource(out.source(), types, tactic.warps, tactic.stages, self.gpu.number)
+        source = KernelSource(
+            out.source(), types, tactic.warps, tactic.stages, self.gpu.number, self.gpu.uses_tcgen05
+        )
         arguments = (*first, *list(out.parameters)[len(first) :])
         when = dims.product(out.conditions)
         magnitudes = () if wide else tuple(out.magnitudes)

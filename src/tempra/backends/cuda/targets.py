@@ -18,6 +18,9 @@ class Architecture:
     number: int
     processors: int  # on the best-known card; it steers choices, and is never relied on
     shared_bytes: int  # the most that one block can have
+    # Whether it multiplies on the tensor cores that only sm_100 to sm_110 have. That code has run
+    # nowhere, so it must be asked for, with NVIDIA's suffix for a card's own features: "sm_100a".
+    uses_tcgen05: bool = False
 
     def shared_bytes_each(self, blocks_per_sm: int) -> int:
         """For the tiles of blocks that share a processor. The driver keeps 1 KiB for each."""
@@ -57,7 +60,10 @@ _PROCESSORS = {75: 40, 80: 108, 86: 82, 87: 16, 89: 128, 90: 132, 110: 20, 120: 
 
 def architecture_of(name: str) -> Architecture:
     """What follows from a compute capability. One that is new gets the limits of the smallest."""
-    if not (found := re.fullmatch(r"sm_([0-9]{2,3})", name)) or (number := int(found[1])) < OLDEST:
+    if (
+        not (found := re.fullmatch(r"sm_([0-9]{2,3})(a?)", name))
+        or (number := int(found[1])) < OLDEST
+    ):
         raise InputError(
             f"Tempra cannot compile for the GPU {name!r}",
             hint=f"a target is a compute capability from sm_{OLDEST} on, such as 'sm_90'",
@@ -68,11 +74,13 @@ def architecture_of(name: str) -> Architecture:
         shared = 163
     else:
         shared = 227 if 90 <= number < 120 else 99
-    return Architecture(number, _PROCESSORS.get(number, 148), shared * 1024)
+    uses_tcgen05 = bool(found[2]) and 100 <= number < 120
+    return Architecture(number, _PROCESSORS.get(number, 148), shared * 1024, uses_tcgen05)
 
 
 def find_target(name: str) -> Target:
-    return Target("cuda", f"sm_{architecture_of(name).number}")
+    gpu = architecture_of(name)
+    return Target("cuda", f"sm_{gpu.number}{'a' * gpu.uses_tcgen05}")
 
 
 def precisions_of(target: Target) -> tuple[str, ...]:

@@ -31,9 +31,13 @@ def define(text: str, intrinsics: ModuleType) -> Any:
     return triton.jit(scope["kernel"])
 
 
-def compile_kernel(text: str, types: list[str], warps: int, stages: int, architecture: int) -> Any:
+def compile_kernel(
+    text: str, types: list[str], warps: int, stages: int, architecture: int, uses_tcgen05: bool
+) -> Any:
+    """For a worker, since Triton takes one of these options only from the environment."""
     from tempra.backends.cuda.triton import intrinsics
 
+    os.environ["DISABLE_MMA_V5"] = str(int(not uses_tcgen05))
     kernel = define(text, intrinsics)
     signature = dict(zip(kernel.arg_names, types, strict=True))
     options = {"num_warps": warps, "num_stages": stages}

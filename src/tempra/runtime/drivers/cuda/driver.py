@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 from cuda.bindings import driver as cu
 
@@ -46,7 +47,7 @@ class CudaDriver(Driver):
         return self.gpu.cluster_sizes(MOST_CLUSTERS)
 
     def runs(self, target: Target) -> bool:
-        return target == self.gpu.target
+        return replace(target, name=target.name.removesuffix("a")) == self.gpu.target
 
     def link(
         self, residency: Residency, weights: Mapping[str, Array], threads: int | None

@@ -21,8 +21,10 @@ static bool accepts(const TempraProgram *program, int32_t ordinal, TempraError *
     TRY(CUDA(error, cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
              device));
     char name[32];
-    snprintf(name, sizeof name, "sm_%d%d", major, minor);
-    return strcmp(name, program->target) == 0 ||
+    size_t length = (size_t)snprintf(name, sizeof name, "sm_%d%d", major, minor);
+    /* A target may end in "a", for the features that only this card has. */
+    return (strcspn(program->target, "a") == length &&
+            strncmp(name, program->target, length) == 0) ||
            tempra_fail(error, TEMPRA_ERROR_DEVICE, "cuda:%d is %s", ordinal, name);
 }
 
