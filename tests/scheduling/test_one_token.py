@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from support.cases import Case, assert_close, build, f32, onnx_runtime
-from support.decoders import HEAD, KINDS, KV_HEADS, PAIRS, decoder, feeds_for
+from support.decoders import HEAD, KINDS, KV_HEADS, PAIRS, decoder, feeds_for, first_caches
 from support.interpreter import build_sources
 from tempra.api.view import EngineView
 from tempra.program.records import CAPACITY
@@ -63,6 +63,22 @@ def test_codes_are_multiplied_exactly_by_operands_of_any_size(bits, precision, s
     assert "matvec" in [step.kind for step in kernels]
     feeds = case.feeds()
     assert_close(engine.run(feeds), onnx_runtime(model, feeds), is_rough=precision == "fp16")
+
+
+def test_a_long_prompt_decodes_narrow_weights_once_and_a_token_takes_no_memory_for_that(gpu):
+    model = decoder("Concat")
+    engine = build(model, gpu, precision="int4")
+    direct = build(model, gpu, precision="int4", skip_rewrites=["decode_for_many_rows"])
+    feeds = feeds_for("Concat", 1, 0, 40) | first_caches("Concat", 1)
+    assert_close(engine.run(feeds), direct.run(feeds), is_rough=True)
+
+    def sizes_of_activations(engine, count):
+        sizes = Sizes({"N": 1, "S": count, "T": 0, "L": count})
+        stage = EngineView(getattr(engine, "engine", engine)).program.stages[0]
+        return sum(sizes.bytes(x.buffer) for x in stage.placements)
+
+    assert sizes_of_activations(engine, 40) > sizes_of_activations(direct, 40)
+    assert sizes_of_activations(engine, 1) == sizes_of_activations(direct, 1)
 
 
 def test_a_layer_is_five_launches_and_only_the_first_of_a_run_takes_lengths():

@@ -28,3 +28,5 @@ class Constraints:
     checks_overflow: bool = False
     # How its kernels want the codes of encoded weights, if they decode them.
     code_layout: CodeLayout | None = None
+    # The most rows for which a product decodes such weights as it goes, if there is a limit.
+    decoding_rows: int | None = None

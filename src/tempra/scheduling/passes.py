@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from tempra.lowering.kernel_graph import KernelGraph, SharedBuffers
 from tempra.scheduling.context import PassContext, Templates
+from tempra.scheduling.decoding import decode_for_many_rows
 from tempra.scheduling.gates import fuse_gates
 from tempra.scheduling.in_place import write_in_place
 from tempra.scheduling.layouts import choose_layouts
@@ -38,6 +39,7 @@ PASSES: tuple[Pass, ...] = (
     stage_operands,
     chain_kernels,
     specialize_for_one_token,
+    decode_for_many_rows,
     check_overflow,
     launch_side_by_side,
     store_lengths,

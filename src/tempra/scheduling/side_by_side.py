@@ -50,7 +50,8 @@ def _joined(kernels: Sequence[Kernel]) -> list[Kernel]:
 
 def _is_joinable(kernel: Kernel) -> bool:
     is_flat = isinstance(kernel, LoopKernel) and not any(x.reductions for x in kernel.formulas)
-    return (is_flat or isinstance(kernel, MatvecKernel)) and not kernel.runs_at_load
+    always_runs = kernel.when == 1 and not kernel.runs_at_load
+    return (is_flat or isinstance(kernel, MatvecKernel)) and always_runs
 
 
 def _conflict(a: Kernel, b: Kernel) -> bool:

@@ -33,6 +33,7 @@ from tempra.symbolic.dtypes import F32, DType
 
 MOST_PROLOGUE_COST = 5  # of an operand that is computed inside a product, once for each tile
 MOST_PROLOGUE_COLUMNS = 512
+MOST_DECODING_ROWS = 32
 LEAST_INTERLEAVED = 2**20  # results; fewer are better served by tiles narrower than a band
 # A thread loads four words at once, and each of their codes then meets four neighbouring operands.
 CODE_LAYOUT = CodeLayout(columns=1, words=4, depth=64)
@@ -51,6 +52,7 @@ class CudaTemplates:
             patches_inputs=True,
             checks_overflow=True,
             code_layout=CODE_LAYOUT,
+            decoding_rows=MOST_DECODING_ROWS,
         )
 
     def stage(self, kernel: Kernel, builder: KernelBuilder) -> None:

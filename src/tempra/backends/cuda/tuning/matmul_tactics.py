@@ -75,6 +75,7 @@ def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> I
         (16, 32, 64, 128, 256),
         128 * 256 if kernel.precision != F32 else 64 * 128 * (1 + bool(problem.passes)),
     )
+    weight_bytes = 4 if kernel.encoded else problem.item  # Each code arrives in its whole word.
     least = BAND if kernel.interleaved else 16
     narrowest = max(least, GATE_COLUMNS * kernel.gates)
     sides = (
@@ -91,9 +92,8 @@ def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> I
             continue
         warps = 8 if area == largest else 4 if area > 512 else 2
         # Half the shared memory lets the next kernel's blocks, or a second block, move in.
-        room = gpu.shared_bytes_each(1 if warps == 8 else 2) // (
-            (rows + columns) * depth * problem.item
-        )
+        stage = (rows * problem.item + columns * weight_bytes) * depth
+        room = gpu.shared_bytes_each(1 if warps == 8 else 2) // stage
         can_split = tiles < min(gpu.processors, MOST_SPLIT_TILES) and area <= 8192
         can_split &= not kernel.runs_at_load and not kernel.statistics
         for split in (1, 2, 3, 4, 6, 8) if can_split else (1,):
