@@ -110,7 +110,7 @@ TACTICS = [
     (LAYERS, ByRows(rows=32, columns=32, warps=1)),
     (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
     (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4)),
-    (CONV, Flat(length=2048, warps=4)),
+    (DEPTHWISE, Flat(length=2048, warps=4)),
     (TURNED, Squares(rows=16, columns=64, warps=4)),
     (TURNED, Squares(rows=32, columns=16, warps=2)),
     (DEPTHWISE, Patches(patch=(1, 1), vector=8, warps=4)),
