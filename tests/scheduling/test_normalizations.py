@@ -120,9 +120,9 @@ def test_constant_rows_and_large_means_and_nans_keep_their_meaning(results, back
 
 @pytest.mark.gpu
 def test_a_refit_folds_the_new_gains():
-    before = FOLDED["also in a residual connection"]
-    gain, feeds = np.linspace(-3, 3, 48, dtype="f4"), before.feeds()
+    text, gain = f"{NORMALIZED}; y = MatMul(n, w)", np.linspace(-3, 3, 48, dtype="f4")
+    before, after = case(text, g=np.ones_like(gain)), case(text, g=gain)
+    feeds = before.feeds()
     engine = build(before.model(), "cuda", precision="fp16")
     engine.refit({"g": gain})
-    after = Case("\n".join(before.lines), opset=23, **before.tensors | {"g": gain})
     assert_close(engine.run(feeds), onnx_runtime(after.model(), feeds), is_rough=True)

@@ -53,10 +53,6 @@ def load_in_any_layout(addresses, assembly, constraints):
     return tl.load(addresses)
 
 
-def in_registers(x):
-    return x
-
-
 def two_row_sums(x, y):
     return row_add(x), row_add(y)
 

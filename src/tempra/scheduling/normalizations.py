@@ -27,6 +27,7 @@ from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32, is_float
 from tempra.symbolic.scalar import Apply, Argument, Const, Load, Scalar, apply
 
+MOST_RECOMPUTED = 2**18  # For more elements, a residual connection does better to load them.
 _LEAST_GAIN = 2.0**-100
 _LEAST_VARIANCE = 2.0**-20  # of the mean square: less is only the last bit of a float16
 
@@ -147,11 +148,13 @@ def _can_fold(graph: KernelGraph, buffer: Buffer, norm: _Normalization) -> bool:
     (number, *others), source = graph.writers[buffer], norm.x.loads[0].buffer
     if others or max(graph.writers[source]) > number:
         return False
-    is_multiplied = False
+    is_multiplied, is_small = False, dims.typical(buffer.size) <= MOST_RECOMPUTED
     for kernel in (graph.kernels[n] for n in graph.readers.get(buffer, ())):
         if not isinstance(kernel, MatmulKernel) or any(x.buffer == buffer for x in kernel.b.loads):
             return False
-        if any(x.mask is not scalar.TRUE for x in _loads_in(kernel.results, buffer)):
+        if any(
+            x.mask is not scalar.TRUE or not is_small for x in _loads_in(kernel.results, buffer)
+        ):
             return False
         if any(x.buffer == buffer for x in kernel.a.loads):
             has_weights = kernel.b.is_constant and kernel.b.shape[0] == 1 and not kernel.encoded

@@ -6,19 +6,25 @@ import itertools
 from dataclasses import replace
 from typing import TypeGuard
 
-from tempra.backends.cuda.kernels.back_to_back import MOST_HELD, BackToBack, back_to_back_tactics
+from tempra.backends.cuda.kernels.back_to_back import MOST_COLUMNS, BackToBack, back_to_back_tactics
 from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul
+from tempra.backends.cuda.kernels.row_statistics import CHUNK, ChunkSums
 from tempra.backends.cuda.targets import Architecture
+from tempra.lowering.formulas.bodies import reduced
+from tempra.lowering.formulas.lazy import position_in, stored_in
 from tempra.lowering.kernel_graph import KernelGraph
-from tempra.lowering.kernels import Kernel
+from tempra.lowering.kernels import TOTAL, Kernel, Store
 from tempra.scheduling.normalizations import RowStatistics
 from tempra.symbolic import dims, scalar
-from tempra.symbolic.buffer import Role
+from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.dtypes import F32
+from tempra.symbolic.scalar import Scalar
 
 SMALL_RESULTS = 8192  # of a product, for each processor
-LONGEST_UNSPLIT = 2048  # A deeper product of few rows needs split-K.
 FEW_ROWS, MOST_REPEATED_BYTES = 64, 2**16  # Every block computes the whole of the first product.
-MOST_ENDS = 384  # Every block reads all the weights, which for wider ends outweigh the middle.
+# Every block reads all the weights, which for wider ends outweigh the middle. In 8 bits, a trip to
+# memory costs half as much and the epilogue more, so it pays only for the narrowest.
+MOST_DEPTH, MOST_ENDS = 192, {2: 384, 1: 128}
 LEAST_MIDDLE_BYTES = 2**24
 
 
@@ -27,23 +33,55 @@ def chained(graph: KernelGraph, gpu: Architecture) -> list[Kernel]:
 
 
 def _with_statistics_joined(graph: KernelGraph, gpu: Architecture) -> list[Kernel]:
-    """At the sizes where it is small, the first product to need some statistics finds them."""
+    """At the sizes where they are small, the products on both sides find some statistics."""
     forms = [[kernel] for kernel in graph.kernels]
-    for number, statistics in enumerate(graph.kernels):
-        if not isinstance(statistics, RowStatistics):
+    for number, loop in enumerate(graph.kernels):
+        if not isinstance(loop, RowStatistics):
             continue
-        first = graph.readers[statistics.result.buffer][0]
-        product, (rows, depth) = graph.kernels[first], statistics.x.shape
-        if not isinstance(product, PackedMatmul) or product.a.shape != (1, rows, depth):
+        (source,), rows = loop.x.loads, loop.x.shape[0]
+        (before, *others), after = graph.writers[source.buffer], graph.readers[loop.writes[0]][0]
+        (*_, writer), (*_, reader) = forms[before], forms[after]
+        if others or not (isinstance(writer, PackedMatmul) and isinstance(reader, PackedMatmul)):
             continue
-        is_small = dims.is_at_most(rows * product.b.shape[2], SMALL_RESULTS * gpu.processors)
-        is_short = depth in range(16, LONGEST_UNSPLIT + 1, 16)
-        has_same_rows = product.a.reshaped(rows, depth).value is statistics.x.value
-        if dims.typical(is_small) and is_short and has_same_rows:
-            joined = replace(product, statistics=statistics.results, when=is_small)
-            forms[number] = [replace(statistics, when=1 - is_small)]
-            forms[first] = [joined, replace(product, when=1 - is_small)]
+        is_small = dims.is_at_most(rows * reader.b.shape[2], SMALL_RESULTS * gpu.processors)
+        if dims.typical(is_small) and _can_share_statistics(writer, loop, reader):
+            sums, statistics = _in_chunks(loop)
+            forms[before] = [replace(writer, chunk_sums=sums, when=is_small)]
+            forms[after] = [replace(reader, statistics=statistics, when=is_small)]
+            forms[number] = []
+            for n in (before, number, after):
+                forms[n].append(replace(graph.kernels[n], when=1 - is_small))
     return [kernel for each in forms for kernel in each if kernel.when != 0]
+
+
+def _can_share_statistics(writer: PackedMatmul, loop: RowStatistics, reader: PackedMatmul) -> bool:
+    """Whether one writes exactly these rows, and the other multiplies them."""
+    shape = (1, *loop.x.shape)
+    if writer.result.shape != shape or reader.a.shape != shape or shape[2] % CHUNK != 0:
+        return False
+    rows = loop.x.reshaped(*shape).access
+    is_free = writer.when == reader.when == 1 and writer.gates == len(writer.writes) == 1
+    written = scalar.load(writer.result.buffer, writer.result.offset)
+    return is_free and rows is written and rows is reader.a.access
+
+
+def _in_chunks(loop: RowStatistics) -> tuple[tuple[ChunkSums, ...], tuple[Store, ...]]:
+    """The sums of chunks, and the same statistics as formulas of those."""
+    (rows, width), (row,) = loop.x.shape, position_in(loop.result.shape)
+    chunks, sums, totals = width // CHUNK, list[ChunkSums](), dict[Scalar, Scalar]()
+    for total in dict.fromkeys(x for formula in loop.formulas for x in formula.reductions):
+        name = f"{loop.result.buffer.name} chunks {len(sums)}"
+        buffer = Buffer(Role.ACTIVATION, name, F32, rows * chunks)
+        sums.append(
+            ChunkSums(buffer, scalar.replace(total.body, {loop.x[row, total.axis.dim]: TOTAL}))
+        )
+        partial = stored_in(buffer, (rows, chunks))
+        totals[total] = reduced("add", partial, (1,), lambda item: item)
+    stores = (
+        replace(x, values=replace(x.values, value=scalar.replace(x.values.value, totals)))
+        for x in loop.results
+    )
+    return tuple(sums), tuple(stores)
 
 
 def _with_products_joined(graph: KernelGraph, gpu: Architecture) -> list[Kernel]:
@@ -93,5 +131,7 @@ def _is_worth_joining(kernel: BackToBack) -> bool:
     if middle <= BAND:
         is_little = rows <= FEW_ROWS and depth * middle * item <= MOST_REPEATED_BYTES
         return is_little and not kernel.stores_middle
-    is_narrow = max(depth, columns) <= MOST_HELD and depth + columns <= MOST_ENDS
+    is_narrow = (
+        depth <= MOST_DEPTH and columns <= MOST_COLUMNS and depth + columns <= MOST_ENDS[item]
+    )
     return is_narrow and rows * middle * item >= LEAST_MIDDLE_BYTES

@@ -95,6 +95,7 @@ class KernelSource:
     stages: int
     architecture: int
     uses_tcgen05: bool
+    through_l1: bool
 
     @cached_property
     def key(self) -> str:
@@ -143,7 +144,13 @@ class Generator:
                 break
         types = tuple(kind for _, kind in out.parameters.values())
         source = KernelSource(
-            out.source(), types, tactic.warps, tactic.stages, self.gpu.number, self.gpu.uses_tcgen05
+            out.source(),
+            types,
+            tactic.warps,
+            tactic.stages,
+            self.gpu.number,
+            self.gpu.uses_tcgen05,
+            out.through_l1,
         )
         arguments = (*first, *list(out.parameters)[len(first) :])
         when = dims.product(out.conditions)

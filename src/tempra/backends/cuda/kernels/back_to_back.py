@@ -29,7 +29,7 @@ from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
 
-MOST_HELD = 256  # columns of the left operand that stay on chip, and of the sums
+MOST_COLUMNS = 256  # whose sums a block holds
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class BackToBack(Kernel):
 
     @property
     def operands(self) -> tuple[Lazy, ...]:
-        return *self.first.operands, self.second.b
+        return self.first.a, self.first.b, self.second.b
 
     @property
     def writes(self) -> tuple[Buffer, ...]:

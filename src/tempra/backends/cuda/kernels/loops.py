@@ -293,7 +293,12 @@ def row_tactics(kernel: RowLoop, size: Size, gpu: Architecture) -> Sequence[Tact
         waste = tactic.columns * -(-length // tactic.columns) / max(length, 1) or 1
         return abs(math.log2(blocks)) + abs(math.log2(each / (8 if few else 16))) / 2 + waste
 
-    return sorted(tactics, key=misfit)
+    ranked = sorted(tactics, key=misfit)
+    if not across and rows >= 16 * gpu.processors and length > 128:
+        # With a row to each warp, few blocks start and none has a barrier.
+        each = 256 if length % 256 == 0 else 128
+        ranked[1:1] = [ByRows(rows=8 * 256 // each, columns=each, warps=warps) for warps in (4, 8)]
+    return ranked
 
 
 def _advances_by_one(offset: Dim, row: Axis) -> bool:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tempra.backends.cuda.kernels.row_sums import RowSums
+from tempra.backends.cuda.kernels.row_statistics import (
+    ChunkSums,
+    StatisticsOfTile,
+    store_chunk_sums,
+)
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.spelling import type_name
@@ -38,16 +42,18 @@ class PackedMatmul(MatmulKernel):
 
     interleaved: bool = False
     image: ConvKernel | None = None  # if `a` is the patches of one
-    # Numbers for each row of `a`, which the epilogue reads. It sums them itself, and stores them.
+    chunk_sums: tuple[ChunkSums, ...] = ()  # of its result
+    # Numbers for each row, which the epilogue reads. It computes them itself, and stores them.
     statistics: tuple[Store, ...] = ()
 
     @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return *super().writes, *(store.buffer for store in self.statistics)
+    def operands(self) -> tuple[Lazy, ...]:
+        return *super().operands, *(store.values for store in self.statistics)
 
     @property
-    def nodes(self) -> tuple[str, ...]:
-        return *(node for x in self.statistics[:1] for node in x.values.nodes), *super().nodes
+    def writes(self) -> tuple[Buffer, ...]:
+        sums = (x.buffer for x in self.chunk_sums)
+        return *super().writes, *sums, *(x.buffer for x in self.statistics)
 
 
 def interleaved_column(place: Dim) -> Dim:
@@ -182,17 +188,21 @@ class Tiled(Tactic):
 
     With `split`, this is split-K: that many blocks share a tile's depth. Each stores its partial
     sums and counts itself in. The last adds them up in a fixed order, and runs the epilogue.
+
+    Pipelined loads bypass the L1 cache, but going `through_l1` can pay for patches that overlap.
     """
 
     rows: int
     columns: int
     depth: int
     split: int = 1
+    through_l1: bool = False
 
     def write(self, kernel: PackedMatmul, out: Writer) -> Dim:
         (batch, rows, _), columns = kernel.result.shape, kernel.b.shape[2]
         down, across = dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
         steps = dims.ceildiv(out.size(kernel.a.shape[2]), self.depth * self.split)
+        out.through_l1 = self.through_l1
         out.line(f"tile = {out.program} // {self.split}\npart = {out.program} % {self.split}")
         b: Dim = 0
         within = "tile"
@@ -210,7 +220,7 @@ class Tiled(Tactic):
         ka = out.tile("ka", self.depth, "0", self.depth, "columns")
         kb = out.tile("kb", self.depth, "0", self.depth, "rows")
         values = [x.at([b, m, piece])[1] for piece in pieces for x in kernel.results]
-        statistics = RowSums(out, kernel.statistics, m, (self.rows, self.depth))
+        statistics = StatisticsOfTile(out, kernel.statistics, m, self.rows)
         is_small = self.rows * self.columns <= SMALL_TILE * 32 * self.warps
         for value in values * is_small:
             out.preload(value, weights_only=True)
@@ -221,19 +231,16 @@ class Tiled(Tactic):
         for part in scalar.walk(*values) if kernel.interleaved else ():
             if isinstance(part, scalar.Load) and dims.as_atom(m) in part.variables:
                 out.preload(part, weights_only=False)
-        statistics.start()
+        statistics.load()
         out.line(f"total = {zero_sums(kernel, self.rows, self.columns)}")
         with out.block(f"for turn in range({out.dim(steps)})"):
             step = out.bind("step", steps * self.split, f"part * {out.dim(steps)} + turn")
             k = step * self.depth
             left = operand_tile(out, kernel, 0, [b, m, k + ka], (self.rows, self.depth))
-            if kernel.statistics:
-                left = out.let(f"intrinsics.in_registers({left})")
             right = operand_tile(out, kernel, 1, [b, k + kb, n], (self.depth, self.columns))
             out.line(f"total = {dot(out, left, right, 'total', kernel)}")
-            statistics.add(k + ka)
         out.launch_dependents()
-        statistics.finish()
+        statistics.compute()
         tiles = batch * down * across
 
         def finish() -> None:
@@ -242,10 +249,12 @@ class Tiled(Tactic):
                 at, width = [b, m, piece], self.columns // len(pieces)
                 for store, code in finished(out, kernel, at, part, self.rows, width):
                     out.store(store, at, code)
+            if kernel.chunk_sums:
+                store_chunk_sums(out, kernel.chunk_sums, code, m, columns, (self.rows, width))
+            statistics.store()
 
         if self.split == 1:
             finish()
-            statistics.store("start == 0")
         else:
             partials = self._store_split_k_partials(out, kernel, tiles)
             with out.block(f"if arrived == {self.split - 1}"):

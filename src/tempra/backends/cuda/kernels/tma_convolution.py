@@ -79,7 +79,13 @@ class TmaConvolution(TmaMatmul):
 
 def can_gather_with_tma(kernel: PackedMatmul) -> bool:
     conv = kernel.image
-    if not conv or conv.groups > 1 or len(conv.windows) != 2 or conv.x.shape[3] % 32 != 0:
+    if (
+        not conv
+        or kernel.chunk_sums
+        or conv.groups > 1
+        or len(conv.windows) != 2
+        or conv.x.shape[3] % 32 != 0
+    ):
         return False
     if not conv.x.access or not isinstance(conv.x.stride(2), int) or conv.x.stride(3) != 1:
         return False

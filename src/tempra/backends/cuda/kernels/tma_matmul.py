@@ -60,7 +60,7 @@ def matrix_map(matrices: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
 
 def can_use_tma(kernel: PackedMatmul) -> bool:
     a, b = matrix_map(kernel.a), matrix_map(kernel.b.transposed(0, 2, 1))
-    is_plain = not kernel.other_results and not kernel.statistics
+    is_plain = len(kernel.writes) == len(kernel.results) == 1
     return bool(a and b and a.buffer.dtype == kernel.precision) and is_plain
 
 

@@ -72,15 +72,6 @@ def load_in_any_layout(addresses, ASM: tl.constexpr, CONSTRAINTS: tl.constexpr):
 
 
 @triton.jit
-def in_registers(x):
-    """A tile of 16-bit numbers that tensor cores will not read from shared memory.
-
-    If a loop has other uses for a tile, Triton 3.6 refills its buffer while they still read it.
-    """
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 2)
-
-
-@triton.jit
 def tanh(x):
     return libdevice.tanh(x)
 

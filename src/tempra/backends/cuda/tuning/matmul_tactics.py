@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tempra.backends.cuda.kernels.matmul import (
@@ -30,6 +31,7 @@ from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply
 
 MOST_UNROLLED = 4  # steps
+L1 = True
 
 # Rows, columns, warps, and the most blocks that share a processor.
 _TMA_TILES = (
@@ -56,6 +58,10 @@ def problem_of(kernel: PackedMatmul, size: Size, gpu: Architecture) -> MatmulPro
 def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     problem = problem_of(kernel, size, gpu)
     found: list[Tiled | TmaMatmul] = list(_tiled(kernel, problem, gpu))
+    if L1 and _has_overlapping_rows(kernel, size):
+        found += [
+            replace(x, through_l1=True) for x in found if isinstance(x, Tiled) and x.stages > 1
+        ]
     if gpu.is_hopper_or_later and can_use_tma(kernel):
         found += _with_tma(kernel, problem, [], gpu)
     elif gpu.is_hopper_or_later and can_gather_with_tma(kernel):
@@ -64,10 +70,22 @@ def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Seque
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.
     seen: Counter[object] = Counter()
     for tactic in sorted(cycles, key=cycles.__getitem__):
-        tile = type(tactic), tactic.rows, tactic.columns, getattr(tactic, "unrolled", False)
+        tile = (
+            type(tactic),
+            tactic.rows,
+            tactic.columns,
+            getattr(tactic, "unrolled", False),
+            getattr(tactic, "through_l1", False),
+        )
         cycles[tactic] *= 1.1 ** seen[tile]
         seen[tile] += 1
     return sorted(cycles, key=cycles.__getitem__)
+
+
+def _has_overlapping_rows(kernel: PackedMatmul, size: Size) -> bool:
+    """Whether the left operand reads each of its elements several times, as patches do."""
+    stored = sum(size(x.size) for x in {load.buffer for load in kernel.a.loads})
+    return size(dims.product(kernel.a.shape)) >= 3 * stored
 
 
 def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> Iterator[Tiled]:
@@ -95,7 +113,7 @@ def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> I
         stage = (rows * problem.item + columns * weight_bytes) * depth
         room = gpu.shared_bytes_each(1 if warps == 8 else 2) // stage
         can_split = tiles < min(gpu.processors, MOST_SPLIT_TILES) and area <= 8192
-        can_split &= not kernel.runs_at_load and not kernel.statistics
+        can_split &= not kernel.runs_at_load
         for split in (1, 2, 3, 4, 6, 8) if can_split else (1,):
             if split > 1 and (steps % split or tiles * split > 2 * gpu.processors):
                 continue
@@ -122,7 +140,6 @@ def _depths(kernel: PackedMatmul, depth: int) -> list[int]:
         if isinstance(atom, dims.Call) and isinstance(atom.right, int)
         if atom.left is inner.dim
     ]
-    runs += [depth] * bool(kernel.statistics)  # Their sums take no mask.
     within_a_tap = [n for n in lengths if all(run % n == 0 for run in runs)]
     usable = [
         n for n in within_a_tap or lengths if n == lengths[0] or -depth % n <= max(depth // 3, 8)
