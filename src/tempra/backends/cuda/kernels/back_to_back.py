@@ -109,7 +109,7 @@ class OnChip(Tactic):
             out.wait_for_previous_kernel()
             out.line(f"inner = {zero_sums(first, self.rows, self.middle)}")
             with out.block(f"for step in range({steps})"):
-                step = out.bind("step", steps)
+                step = out.bind_step(steps)
                 multiply(left(step), step, h)
             middle = self._middle(out, first, [0, m, h], kernel.stores_middle)
             sums = zero_sums(second, self.rows, self.columns)

@@ -234,7 +234,7 @@ class Tiled(Tactic):
         statistics.load()
         out.line(f"total = {zero_sums(kernel, self.rows, self.columns)}")
         with out.block(f"for turn in range({out.dim(steps)})"):
-            step = out.bind("step", steps * self.split, f"part * {out.dim(steps)} + turn")
+            step = out.bind_step(steps * self.split, f"part * {out.dim(steps)} + turn")
             k = step * self.depth
             left = operand_tile(out, kernel, 0, [b, m, k + ka], (self.rows, self.depth))
             right = operand_tile(out, kernel, 1, [b, k + kb, n], (self.depth, self.columns))

@@ -55,6 +55,7 @@ class Writer:
         self.through_l1 = False  # whether pipelined loads use the L1 cache
         self._lines: list[str] = []
         self._lengths: dict[Atom, str] = {}
+        self._step: Axis | None = None
         self._depth = 1
         self._names = itertools.count()
         self._known: ChainMap[Any, str] = ChainMap()
@@ -143,6 +144,11 @@ class Writer:
         self._known[axis] = f"{name}.to(tl.int64)" if self.wide else name
         self.magnitudes[self.size(extent)] = None
         return axis.dim
+
+    def bind_step(self, extent: Dim, code: str | None = None) -> Dim:
+        """The axis `step`, of a loop in which loads move along their tensors."""
+        self._step = Axis("step", extent)
+        return self.bind("step", extent, code)
 
     def tile(
         self,
@@ -407,7 +413,7 @@ class Writer:
         return False
 
     def _load(self, load: Load) -> str:
-        address = f"{self.pointer(load.buffer)} + {self.dim(load.offset)}"
+        address = " + ".join([self.pointer(load.buffer), *map(self.dim, self._apart(load.offset))])
         masks = self.live(load.offset)
         if load.mask is not scalar.TRUE:
             masks.append(mask := self._scalar(load.mask))
@@ -420,6 +426,15 @@ class Writer:
         policy = ', eviction_policy="evict_first"' * (load.buffer in self.streamed)
         code = f"tl.load({address}{self._mask(masks)}{zero if masks else ''}{policy})"
         return f"{code} != 0" if load.dtype == BOOL else code
+
+    def _apart(self, offset: Dim) -> list[Dim]:
+        """The terms without the step, and the others. A loop then widens the first only once."""
+        moving = dims.total(
+            dims.product([factor, *(atom.dim for atom in monomial)])
+            for monomial, factor in dims.terms(offset)
+            if any(self._step in atom.variables for atom in monomial)
+        )
+        return [offset - moving, moving] if moving != 0 else [offset]
 
     def _check(self, check: Check) -> str:
         number, status = self._number_of(check.fault), self.pointer(STATUS)
