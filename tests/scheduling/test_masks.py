@@ -68,3 +68,27 @@ def test_a_causal_operator_with_shared_heads(precision, backend):
     )
     assert scheduled(case, "cpu", symbolic=True)[-1].ranges
     case.check(backend, precision=precision)
+
+
+@pytest.mark.parametrize("is_causal", [0, 1])
+@pytest.mark.parametrize(("size", "root"), [(1, 0.6), (1, -0.6), (1, 0), (2**14, 0.6)])
+def test_scores_that_are_scaled_by_a_square_of_any_size(size, root, is_causal, backend):
+    """Small integers times a power of two have exact products, so huge scores tie exactly."""
+    case = Case(
+        "kt = Transpose<perm=[0,1,3,2]>(k); a = Mul(q, root); b = Mul(kt, root); s = MatMul(a, b)\n"
+        f"{'m = Where(keep, s, low)' if is_causal else 'm = Identity(s)'}\n"
+        "p = Softmax(m); y = MatMul(p, v)",
+        **dict.fromkeys("qkv", f32[1, 1, "S", 16]),
+        keep=boolean["S", "S"],
+        root=[float(root)],
+        low=LOWEST,
+        sizes=[{"S": 300}],
+    )
+    rng, model = np.random.default_rng(0), case.model(symbolic=False)
+    q, k = rng.integers(-3, 4, (2, 1, 1, 300, 16)).astype(np.float32)
+    keep = np.tri(300, dtype=bool) | (not is_causal)
+    feeds = case.feeds() | {"q": q * size, "k": k * size, "keep": keep}
+    scores = np.where(keep, q @ k.mT * (float(size) * root) ** 2, -np.inf).astype(np.float64)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    want = (weights / weights.sum(-1, keepdims=True) @ feeds["v"]).astype(np.float32)
+    assert_close(build(model, backend, precision="fp16").run(feeds), {"y": want}, is_rough=True)

@@ -4,6 +4,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from tempra.backends.cuda.triton import intrinsics
+
 
 def _numpy(function):
     def twin(*tensors):
@@ -69,6 +71,7 @@ def library(name, x):
     return _numpy(getattr(np, name))(x)
 
 
+exact_rate = intrinsics.exact_rate.fn
 launch_dependents = wait_for_previous_kernel
 launch_dependents_if = prefetch_lines = prefetch
 tanh = rough_tanh = _numpy(np.tanh)

@@ -23,8 +23,10 @@ from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply, Scalar
 
 LOG2_E = math.log2(math.e)
+AS_COLUMN = "[:, None]"
 LONG = 512  # keys
 MOST_CACHED_BYTES = 24 * 2**20  # of keys and values that stay in the L2 cache
+_LEAST_SCALE = 1e-30  # A key that is past the end must stay at minus infinity.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,7 @@ class Flash(Tactic):
         else:
             self._visit_all(block)
         out.launch_dependents()
+        block.end_visits()
         block.store()
         return batch * dims.ceildiv(queries, self.queries)
 
@@ -68,16 +71,17 @@ class Flash(Tactic):
         out, scores = block.out, block.kernel.scores
         keys = out.size(scores.shape[2])
         whole = dims.maximum(keys - 1, 0) // self.keys * self.keys
+        scores, scale = block.unscaled(scores)
         if whole != 0 and keys % self.keys == 0:
             block.start_sums()
             whole = keys
         else:
             rest = keys - whole
             length = _tile_for(rest) if isinstance(rest, int) else self.keys
-            block.visit(out.dim(whole), scores, length, is_whole=False, is_first=True)
+            block.visit(out.dim(whole), scores, length, scale, is_whole=False, is_first=True)
         if whole != 0:
             with out.block(f"for start in range(0, {out.dim(whole)}, {self.keys})"):
-                block.visit("start", scores, self.keys, is_whole=True)
+                block.visit("start", scores, self.keys, scale, is_whole=True)
 
     def _visit_ranges(self, block: QueryBlock, ranges: KeyRanges) -> None:
         out, size = block.out, self.keys
@@ -88,10 +92,13 @@ class Flash(Tactic):
             stop = tl.minimum({block.over_rows("max", ranges.stop, "0")}, {keys})
         """)
         block.start_sums()
+        unmasked, scale = block.unscaled(ranges.unmasked)
         with out.block(
             f"for start in range(0, tl.minimum(clear, {keys} // {size} * {size}), {size})"
         ):
-            block.visit("start", ranges.unmasked, size, is_whole=True)
+            block.visit("start", unmasked, size, scale, is_whole=True)
+        if scale:
+            out.line(f"peak = peak * {scale}")
         with out.block(f"for start in range(tl.maximum(clear, first), stop, {size})"):
             block.visit("start", block.kernel.scores, size, is_whole=False)
 
@@ -100,6 +107,7 @@ class Flash(Tactic):
 _FOR_LONG_SEQUENCES = (
     Flash(queries=128, keys=64, warps=8, stages=3, tma=True),
     Flash(queries=64, keys=64, warps=4, stages=3, tma=True),
+    Flash(queries=64, keys=128, warps=4, stages=2, tma=True),
     Flash(queries=128, keys=64, warps=8, stages=3),
     Flash(queries=128, keys=64, warps=4, stages=3, tma=True),
     Flash(queries=128, keys=128, warps=8, stages=3, tma=True),
@@ -130,19 +138,41 @@ class QueryBlock:
             code = f"tl.where({mask}, {code}, {neutral})"
         return f"tl.{function}(tl.broadcast_to({code}, ({self.tactic.queries}, 1)))"
 
-    def start_sums(self) -> None:
+    def start_sums(self, index: str = "") -> None:
+        """`peak` and `mass` are vectors in the loops, which would carry many copies of a column."""
         rows = self.tactic.queries
         self.out.line(f"""
-            peak = tl.full(({rows}, 1), -float("inf"), tl.float32)
-            mass = tl.zeros(({rows}, 1), tl.float32)
+            peak = tl.full(({rows},), -float("inf"), tl.float32){index}
+            mass = tl.zeros(({rows},), tl.float32){index}
         """)
         for n, (_, width) in enumerate(self.widths):
             self.out.line(f"total{n} = tl.zeros(({rows}, {width}), tl.float32)")
 
+    def end_visits(self) -> None:
+        self.out.line(f"peak, mass = peak{AS_COLUMN}, mass{AS_COLUMN}")
+
+    def unscaled(self, scores: Lazy) -> tuple[Lazy, str | None]:
+        """The products alone and their scale, if scores of 16 bits are no more than that."""
+        scale = _positive_scale(scores.value) if self.kernel.precision != F32 else None
+        if scale is None:
+            return scores, None
+        scale = scalar.apply("max", scale, _LEAST_SCALE)
+        return replace(scores, value=TOTAL), self.out.value(scale)
+
     def visit(
-        self, start: str, scores: Lazy, length: int, *, is_whole: bool, is_first: bool = False
+        self,
+        start: str,
+        scores: Lazy,
+        length: int,
+        scale: str | None = None,
+        *,
+        is_whole: bool,
+        is_first: bool = False,
     ) -> None:
-        """Take in a tile of that many keys, which begins at `start`."""
+        """Take in a tile of that many keys, which begins at `start`.
+
+        With a `scale`, the scores and their `peak` have yet to be multiplied by it.
+        """
         out, kernel = self.out, self.kernel
         j, row = (self._keys(side, start, length, is_whole) for side in ("columns", "rows"))
         keys = [self._tile(kernel.k, start, length, j, x, "rows") for x in self.depths]
@@ -154,38 +184,33 @@ class QueryBlock:
         for q, k in zip(self.q, keys, strict=True):
             dots = out.let(dot(out, q, k, dots, kernel))
         out.define(product, dots)
-        scale = _positive_scale(formula, product) if is_whole and kernel.precision != F32 else None
-        if scale is not None:  # Scaling, shifting and the change of base are then one instruction.
-            factor = out.value(scale)
-            highest = f"tl.max({dots}, 1, keep_dims=True) * {factor}"
-            exponent = f"{dots} * ({factor} * {LOG2_E}) - shift * {LOG2_E}"
-        else:  # A mask may be as low as -3.4e38, which would overflow before the shift.
-            masked = out.value(formula)
-            for mask in out.live(j):
-                masked = out.let(f'tl.where({mask}, {masked}, -float("inf"))')
-            highest = f"tl.max({masked}, 1, keep_dims=True)"
-            exponent = f"({masked} - shift) * {LOG2_E}"
-        self._accumulate(highest, exponent, values, is_first)
+        masked = out.value(formula)
+        for mask in out.live(j):
+            masked = out.let(f'tl.where({mask}, {masked}, -float("inf"))')
+        self._accumulate(masked, scale, values, is_first)
 
-    def _accumulate(self, highest: str, exponent: str, values: list[str], is_first: bool) -> None:
-        out, kernel = self.out, self.kernel
+    def _accumulate(
+        self, scores: str, scale: str | None, values: list[str], is_first: bool
+    ) -> None:
+        out, kernel, highest = self.out, self.kernel, f"tl.max({scores}, 1)"
         out.line(
             f"peak = {highest}"
             if is_first
             else f"before = peak\npeak = tl.maximum(peak, {highest})"
         )
-        shift, fade, weights = out.name(), out.name(), out.name()
-        out.line(f"""
-            {shift} = tl.where(peak == -float("inf"), 0, peak)
-            {weights} = tl.exp2({exponent.replace("shift", shift)})
-        """)
-        added = f"tl.sum({weights}, 1, keep_dims=True)"
-        if not is_first:
-            out.line(f"{fade} = tl.exp2((before - {shift}) * {LOG2_E})")
+        shift = out.let('tl.where(peak == -float("inf"), 0, peak)')
+        if scale:  # Scaling, shifting and the change of base are then one instruction.
+            rate = out.let(f"intrinsics.exact_rate({shift}, {scale} * {LOG2_E})")
+            exponent = f"{scores} * {rate}{AS_COLUMN} - ({shift} * {rate}){AS_COLUMN}"
+        else:  # A mask may be as low as -3.4e38, which would overflow before the shift.
+            rate, exponent = str(LOG2_E), f"({scores} - {shift}{AS_COLUMN}) * {LOG2_E}"
+        weights = out.let(f"tl.exp2({exponent})")
+        added = f"tl.sum({weights}, 1)"
+        fade = "" if is_first else out.let(f"tl.exp2((before - {shift}) * {rate})")
         out.line(f"mass = {added}" if is_first else f"mass = mass * {fade} + {added}")
         narrow = out.let(f"{weights}.to({elements.names(kernel.precision, out.gpu)[0]})")
         for n, tile in enumerate(values):
-            earlier = "None" if is_first else f"total{n} * {fade}"
+            earlier = "None" if is_first else f"total{n} * {fade}{AS_COLUMN}"
             out.line(f"total{n} = {dot(out, narrow, tile, earlier, kernel)}")
 
     def store(self) -> None:
@@ -263,16 +288,23 @@ def _head_map(x: Lazy, box: tuple[int, ...]) -> tuple[TensorMap | None, list[int
     return tensor_map(view, (*[1] * len(digits), *box)) if len(digits) <= 3 else None, digits
 
 
-def _positive_scale(score: Scalar, product: Scalar) -> Scalar | None:
-    """The number that a score is the product times, if it is no more than that."""
-    if score is product:
+def _positive_scale(score: Scalar) -> Scalar | None:
+    """The number that a score is its product times, if it is no more than that."""
+    if score is TOTAL:
         return scalar.const(1, F32)
     if isinstance(score, Apply) and score.function in ("mul", "div"):
         inner, factor = score.arguments
-        number = scalar.known(factor)
-        if number is not None and 0 < number < 1e6 and (scale := _positive_scale(inner, product)):
+        if _is_positive(factor) and (scale := _positive_scale(inner)):
             return scalar.apply(score.function, scale, factor)
     return None
+
+
+def _is_positive(factor: Scalar) -> bool:
+    """PyTorch's exports multiply both queries and keys by one weight, which gives a square."""
+    match factor:
+        case Apply(function="mul", arguments=(first, second)) if first is second:
+            return not first.variables and TOTAL not in scalar.walk(first)
+    return 0 < (scalar.known(factor) or 0) < math.inf
 
 
 def _tile_for(keys: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tempra.backends.cuda.kernels.attention import LOG2_E, Flash, QueryBlock, pieces_of
+from tempra.backends.cuda.kernels.attention import AS_COLUMN, LOG2_E, Flash, QueryBlock, pieces_of
 from tempra.backends.cuda.kernels.matmul import SPLIT_K_COUNTERS
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
@@ -57,6 +57,7 @@ class SplitKeys(Flash):
         block.start_sums()
         with out.block(f"for start in range(begin, end, {self.keys})"):
             block.visit("start", kernel.scores, self.keys, is_whole=False)
+        block.end_visits()
         out.line("arrived = part")
         if splits != 1:
             with out.block("if splits > 1"):
@@ -119,7 +120,7 @@ class _PartialSums:
         """)
         with out.block("if arrived == splits - 1"):
             out.line(f"tl.store({counter}, 0)")
-            self.block.start_sums()
+            self.block.start_sums(AS_COLUMN)
             with out.block(f"for slot in range(0, splits, {AT_ONCE})"):
                 self._add([self._loaded(f"(slot + {n})") for n in range(AT_ONCE)])
 

@@ -158,6 +158,17 @@ def dot_3xtf32(a, b):
 
 
 @triton.jit
+def exact_rate(peak, rate):
+    """The rate to use in `score * rate - peak * rate`, which must be near 0 at the peak.
+
+    A fused multiply-add rounds only the second product. Where that error would exceed 1, all the
+    weight goes to the peak anyway, so the next power of two serves, and its products are exact.
+    """
+    bits = (rate.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    return tl.where(tl.abs(peak) * rate > 2.0**25, bits.to(tl.float32, bitcast=True), rate)
+
+
+@triton.jit
 def _multiply(a, b):
     return a * b
 

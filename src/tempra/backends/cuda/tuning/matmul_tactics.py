@@ -39,7 +39,7 @@ _TMA_TILES = (
     *((64, 256, 4, 2), (256, 64, 8, 2), (128, 64, 4, 3), (128, 64, 4, 2), (64, 128, 4, 3)),
     (64, 64, 4, 4),
 )
-# These are for products whose columns they divide.
+# These are for products whose columns they divide, or nearly so.
 _UNEVEN_TILES = (
     *((128, 192, 8, 1), (128, 160, 8, 1), (128, 96, 4, 2)),
     *((64, 192, 4, 2), (64, 160, 4, 2), (64, 96, 4, 3)),
@@ -154,16 +154,16 @@ def _with_tma(
 ) -> Iterator[TmaMatmul]:
     """With `pixels`, the left operand is the patches of that many images, rows and columns."""
     run = dims.typical(kernel.image.x.shape[3]) if kernel.image and pixels else 0
-    longest = min(128 // problem.item, max(power_of_two_above(problem.depth), 64))
+    longest = min(128 // problem.item, max(power_of_two_above(problem.depth), 32))
     depth = math.gcd(longest, run)
     steps = -(-problem.depth // depth)
     is_shallow = isinstance(kernel.a.shape[2], int) and steps <= MOST_UNROLLED
     addends = sum(x.dtype.itemsize for x in tma_addends(kernel))
     written = min(kernel.result.buffer.dtype.itemsize, 2)
-    uneven = (tile for tile in _UNEVEN_TILES if problem.columns % tile[1] == 0)
+    uneven = (tile for tile in _UNEVEN_TILES if -problem.columns % tile[1] <= tile[1] // 8)
     for rows, columns, warps, most in (*_TMA_TILES, *uneven):
         tiles = problem.tiles(rows, columns)
-        if problem.depth < 40 or columns >= 2 * problem.columns or tiles * 2 < gpu.processors:
+        if problem.depth < 16 or columns >= 2 * problem.columns or tiles * 2 < gpu.processors:
             continue
         tile: dict[str, Any] = {"rows": rows, "columns": columns, "depth": depth, "warps": warps}
         tile |= {"box": best_box(pixels, rows)[0]} if pixels else {}
