@@ -304,7 +304,7 @@ def _is_positive(factor: Scalar) -> bool:
     match factor:
         case Apply(function="mul", arguments=(first, second)) if first is second:
             return not first.variables and TOTAL not in scalar.walk(first)
-    return 0 < (scalar.known(factor) or 0) < math.inf
+    return 0 < float(scalar.known(factor) or 0) < math.inf
 
 
 def _tile_for(keys: int) -> int:
