@@ -1,4 +1,4 @@
-"""Two products in one kernel, in each of their tactics."""
+"""Two products, or a depthwise convolution and its pooling, in one kernel."""
 
 from unittest import mock
 
@@ -11,6 +11,7 @@ from support.kernels import scheduled
 from tempra.api.view import EngineView
 from tempra.backends.cuda.generation import Generator
 from tempra.backends.cuda.kernels.back_to_back import BackToBack
+from tempra.backends.cuda.kernels.pooled_depthwise import PooledDepthwise, WholeImages
 
 ROWS = [{"S": 70}, {"S": 1}]
 MLP = Case(
@@ -109,3 +110,58 @@ def test_an_overflow_of_the_middle_is_reported(backend):
     assert joins(engine)
     with pytest.raises(tempra.Error, match="beyond the range of float16"):
         engine.run(case.feeds())
+
+
+def squeezed(pooling, channels=24, stride=1, sides=(5, 7)):
+    return Case(
+        f"""t = Conv(x, u); d = Conv<group={channels}, pads=[1,1,1,1], strides=[{stride},1]>(t, w)
+        a = Sigmoid(d); {pooling}; m = Mul(a, y1); y = Conv(m, v)""",
+        x=f32["N", 8, *sides],
+        u=f32[channels, 8, 1, 1].weight,
+        w=f32[channels, 1, 3, 3].weight,
+        v=f32[8, channels, 1, 1].weight,
+        pixels=[2, 3],
+        sizes=[{"N": 2}, {"N": 1}],
+    )
+
+
+@on_gpus
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("case", "tactic"),
+    [
+        (squeezed("y1 = GlobalAveragePool(a)"), None),
+        (squeezed("y1 = ReduceSum(a, pixels)", channels=3, stride=2), None),
+        (
+            squeezed("y1 = ReduceMean(a, pixels)", channels=64),
+            WholeImages(patch=(2, 2), vector=2, channels=16, warps=4),
+        ),
+    ],
+    ids=["mean", "sum", "ragged patches"],
+)
+def test_a_depthwise_convolution_pools_its_own_result(case, tactic, precision, backend):
+    ranked, used = Generator.tactics, []
+
+    def tactics(self, kernel, point):
+        used.append(type(kernel))
+        is_forced = tactic and isinstance(kernel, PooledDepthwise)
+        return [tactic] if is_forced else ranked(self, kernel, point)
+
+    with mock.patch.object(Generator, "tactics", tactics):
+        case.check(backend, precision=precision)
+    assert PooledDepthwise in used
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        squeezed("y1 = GlobalMaxPool(a)"),
+        squeezed("y1 = ReduceL2(a, pixels)"),
+        squeezed("y1 = GlobalAveragePool(t)"),
+        squeezed("y1 = GlobalAveragePool(a)", sides=(40, 40)),
+        squeezed("y1 = GlobalAveragePool(a)", sides=("H", "W")),
+    ],
+)
+def test_other_reductions_and_large_images_keep_their_own_kernel(case):
+    kernels = scheduled(case, "cuda", "fp16", symbolic=True)
+    assert not any(isinstance(x, PooledDepthwise) for x in kernels)

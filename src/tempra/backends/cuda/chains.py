@@ -8,12 +8,13 @@ from typing import TypeGuard
 
 from tempra.backends.cuda.kernels.back_to_back import MOST_COLUMNS, BackToBack, back_to_back_tactics
 from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul
+from tempra.backends.cuda.kernels.pooled_depthwise import with_pooling
 from tempra.backends.cuda.kernels.row_statistics import CHUNK, ChunkSums
 from tempra.backends.cuda.targets import Architecture
 from tempra.lowering.formulas.bodies import reduced
 from tempra.lowering.formulas.lazy import position_in, stored_in
 from tempra.lowering.kernel_graph import KernelGraph
-from tempra.lowering.kernels import TOTAL, Kernel, Store
+from tempra.lowering.kernels import TOTAL, ConvKernel, Kernel, LoopKernel, Store
 from tempra.scheduling.normalizations import RowStatistics
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.buffer import Buffer, Role
@@ -29,7 +30,21 @@ LEAST_MIDDLE_BYTES = 2**24
 
 
 def chained(graph: KernelGraph, gpu: Architecture) -> list[Kernel]:
-    return _with_products_joined(graph.with_kernels(_with_statistics_joined(graph, gpu)), gpu)
+    graph = graph.with_kernels(_with_statistics_joined(graph, gpu))
+    kernels = dict(enumerate(graph.kernels))
+    numbers = (number for number, x in kernels.items() if not x.runs_at_load)
+    for before, number in [*itertools.pairwise(numbers)]:
+        joined: Kernel | None = None
+        match kernels[before], kernels[number]:
+            case ConvKernel(when=1, other_results=()) as conv, LoopKernel(when=1) as loop:
+                joined = with_pooling(conv, loop)
+            case first, second if _is_plain(first) and _is_plain(second) and _feeds(first, second):
+                is_shared = graph.readers[first.result.buffer] != [number]
+                joined = _back_to_back(first, second, is_shared, gpu)
+        if joined:
+            kernels[number] = joined
+            del kernels[before]
+    return [*kernels.values()]
 
 
 def _with_statistics_joined(graph: KernelGraph, gpu: Architecture) -> list[Kernel]:
@@ -84,25 +99,17 @@ def _in_chunks(loop: RowStatistics) -> tuple[tuple[ChunkSums, ...], tuple[Store,
     return tuple(sums), tuple(stores)
 
 
-def _with_products_joined(graph: KernelGraph, gpu: Architecture) -> list[Kernel]:
-    kernels = dict(enumerate(graph.kernels))
-    numbers = (number for number, x in kernels.items() if not x.runs_at_load)
-    for before, number in [*itertools.pairwise(numbers)]:
-        first, second = kernels[before], kernels[number]
-        if not (_is_plain(first) and _is_plain(second) and _feeds(first, second)):
-            continue
-        buffer = first.result.buffer
-        is_stored = buffer.role is not Role.ACTIVATION or graph.readers[buffer] != [number]
-        joined = BackToBack(second.result, first, second, is_stored, other_results=first.results)
-        is_safe = {*joined.reads}.isdisjoint([buffer, *second.writes])
-        if (
-            is_safe
-            and _is_worth_joining(joined)
-            and back_to_back_tactics(joined, dims.typical, gpu)
-        ):
-            kernels[number] = joined
-            del kernels[before]
-    return [*kernels.values()]
+def _back_to_back(
+    first: PackedMatmul, second: PackedMatmul, is_shared: bool, gpu: Architecture
+) -> BackToBack | None:
+    """`is_shared` says whether other kernels read the first's result."""
+    buffer = first.result.buffer
+    is_stored = is_shared or buffer.role is not Role.ACTIVATION
+    joined = BackToBack(second.result, first, second, is_stored, other_results=first.results)
+    is_safe = {*joined.reads}.isdisjoint([buffer, *second.writes])
+    if is_safe and _is_worth_joining(joined) and back_to_back_tactics(joined, dims.typical, gpu):
+        return joined
+    return None
 
 
 def _is_plain(kernel: Kernel) -> TypeGuard[PackedMatmul]:

@@ -22,6 +22,7 @@ from tempra.backends.cuda.kernels.loops import (
 from tempra.backends.cuda.kernels.matmul import PackedMatmul
 from tempra.backends.cuda.kernels.matvec import matvec_tactics
 from tempra.backends.cuda.kernels.nms import TiledNms, nms_tactics
+from tempra.backends.cuda.kernels.pooled_depthwise import PooledDepthwise, pooled_tactics
 from tempra.backends.cuda.kernels.scan import scan_tactics
 from tempra.backends.cuda.kernels.scatter import SortedScatter, scatter_tactics
 from tempra.backends.cuda.kernels.side_by_side import side_by_side_tactics
@@ -61,6 +62,7 @@ _FAMILIES: dict[type[Kernel], tuple[str, Callable[..., Sequence[Tactic]]]] = {
     PackedMatmul: ("matmul", matmul_tactics),
     BackToBack: ("matmul", back_to_back_tactics),
     ConvKernel: ("depthwise", depthwise_tactics),
+    PooledDepthwise: ("depthwise", pooled_tactics),
     AttentionKernel: ("attention", attention_tactics),
     ScanKernel: ("scan", scan_tactics),
     SortPass: ("sort", sorting_tactics),

@@ -16,6 +16,7 @@ from tempra.lowering.formulas.lazy import Position, position_in
 from tempra.lowering.kernels import TOTAL, ConvKernel, LoopKernel
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
+from tempra.symbolic.scalar import Scalar
 
 MOST_TAPS = 128  # they are written out
 
@@ -24,7 +25,7 @@ def as_loop(conv: ConvKernel) -> LoopKernel:
     """The same sums as a formula, whose threads can follow any layout."""
     image, *pixel, channel = position_in(conv.result.shape)
 
-    def term(tap: Position) -> scalar.Scalar:
+    def term(tap: Position) -> Scalar:
         source = under_window(conv.windows, pixel, tap)
         return conv.x.at_or([image, *source, channel], 0) * conv.weights[channel, *tap, 0]
 
@@ -44,12 +45,22 @@ class Patches(Tactic):
     patch: tuple[int, ...]
     vector: int
 
+    @property
+    def length(self) -> int:
+        return 32 * self.warps * self.vector
+
     def write(self, kernel: ConvKernel, out: Writer) -> Dim:
         images, *space, channels = kernel.result.shape
         grid = (images, *map(dims.ceildiv, space, self.patch), channels)
-        length, count = 32 * self.warps * self.vector, dims.product(grid)
-        flat = out.tile("x", count, f"{out.program} * {length}", length)
-        image, *corner, channel = out.split(flat, grid)
+        flat = out.tile("x", dims.product(grid), f"{out.program} * {self.length}", self.length)
+        self.write_patch(kernel, out, out.split(flat, grid))
+        return dims.ceildiv(dims.product(grid), self.length)
+
+    def write_patch(
+        self, kernel: ConvKernel, out: Writer, at: Sequence[Dim], where: Scalar = scalar.TRUE
+    ) -> list[tuple[str, Scalar]]:
+        """The patch at [image, *corner, channel]. Gives each value, and where it was stored."""
+        image, *corner, channel = at
         pixels = [
             [
                 start * side + step
@@ -65,7 +76,7 @@ class Patches(Tactic):
                 out.preload(kernel.weights[channel, *tap, 0], weights_only=True)
         out.wait_for_previous_kernel()
         read = functools.cache(lambda *source: kernel.x.at_or([image, *source, channel], 0))
-        sums = [scalar.const(0, TOTAL.dtype)] * len(pixels)
+        sums, stored = [scalar.const(0, TOTAL.dtype)] * len(pixels), []
         for tap in taps:
             weight = kernel.weights[channel, *tap, 0]
             for number, pixel in enumerate(pixels):
@@ -73,20 +84,31 @@ class Patches(Tactic):
                 out.value(sums[number])
         out.launch_dependents()
         for number, pixel in enumerate(pixels):
-            inside = scalar.TRUE
-            for index, size in zip(pixel, space, strict=True):
+            inside = where
+            for index, size in zip(pixel, kernel.result.shape[1:-1], strict=True):
                 inside &= scalar.less(index, size)
             position = [image, *pixel, channel]
             _, value = kernel.result.at(position)
-            total = scalar.Argument(TOTAL.dtype, number)
-            out.define(total, out.value(sums[number]))
+            out.define(total := out.placeholder(TOTAL.dtype), out.value(sums[number]))
             value = scalar.replace(scalar.masked(value, inside), {TOTAL: total})
-            code = out.result(kernel.result, position, value, (length,))
+            code = out.result(kernel.result, position, value, (self.length,))
             out.store(kernel.result, position, code, inside)
-        return dims.ceildiv(count, length)
+            stored.append((code, inside))
+        return stored
 
 
-def depthwise_tactics(kernel: ConvKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
+def patch_instructions(kernel: ConvKernel, tactic: Patches) -> float:
+    """Roughly what one thread issues, with a penalty for the registers that it holds."""
+    taps, pixels = math.prod(window.size for window in kernel.windows), math.prod(tactic.patch)
+    reads = math.prod(
+        min((side - 1) * window.stride + window.size, side * window.size)
+        for side, window in zip(tactic.patch, kernel.windows, strict=True)
+    )
+    work = pixels * (taps + 6) * tactic.vector + (reads + taps) * (tactic.vector + 5) + 60
+    return work * (1 + (pixels + reads / 2) * tactic.vector / 300)
+
+
+def depthwise_tactics(kernel: ConvKernel, size: Size, gpu: Architecture) -> Sequence[Patches]:
     images, *space, channels = map(size, kernel.result.shape)
     taps = math.prod(window.size for window in kernel.windows)
     patches = {
@@ -104,17 +126,8 @@ def depthwise_tactics(kernel: ConvKernel, size: Size, gpu: Architecture) -> Sequ
 
     def instructions(tactic: Patches) -> float:
         """Issued by the busiest scheduler, with a penalty for too few warps to hide loads."""
-        threads = images * channels / tactic.vector
-        reads = 1
-        for extent, side, window in zip(space, tactic.patch, kernel.windows, strict=True):
-            threads *= -(-extent // side)
-            reads *= min((side - 1) * window.stride + window.size, side * window.size)
-        work = (
-            math.prod(tactic.patch) * (taps + 6) * tactic.vector
-            + (reads + taps) * (tactic.vector + 5)
-            + 60
-        )
-        registers = (math.prod(tactic.patch) + reads / 2) * tactic.vector
-        return work * (threads / (128 * gpu.processors) + 3) * (1 + registers / 300)
+        patches = math.prod(-(-x // side) for x, side in zip(space, tactic.patch, strict=True))
+        threads = images * patches * channels / tactic.vector
+        return patch_instructions(kernel, tactic) * (threads / (128 * gpu.processors) + 3)
 
     return sorted(tactics, key=instructions)
