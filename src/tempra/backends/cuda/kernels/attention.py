@@ -103,13 +103,12 @@ class Flash(Tactic):
             block.visit("start", block.kernel.scores, size, is_whole=False)
 
 
-# Of fifteen tilings timed on an H100 at head sizes of 40 to 128, one of these was always the best.
+# The best of many tilings that were timed on Hopper, at head sizes of 40 to 128.
 _FOR_LONG_SEQUENCES = (
     Flash(queries=128, keys=64, warps=8, stages=3, tma=True),
-    Flash(queries=64, keys=64, warps=4, stages=3, tma=True),
-    Flash(queries=64, keys=128, warps=4, stages=2, tma=True),
     Flash(queries=128, keys=64, warps=8, stages=3),
-    Flash(queries=128, keys=64, warps=4, stages=3, tma=True),
+    Flash(queries=64, keys=64, warps=4, stages=3, tma=True),
+    Flash(queries=128, keys=64, warps=4, stages=3),
     Flash(queries=128, keys=128, warps=8, stages=3, tma=True),
     Flash(queries=128, keys=128, warps=8, stages=3),
 )
