@@ -95,7 +95,7 @@ def read(path: Path) -> list[Trials]:
     with path.open(newline="") as file:
         for target, problem, kind, fields, time in csv.reader(file):
             values = (tuple(x) if isinstance(x, list) else x for x in json.loads(fields))
-            tactic = TACTICS[kind](**dict(zip(_fields_of(TACTICS[kind]), values, strict=False)))
+            tactic = TACTICS[kind](**dict(zip(_fields_of(TACTICS[kind]), values, strict=True)))
             arguments = tactic, MatmulProblem(*json.loads(problem)), architecture_of(target)
             products[target, problem].setdefault(tactic, (arguments, float(time)))
     return [[*trials.values()] for trials in products.values() if len(trials) > 1]

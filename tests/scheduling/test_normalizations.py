@@ -126,3 +126,10 @@ def test_a_refit_folds_the_new_gains():
     engine = build(before.model(), "cuda", precision="fp16")
     engine.refit({"g": gain})
     assert_close(engine.run(feeds), onnx_runtime(after.model(), feeds), is_rough=True)
+
+
+@pytest.mark.parametrize(("rows", "is_stored"), [(128, False), (2**16, True)])
+def test_a_large_residual_is_loaded_and_not_recomputed(rows, is_stored):
+    text = f"{NORMALIZED}; p = MatMul(n, w); y = Add(p, n)"
+    kernels = scheduled(case(text, x=f32[rows, 32], w=f32[48, 48].weight), "cuda", "fp16")
+    assert any(x.result.values.reductions for x in kernels) == is_stored

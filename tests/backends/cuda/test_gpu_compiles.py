@@ -36,8 +36,7 @@ LARGE = [{"N": (1, 64, 64)}]
 PTX = """
 import json, sys
 from tempra.backends.cuda.triton.adapter import compile_kernel
-sources = ({k: x for k, x in each.items() if k != "through_l1"} for each in json.load(sys.stdin))
-print(json.dumps([compile_kernel(**source).asm["ptx"] for source in sources]))
+print(json.dumps([compile_kernel(**source).asm["ptx"] for source in json.load(sys.stdin)]))
 """
 
 

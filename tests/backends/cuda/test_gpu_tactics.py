@@ -109,7 +109,7 @@ TACTICS = [
     (LAYERS, ByRows(rows=16, columns=128, warps=4)),
     (LAYERS, ByRows(rows=32, columns=32, warps=1)),
     (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
-    (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4, through_l1=True)),
+    (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4)),
     (DEPTHWISE, Flat(length=2048, warps=4)),
     (TURNED, Squares(rows=16, columns=64, warps=4)),
     (TURNED, Squares(rows=32, columns=16, warps=2)),

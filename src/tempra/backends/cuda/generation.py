@@ -97,7 +97,6 @@ class KernelSource:
     stages: int
     architecture: int
     uses_tcgen05: bool
-    through_l1: bool
 
     @cached_property
     def key(self) -> str:
@@ -146,13 +145,7 @@ class Generator:
                 break
         types = tuple(kind for _, kind in out.parameters.values())
         source = KernelSource(
-            out.source(),
-            types,
-            tactic.warps,
-            tactic.stages,
-            self.gpu.number,
-            self.gpu.uses_tcgen05,
-            out.through_l1,
+            out.source(), types, tactic.warps, tactic.stages, self.gpu.number, self.gpu.uses_tcgen05
         )
         arguments = (*first, *list(out.parameters)[len(first) :])
         when = dims.product(out.conditions)

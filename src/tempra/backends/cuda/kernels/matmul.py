@@ -188,21 +188,17 @@ class Tiled(Tactic):
 
     With `split`, this is split-K: that many blocks share a tile's depth. Each stores its partial
     sums and counts itself in. The last adds them up in a fixed order, and runs the epilogue.
-
-    Pipelined loads bypass the L1 cache, but going `through_l1` can pay for patches that overlap.
     """
 
     rows: int
     columns: int
     depth: int
     split: int = 1
-    through_l1: bool = False
 
     def write(self, kernel: PackedMatmul, out: Writer) -> Dim:
         (batch, rows, _), columns = kernel.result.shape, kernel.b.shape[2]
         down, across = dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
         steps = dims.ceildiv(out.size(kernel.a.shape[2]), self.depth * self.split)
-        out.through_l1 = self.through_l1
         out.line(f"tile = {out.program} // {self.split}\npart = {out.program} % {self.split}")
         b: Dim = 0
         within = "tile"

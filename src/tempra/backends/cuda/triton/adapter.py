@@ -66,22 +66,19 @@ def compile_function(
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 
-def binary_of(built: Any, is_unsigned: bool = False, through_l1: bool = False) -> bytes:
+def binary_of(built: Any, is_unsigned: bool = False) -> bytes:
     """The cubin, assembled again if its PTX has something that ptxas 12.8 handles badly.
 
     LLVM packs small indices into pairs of 16 bits, and ptxas loses the low half of a constant
     operand: `x + (-3, 0)` becomes `x + 0`, and a convolution reads the wrong pixels. And a second,
     needless wait for the tensor cores makes it run all their instructions one at a time.
 
-    With `is_unsigned`, the left operands of its integer products become uint8. With
-    `through_l1`, its asynchronous copies use the L1 cache, which Triton has no way to ask for.
+    With `is_unsigned`, the left operands of its integer products become uint8.
     """
     from triton.compiler.compiler import make_backend
 
     ptx = _SECOND_WAIT.sub(r"\1", _PACKED.sub(_IN_HALVES, built.asm["ptx"]))
     assert not re.search(r"\.[su]16x2", ptx), "a packed instruction of an unknown form is left"
-    if through_l1:
-        ptx = ptx.replace("cp.async.cg.", "cp.async.ca.")
     if is_unsigned:
         ptx, count = _SIGNED_PRODUCT.subn(r"\1.s32.u8.s8", ptx)
         assert count, "the integer products are in instructions of an unknown form"
@@ -108,9 +105,8 @@ def compile_request(request: dict[str, Any]) -> dict[str, Any]:
     # The process that hands out the work must never wait for a core.
     os.nice(max(_NICENESS - os.nice(0), 0))
     try:
-        through_l1 = request.pop("through_l1")
         built = compile_kernel(**request)
-        binary = binary_of(built, "dot_unsigned" in request["text"], through_l1)
+        binary = binary_of(built, "dot_unsigned" in request["text"])
     except Exception as error:  # noqa: BLE001 - Triton's failures have no common class
         return {"error": f"{error}\n{error.__cause__ or ''}".strip()}
     meta = built.metadata

@@ -52,7 +52,6 @@ class Writer:
         self.after_wait = ""  # a statement that follows each wait for the previous kernel
         self.part = ""  # in a launch of several loops, the block's number within its own
         self.streamed: Collection[Buffer] = ()  # read once, and so first to leave the caches
-        self.through_l1 = False  # whether pipelined loads use the L1 cache
         self._lines: list[str] = []
         self._lengths: dict[Atom, str] = {}
         self._step: Axis | None = None

@@ -85,6 +85,5 @@ class CostModel:
             rate *= 2 / problem.item / (1 if problem.passes == 1 else 2 * problem.passes)
         edges = min(tactic.rows, problem.rows) + min(tactic.columns, problem.columns)
         loading = edges * tactic.depth * problem.item / self.bytes
-        loading *= 0.7 if isinstance(tactic, Tiled) and tactic.through_l1 else 1
         multiplying = area * tactic.depth / rate
         return max(loading, multiplying) + self.exposed * min(loading, multiplying)

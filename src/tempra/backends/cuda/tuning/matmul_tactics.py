@@ -6,7 +6,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tempra.backends.cuda.kernels.matmul import (
@@ -31,7 +30,6 @@ from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply
 
 MOST_UNROLLED = 4  # steps
-L1 = True
 
 # Rows, columns, warps, and the most blocks that share a processor.
 _TMA_TILES = (
@@ -58,10 +56,6 @@ def problem_of(kernel: PackedMatmul, size: Size, gpu: Architecture) -> MatmulPro
 def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     problem = problem_of(kernel, size, gpu)
     found: list[Tiled | TmaMatmul] = list(_tiled(kernel, problem, gpu))
-    if L1 and _has_overlapping_rows(kernel, size):
-        found += [
-            replace(x, through_l1=True) for x in found if isinstance(x, Tiled) and x.stages > 1
-        ]
     if gpu.is_hopper_or_later and can_use_tma(kernel):
         found += _with_tma(kernel, problem, [], gpu)
     elif gpu.is_hopper_or_later and can_gather_with_tma(kernel):
@@ -70,22 +64,10 @@ def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Seque
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.
     seen: Counter[object] = Counter()
     for tactic in sorted(cycles, key=cycles.__getitem__):
-        tile = (
-            type(tactic),
-            tactic.rows,
-            tactic.columns,
-            getattr(tactic, "unrolled", False),
-            getattr(tactic, "through_l1", False),
-        )
+        tile = type(tactic), tactic.rows, tactic.columns, getattr(tactic, "unrolled", False)
         cycles[tactic] *= 1.1 ** seen[tile]
         seen[tile] += 1
     return sorted(cycles, key=cycles.__getitem__)
-
-
-def _has_overlapping_rows(kernel: PackedMatmul, size: Size) -> bool:
-    """Whether the left operand reads each of its elements several times, as patches do."""
-    stored = sum(size(x.size) for x in {load.buffer for load in kernel.a.loads})
-    return size(dims.product(kernel.a.shape)) >= 3 * stored
 
 
 def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> Iterator[Tiled]:
