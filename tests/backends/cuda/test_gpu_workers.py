@@ -7,8 +7,8 @@ from tempra.backends.cuda.generation import KernelSource
 from tempra.backends.cuda.triton import compiler
 
 GPU = SimpleNamespace(shared_bytes=2**15, is_hopper_or_later=False)
-STORE = KernelSource("def kernel(p):\n    tl.store(p, 1.0)\n", ("*fp32",), 1, 1, 80, False, False)
-CRASH = KernelSource("import os; os.abort()", ("*fp32",), 1, 1, 80, False, False)
+STORE = KernelSource("def kernel(p):\n    tl.store(p, 1.0)\n", ("*fp32",), 1, 1, 80, False)
+CRASH = KernelSource("import os; os.abort()", ("*fp32",), 1, 1, 80, False)
 
 
 def compiled(*sources):
