@@ -57,6 +57,7 @@ class Engine:
         budget: Budget = None,
     ) -> None:
         self._file, self._program, self._device, self._threads = file, program, device, threads
+        self._inputs, self._outputs = Bindings.of(program.inputs), Bindings.of(program.outputs)
         self._profiles, self._queue = range(len(program.profiles)), RunQueue(device)
         self._contexts = weakref.WeakValueDictionary[int, Context]()
         self._changing = threading.Lock()
@@ -72,11 +73,11 @@ class Engine:
 
     @property
     def inputs(self) -> Bindings:
-        return Bindings.of(self._program.inputs)
+        return self._inputs
 
     @property
     def outputs(self) -> Bindings:
-        return Bindings.of(self._program.outputs)
+        return self._outputs
 
     @recorded
     def outputs_for(self, shapes: Mapping[str, Sequence[int]]) -> Bindings:

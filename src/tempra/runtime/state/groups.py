@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -82,7 +83,7 @@ def groups_of(program: Program, sizes: Collection[str]) -> list[TensorGroup]:
             hint='say which output feeds which input, with build(state={"input": "output"})',
         )
     others = (port for port in program.inputs if port.buffer.name not in program.state)
-    known = {*sizes, *(str(dim) for port in others for dim in port.shape)}
+    known = frozenset([*sizes, *(str(dim) for port in others for dim in port.shape)])
     inputs, outputs = _places(program.inputs), _places(program.outputs)
     updated = {cache.past.buffer.name: cache.axis for cache in program.caches}
     groups: dict[object, TensorGroup] = {}
@@ -96,8 +97,9 @@ def groups_of(program: Program, sizes: Collection[str]) -> list[TensorGroup]:
     return [*groups.values()]
 
 
+@functools.lru_cache(1024)  # Each text that is generated starts with a new state.
 def _empty_group(
-    past: Port, present: Port, updated: int | None, known: Collection[str]
+    past: Port, present: Port, updated: int | None, known: frozenset[str]
 ) -> TensorGroup:
     """The `known` dimensions are those that the other inputs, or the caller, give a size."""
 
