@@ -278,9 +278,8 @@ def test_padded_chunks_of_queries():
     assert_close(*({"y": y["y0"][:, :2], "keys": y["y1"][0, :, :9]} for y in (found, wanted)))
 
 
-@pytest.mark.parametrize("beams", ["", ", beams"], ids=["greedy", "beam search"])
-def test_a_cache_with_room_to_spare(beams, backend):
-    case = Fused(
+def roomy_cache(beams=""):
+    return Fused(
         "y0, y1, y2 = ms.MultiHeadAttention<num_heads=2, unidirectional=1>"
         f"(q, k, q, , , , old_k, old_v, n{beams})",
         **dict.fromkeys("qk", f32[4, 1, 16]),
@@ -288,4 +287,18 @@ def test_a_cache_with_room_to_spare(beams, backend):
         n=i32[1].between(3, 4),
         beams=i32[2, 2, 6].between(0, 2),
     )
-    case.check(backend)
+
+
+def test_a_cache_with_room_to_spare_in_a_beam_search(backend):
+    roomy_cache(", beams").check(backend)
+
+
+def test_a_cache_with_room_to_spare(backend):
+    """ONNX Runtime 1.30 gets this wrong, so NumPy is the oracle."""
+    feeds = (case := roomy_cache()).feeds()
+    q, k = (feeds[name].reshape(4, 2, 1, 8) for name in "qk")
+    keys, values = feeds["old_k"].copy(), feeds["old_v"].copy()
+    keys[:, :, 3:4], values[:, :, 3:4] = k, q
+    weights = np.exp(q @ keys[:, :, :4].mT / np.float32(8**0.5))
+    y = (weights / weights.sum(-1, keepdims=True) @ values[:, :, :4]).reshape(4, 1, 16)
+    assert_close(build(case.model(), backend).run(feeds), {"y0": y, "y1": keys, "y2": values})
