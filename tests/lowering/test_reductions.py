@@ -5,11 +5,9 @@ import pytest
 
 from support.cases import Case, assert_close, build, f32, i64, onnx_runtime
 from support.kernels import scheduled
+from support.marks import on_gpus
 
 pytestmark = pytest.mark.usefixtures("short_rows")
-on_gpus = pytest.mark.parametrize(
-    "backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 IMAGES, ROWS = [{"N": 2, "H": 7, "W": 11}, {"N": 1, "H": 1, "W": 2}], [{"S": 2100}, {"S": 3}]
 CONV = {"x": f32["N", 8, "H", "W"], "w": f32[24, 8, 1, 1].weight, "sizes": IMAGES}
 AFFINE = {"g": f32[24].between(0.5, 2).weight, "b": f32[24].weight}

@@ -8,6 +8,7 @@ import pytest
 
 import tempra
 from support.cases import Case, boolean, build, f16, f32, i64, onnx_runtime
+from support.marks import on_gpus
 
 SIZES = [{"N": 2, "S": 9, "H": 5, "W": 4}, {"N": 1, "S": 3, "H": 2, "W": 3}]
 IMAGES = Case(
@@ -173,7 +174,7 @@ OVERFLOWS = Case(
 )
 
 
-@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_gpus
 def test_an_override_cures_an_overflow(backend):
     model = OVERFLOWS.model()
     with pytest.raises(tempra.Error, match=r"MatMul 'node2'.*precision_overrides"):

@@ -4,6 +4,7 @@ import pytest
 
 from support.cases import Case, f32
 from support.kernels import scheduled
+from support.marks import on_gpus
 
 ROWS = [{"S": 21}, {"S": 1}]
 # Each case, with the gates of each kernel that a run launches, or 0 for one that is no product.
@@ -56,9 +57,6 @@ CASES = {
     ),
 }
 cases = pytest.mark.parametrize(("gates", "case"), CASES.values(), ids=CASES)
-on_gpus = pytest.mark.parametrize(
-    "backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 
 
 @cases

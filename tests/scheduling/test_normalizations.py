@@ -5,6 +5,7 @@ import pytest
 
 from support.cases import Case, assert_close, build, f32, onnx_runtime
 from support.kernels import scheduled
+from support.marks import on_gpus
 from tempra.api.view import EngineView
 from tempra.runtime.execution.shapes import Sizes
 
@@ -78,9 +79,6 @@ KEPT = {
     ),
 }
 CASES = FOLDED | KEPT
-on_gpus = pytest.mark.parametrize(
-    "backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 
 
 @pytest.mark.parametrize("name", CASES)

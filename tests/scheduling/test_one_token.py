@@ -1,12 +1,12 @@
 """The GPU's kernels for a decoder's single token."""
 
 import numpy as np
-import onnx
 import pytest
 
-from support.cases import Case, assert_close, build, f32, onnx_runtime
+from support.cases import assert_close, build, f32, onnx_runtime
 from support.decoders import HEAD, KINDS, KV_HEADS, PAIRS, decoder, feeds_for, first_caches
 from support.interpreter import build_sources
+from support.microsoft import Fused
 from tempra.api.view import EngineView
 from tempra.program.records import CAPACITY
 from tempra.runtime.execution.shapes import Sizes
@@ -49,15 +49,15 @@ def test_one_token_decodes_narrow_weights_as_a_prompt_does(gpu):
 @pytest.mark.parametrize(("precision", "size"), [("fp32", 1e-20), ("fp32", 1e30), ("fp16", 100)])
 def test_codes_are_multiplied_exactly_by_operands_of_any_size(bits, precision, size, gpu):
     rng = np.random.default_rng(0)
-    case = Case(
-        f"""h = com.microsoft.MatMulNBits<K=96, N=20, bits={bits}, block_size=32>(x, codes, scales)
+    case = Fused(
+        f"""h = ms.MatMulNBits<K=96, N=20, bits={bits}, block_size=32>(x, codes, scales)
         y = Identity(h); y1 = Concat<axis=0>(past, x)""",
         x=f32[1, 96].between(-size, size),
         past=f32["T", 96],
         codes=rng.integers(0, 256, (20, 3, 4 * bits), "u1"),
         scales=f32[60].between(0.001, 0.01).weight,
     )
-    (model := case.model()).opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    model = case.model()
     engine = build(model, gpu, precision=precision, state={"past": "y1"})
     kernels = EngineView(getattr(engine, "engine", engine)).program.code.steps
     assert "matvec" in [step.kind for step in kernels]

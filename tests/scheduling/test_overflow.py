@@ -5,10 +5,9 @@ import pytest
 
 import tempra
 from support.cases import Case, build, f32
+from support.marks import on_gpus
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+pytestmark = on_gpus
 ONES = np.ones((32, 32), np.float32)
 PRODUCTS = Case("h = MatMul(x, w); y = MatMul(h, v)", x=f32[20, 32], w=ONES, v=ONES / 1024)
 IMAGE = Case("y = Conv<strides=[2,2]>(x, w)", x=f32[1, 3, 9, 9], w=f32[8, 3, 3, 3].weight)

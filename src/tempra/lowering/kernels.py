@@ -7,7 +7,7 @@ its template. Epilogues and scores never hold reductions.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -67,6 +67,11 @@ class Store:
     def viewed(self, view: Callable[[Lazy], Lazy]) -> Store:
         """The same work over another shape: `view` reshapes or transposes."""
         return replace(self, offsets=view(self.offsets), values=view(self.values))
+
+    def replacing(self, parts: Mapping[Scalar, Scalar]) -> Store:
+        """The same store, with other expressions for some parts of its formula."""
+        value = scalar.replace(self.values.value, parts)
+        return replace(self, values=replace(self.values, value=value))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tempra.graph import primitives as p
 from tempra.graph.value import Value
-from tempra.lowering.formulas.bodies import under_window
+from tempra.lowering.formulas.bodies import over_taps, under_window
 from tempra.lowering.formulas.lazy import Lazy, Position, position_in, unflatten
 from tempra.lowering.kernels import (
     TOTAL,
@@ -94,6 +94,17 @@ def as_matmul(conv: ConvKernel) -> MatmulKernel:
         lambda lazy: lazy.reshaped(rows, groups, filters).transposed(1, 0, 2)
     )
     return MatmulKernel(result, a, b, precision=conv.precision, tf32=conv.tf32)
+
+
+def depthwise_as_formula(conv: ConvKernel) -> Store:
+    """The result with the sums in its formula, so that a loop can follow any layout."""
+    image, *pixel, channel = position_in(conv.result.shape)
+
+    def term(tap: Position) -> scalar.Scalar:
+        element = conv.x.at_or([image, *under_window(conv.windows, pixel, tap), channel], 0)
+        return element * conv.weights[channel, *tap, 0]
+
+    return conv.result.replacing({conv.total: over_taps("add", conv.windows, term)})
 
 
 def _matmul(a: Lazy, b: Lazy, result: Store) -> MatmulKernel:

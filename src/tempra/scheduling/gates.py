@@ -109,8 +109,7 @@ def _side_by_side(first: MatmulKernel, second: MatmulKernel) -> MatmulKernel | N
         (batch, depth, 2 * columns), value, second.b.dtype, first.b.nodes + second.b.nodes
     )
     sums = dict([_written(first, position_in(first.result.shape), 0)])
-    epilogue = scalar.replace(second.result.values.value, {TOTAL: Argument(TOTAL.dtype, 1)})
-    result = replace(second.result, values=replace(second.result.values, value=epilogue))
+    result = second.result.replacing({TOTAL: Argument(TOTAL.dtype, 1)})
     result = _reading(first, sums, result)
     return replace(second, result=result, b=weights, gates=2, encoded=encoded)
 

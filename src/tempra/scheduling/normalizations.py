@@ -258,10 +258,7 @@ def _folded(
             total, own = _with_bias(product, total)
             value += stored((width,), column_sums(norm.bias, width, gate) + own.value)[(column,)]
         sums[total] = value
-    stores = [
-        replace(x, values=replace(x.values, value=scalar.replace(x.values.value, sums)))
-        for x in product.results
-    ]
+    stores = [x.replacing(sums) for x in product.results]
     a = replace(product.a, value=norm.x[row, position_in(product.a.shape)[2]], dtype=norm.x.dtype)
     b = replace(product.b, value=weights)
     return replace(product.with_results(stores), a=a, b=b)

@@ -8,6 +8,7 @@ import pytest
 import tempra
 from support.cases import Case, build, f32
 from support.kernels import scheduled
+from support.marks import on_gpus
 from tempra.api.view import EngineView
 from tempra.backends.cuda.generation import Generator
 from tempra.backends.cuda.kernels.back_to_back import BackToBack
@@ -42,9 +43,6 @@ EXCITATION = Case(
     b=f32[6].weight,
     v=f32[144, 6, 1, 1].weight,
     sizes=[{"N": 2}, {"N": 19}],
-)
-on_gpus = pytest.mark.parametrize(
-    "backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 
 

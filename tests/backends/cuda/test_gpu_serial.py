@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from support.cases import Case, assert_close, build, f32, f64, i32, i64, onnx_runtime
+from support.marks import on_gpus
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+pytestmark = on_gpus
 ROWS = [{"S": 150}, {"S": 21}]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from support.cases import Case, boolean, build, f32, onnx_runtime
+from support.marks import on_gpus
 from tempra.backends.cuda.generation import Generator
 from tempra.backends.cuda.kernels.attention import Flash
 from tempra.backends.cuda.kernels.depthwise import Patches
@@ -151,7 +152,7 @@ def forcing(tactic, used):
     return mock.patch.object(Generator, "tactics", tactics)
 
 
-@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_gpus
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
     ("case", "tactic"), TACTICS, ids=[f"{type(t).__name__}{astuple(t)}" for _, t in TACTICS]
@@ -198,7 +199,7 @@ NARROW_TACTICS = [
 ]
 
 
-@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_gpus
 @pytest.mark.parametrize(
     ("precision", "tactic"),
     NARROW_TACTICS,
@@ -227,7 +228,7 @@ def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
     assert len(used) >= 2
 
 
-@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_gpus
 @pytest.mark.parametrize("box", [(1, 8, 8), (4, 4, 4)])
 def test_a_tma_convolution_with_a_bias_for_each_image_inside_a_concat(box, backend):
     case = Case(

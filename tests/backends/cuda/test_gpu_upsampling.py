@@ -4,9 +4,10 @@ import pytest
 
 from support.cases import Case, f32
 from support.kernels import scheduled
+from support.marks import on_gpus
 
 
-@pytest.mark.parametrize("backend", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_gpus
 @pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 2, 0, 0]])
 def test_each_phase_is_a_convolution_of_its_own(pads, backend, monkeypatch):
     monkeypatch.setattr("tempra.backends.cuda.upsampling.LEAST_PIXELS", 0)

@@ -75,8 +75,7 @@ def with_sign_restored(
         return scalar.reduce("add", depth, lambda k: right[at[0], k, at[2]].to(I32)) * shift
 
     stored = builder.store(pointwise((count, 1, columns), excess)).broadcast_to(*result.shape)
-    value = scalar.replace(result.values.value, {kernel.total: kernel.total - stored.value})
-    return replace(result, values=replace(result.values, value=value))
+    return result.replacing({kernel.total: kernel.total - stored.value})
 
 
 def start_of(view: Lazy, position: Sequence[Dim]) -> tuple[Buffer, Dim]:

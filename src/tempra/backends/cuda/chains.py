@@ -92,11 +92,7 @@ def _in_chunks(loop: RowStatistics) -> tuple[tuple[ChunkSums, ...], tuple[Store,
         )
         partial = stored_in(buffer, (rows, chunks))
         totals[total] = reduced("add", partial, (1,), lambda item: item)
-    stores = (
-        replace(x, values=replace(x.values, value=scalar.replace(x.values.value, totals)))
-        for x in loop.results
-    )
-    return tuple(sums), tuple(stores)
+    return tuple(sums), tuple(x.replacing(totals) for x in loop.results)
 
 
 def _back_to_back(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tempra.backends.cuda.chains import chained
 from tempra.backends.cuda.images import VECTOR_BYTES, aligned_patches
-from tempra.backends.cuda.kernels.depthwise import MOST_TAPS, as_loop
+from tempra.backends.cuda.kernels.depthwise import MOST_TAPS
 from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, interleaved_column
 from tempra.backends.cuda.kernels.nms import add_tiled_nms
 from tempra.backends.cuda.kernels.scatter import add_sorted_scatter
@@ -20,9 +20,9 @@ from tempra.lowering.formulas.encoded import CodeLayout, EncodedWeight
 from tempra.lowering.formulas.encodings import rounded_to_tf32
 from tempra.lowering.formulas.lazy import Lazy, digits_of
 from tempra.lowering.kernel_graph import KernelBuilder, KernelGraph
-from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, MatmulKernel
+from tempra.lowering.kernels import AttentionKernel, ConvKernel, Kernel, LoopKernel, MatmulKernel
 from tempra.lowering.packing import packed_weight
-from tempra.lowering.products import as_matmul, is_dequantized
+from tempra.lowering.products import as_matmul, depthwise_as_formula, is_dequantized
 from tempra.lowering.serial import NmsKernel, ScatterKernel, SortKernel
 from tempra.program.records import CAPACITY
 from tempra.scheduling.gates import gate_column
@@ -165,7 +165,8 @@ def _convolution(conv: ConvKernel, builder: KernelBuilder) -> Kernel:
     if conv.x.reductions:  # In a patch, each pixel's reductions would be computed again and again.
         conv = with_stored_image(builder, conv, conv.precision)
     if stays_in_planes(conv):
-        return as_loop(conv)
+        store = depthwise_as_formula(conv)
+        return LoopKernel(replace(store, values=replace(store.values, nodes=conv.nodes)))
     x, rank = conv.x, len(conv.x.shape)
     is_ready = x.access and x.access.dtype == conv.precision and x.stride(rank - 1) == 1
     is_aligned = dims.multiple(x.shape[-1]) * conv.precision.itemsize % VECTOR_BYTES == 0

@@ -76,9 +76,8 @@ class Tensor:
 
     @classmethod
     def _new(cls, device: Device, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-        memory, tensor = device.driver.allocate(math.prod(shape) * dtype.itemsize), cls.__new__(cls)
-        tensor._view = TensorView(memory.address, dtype, shape, device, memory, MemoryUse())
-        return tensor
+        memory = device.driver.allocate(math.prod(shape) * dtype.itemsize)
+        return cls._over(TensorView(memory.address, dtype, shape, device, memory, MemoryUse()))
 
     @classmethod
     def _over(cls, view: TensorView) -> Tensor:

@@ -10,8 +10,8 @@ from functools import reduce
 
 import numpy as np
 
-from tempra.backends.cpu.kernels.depthwise import along_pixels
 from tempra.backends.cpu.kernels.dots import DotConvolution, prefers_dots
+from tempra.backends.cpu.kernels.loops import Loops
 from tempra.backends.cpu.kernels.matmul import TiledProduct
 from tempra.backends.cpu.kernels.tiles import IndirectLeft, Rows, Tap, Tile, best_tile
 from tempra.backends.cpu.llvm.ir import IrValue
@@ -24,6 +24,7 @@ from tempra.lowering.formulas.bodies import under_window
 from tempra.lowering.formulas.lazy import Lazy, Position, natural_order, unflatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel, Store
+from tempra.lowering.products import depthwise_as_formula
 from tempra.scheduling.staging import with_padding, with_stored_image, without_reductions
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
@@ -110,7 +111,7 @@ def _add_filter(builder: KernelBuilder, conv: ConvKernel) -> None:
     """One filter over one channel would leave all but one lane of a tile idle."""
     conv = with_padding(replace(conv, x=without_reductions(builder, conv.x)))
     x, weights = builder.dense(conv.x, F32), builder.dense(conv.weights, F32)
-    builder.add(along_pixels(replace(conv, x=x, weights=weights)))
+    builder.add(Loops(depthwise_as_formula(replace(conv, x=x, weights=weights))))
 
 
 def _add_direct(

@@ -14,16 +14,15 @@ from tempra.backends.cpu.llvm.routine import Routine, Task
 from tempra.backends.cpu.machines import Machine
 from tempra.backends.cpu.operands import finished, packed
 from tempra.graph.primitives import Window
-from tempra.lowering.formulas.bodies import over_taps, under_window
-from tempra.lowering.formulas.lazy import Lazy, Position, flatten, position_in
+from tempra.lowering.formulas.bodies import under_window
+from tempra.lowering.formulas.lazy import Lazy, Position, flatten
 from tempra.lowering.kernel_graph import KernelBuilder
 from tempra.lowering.kernels import ConvKernel
-from tempra.lowering.products import is_dequantized
+from tempra.lowering.products import depthwise_as_formula, is_dequantized
 from tempra.scheduling.layouts import stays_in_planes
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import F32
-from tempra.symbolic.scalar import Scalar
 
 _STRIP_LENGTHS = (8, 7, 6, 5, 4)  # Eight sums hide an FMA's latency and leave room for 7 weights.
 _TOGETHER = 4  # The epilogues of this many outputs fit the registers side by side.
@@ -156,22 +155,10 @@ def has_narrow_groups(machine: Machine, conv: ConvKernel) -> bool:
     return each == group or (each % group == 0 and 2 * each <= machine.lanes)
 
 
-def along_pixels(conv: ConvKernel) -> Loops:
-    """A filter for each plane, as a loop kernel. Its lanes are pixels, and not channels."""
-    values = conv.result.values
-    image, *pixel, channel = position_in(values.shape)
-
-    def term(tap: Position) -> Scalar:
-        element = conv.x.at_or([image, *under_window(conv.windows, pixel, tap), channel], 0)
-        return element * conv.weights[channel, *tap, 0]
-
-    value = scalar.replace(values.value, {conv.total: over_taps("add", conv.windows, term)})
-    return Loops(replace(conv.result, values=replace(values, value=value)))
-
-
 def add_depthwise(builder: KernelBuilder, machine: Machine, conv: ConvKernel) -> None:
-    if stays_in_planes(conv):
-        builder.add(along_pixels(replace(conv, weights=builder.dense(conv.weights, F32))))
+    if stays_in_planes(conv):  # Its lanes are then pixels, and not channels.
+        weights = builder.dense(conv.weights, F32)
+        builder.add(Loops(depthwise_as_formula(replace(conv, weights=weights))))
         return
     x, (channels, *taps, group) = conv.x, conv.weights.shape
     if channels != x.shape[-1]:  # Each group is repeated until every filter has a channel.

@@ -135,8 +135,7 @@ def _sides(f: Routine, store: Store, row: Position) -> Iterator[Store]:
         test = replace(values, value=value.arguments[0])
         if not test.loads and scalar.free_axes(test.value) <= set(values.axes[: len(row)]):
             for holds in f.either(f.value(test[*row, *[0] * (len(values.shape) - len(row))])):
-                known = {test.value: scalar.TRUE if holds else scalar.FALSE}
-                yield replace(store, values=replace(values, value=scalar.replace(value, known)))
+                yield store.replacing({test.value: scalar.TRUE if holds else scalar.FALSE})
             return
     yield store
 
@@ -259,8 +258,7 @@ def _with_exponentials_kept(f: Routine, store: Store, row: Position) -> Store:
 
         f.hoist(terms[*row, last.dim])
         total = computed(f.fold(each.function, each.dtype, last.extent, keep), 0, each.dtype)
-        value = scalar.replace(values.value, {each: total, term: scalar.load(kept, last.dim)})
-        return replace(store, values=replace(values, value=value))
+        return store.replacing({each: total, term: scalar.load(kept, last.dim)})
     return store
 
 

@@ -201,6 +201,4 @@ def _as_reduction(matmul: MatmulKernel, a: Lazy, b: Lazy) -> Loops:
 
 def _with_total(matmul: MatmulKernel, total: Scalar) -> Loops:
     """The epilogue as a loop kernel, given a formula for the sums."""
-    result = matmul.result
-    value = scalar.replace(result.values.value, {matmul.total: total})
-    return Loops(replace(result, values=replace(result.values, value=value)))
+    return Loops(matmul.result.replacing({matmul.total: total}))

@@ -306,15 +306,15 @@ def _is_positive(factor: Scalar) -> bool:
     return 0 < float(scalar.known(factor) or 0) < math.inf
 
 
-def _tile_for(keys: int) -> int:
-    return max(power_of_two_above(keys), 16)
+def _tile_for(length: int) -> int:
+    return max(power_of_two_above(length), 16)
 
 
 def pieces_of(x: Lazy) -> list[tuple[int, int]]:
     """The start and the length of one or two tiles that cover a head, such as 32 + 16 for 40."""
     size = dims.typical(x.shape[2])
     first = max(power_of_two_below(size), 16)
-    second = max(power_of_two_above(size - first), 16)
+    second = _tile_for(size - first)
     if size <= first:
         return [(0, first)]
     return [(0, 2 * first)] if second == first else [(0, first), (first, second)]
@@ -335,8 +335,7 @@ def attention_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) ->
         for rows, columns in itertools.product(lengths[:4], lengths)
         for warps in {16: (2, 4), 32: (2, 4), 64: (4,), 128: (8, 4)}[rows]
         for stages in ((1,) if columns >= keys else (3, 2))
-        if rows <= max(power_of_two_above(queries), 16)
-        and columns <= max(power_of_two_above(keys), 16)
+        if rows <= _tile_for(queries) and columns <= _tile_for(keys)
         if rows * (columns + width) <= 32 * warps * 200 or rows == columns == 16
         if (rows * depth + stages * columns * (depth + width)) * item <= gpu.shared_bytes * 0.9
     ]

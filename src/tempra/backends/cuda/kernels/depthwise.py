@@ -6,32 +6,18 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
-from tempra.lowering.formulas.bodies import over_taps, under_window
-from tempra.lowering.formulas.lazy import Position, position_in
-from tempra.lowering.kernels import TOTAL, ConvKernel, LoopKernel
+from tempra.lowering.formulas.bodies import under_window
+from tempra.lowering.kernels import TOTAL, ConvKernel
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.scalar import Scalar
 
 MOST_TAPS = 128  # they are written out
-
-
-def as_loop(conv: ConvKernel) -> LoopKernel:
-    """The same sums as a formula, whose threads can follow any layout."""
-    image, *pixel, channel = position_in(conv.result.shape)
-
-    def term(tap: Position) -> Scalar:
-        source = under_window(conv.windows, pixel, tap)
-        return conv.x.at_or([image, *source, channel], 0) * conv.weights[channel, *tap, 0]
-
-    value = scalar.replace(conv.result.values.value, {TOTAL: over_taps("add", conv.windows, term)})
-    values = replace(conv.result.values, value=value, nodes=conv.nodes)
-    return LoopKernel(replace(conv.result, values=values))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +34,10 @@ class Patches(Tactic):
     @property
     def length(self) -> int:
         return 32 * self.warps * self.vector
+
+    def count_in(self, space: Sequence[int]) -> int:
+        """How many patches cover an image."""
+        return math.prod(-(-size // side) for size, side in zip(space, self.patch, strict=True))
 
     def write(self, kernel: ConvKernel, out: Writer) -> Dim:
         images, *space, channels = kernel.result.shape
@@ -126,8 +116,7 @@ def depthwise_tactics(kernel: ConvKernel, size: Size, gpu: Architecture) -> Sequ
 
     def instructions(tactic: Patches) -> float:
         """Issued by the busiest scheduler, with a penalty for too few warps to hide loads."""
-        patches = math.prod(-(-x // side) for x, side in zip(space, tactic.patch, strict=True))
-        threads = images * patches * channels / tactic.vector
+        threads = images * tactic.count_in(space) * channels / tactic.vector
         return patch_instructions(kernel, tactic) * (threads / (128 * gpu.processors) + 3)
 
     return sorted(tactics, key=instructions)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.depthwise import Patches, depthwise_tactics, patch_instructions
 from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
@@ -37,14 +36,13 @@ def with_pooling(conv: ConvKernel, loop: LoopKernel) -> PooledDepthwise | None:
         case [total], [_] if total.function == "add" and total.axis.extent == pixels:
             offset, _ = conv.result.at([image, *unflatten(total.axis.dim, tuple(space)), channel])
             if total.body is scalar.load(conv.result.buffer, offset).to(F32):
-                value = scalar.replace(pooled.values.value, {total: TOTAL})
                 return PooledDepthwise(
                     conv.result,
                     conv.x,
                     conv.weights,
                     conv.windows,
                     conv.groups,
-                    other_results=(replace(pooled, values=replace(pooled.values, value=value)),),
+                    other_results=(pooled.replacing({total: TOTAL}),),
                     precision=conv.precision,
                 )
     return None
@@ -83,9 +81,9 @@ def pooled_tactics(kernel: PooledDepthwise, size: Size, gpu: Architecture) -> Se
     images, *space, channels = map(size, kernel.result.shape)
 
     def tactics_for(x: Patches) -> Iterator[WholeImages]:
-        patches = math.prod(-(-size // side) for size, side in zip(space, x.patch, strict=True))
+        at_once = power_of_two_above(x.count_in(space))
         for warps in (1, 2, 4, 8):
-            width = min(32 * warps * x.vector // power_of_two_above(patches), channels & -channels)
+            width = min(32 * warps * x.vector // at_once, channels & -channels)
             if width >= x.vector:
                 yield WholeImages(patch=x.patch, vector=x.vector, channels=width, warps=warps)
 
