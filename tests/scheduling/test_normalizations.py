@@ -131,3 +131,12 @@ def test_a_large_residual_is_loaded_and_not_recomputed(rows, is_stored):
     text = f"{NORMALIZED}; p = MatMul(n, w); y = Add(p, n)"
     kernels = scheduled(case(text, x=f32[rows, 32], w=f32[48, 48].weight), "cuda", "fp16")
     assert any(x.result.values.reductions for x in kernels) == is_stored
+
+
+@pytest.mark.parametrize("rows", [4, 128, 2**16])
+def test_a_product_of_narrow_weights_that_gives_statistics_runs_once(rows):
+    model = case(f"{NORMALIZED}; y = MatMul(n, w)").model()
+    options = {"precision_overrides": {"node2": "fp16"}, "profiles": [{"S": (1, 128, 2**16)}]}
+    engine = build(model, "interpreted", precision="int4", **options)
+    kinds = [x.kind for x in engine.program.code.steps if Sizes({"S": rows}).launch(x)]
+    assert kinds.count("matmul") == 2

@@ -29,8 +29,8 @@ def decode_for_many_rows(graph: KernelGraph, context: PassContext) -> KernelGrap
             is_few = dims.is_at_most(kernel.a.shape[1], most_rows)
             size = dims.typical(dims.product(kernel.b.shape)) * kernel.precision.itemsize
             if is_few != 1 and size <= room:
-                _add_decoded(replace(kernel, when=1 - is_few), builder)
-                kernel = replace(kernel, when=is_few)
+                _add_decoded(replace(kernel, when=kernel.when * (1 - is_few)), builder)
+                kernel = replace(kernel, when=kernel.when * is_few)
         if kernel.when != 0:
             builder.add(kernel)
 
