@@ -29,7 +29,7 @@ from tempra.symbolic.buffer import Buffer, Role
 
 def _source_as_binary(pool, function, source):
     boxes = [
-        (json.loads(kind[kind.index("[") : -1]), 0)
+        (json.loads(kind[kind.index("[") : kind.index("]") + 1]), 0)
         for kind in source["types"]
         if kind.startswith("tensordesc")
     ]
@@ -103,8 +103,6 @@ class InterpretedEngine(HostRunner):
         return start
 
     def _execute(self, steps, sizes, memory):
-        from support import twins
-
         for launch in sizes.launches(steps):
             source = self.sources[launch.function.binary]
             pairs = zip(launch.arguments, source["types"], strict=True)
@@ -115,14 +113,21 @@ class InterpretedEngine(HostRunner):
                 _with_exact_narrow_floats(),
                 np.errstate(all="ignore"),
             ):
-                _defined(source["text"], twins)[(sizes(launch.blocks),)](*arguments)
+                _defined(source["text"])[(sizes(launch.blocks),)](*arguments)
         status = memory[STATUS]
         code, status[0] = status[0], 0
         if code:
             raise fault_error(self.program, sizes, code, status[code])
 
 
-_defined = functools.lru_cache(define)  # the interpreter parses each kernel once
+@functools.lru_cache  # the interpreter parses each kernel once
+def _defined(text):
+    import triton
+
+    from support import hopper_twins, twins
+
+    modules = {"tl": triton.language, "intrinsics": twins, "hopper": hopper_twins}
+    return define(text, modules, triton.jit)
 
 
 def _poison(size):

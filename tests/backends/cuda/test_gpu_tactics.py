@@ -8,11 +8,14 @@ import pytest
 
 from support.cases import Case, boolean, build, f32, onnx_runtime
 from support.marks import on_gpus
+from tempra.backends.cuda import targets
 from tempra.backends.cuda.generation import Generator
 from tempra.backends.cuda.kernels.attention import Flash
 from tempra.backends.cuda.kernels.depthwise import Patches
 from tempra.backends.cuda.kernels.loops import ByRows, Flat, Squares
-from tempra.backends.cuda.kernels.matmul import Tiled
+from tempra.backends.cuda.kernels.matmul import PackedMatmul, Tiled
+from tempra.backends.cuda.kernels.ping_pong import PingPong, PingPongConvolution
+from tempra.backends.cuda.kernels.resident_weights import ResidentWeights, can_stay_resident
 from tempra.backends.cuda.kernels.split_keys import SplitKeys
 from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, can_gather_with_tma
 from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_use_tma
@@ -90,8 +93,30 @@ GATED = Case(
     v=f32[72, 16].weight,
     sizes=ROWS,
 )
+DEEP = Case(
+    "a = Tanh(x); n = LayerNormalization(a, g); h = MatMul(n, w); r = Add(h, a); "
+    "m = LayerNormalization(r, g); o = MatMul(m, v); y = MatMul(o, w)",
+    x=f32["S", 128],
+    g=f32[128].between(0.5, 1).weight,
+    w=f32[128, 128].weight,
+    v=f32[128, 128].weight,
+    sizes=[{"S": 330}],
+)
 
+IN_TURNS = {"warps": 4, "blocks_per_sm": 1}
 TACTICS = [
+    (LAYERS, PingPong(rows=64, columns=32, depth=32, stages=2, consumers=2, pieces=1, **IN_TURNS)),
+    (LAYERS, PingPong(rows=64, columns=96, depth=16, stages=3, consumers=3, pieces=3, **IN_TURNS)),
+    (GATED, PingPong(rows=128, columns=128, depth=64, stages=3, consumers=2, pieces=2, **IN_TURNS)),
+    (DEEP, PingPong(rows=64, columns=64, depth=32, stages=3, consumers=1, pieces=1, **IN_TURNS)),
+    (
+        DEEP,
+        PingPong(rows=64, columns=32, depth=32, stages=3, consumers=2, pieces=1, split=2, **IN_TURNS),
+    ),
+    (DEEP, TmaMatmul(rows=64, columns=96, depth=32, stages=2, pieces=3, split=2, **IN_TURNS)),
+    (LAYERS, ResidentWeights(rows=64, columns=16, depth=32, stages=1, **IN_TURNS)),
+    (CONV, ResidentWeights(rows=128, columns=32, depth=16, stages=4, warps=8, blocks_per_sm=2)),
+    (GATED, ResidentWeights(rows=64, columns=64, depth=64, stages=1, **IN_TURNS)),
     (LAYERS, Tiled(rows=16, columns=32, depth=32, warps=2, stages=3)),
     (LAYERS, Tiled(rows=64, columns=32, depth=64, split=2, warps=4, stages=3)),
     (LAYERS, Tiled(rows=128, columns=64, depth=16, warps=8, stages=2)),
@@ -137,11 +162,16 @@ def forcing(tactic, used):
         needs_tma = isinstance(tactic, TmaMatmul) or getattr(tactic, "tma", False)
         if needs_tma and not self.gpu.is_hopper_or_later:
             pytest.skip("this card has no TMA")
-        offered = ranked(self, kernel, point)
+        if tactic.is_gluon and not self.gpu.has_wgmma:
+            pytest.skip("this card is no Hopper")
+        offered, is_product = ranked(self, kernel, point), isinstance(kernel, PackedMatmul)
         if isinstance(tactic, TmaConvolution):
-            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_gather_with_tma(kernel)
+            fits = is_product and can_gather_with_tma(kernel)
         elif isinstance(tactic, TmaMatmul):
-            fits = isinstance(offered[0], (Tiled, TmaMatmul)) and can_use_tma(kernel)
+            fits = is_product and can_use_tma(kernel)
+            fits &= tactic.pieces == 1 or not (is_product and kernel.writes[1:])
+        elif isinstance(tactic, ResidentWeights):
+            fits = is_product and can_stay_resident(kernel)
         else:
             fits = any(type(other) is type(tactic) for other in offered)
         if fits and not kernel.runs_at_load:
@@ -159,8 +189,10 @@ def forcing(tactic, used):
 )
 def test_tactic_is_right(case, tactic, precision, backend, monkeypatch):
     uses_tma = isinstance(tactic, TmaMatmul) or getattr(tactic, "tma", False)
-    if uses_tma and precision == "fp32":
-        pytest.skip("TMA is not used for float32")
+    if (uses_tma or tactic.is_gluon) and precision == "fp32":
+        pytest.skip("it is not used for float32")
+    if tactic.is_gluon:  # Blocks then take tile after tile.
+        monkeypatch.setitem(targets._PROCESSORS, 90, 2)
     if case is GATED:  # Tiles then go down bands of rows.
         monkeypatch.setattr("tempra.backends.cuda.kernels.matmul.MOST_CACHED_WEIGHT_BYTES", 0)
     used = []
@@ -194,6 +226,20 @@ NARROW_TACTICS = [
     ("fp8", TmaMatmul(rows=128, columns=64, pieces=1, **COPIED)),
     ("int8", TmaConvolution(rows=64, columns=128, pieces=2, box=(2, 4, 8), **COPIED)),
     ("int8", TmaMatmul(rows=64, columns=192, pieces=3, **COPIED)),
+    ("int8", PingPong(rows=64, columns=192, pieces=3, consumers=1, **COPIED)),
+    ("fp8", PingPong(rows=64, columns=64, pieces=1, consumers=1, **COPIED)),
+    (
+        "int8",
+        PingPongConvolution(rows=64, columns=128, pieces=2, box=(2, 4, 8), consumers=1, **COPIED),
+    ),
+    (
+        "fp16",
+        PingPongConvolution(
+            rows=64, columns=160, pieces=5, box=(4, 4, 4), consumers=1, split=2, **COPIED
+        ),
+    ),
+    ("int8", ResidentWeights(rows=64, columns=64, **COPIED)),
+    ("fp16", ResidentWeights(rows=64, columns=32, **COPIED)),
     ("fp16", TmaConvolution(rows=64, columns=160, pieces=5, box=(4, 4, 4), **COPIED)),
     ("fp16", TmaConvolution(rows=64, columns=128, pieces=1, box=(4, 4, 4), **COPIED)),
 ]

@@ -97,6 +97,8 @@ class KernelSource:
     stages: int
     architecture: int
     uses_tcgen05: bool
+    is_gluon: bool = False
+    registers: int | None = None
 
     @cached_property
     def key(self) -> str:
@@ -136,7 +138,7 @@ class Generator:
     ) -> PendingLaunch:
         """The kernel, specialized for the `fixed` sizes."""
         for wide in (False, True):
-            out = Writer(self.gpu, fixed, self.faults, wide, tactic.warps)
+            out = Writer(self.gpu, fixed, self.faults, wide, tactic.warps, tactic.is_gluon)
             first = self._placed(out, kernel, place, tactic.release)
             if self.lengths and self.lengths.buffer not in kernel.writes:
                 out.load_lengths(self.lengths, symbols_of(kernel))
@@ -145,7 +147,8 @@ class Generator:
                 break
         types = tuple(kind for _, kind in out.parameters.values())
         source = KernelSource(
-            out.source(), types, tactic.warps, tactic.stages, self.gpu.number, self.gpu.uses_tcgen05
+            *(out.source(), types, tactic.warps, tactic.stages),
+            *(self.gpu.number, self.gpu.uses_tcgen05, tactic.is_gluon, tactic.registers),
         )
         arguments = (*first, *list(out.parameters)[len(first) :])
         when = dims.product(out.conditions)

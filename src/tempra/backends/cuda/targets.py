@@ -12,6 +12,8 @@ from tempra.graph.value import Value
 from tempra.program.records import Target
 from tempra.symbolic import dims
 
+REGISTERS = 2**16  # of a processor
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -37,6 +39,11 @@ class Architecture:
     def is_hopper_or_later(self) -> bool:
         """Whether it has TMA and programmatic dependent launch."""
         return self.number >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether a warpgroup can multiply in the background, as only Hopper's can."""
+        return self.number == 90
 
     @property
     def has_fp8(self) -> bool:

@@ -9,6 +9,7 @@ from tempra.backends.cuda.kernels.row_statistics import (
     StatisticsOfTile,
     store_chunk_sums,
 )
+from tempra.backends.cuda.kernels.split_k import whole_sums
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.spelling import type_name
@@ -19,12 +20,10 @@ from tempra.lowering.kernels import ConvKernel, MatmulKernel, OverflowCheck, Pro
 from tempra.scheduling.gates import GATE_COLUMNS
 from tempra.scheduling.overflow import can_overflow, overflow_fault
 from tempra.symbolic import dims, scalar
-from tempra.symbolic.buffer import Buffer, Role
+from tempra.symbolic.buffer import Buffer
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import F16, F32, I8, I32, U8, DType
+from tempra.symbolic.dtypes import F16, F32, I8, U8, DType
 
-MOST_SPLIT_TILES = 512
-SPLIT_K_COUNTERS = Buffer(Role.STATE, "split-K counters", I32, MOST_SPLIT_TILES)
 BAND = 64
 LEAST_3XTF32 = 64  # terms of a sum
 MOST_CACHED_WEIGHT_BYTES, BAND_TILES = 12 * 2**20, 16
@@ -128,7 +127,7 @@ def sums_in_pieces(
             halves = f"{total}.reshape({rows}, 2, {width}).permute(0, 2, 1)"
             out.line(f"{total}a, {total}b = {halves}.split()")
         totals = [total + half for total in totals for half in "ab"]
-    return totals
+    return [out.let(f"hopper.row_major({x})") for x in totals] if out.is_gluon else totals
 
 
 def finished(
@@ -184,10 +183,8 @@ class Tiled(Tactic):
     """Each block computes `rows` by `columns` results, `depth` products at a time.
 
     A convolution is the product of its patches, so its operand's formula does the gathering: once
-    `depth` divides the channels, the tap is one number for a whole step.
-
-    With `split`, this is split-K: that many blocks share a tile's depth. Each stores its partial
-    sums and counts itself in. The last adds them up in a fixed order, and runs the epilogue.
+    `depth` divides the channels, the tap is one number for a whole step. With `split`, that many
+    blocks share a tile's depth.
     """
 
     rows: int
@@ -238,8 +235,7 @@ class Tiled(Tactic):
         out.launch_dependents()
         statistics.compute()
         tiles = batch * down * across
-
-        def finish() -> None:
+        with whole_sums(out, kernel, {"total": (self.rows, self.columns)}, tiles, self.split):
             sums = sums_in_pieces(out, kernel, "total", self.rows, self.columns, len(pieces))
             for piece, part in zip(pieces, sums, strict=True):
                 at, width = [b, m, piece], self.columns // len(pieces)
@@ -248,42 +244,4 @@ class Tiled(Tactic):
             if kernel.chunk_sums:
                 store_chunk_sums(out, kernel.chunk_sums, code, m, columns, (self.rows, width))
             statistics.store()
-
-        if self.split == 1:
-            finish()
-        else:
-            partials = self._store_split_k_partials(out, kernel, tiles)
-            with out.block(f"if arrived == {self.split - 1}"):
-                out.line(f"tl.store({out.pointer(SPLIT_K_COUNTERS)} + tile, 0)")
-                area = self.rows * self.columns
-                loads = (
-                    f'tl.load({partials} + {p * area}, cache_modifier=".cg")'
-                    for p in range(self.split)
-                )
-                out.line(f"total = {' + '.join(loads)}")
-                finish()
         return tiles * self.split
-
-    def _store_split_k_partials(self, out: Writer, kernel: MatmulKernel, tiles: Dim) -> str:
-        """Store this block's sums and count it in. Gives where the tile's first part lies."""
-        area, most = (
-            self.rows * self.columns,
-            min(MOST_SPLIT_TILES, 2 * dims.typical(out.size(tiles)) + 16),
-        )
-        out.conditions.append(dims.is_at_most(out.size(tiles), most))
-        size = dims.minimum(out.size(tiles), most) * self.split * area
-        buffer = Buffer(
-            Role.ACTIVATION,
-            f"partial {kernel.result.buffer.name} {kernel.result.offset}",
-            kernel.total.dtype,
-            size,
-        )
-        rows, columns = (f"tl.arange(0, {side})" for side in (self.rows, self.columns))
-        within = f"{rows}[:, None] * {self.columns} + {columns}[None, :]"
-        partials = out.let(f"{out.pointer(buffer)} + tile * {self.split * area} + ({within})")
-        out.line(f"""
-            tl.store({partials} + part * {area}, total)
-            tl.debug_barrier()
-            arrived = tl.atomic_add({out.pointer(SPLIT_K_COUNTERS)} + tile, 1, sem="acq_rel")
-        """)
-        return partials

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tempra.backends.cuda.kernels.attention import AS_COLUMN, LOG2_E, Flash, QueryBlock, pieces_of
-from tempra.backends.cuda.kernels.matmul import SPLIT_K_COUNTERS
+from tempra.backends.cuda.kernels.split_k import SPLIT_K_COUNTERS
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer

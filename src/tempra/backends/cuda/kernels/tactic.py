@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar
 
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.symbolic.dims import Dim
@@ -34,6 +34,13 @@ class Tactic(ABC):
     warps: int
     stages: int = 1  # how many rounds of a loop's loads are in flight
     release: Release = Release.USUAL  # It is an argument, so it needs no binary of its own.
+
+    is_gluon: ClassVar[bool] = False
+
+    @property
+    def registers(self) -> int | None:
+        """The most that a thread may start with."""
+        return None
 
     @abstractmethod
     def write(self, kernel: Any, out: Writer) -> Dim:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.matmul import PackedMatmul
 from tempra.backends.cuda.kernels.tma_matmul import (
+    Tile,
     TmaMatmul,
-    descriptor,
     matrix_map,
     tensor_map,
     tma_addends,
@@ -45,18 +45,23 @@ class TmaConvolution(TmaMatmul):
     def rows_map(self, kernel: PackedMatmul, matrices: Lazy, width: int) -> TensorMap | None:
         return tensor_map(matrices.reshaped(*_image(kernel).result.shape), (*self.box, width))
 
-    def row_axis(self, out: Writer, kernel: PackedMatmul, corner: list[str]) -> Dim:
+    def row_axis(self, out: Writer, kernel: PackedMatmul, tile: Tile, name: str) -> Dim:
         """Pixels beyond the image repeat its last ones, so the epilogue's loads need no masks."""
         pixels = _image(kernel).result.shape[:-1]
-        position = []
+        position, corner = [], tile.corner
         for n, (start, side, extent) in enumerate(zip(corner, self.box, pixels, strict=True)):
             step = f"tl.arange(0, {self.rows})[:, None] // {math.prod(self.box[n + 1 :])} % {side}"
             code = f"tl.minimum({start} + {step}, {out.dim(extent - 1)})" if side > 1 else start
-            position.append(0 if extent == 1 else out.bind(f"pixel{n}", extent, code))
+            position.append(0 if extent == 1 else out.bind(f"{name}{n}", extent, code))
         return flatten(position, pixels)
 
-    def left(self, out: Writer, kernel: PackedMatmul, corner: list[str], step: Dim) -> str:
+    def left_map(self, kernel: PackedMatmul) -> TensorMap | None:
         conv, (images, height, width) = _image(kernel), self.box
+        phase = [1] * (conv.windows[0].stride > 1)
+        return tensor_map(_by_phases(conv), (images, height, *phase, width, self.depth))
+
+    def left(self, out: Writer, kernel: PackedMatmul, tile: Tile, step: Dim) -> str:
+        conv, corner = _image(kernel), tile.corner
         (down, across), channels = conv.windows, conv.x.shape[3]
         *tap, part = unflatten(step, (down.size, across.size, channels // self.depth))
         y, x = down.source(0, tap[0]), across.source(0, tap[1])
@@ -69,9 +74,7 @@ class TmaConvolution(TmaMatmul):
             f"{corner[2]} + {out.dim(x // across.stride)}",
             out.dim(x % across.stride * pixel + part * self.depth),
         ]
-        box = (images, height, *[1] * len(phase), width, self.depth)
-        a = descriptor(out, tensor_map(_by_phases(conv), box))
-        return f"{a}.load([{', '.join(place)}]).reshape({self.rows}, {self.depth})"
+        return f"[{', '.join(place)}]"
 
     def _grid(self, kernel: PackedMatmul) -> Shape:
         return tuple(map(dims.ceildiv, _image(kernel).result.shape, self.box))

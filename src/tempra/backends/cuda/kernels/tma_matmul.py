@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tempra.backends.cuda.kernels.matmul import (
     PackedMatmul,
@@ -13,6 +15,7 @@ from tempra.backends.cuda.kernels.matmul import (
     tile_position,
     zero_sums,
 )
+from tempra.backends.cuda.kernels.split_k import whole_sums
 from tempra.backends.cuda.kernels.tactic import Tactic, power_of_two_below
 from tempra.backends.cuda.triton import elements
 from tempra.backends.cuda.triton.writer import Writer
@@ -60,8 +63,7 @@ def matrix_map(matrices: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
 
 def can_use_tma(kernel: PackedMatmul) -> bool:
     a, b = matrix_map(kernel.a), matrix_map(kernel.b.transposed(0, 2, 1))
-    is_plain = len(kernel.writes) == len(kernel.results) == 1
-    return bool(a and b and a.buffer.dtype == kernel.precision) and is_plain
+    return bool(a and b and a.buffer.dtype == kernel.precision) and len(kernel.results) == 1
 
 
 def tma_addends(kernel: MatmulKernel) -> list[Lazy]:
@@ -76,6 +78,13 @@ def written_by(kernel: MatmulKernel) -> Lazy:
     return pointwise(result.shape, lambda at: scalar.load(result.buffer, result.at(at)[0]))
 
 
+class Tile(NamedTuple):
+    """Where a tile starts, as code."""
+
+    corner: list[str]  # of its rows, in the coordinates of `rows_map`
+    column: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class TmaMatmul(Tactic):
     """`blocks_per_sm` blocks stay on each processor, and take tile after tile.
@@ -88,6 +97,7 @@ class TmaMatmul(Tactic):
     more evenly, are two such tiles side by side that share their left operand.
 
     A shallow product is `unrolled`: then a stage is a whole tile, with all that its epilogue reads.
+    With `split`, that many blocks share a tile's depth.
     """
 
     rows: int
@@ -96,65 +106,119 @@ class TmaMatmul(Tactic):
     blocks_per_sm: int
     pieces: int
     unrolled: bool = False
+    split: int = 1
 
     def write(self, kernel: PackedMatmul, out: Writer) -> Dim:
-        across = dims.ceildiv(kernel.b.shape[2], self.columns)
-        down = self.row_tiles(kernel)
-        tiles = down * across
-        steps = out.size(dims.ceildiv(kernel.a.shape[2], self.depth))
-        weights, count = kernel.b.transposed(0, 2, 1), out.dim(tiles)
+        steps, count = self.steps(out, kernel), out.dim(self.tiles(kernel) * self.split)
         out.wait_for_previous_kernel()
         # The epilogue has its own counter, or else the pipeline would wait for it.
         out.line("done = tl.program_id(0) - tl.num_programs(0)")
-        loop = f"tl.program_id(0), {count}, tl.num_programs(0), flatten={not self.unrolled}"
+        is_flat = not self.unrolled and self.split == 1
+        loop = f"tl.program_id(0), {count}, tl.num_programs(0), flatten={is_flat}"
 
         def start_sums() -> None:
-            for total, (_, width) in self._parts.items():
+            for total, (_, width) in self.parts.items():
                 out.line(f"{total} = {zero_sums(kernel, self.rows, width)}")
 
         def multiply(step: Dim) -> None:
-            left, k = out.let(self.left(out, kernel, corner, step)), out.dim(step * self.depth)
+            a, place = descriptor(out, self.left_map(kernel)), self.left(out, kernel, tile, step)
+            left = out.let(f"{a}.load({place}).reshape({self.rows}, {self.depth})")
             rights = [
-                out.let(f"{box}.load([first_column + {first}, {k}]).T")
-                for first, width in self._parts.values()
-                for box in [descriptor(out, matrix_map(weights, (width, self.depth)))]
+                out.let(f"{descriptor(out, b)}.load({self.right(out, tile, total, step)}).T")
+                for total, b in self.right_maps(kernel).items()
             ]
-            for total, right in zip(self._parts, rights, strict=True):
+            for total, right in zip(self.parts, rights, strict=True):
                 out.line(f"{total} = {dot(out, left, right, total, kernel)}")
 
         with out.block(f"for turn in tl.range({loop})"):
-            out.line(f"tile = {out.in_turn('turn', count)}")
-            row, column = tile_position(out, kernel, "tile", down, across)
-            corner = self.corner(out, kernel, row)
-            out.line(f"first_column = {column} * {self.columns}")
+            tile = self.tile_at(out, kernel, "turn")
             if self.unrolled:
                 assert isinstance(steps, int)
-                positions = self._positions(out, kernel, corner, "first_column")
+                positions = self.positions(out, kernel, tile)
                 for piece, position in enumerate(positions):
-                    self._fetch(out, kernel, corner, "first_column", piece, position)
+                    self._fetch(out, kernel, tile, piece, position)
                 start_sums()
                 for step in range(steps):
                     multiply(step)
-                self._finish(out, kernel, corner, "first_column", positions)
             else:
                 start_sums()
                 with out.block(f"for step in range({out.dim(steps)})"):
-                    multiply(out.bind("step", steps))
-                out.line(f"done += tl.num_programs(0)\nagain = {out.in_turn('done', count)}")
-                row, column = tile_position(out, kernel, "again", down, across)
-                out.line(f"start = {column} * {self.columns}")
-                corner = self.corner(out, kernel, row)
-                positions = self._positions(out, kernel, corner, "start")
-                self._finish(out, kernel, corner, "start", positions)
+                    multiply(self.bind_step(out, steps))
+                if is_flat:
+                    out.line("done += tl.num_programs(0)")
+                    tile = self.tile_at(out, kernel, "done")
+                positions = self.positions(out, kernel, tile)
+            with self.whole_sums(out, kernel):
+                self._finish(out, kernel, tile, positions)
         out.launch_dependents()
-        return dims.minimum(tiles, out.gpu.processors * self.blocks_per_sm)
+        return self.blocks(out, kernel)
+
+    def _fetch(
+        self, out: Writer, kernel: PackedMatmul, tile: Tile, piece: int, at: list[Dim]
+    ) -> None:
+        width, place = self.width(kernel), self.place(kernel, tile, piece)
+        for addend in tma_addends(kernel):
+            box = descriptor(out, self.rows_map(kernel, addend, width))
+            code = f"{box}.load({place}).reshape({self.rows}, {width})"
+            out.define(addend[at].to(addend.dtype), out.let(code))
+
+    def _finish(
+        self, out: Writer, kernel: PackedMatmul, tile: Tile, positions: list[list[Dim]]
+    ) -> None:
+        columns, sums = self.columns // self.pieces, self.sums(out, kernel)
+        written = self.rows_map(kernel, written_by(kernel), self.width(kernel))
+        for piece, position in enumerate(positions):
+            if not self.unrolled:
+                self._fetch(out, kernel, tile, piece, position)
+            ((_, code),) = finished(out, kernel, position, sums[piece], self.rows, columns)
+            if written:
+                box, place = descriptor(out, written), self.place(kernel, tile, piece)
+                out.line(f"{box}.store({place}, {code}.reshape({box}.block_shape))")
+            else:
+                out.store(kernel.result, position, code)
+
+    # How the work is shared out
+
+    def tiles(self, kernel: PackedMatmul) -> Dim:
+        return self.row_tiles(kernel) * dims.ceildiv(kernel.b.shape[2], self.columns)
+
+    def blocks(self, out: Writer, kernel: PackedMatmul) -> Dim:
+        return dims.minimum(
+            self.tiles(kernel) * self.split, out.gpu.processors * self.blocks_per_sm
+        )
+
+    def tile_at(self, out: Writer, kernel: PackedMatmul, turn: str) -> Tile:
+        """This also sets `tile` and `part`, for split-K."""
+        work = out.let(out.in_turn(turn, out.dim(self.tiles(kernel) * self.split)))
+        out.line(f"tile, part = {work} // {self.split}, {work} % {self.split}")
+        across = dims.ceildiv(kernel.b.shape[2], self.columns)
+        row, column = tile_position(out, kernel, "tile", self.row_tiles(kernel), across)
+        return Tile(self.corner(out, kernel, row), out.let(f"{column} * {self.columns}"))
+
+    def steps(self, out: Writer, kernel: PackedMatmul) -> Dim:
+        """Of one part. The split must divide those of a whole tile."""
+        return out.size(dims.ceildiv(kernel.a.shape[2], self.depth * self.split))
+
+    def bind_step(self, out: Writer, steps: Dim) -> Dim:
+        """From the variable `step`, which counts within a part."""
+        return out.bind("place", steps * self.split, f"part * {out.dim(steps)} + step")
+
+    # Operands
 
     @property
-    def _parts(self) -> dict[str, tuple[int, int]]:
+    def parts(self) -> dict[str, tuple[int, int]]:
         """The variables that hold a tile's sums, each with its first column and its width."""
         wide = power_of_two_below(self.columns)
         rest = {"rest": (wide, self.columns - wide)} if self.columns > wide else {}
         return {"total": (0, wide), **rest}
+
+    def right_maps(self, kernel: PackedMatmul) -> dict[str, TensorMap | None]:
+        weights = kernel.b.transposed(0, 2, 1)
+        return {x: matrix_map(weights, (width, self.depth)) for x, (_, width) in self.parts.items()}
+
+    def right(self, out: Writer, tile: Tile, total: str, step: Dim) -> str:
+        """Where a step's weights start, for one of the `parts`."""
+        return f"[{tile.column} + {self.parts[total][0]}, {out.dim(step * self.depth)}]"
 
     # How rows are cut into tiles
 
@@ -162,75 +226,47 @@ class TmaMatmul(Tactic):
         return dims.ceildiv(kernel.result.shape[1], self.rows)
 
     def corner(self, out: Writer, kernel: PackedMatmul, number: str) -> list[str]:
-        """Where a tile of rows starts, in the coordinates of `rows_map`."""
         return [out.let(f"{number} * {self.rows}")]
 
     def rows_map(self, kernel: PackedMatmul, matrices: Lazy, width: int) -> TensorMap | None:
         return matrix_map(matrices, (self.rows, width))
 
-    def row_axis(self, out: Writer, kernel: PackedMatmul, corner: list[str]) -> Dim:
-        return out.tile("m", kernel.result.shape[1], corner[0], self.rows, "rows")
+    def row_axis(self, out: Writer, kernel: PackedMatmul, tile: Tile, name: str) -> Dim:
+        return out.tile(name, kernel.result.shape[1], tile.corner[0], self.rows, "rows")
 
-    def left(self, out: Writer, kernel: PackedMatmul, corner: list[str], step: Dim) -> str:
-        a = descriptor(out, self.rows_map(kernel, kernel.a, self.depth))
-        return f"{a}.load([{corner[0]}, {out.dim(step * self.depth)}])"
+    def left_map(self, kernel: PackedMatmul) -> TensorMap | None:
+        return self.rows_map(kernel, kernel.a, self.depth)
 
-    # The epilogue
+    def left(self, out: Writer, kernel: PackedMatmul, tile: Tile, step: Dim) -> str:
+        """Where a step's left operand starts."""
+        return f"[{tile.corner[0]}, {out.dim(step * self.depth)}]"
 
-    def _positions(
-        self, out: Writer, kernel: PackedMatmul, corner: list[str], start: str
-    ) -> list[list[Dim]]:
-        m = self.row_axis(out, kernel, corner)
-        return [[0, m, n] for n in column_pieces(out, kernel, start, self.columns, self.pieces)]
+    # The pieces of the epilogue
 
-    def _width(self, kernel: PackedMatmul) -> int:
+    def whole_sums(self, out: Writer, kernel: PackedMatmul) -> AbstractContextManager[None]:
+        shapes = {total: (self.rows, width) for total, (_, width) in self.parts.items()}
+        return whole_sums(out, kernel, shapes, self.tiles(kernel), self.split)
+
+    def sums(self, out: Writer, kernel: PackedMatmul) -> list[str]:
+        columns = self.columns // self.pieces
+        return [
+            piece
+            for total, (_, width) in self.parts.items()
+            for piece in sums_in_pieces(out, kernel, total, self.rows, width, width // columns)
+        ]
+
+    def positions(self, out: Writer, kernel: PackedMatmul, tile: Tile) -> list[list[Dim]]:
+        m = self.row_axis(out, kernel, tile, "m")
+        columns = column_pieces(out, kernel, tile.column, self.columns, self.pieces)
+        return [[0, m, n] for n in columns]
+
+    def width(self, kernel: PackedMatmul) -> int:
         """The columns of the result in one piece."""
         return self.columns // self.pieces // kernel.gates
 
-    def _place(self, kernel: PackedMatmul, corner: list[str], start: str, piece: int) -> str:
-        first = f"{start} // {kernel.gates}" if kernel.gates > 1 else start
-        return f"[{', '.join(corner)}, {first} + {piece * self._width(kernel)}]"
-
-    def _fetch(
-        self,
-        out: Writer,
-        kernel: PackedMatmul,
-        corner: list[str],
-        start: str,
-        piece: int,
-        at: list[Dim],
-    ) -> None:
-        width, place = self._width(kernel), self._place(kernel, corner, start, piece)
-        for addend in tma_addends(kernel):
-            box = descriptor(out, self.rows_map(kernel, addend, width))
-            tile = f"{box}.load({place}).reshape({self.rows}, {width})"
-            out.define(addend[at].to(addend.dtype), out.let(tile))
-
-    def _finish(
-        self,
-        out: Writer,
-        kernel: PackedMatmul,
-        corner: list[str],
-        start: str,
-        positions: list[list[Dim]],
-    ) -> None:
-        columns = self.columns // self.pieces
-        sums = [
-            piece
-            for total, (_, width) in self._parts.items()
-            for piece in sums_in_pieces(out, kernel, total, self.rows, width, width // columns)
-        ]
-        written = self.rows_map(kernel, written_by(kernel), self._width(kernel))
-        for piece, position in enumerate(positions):
-            if not self.unrolled:
-                self._fetch(out, kernel, corner, start, piece, position)
-            ((_, code),) = finished(out, kernel, position, sums[piece], self.rows, columns)
-            if written:
-                box = descriptor(out, written)
-                place = self._place(kernel, corner, start, piece)
-                out.line(f"{box}.store({place}, {code}.reshape({box}.block_shape))")
-            else:
-                out.store(kernel.result, position, code)
+    def place(self, kernel: PackedMatmul, tile: Tile, piece: int) -> str:
+        first = f"{tile.column} // {kernel.gates}" if kernel.gates > 1 else tile.column
+        return f"[{', '.join(tile.corner)}, {first} + {piece * self.width(kernel)}]"
 
 
 def descriptor(out: Writer, described: TensorMap | None) -> str:
@@ -239,7 +275,10 @@ def descriptor(out: Writer, described: TensorMap | None) -> str:
     If it knew of more axes, it would take the tile through registers to reshape it.
     """
     assert described is not None
-    *outer, width = described.box
+    (*outer, width), dtype = described.box, described.buffer.dtype
     box = [*[1] * (len(outer) - 1), dims.product(outer), width]
-    element = elements.names(described.buffer.dtype, out.gpu)[1]
-    return out.parameter(described, f"tensordesc<{element}[{','.join(map(str, box))}]>")
+    kind = f"{elements.names(dtype, out.gpu)[1]}[{','.join(map(str, box))}]"
+    if out.is_gluon:
+        swizzle = min(width * dtype.itemsize, 128) * (width * dtype.itemsize >= 32)
+        kind += f",NVMMASharedLayout({swizzle}, {8 * dtype.itemsize}, {len(box)})"
+    return out.parameter(described, f"tensordesc<{kind}>")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -20,28 +21,49 @@ _IN_HALVES = (
 )
 
 
-def define(text: str, intrinsics: ModuleType) -> Any:
-    """The Triton function for a kernel's source."""
-    import triton
-
-    name = f"<kernel {abs(hash(text))}>"
-    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    scope: dict[str, Any] = {"__name__": "kernel", "tl": triton.language, "intrinsics": intrinsics}
-    exec(compile(text, name, "exec"), scope)
-    return triton.jit(scope["kernel"])
+def define(text: str, modules: Mapping[str, ModuleType], jit: Callable[[Any], Any]) -> Any:
+    """The function `kernel` of a source, which may use those modules and define other functions."""
+    path = f"<kernel {abs(hash(text))}>"
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+    scope: dict[str, Any] = {"__name__": "kernel", **modules}
+    exec(compile(text, path, "exec"), scope)
+    scope |= {name: jit(x) for name, x in scope.items() if inspect.isfunction(x)}
+    return scope["kernel"]
 
 
 def compile_kernel(
-    text: str, types: list[str], warps: int, stages: int, architecture: int, uses_tcgen05: bool
+    text: str,
+    types: list[str],
+    warps: int,
+    stages: int,
+    architecture: int,
+    uses_tcgen05: bool,
+    is_gluon: bool,
+    registers: int | None,
 ) -> Any:
     """For a worker, since Triton takes one of these options only from the environment."""
+    import triton
+
     from tempra.backends.cuda.triton import intrinsics
 
     os.environ["DISABLE_MMA_V5"] = str(int(not uses_tcgen05))
-    kernel = define(text, intrinsics)
+    modules, jit = _gluon() if is_gluon else ({"tl": triton.language}, triton.jit)
+    kernel = define(text, {**modules, "intrinsics": intrinsics}, jit)
     signature = dict(zip(kernel.arg_names, types, strict=True))
-    options = {"num_warps": warps, "num_stages": stages}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     return compile_function(kernel, signature, {}, options, architecture)
+
+
+def _gluon() -> tuple[dict[str, ModuleType], Any]:
+    """Formulas are spelled as in Triton: `tl` has Gluon's functions, and Triton's for the rest."""
+    import triton
+    from triton.experimental import gluon
+
+    from tempra.backends.cuda.triton import hopper
+
+    language = ModuleType("language")
+    vars(language).update(vars(triton.language) | vars(gluon.language))
+    return {"tl": language, "hopper": hopper}, gluon.jit
 
 
 def compile_function(
@@ -56,13 +78,14 @@ def compile_function(
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     places = (
         n for n, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name in multiples
     )
     # Without the promise of alignment, Triton emits scalar loads and no pipelining.
     aligned = {(n,): [["tt.divisibility", 16]] for n in places}
-    source = ASTSource(kernel, signature, constants, aligned)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 
@@ -106,7 +129,7 @@ def compile_request(request: dict[str, Any]) -> dict[str, Any]:
     os.nice(max(_NICENESS - os.nice(0), 0))
     try:
         built = compile_kernel(**request)
-        binary = binary_of(built, "dot_unsigned" in request["text"])
+        binary = binary_of(built, "_unsigned(" in request["text"])
     except Exception as error:  # noqa: BLE001 - Triton's failures have no common class
         return {"error": f"{error}\n{error.__cause__ or ''}".strip()}
     meta = built.metadata

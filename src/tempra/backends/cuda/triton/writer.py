@@ -41,9 +41,11 @@ class Writer:
         faults: list[Fault],
         wide: bool,
         warps: int,
+        is_gluon: bool,
     ) -> None:
         """`fixed` are the sizes that the kernel is specialized for; `wide` indexes in 64 bits."""
         self.gpu, self.faults, self.wide, self.warps = gpu, faults, wide, warps
+        self.is_gluon = is_gluon
         self.fixed: dict[Atom, Dim] = dict(fixed.items())
         self.parameters: dict[Parameter, tuple[str, str]] = {}  # each with its name and type
         self.magnitudes: dict[Dim, None] = {}  # what must stay below NARROW_LIMIT
@@ -53,6 +55,7 @@ class Writer:
         self.part = ""  # in a launch of several loops, the block's number within its own
         self.streamed: Collection[Buffer] = ()  # read once, and so first to leave the caches
         self._lines: list[str] = []
+        self._functions: list[tuple[str, Sequence[str], list[str]]] = []
         self._lengths: dict[Atom, str] = {}
         self._step: Axis | None = None
         self._depth = 1
@@ -64,7 +67,16 @@ class Writer:
 
     def source(self) -> str:
         names = [name for name, _ in self.parameters.values()]
-        return "\n".join([f"def kernel({', '.join(names)}):", *self._lines, ""])
+        functions = [(name, [*self.everywhere, *own], lines) for name, own, lines in self._functions]
+        return "\n".join(
+            "\n".join([f"def {name}({', '.join(parameters)}):", *lines, ""])
+            for name, parameters, lines in [*functions, ("kernel", names, self._lines)]
+        )
+
+    @property
+    def everywhere(self) -> list[str]:
+        """The names that each `function` takes first. Call one only once all are written."""
+        return [*(name for name, _ in self.parameters.values()), *self._lengths.values()]
 
     # Statements
 
@@ -84,6 +96,14 @@ class Writer:
         self._depth, self._known = self._depth + 1, self._known.new_child()
         yield
         self._depth, self._known = self._depth - 1, self._known.parents
+
+    @contextmanager
+    def function(self, name: str, parameters: Sequence[str]) -> Iterator[None]:
+        outer = self._lines, self._known
+        self._lines, self._known = [], ChainMap()
+        yield
+        self._functions.append((name, parameters, self._lines))
+        self._lines, self._known = outer
 
     def wait_for_previous_kernel(self) -> None:
         if self.gpu.is_hopper_or_later:

@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tempra.backends.cuda.kernels.matmul import Tiled
+from tempra.backends.cuda.kernels.ping_pong import PingPong
+from tempra.backends.cuda.kernels.resident_weights import ResidentWeights
 from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution, best_box
 from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul
 from tempra.backends.cuda.targets import Architecture
+
+MatmulTactic = Tiled | TmaMatmul | ResidentWeights
 
 
 class MatmulProblem(NamedTuple):
@@ -50,22 +54,31 @@ class CostModel:
     tma_speedup: float = 0.85
     epilogue_results: float = 12  # in a cycle
 
-    def cycles(self, tactic: Tiled | TmaMatmul, problem: MatmulProblem, gpu: Architecture) -> float:
-        split, area = tactic.split if isinstance(tactic, Tiled) else 1, tactic.rows * tactic.columns
+    def cycles(self, tactic: MatmulTactic, problem: MatmulProblem, gpu: Architecture) -> float:
+        split, area = getattr(tactic, "split", 1), tactic.rows * tactic.columns
         tiles = problem.tiles(tactic.rows, tactic.columns)
         if isinstance(tactic, TmaConvolution):
             tiles = best_box(problem.pixels, tactic.rows)[1] * -(-problem.columns // tactic.columns)
         turns = max(-(-tiles * split // gpu.processors), 1)
         steps, step = -(-problem.depth // (tactic.depth * split)), self._one_step(tactic, problem)
+        start = (self.split_k + split * area // 9) * (split > 1)
+        if isinstance(tactic, PingPong):
+            step *= self.tma_speedup * (1 + 0.1 * (tactic.columns.bit_count() > 1))
+            products, epilogue = steps * (step + self.step), area / self.epilogue_results + self.block
+            each = max(products, (products + epilogue) / tactic.consumers)
+            return start + products + epilogue + (turns - 1) * each
+        if isinstance(tactic, ResidentWeights):
+            edges = tactic.rows * problem.depth * problem.item / self.bytes
+            waits = -(-steps // tactic.stages) * 500 + area / self.epilogue_results
+            return turns * (edges + area / 24 + waits / min(tactic.blocks_per_sm, turns))
         if isinstance(tactic, TmaMatmul):
-            start, blocks_per_sm = self.descriptors, tactic.blocks_per_sm
+            start, blocks_per_sm = start + self.descriptors, tactic.blocks_per_sm
             step *= self.tma_speedup
             step *= 1 + 0.15 * (tactic.stages == 2 and blocks_per_sm <= 2 and not tactic.unrolled)
             step *= 1 + 0.1 * (tactic.columns.bit_count() > 1)  # It reads its left operand twice.
             # In 8 bits the epilogue weighs twice as much, and only a second block can hide it.
             step *= 1 + 0.3 * (problem.item == 1 and blocks_per_sm == 1)
         else:
-            start = (self.split_k + split * area // 9) * (split > 1)
             step += self.prologue * (problem.computes_operand and tactic.stages > 1)
             shared = tactic.stages * (tactic.rows + tactic.columns) * tactic.depth * problem.item
             registers = min(area + 60 * 32 * tactic.warps, 255 * 32 * tactic.warps)
@@ -75,7 +88,7 @@ class CostModel:
         hidden = epilogue + self.block + steps * (self.step + self.stall * (tactic.stages == 1))
         return start + turns * (steps * step + epilogue / 2 + hidden / min(blocks_per_sm, turns))
 
-    def _one_step(self, tactic: Tiled | TmaMatmul, problem: MatmulProblem) -> float:
+    def _one_step(self, tactic: MatmulTactic, problem: MatmulProblem) -> float:
         area = tactic.rows * tactic.columns
         if not problem.passes:
             rate = self.fp32_products * min(area / 4096, 1) ** 0.5

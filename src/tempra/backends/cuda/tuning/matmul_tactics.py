@@ -6,15 +6,18 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tempra.backends.cuda.kernels.matmul import (
     BAND,
-    MOST_SPLIT_TILES,
     PackedMatmul,
     Tiled,
     uses_3xtf32,
 )
+from tempra.backends.cuda.kernels.ping_pong import PingPong, PingPongConvolution, staging_rings
+from tempra.backends.cuda.kernels.resident_weights import ResidentWeights, can_stay_resident
+from tempra.backends.cuda.kernels.split_k import MOST_SPLIT_TILES
 from tempra.backends.cuda.kernels.tactic import Size, Tactic, power_of_two_above
 from tempra.backends.cuda.kernels.tma_convolution import (
     TmaConvolution,
@@ -23,25 +26,30 @@ from tempra.backends.cuda.kernels.tma_convolution import (
 )
 from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul, can_use_tma, tma_addends
 from tempra.backends.cuda.targets import Architecture
-from tempra.backends.cuda.tuning.cost_model import CostModel, MatmulProblem
+from tempra.backends.cuda.tuning.cost_model import CostModel, MatmulProblem, MatmulTactic
 from tempra.scheduling.gates import GATE_COLUMNS
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply
 
-MOST_UNROLLED = 4  # steps
+MOST_UNROLLED, LEAST_SPLIT_STEPS = 4, 32
+RESIDENT_SCRATCH = 32  # registers
+L1_BYTES = 2**15
 
 # Rows, columns, warps, and the most blocks that share a processor.
 _TMA_TILES = (
     *((128, 256, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (128, 128, 4, 2), (128, 128, 8, 2)),
     *((64, 256, 4, 2), (256, 64, 8, 2), (128, 64, 4, 3), (128, 64, 4, 2), (64, 128, 4, 3)),
     (64, 64, 4, 4),
-)
-# These are for products whose columns they divide, or nearly so.
-_UNEVEN_TILES = (
     *((128, 192, 8, 1), (128, 160, 8, 1), (128, 96, 4, 2)),
     *((64, 192, 4, 2), (64, 160, 4, 2), (64, 96, 4, 3)),
 )
+_PING_PONG_TILES = (
+    *((128, columns) for columns in (128, 160, 96, 64, 32)),
+    *((64, columns) for columns in (256, 192, 160, 128, 96, 64, 48, 32, 16)),
+    (256, 64),
+)
+_RESIDENT_TILES = (64, 4), (128, 4), (128, 8)  # rows and warps
 
 
 def problem_of(kernel: PackedMatmul, size: Size, gpu: Architecture) -> MatmulProblem:
@@ -55,11 +63,15 @@ def problem_of(kernel: PackedMatmul, size: Size, gpu: Architecture) -> MatmulPro
 
 def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     problem = problem_of(kernel, size, gpu)
-    found: list[Tiled | TmaMatmul] = list(_tiled(kernel, problem, gpu))
-    if gpu.is_hopper_or_later and can_use_tma(kernel):
-        found += _with_tma(kernel, problem, [], gpu)
-    elif gpu.is_hopper_or_later and can_gather_with_tma(kernel):
-        found += _with_tma(kernel, problem, problem.pixels, gpu)
+    found: list[MatmulTactic] = list(_tiled(kernel, problem, gpu))
+    if gpu.is_hopper_or_later and (can_use_tma(kernel) or can_gather_with_tma(kernel)):
+        pixels = [] if can_use_tma(kernel) else problem.pixels
+        if len(kernel.writes) == 1:
+            found += _with_tma(kernel, problem, pixels, gpu)
+        if gpu.has_wgmma and isinstance(kernel.a.shape[2], int) and problem.depth >= 16:
+            found += _ping_pongs(kernel, problem, pixels, gpu)
+    if gpu.has_wgmma and can_stay_resident(kernel):
+        found += _with_resident_weights(kernel, problem, gpu)
     cycles = {tactic: CostModel().cycles(tactic, problem, gpu) for tactic in found}
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.
     seen: Counter[object] = Counter()
@@ -94,11 +106,7 @@ def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> I
         # Half the shared memory lets the next kernel's blocks, or a second block, move in.
         stage = (rows * problem.item + columns * weight_bytes) * depth
         room = gpu.shared_bytes_each(1 if warps == 8 else 2) // stage
-        can_split = tiles < min(gpu.processors, MOST_SPLIT_TILES) and area <= 8192
-        can_split &= not kernel.runs_at_load
-        for split in (1, 2, 3, 4, 6, 8) if can_split else (1,):
-            if split > 1 and (steps % split or tiles * split > 2 * gpu.processors):
-                continue
+        for split in _splits(kernel, tiles, steps, gpu) if area <= 8192 else (1,):
             is_crowded = tiles >= 2 * gpu.processors
             deepest = min(room, steps // split + 1, 4 if is_crowded else 6)
             # Unpipelined loads go through L1, which pays when other blocks hide their latency.
@@ -107,6 +115,12 @@ def _tiled(kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture) -> I
                 yield Tiled(
                     rows=rows, columns=columns, depth=depth, split=split, warps=warps, stages=stages
                 )
+
+
+def _splits(kernel: PackedMatmul, tiles: int, steps: int, gpu: Architecture) -> list[int]:
+    if tiles >= min(gpu.processors, MOST_SPLIT_TILES) or kernel.runs_at_load:
+        return [1]
+    return [n for n in (1, 2, 3, 4, 6, 8) if steps % n == 0 and tiles * n <= 2 * gpu.processors]
 
 
 def _depths(kernel: PackedMatmul, depth: int) -> list[int]:
@@ -135,41 +149,114 @@ def _with_tma(
     kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int], gpu: Architecture
 ) -> Iterator[TmaMatmul]:
     """With `pixels`, the left operand is the patches of that many images, rows and columns."""
-    run = dims.typical(kernel.image.x.shape[3]) if kernel.image and pixels else 0
-    longest = min(128 // problem.item, max(power_of_two_above(problem.depth), 32))
-    depth = math.gcd(longest, run)
+    depth = _tma_depth(kernel, problem, pixels, 128)
     steps = -(-problem.depth // depth)
     is_shallow = isinstance(kernel.a.shape[2], int) and steps <= MOST_UNROLLED
     addends = sum(x.dtype.itemsize for x in tma_addends(kernel))
     written = min(kernel.result.buffer.dtype.itemsize, 2)
-    uneven = (tile for tile in _UNEVEN_TILES if -problem.columns % tile[1] <= tile[1] // 8)
-    for rows, columns, warps, most in (*_TMA_TILES, *uneven):
+    for rows, columns, warps, most in _TMA_TILES:
         tiles = problem.tiles(rows, columns)
-        if problem.depth < 16 or columns >= 2 * problem.columns or tiles * 2 < gpu.processors:
+        if problem.depth < 16 or not _suits(columns, problem):
             continue
         tile: dict[str, Any] = {"rows": rows, "columns": columns, "depth": depth, "warps": warps}
         tile |= {"box": best_box(pixels, rows)[0]} if pixels else {}
-        blocks_per_sm = min(most, max(-(-tiles // gpu.processors), 2))
-        counts = _piece_counts(kernel, columns)
-        for pieces, unrolled in itertools.product(counts, [False, True][: 1 + is_shallow]):
-            piece, stage = (
-                rows * columns // pieces // kernel.gates,
-                (rows + columns) * depth * problem.item,
-            )
-            room = gpu.shared_bytes_each(blocks_per_sm) - piece * (
-                written + addends * (not unrolled)
-            )
+        for split, pieces, unrolled in itertools.product(
+            _splits(kernel, tiles, steps, gpu) if steps >= LEAST_SPLIT_STEPS else [1],
+            _piece_counts(kernel, columns),
+            [False, True][: 1 + is_shallow],
+        ):
+            blocks_per_sm = min(most, max(-(-tiles * split // gpu.processors), 2))
+            piece = rows * columns // pieces // kernel.gates
+            room = gpu.shared_bytes_each(blocks_per_sm)
+            room -= piece * (written + addends * (not unrolled))
+            stage = (rows + columns) * depth * problem.item
             stage = stage * steps + rows * columns * addends if unrolled else stage
-            if (stages := min(room // stage, 4 if unrolled else 6)) >= 2 and (
-                unrolled or steps > 1
-            ):
+            stages = min(room // stage, 4 if unrolled else 6)
+            if stages >= 2 and (unrolled or steps > 1) and 2 * tiles * split >= gpu.processors:
                 yield (TmaConvolution if pixels else TmaMatmul)(
                     **tile,
                     blocks_per_sm=blocks_per_sm,
                     pieces=pieces,
                     stages=stages,
                     unrolled=unrolled,
+                    split=split,
                 )
+
+
+def _suits(columns: int, problem: MatmulProblem) -> bool:
+    """A width that is no power of two must divide the columns, or nearly so."""
+    is_even = columns.bit_count() == 1 or -problem.columns % columns <= columns // 8
+    return is_even and columns < 2 * problem.columns
+
+
+def _tma_depth(kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int], size: int) -> int:
+    """Of a step of up to `size` bytes, which stays within a tap."""
+    run = dims.typical(kernel.image.x.shape[3]) if kernel.image and pixels else 0
+    return math.gcd(min(size // problem.item, max(power_of_two_above(problem.depth), 32)), run)
+
+
+def _ping_pongs(
+    kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int], gpu: Architecture
+) -> Iterator[PingPong]:
+    rings = {ring: view.dtype.itemsize for view, ring in staging_rings(kernel)}
+    for rows, columns in _PING_PONG_TILES:
+        tiles, area = problem.tiles(rows, columns), rows * columns
+        counts = _piece_counts(kernel, columns)
+        if not counts or not _suits(columns, problem) or rows >= 2 * max(problem.rows, 64):
+            continue
+        if (pieces := counts[0]) > 1 and kernel.chunk_sums:
+            continue
+        if columns // pieces < GATE_COLUMNS * kernel.gates:
+            continue
+        tile: dict[str, Any] = {"rows": rows, "columns": columns, "pieces": pieces, "warps": 4}
+        tile |= {"box": best_box(pixels, rows)[0]} if pixels else {}
+        if tiles > gpu.processors:
+            teams = [(2, 1), *[(3, 1)] * (area <= 8192 and tiles > 2 * gpu.processors)]
+        else:
+            teams = [(1, 2 if area <= 8192 else 1)]
+        depth = _tma_depth(kernel, problem, pixels, 128)
+        steps = -(-problem.depth // depth)
+        for (consumers, blocks_per_sm), split in itertools.product(
+            teams, _splits(kernel, tiles, steps, gpu)
+        ):
+            room = gpu.shared_bytes_each(blocks_per_sm)
+            room -= consumers * area // kernel.gates * sum(rings.values())
+            uses = steps // split * -(-tiles * split // gpu.processors)
+            stages = min(room // ((rows + columns) * depth * problem.item), max(uses, 2), 8)
+            if stages >= min(uses, 3) and (split == 1 or tiles * split <= gpu.processors):
+                yield (PingPongConvolution if pixels else PingPong)(
+                    **tile,
+                    depth=depth,
+                    stages=stages,
+                    consumers=consumers,
+                    blocks_per_sm=blocks_per_sm,
+                    split=split,
+                )
+
+
+def _with_resident_weights(
+    kernel: PackedMatmul, problem: MatmulProblem, gpu: Architecture
+) -> Iterator[ResidentWeights]:
+    depth = max(n for n in _depths(kernel, problem.depth) if n * problem.item <= 128)
+    steps = -(-problem.depth // depth)
+    narrowest = max(BAND if kernel.interleaved else 16, GATE_COLUMNS * kernel.gates)
+    for columns, (rows, warps) in itertools.product((16, 32, 64, 128), _RESIDENT_TILES):
+        if not narrowest <= columns <= max(power_of_two_above(problem.columns), narrowest):
+            continue
+        size, tiles = steps * depth * columns * problem.item, problem.tiles(rows, columns)
+        if rows > 64 and tiles < 2 * gpu.processors:
+            continue
+        share = rows // (16 * warps)  # A thread has twice so many rows.
+        held = share * columns // 2 + columns // 2 + RESIDENT_SCRATCH
+        for warps_per_sm in (24, 16, 8):
+            blocks_per_sm = warps_per_sm // warps
+            tile = {"rows": rows, "columns": columns, "depth": depth, "warps": warps}
+            tactic = ResidentWeights(**tile, blocks_per_sm=blocks_per_sm)
+            stages = min((tactic.registers - held) // (share * depth * problem.item // 8), steps)
+            is_needed = warps_per_sm == 8 or tiles > gpu.processors
+            fits = size * blocks_per_sm <= gpu.shared_bytes - L1_BYTES * (warps_per_sm > 8)
+            if is_needed and fits and stages >= min(steps, 2):
+                yield replace(tactic, stages=stages)
 
 
 def _piece_counts(kernel: PackedMatmul, columns: int) -> list[int]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tempra.backends.cuda.generation import Generator, Point, is_decoding, size_at
-from tempra.backends.cuda.kernels.matmul import Tiled
 from tempra.backends.cuda.kernels.split_keys import has_few_queries
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.lowering.kernels import Kernel
@@ -71,7 +70,7 @@ def variants_of(
         if ranked[size][0] != ranked[larger][0]
     ]
     # Splitting a product's depth needs few tiles, so the last resort cannot.
-    unsplit = [t for t in ranked[sizes[-1]] if not isinstance(t, Tiled) or t.split == 1]
+    unsplit = [t for t in ranked[sizes[-1]] if getattr(t, "split", 1) == 1]
     return [*special, *general, Variant(unsplit, {}, 1)]
 
 
