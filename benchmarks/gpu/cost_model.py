@@ -21,6 +21,8 @@ from filelock import FileLock
 from benchmarks.reporting.console import markdown_table
 from tempra.backends.cuda.generation import size_at
 from tempra.backends.cuda.kernels.matmul import PackedMatmul, Tiled
+from tempra.backends.cuda.kernels.ping_pong import PingPong, PingPongConvolution
+from tempra.backends.cuda.kernels.resident_weights import ResidentWeights
 from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution
 from tempra.backends.cuda.kernels.tma_matmul import TmaMatmul
 from tempra.backends.cuda.targets import architecture_of
@@ -28,7 +30,8 @@ from tempra.backends.cuda.tuning.cost_model import CostModel, MatmulProblem
 from tempra.backends.cuda.tuning.matmul_tactics import problem_of
 
 TIMINGS = Path(__file__).with_name("matmul_timings.csv")
-TACTICS = {tactic.__name__: tactic for tactic in (Tiled, TmaMatmul, TmaConvolution)}
+_KINDS = Tiled, TmaMatmul, TmaConvolution, PingPong, PingPongConvolution, ResidentWeights
+TACTICS = {kind.__name__: kind for kind in _KINDS}
 PRIOR_WEIGHT = 0.3  # keeps a constant that the timings say nothing about where it is
 
 Trials = list[tuple[tuple, float]]  # for one product: the arguments of `cycles`, and microseconds

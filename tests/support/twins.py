@@ -59,6 +59,14 @@ def two_row_sums(x, y):
     return row_add(x), row_add(y)
 
 
+def segmented_scan(x, starts, function):
+    ufunc = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[function]
+    totals, starts = x.handle.data.copy(), starts.handle.data.astype(bool)
+    for n in range(1, len(totals)):
+        totals[n] = np.where(starts[n], totals[n], ufunc(totals[n - 1], totals[n]))
+    return _like(x, totals, x.dtype)
+
+
 def wait_for_previous_kernel():
     """Interpreted kernels never overlap."""
 
@@ -73,7 +81,7 @@ def library(name, x):
 
 exact_rate = intrinsics.exact_rate.fn
 launch_dependents = wait_for_previous_kernel
-launch_dependents_if = prefetch_lines = prefetch
+launch_dependents_if = prefetch_lines = prefetch_descriptor = prefetch
 tanh = rough_tanh = _numpy(np.tanh)
 power, remainder, nearest = map(_numpy, (np.power, np.fmod, np.rint))
 to_int8, to_uint8 = _saturating(tl.int8, np.int8), _saturating(tl.uint8, np.uint8)

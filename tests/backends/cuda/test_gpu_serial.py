@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.cases import Case, assert_close, build, f32, f64, i32, i64, onnx_runtime
+from support.cases import Case, assert_close, boolean, build, f32, f64, i32, i64, onnx_runtime
 from support.marks import on_gpus
 
 pytestmark = on_gpus
@@ -14,11 +14,14 @@ ROWS = [{"S": 150}, {"S": 21}]
 def small_pieces(monkeypatch, backend):
     """The interpreter is slow, so there a few elements must take as many passes as many do."""
     if backend == "interpreted":
-        monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.FIRST_RUN", 32)
+        monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.RANKED_RUN", 32)
+        monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.BITONIC_RUN", 16)
+        monkeypatch.setattr("tempra.backends.cuda.kernels.sort_passes.BITONIC_RUN", 16)
+        monkeypatch.setattr("tempra.backends.cuda.kernels.sort_passes.PROBES", 4)
         monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.SELECTION_RUN", 32)
         monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.MOST_SELECTED", 8)
         monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.FAN_IN", 4)
-        monkeypatch.setattr("tempra.backends.cuda.kernels.scatter.SPAN", 8)
+        monkeypatch.setattr("tempra.backends.cuda.kernels.scatter.SPAN_ELEMENTS", 32)
         monkeypatch.setattr("tempra.lowering.serial.SCAN_CHUNK", 32)
 
 
@@ -37,11 +40,12 @@ def test_top_k(keys, largest, rows, k, backend):
     Case(text, x=keys[rows, "S"], k=[k], sizes=sizes(backend)).check(backend)
 
 
-def test_a_sort_of_many_keys_merges_few_runs_at_a_time(backend, monkeypatch):
+@pytest.mark.parametrize("share", [1, 3])
+def test_a_sort_of_many_keys_is_bitonic(share, backend, monkeypatch):
     monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.MANY_KEYS", 0)
-    monkeypatch.setattr("tempra.backends.cuda.kernels.sorting.NARROW_FAN_IN", 2)
-    length = sizes(backend)[0]["S"]
-    Case("y0, y1 = TopK(x, k)", x=f32[2, length], k=[length]).check(backend)
+    length = 75 if backend == "interpreted" else 70_001
+    keys = i32.between(-50, 50)[2, length]
+    Case("y0, y1 = TopK(x, k)", x=keys, k=[length // share]).check(backend)
 
 
 def test_a_whole_sort_puts_nan_last_and_zeros_together(backend):
@@ -56,13 +60,23 @@ def test_a_long_scan(backend):
     Case("CumSum(x, axis)", x=i64[2, "S"], axis=1, sizes=sizes(backend)).check(backend)
 
 
-@pytest.mark.parametrize("targets", [2, 40])
-def test_a_scatter_that_adds_to_busy_targets(targets, backend):
+@pytest.mark.parametrize(
+    ("function", "kind", "targets"),
+    [
+        ("add", i64, 2),
+        ("add", i64, 40),
+        ("max", f32, 40),
+        ("min", i32, 9),
+        ("mul", i64, 40),
+        ("add", boolean, 40),
+    ],
+)
+def test_a_scatter_that_combines_at_busy_targets(function, kind, targets, backend):
     Case(
-        'ScatterND<reduction="add">(x, at, new)',
-        x=i64[40, 3],
+        f'ScatterND<reduction="{function}">(x, at, new)',
+        x=kind[40, 3],
         at=i64["S", 1].between(0, targets),
-        new=i64["S", 3],
+        new=kind["S", 3],
         sizes=sizes(backend),
     ).check(backend)
 

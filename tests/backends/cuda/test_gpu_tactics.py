@@ -111,7 +111,9 @@ TACTICS = [
     (DEEP, PingPong(rows=64, columns=64, depth=32, stages=3, consumers=1, pieces=1, **IN_TURNS)),
     (
         DEEP,
-        PingPong(rows=64, columns=32, depth=32, stages=3, consumers=2, pieces=1, split=2, **IN_TURNS),
+        PingPong(
+            rows=64, columns=32, depth=32, stages=3, consumers=2, pieces=1, split=2, **IN_TURNS
+        ),
     ),
     (DEEP, TmaMatmul(rows=64, columns=96, depth=32, stages=2, pieces=3, split=2, **IN_TURNS)),
     (LAYERS, ResidentWeights(rows=64, columns=16, depth=32, stages=1, **IN_TURNS)),

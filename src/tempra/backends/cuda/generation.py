@@ -26,7 +26,8 @@ from tempra.backends.cuda.kernels.pooled_depthwise import PooledDepthwise, poole
 from tempra.backends.cuda.kernels.scan import scan_tactics
 from tempra.backends.cuda.kernels.scatter import SortedScatter, scatter_tactics
 from tempra.backends.cuda.kernels.side_by_side import side_by_side_tactics
-from tempra.backends.cuda.kernels.sorting import SortPass, sorting_tactics
+from tempra.backends.cuda.kernels.sort_passes import sorting_tactics
+from tempra.backends.cuda.kernels.sorting import SortPass
 from tempra.backends.cuda.kernels.split_keys import has_few_queries, split_key_tactics
 from tempra.backends.cuda.kernels.tactic import Release, Tactic
 from tempra.backends.cuda.targets import Architecture

@@ -118,7 +118,9 @@ class _Plan:
         generator: Generator,
     ) -> None:
         def drafts(variant: Variant) -> Iterator[PendingLaunch]:
-            for tactic in variant.tactics[:MOST_TRIES]:
+            # Where Gluon finds no layout for a formula, it does so under any tactic.
+            first, *others = variant.tactics
+            for tactic in [first, *(x for x in others if not x.is_gluon)][:MOST_TRIES]:
                 yield generator.draft(kernel, tactic, variant.fixed, place).only(variant.when)
 
         self.kernel, self.label = kernel, ", ".join(kernel.nodes)

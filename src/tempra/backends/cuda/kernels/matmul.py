@@ -237,11 +237,11 @@ class Tiled(Tactic):
         tiles = batch * down * across
         with whole_sums(out, kernel, {"total": (self.rows, self.columns)}, tiles, self.split):
             sums = sums_in_pieces(out, kernel, "total", self.rows, self.columns, len(pieces))
-            for piece, part in zip(pieces, sums, strict=True):
+            for piece, its_sums in zip(pieces, sums, strict=True):
                 at, width = [b, m, piece], self.columns // len(pieces)
-                for store, code in finished(out, kernel, at, part, self.rows, width):
+                for store, code in finished(out, kernel, at, its_sums, self.rows, width):
                     out.store(store, at, code)
             if kernel.chunk_sums:
                 store_chunk_sums(out, kernel.chunk_sums, code, m, columns, (self.rows, width))
-            statistics.store()
+            statistics.store(sums[0])
         return tiles * self.split

@@ -128,11 +128,14 @@ class PingPong(TmaMatmul):
                 out.launch_dependents()
             statistics.compute()
             out.line(
-                "hopper.wait(fetched, number)" if tma_addends(kernel) else "hopper.wait_for_stores()"
+                "hopper.wait(fetched, number)"
+                if tma_addends(kernel)
+                else "hopper.wait_for_stores()"
             )
             with self.whole_sums(out, kernel):
-                self._finish(out, kernel, tile, positions)
-                statistics.store()
+                sums = self.sums(out, kernel)
+                self._finish_through_rings(out, kernel, tile, positions, sums)
+                statistics.store(sums[0])
             out.line(f"number += {self.consumers}")
         out.line("hopper.wait_for_stores()")
 
@@ -181,18 +184,25 @@ class PingPong(TmaMatmul):
         out.line(f"{totals} = hopper.finished({sums}, 0)")
         out.line(f"hopper.signal(empty, (number + 1) * {steps} - 1, True)")
 
-    def _finish(
-        self, out: Writer, kernel: PackedMatmul, tile: Tile, positions: list[list[Dim]]
+    def _finish_through_rings(
+        self,
+        out: Writer,
+        kernel: PackedMatmul,
+        tile: Tile,
+        positions: list[list[Dim]],
+        pieces: list[str],
     ) -> None:
         columns, rings = self.columns // self.pieces, staging_rings(kernel)
         addends, results = rings[: len(tma_addends(kernel))], rings[len(tma_addends(kernel)) :]
-        for piece, (at, sums) in enumerate(zip(positions, self.sums(out, kernel), strict=True)):
+        for piece, (at, sums) in enumerate(zip(positions, pieces, strict=True)):
             for n, (_, ring) in enumerate(addends):
                 slot = f"consumer * {self.pieces} + {piece}"
                 out.line(f"addend{n}_{piece} = hopper.read({ring}, {slot}, {sums})")
             ((store, code),) = finished(out, kernel, at, sums, self.rows, columns)
             if results:
-                out.line(f"hopper.store({self._slot(out, kernel, *results[0], tile, piece)}, {code})")
+                out.line(
+                    f"hopper.store({self._slot(out, kernel, *results[0], tile, piece)}, {code})"
+                )
             else:
                 out.store(store, at, code)
         if kernel.chunk_sums:  # Its rows have another layout, and so an axis of their own.

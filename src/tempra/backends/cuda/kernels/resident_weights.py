@@ -33,7 +33,7 @@ def can_stay_resident(kernel: PackedMatmul) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class ResidentWeights(Tactic):
-    """Each block keeps `columns` of the weights in shared memory, and takes tile after tile of rows.
+    """A block keeps `columns` of the weights in shared memory, and takes tile after tile of rows.
 
     Those go from memory straight to the registers that the tensor cores read, `stages` steps ahead,
     and results go straight back. So no warp waits for another, and the L1 cache serves the pixels

@@ -46,6 +46,5 @@ def whole_sums(
         out.line(f"tl.store({counter}, 0)")
         for total, place in places.items():
             parts = (f'tl.load({place} + {n * area}, cache_modifier=".cg")' for n in range(split))
-            code = " + ".join(parts)
-            out.line(f"{total} = {f'hopper.like({code}, {total})' if out.is_gluon else code}")
+            out.line(f"{total} = {out.like(' + '.join(parts), total)}")
         yield

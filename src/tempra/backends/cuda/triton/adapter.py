@@ -85,7 +85,9 @@ def compile_function(
     )
     # Without the promise of alignment, Triton emits scalar loads and no pipelining.
     aligned = {(n,): [["tt.divisibility", 16]] for n in places}
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
+        kernel, signature, constants, aligned
+    )
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 

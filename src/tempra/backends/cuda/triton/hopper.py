@@ -5,7 +5,7 @@ a `use` counts from the first: it picks a slot, and for a barrier also the phase
 The interpreter cannot run Gluon, so the tests have a twin of each function.
 """
 
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, disable-error-code=annotation-unchecked
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -43,9 +43,8 @@ def _slot(ring, use):
 def _matrix(ring, use):
     tile = _slot(ring, use)
     if tile.rank > 2:
-        return tile.reshape([tile.shape[tile.rank - 2], tile.shape[tile.rank - 1]])
-    else:
-        return tile
+        tile = tile.reshape([tile.shape[tile.rank - 2], tile.shape[tile.rank - 1]])
+    return tile
 
 
 @gluon.jit
@@ -91,7 +90,9 @@ def wait_for_stores():
 
 @gluon.constexpr_function
 def _sums_layout(warps, columns, operand):
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // operand.primitive_bitwidth])
+    width = min(columns, 128) if operand.is_int() else columns  # Triton has no wider instruction.
+    instruction = [16, width, 256 // operand.primitive_bitwidth]
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], instruction)
 
 
 @gluon.jit

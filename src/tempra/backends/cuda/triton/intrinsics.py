@@ -56,6 +56,23 @@ def prefetch(memory, lines):
 
 
 @triton.jit
+def prefetch_descriptor(NUMBER: tl.constexpr):
+    """Of the kernel's parameter with that number, or else its first copy would wait for memory."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred go; .reg .u32 thread; .reg .u64 place;
+        mov.u32 thread, %tid.x; mov.u32 $0, 0; setp.eq.u32 go, thread, 0;
+        mov.b64 place, kernel_param_"""
+        + NUMBER
+        + "; cvta.param.u64 place, place; @go prefetch.tensormap [place]; }",
+        "=r",
+        [],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def prefetch_lines(addresses):
     """Start fetching the line at each address into the L2 cache."""
     tl.inline_asm_elementwise(
@@ -181,6 +198,40 @@ def _larger(a, b):
 @triton.jit
 def _smaller(a, b):
     return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _add_in_segments(a, a_starts, b, b_starts):
+    return tl.where(b_starts, b, a + b), a_starts | b_starts
+
+
+@triton.jit
+def _multiply_in_segments(a, a_starts, b, b_starts):
+    return tl.where(b_starts, b, a * b), a_starts | b_starts
+
+
+@triton.jit
+def _larger_in_segments(a, a_starts, b, b_starts):
+    return tl.where(b_starts, b, _larger(a, b)), a_starts | b_starts
+
+
+@triton.jit
+def _smaller_in_segments(a, a_starts, b, b_starts):
+    return tl.where(b_starts, b, _smaller(a, b)), a_starts | b_starts
+
+
+@triton.jit
+def segmented_scan(x, starts, FUNCTION: tl.constexpr):
+    """Running totals down the columns, which begin again wherever `starts` is true."""
+    if FUNCTION == "add":
+        x, _ = tl.associative_scan((x, starts), 0, _add_in_segments)
+    elif FUNCTION == "mul":
+        x, _ = tl.associative_scan((x, starts), 0, _multiply_in_segments)
+    elif FUNCTION == "max":
+        x, _ = tl.associative_scan((x, starts), 0, _larger_in_segments)
+    else:
+        x, _ = tl.associative_scan((x, starts), 0, _smaller_in_segments)
+    return x
 
 
 @triton.jit

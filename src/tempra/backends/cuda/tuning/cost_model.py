@@ -64,7 +64,10 @@ class CostModel:
         start = (self.split_k + split * area // 9) * (split > 1)
         if isinstance(tactic, PingPong):
             step *= self.tma_speedup * (1 + 0.1 * (tactic.columns.bit_count() > 1))
-            products, epilogue = steps * (step + self.step), area / self.epilogue_results + self.block
+            products, epilogue = (
+                steps * (step + self.step),
+                area / self.epilogue_results + self.block,
+            )
             each = max(products, (products + epilogue) / tactic.consumers)
             return start + products + epilogue + (turns - 1) * each
         if isinstance(tactic, ResidentWeights):

@@ -250,8 +250,9 @@ def _with_resident_weights(
         held = share * columns // 2 + columns // 2 + RESIDENT_SCRATCH
         for warps_per_sm in (24, 16, 8):
             blocks_per_sm = warps_per_sm // warps
-            tile = {"rows": rows, "columns": columns, "depth": depth, "warps": warps}
-            tactic = ResidentWeights(**tile, blocks_per_sm=blocks_per_sm)
+            tactic = ResidentWeights(
+                rows=rows, columns=columns, depth=depth, warps=warps, blocks_per_sm=blocks_per_sm
+            )
             stages = min((tactic.registers - held) // (share * depth * problem.item // 8), steps)
             is_needed = warps_per_sm == 8 or tiles > gpu.processors
             fits = size * blocks_per_sm <= gpu.shared_bytes - L1_BYTES * (warps_per_sm > 8)
