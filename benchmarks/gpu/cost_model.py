@@ -1,17 +1,17 @@
 """Judge the constants of the GPU's cost model on recorded timings, and fit new ones. Needs no GPU.
 
 `python -m benchmarks gpu --record-timings FILE` records every product that the tuner times. The
-timings that come with the repository are from the zoo and the workloads, on an H100.
+timings that come with the repository are from the zoo and the workloads, on an H100 and an H200.
 """
 
 import argparse
 import csv
 import dataclasses
+import itertools
 import json
 import logging
 import math
 import statistics
-from collections import defaultdict
 from dataclasses import asdict, astuple
 from pathlib import Path
 
@@ -33,6 +33,7 @@ TIMINGS = Path(__file__).with_name("matmul_timings.csv")
 _KINDS = Tiled, TmaMatmul, TmaConvolution, PingPong, PingPongConvolution, ResidentWeights
 TACTICS = {kind.__name__: kind for kind in _KINDS}
 PRIOR_WEIGHT = 0.3  # keeps a constant that the timings say nothing about where it is
+LAUNCH, CYCLES, BYTES = 1.0, 1755, 3e6  # a launch's microseconds, and what one microsecond does
 
 Trials = list[tuple[tuple, float]]  # for one product: the arguments of `cycles`, and microseconds
 
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         """Only the order within a product matters, so each product has a scale of its own."""
         model, errors = CostModel(*present * np.exp(logs)), [*PRIOR_WEIGHT * logs]
         for trials in products:
-            ratios = np.log([model.cycles(*arguments) / time for arguments, time in trials])
+            ratios = np.log([_microseconds(model, arguments) / time for arguments, time in trials])
             errors += [*ratios - ratios.mean()]
         return errors
 
@@ -93,15 +94,24 @@ def run(args: argparse.Namespace) -> None:
 
 
 def read(path: Path) -> list[Trials]:
-    """Products of one size may differ in their epilogues, and then the first timing counts."""
-    products: dict[tuple[str, str], dict] = defaultdict(dict)
+    """A product's rows follow each other. Others of its size may have other epilogues or cards."""
+
+    def trial(target: str, problem: str, kind: str, fields: str, time: str) -> tuple[tuple, float]:
+        values = (tuple(x) if isinstance(x, list) else x for x in json.loads(fields))
+        tactic = TACTICS[kind](**dict(zip(_fields_of(TACTICS[kind]), values, strict=True)))
+        return (tactic, MatmulProblem(*json.loads(problem)), architecture_of(target)), float(time)
+
     with path.open(newline="") as file:
-        for target, problem, kind, fields, time in csv.reader(file):
-            values = (tuple(x) if isinstance(x, list) else x for x in json.loads(fields))
-            tactic = TACTICS[kind](**dict(zip(_fields_of(TACTICS[kind]), values, strict=True)))
-            arguments = tactic, MatmulProblem(*json.loads(problem)), architecture_of(target)
-            products[target, problem].setdefault(tactic, (arguments, float(time)))
-    return [[*trials.values()] for trials in products.values() if len(trials) > 1]
+        groups = itertools.groupby(csv.reader(file), lambda row: row[:2])
+        products = [[trial(*row) for row in rows] for _, rows in groups]
+    return [trials for trials in products if len(trials) > 1]
+
+
+def _microseconds(model: CostModel, arguments: tuple) -> float:
+    """With what all of a product's tactics share: a launch, and its traffic with memory."""
+    _, x, _ = arguments
+    moved = x.batch * x.item * (x.rows + x.depth) * x.columns
+    return LAUNCH + math.hypot(model.cycles(*arguments) / CYCLES, moved / BYTES)
 
 
 def _fields_of(kind: type) -> list[str]:

@@ -117,10 +117,10 @@ def dot(tile, ring, slot, sums):
     return tl.dot(tile, ring[slot], sums, out_dtype=sums.dtype)
 
 
-def like(tile, *other):
+def start(tile):
     """There are no layouts."""
     return tile
 
 
-start = row_major = widened = like
+row_major = widened = start
 multiply_unsigned, dot_unsigned = multiply, dot

@@ -93,7 +93,7 @@ class DeviceContext:
         program = runner.program
         self._interpreter = ScriptInterpreter(device, runner, profiles) if program.script else None
         self._sizes = Sizes({})  # of the latest run
-        self._repeats = None if program.script else RepeatedRuns(device, runner)
+        self._repeats: RepeatedRuns | None = RepeatedRuns(device, runner, self._interpreter)
         self._expose(program.inputs, program.outputs)
 
     def _expose(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
@@ -128,10 +128,10 @@ class DeviceContext:
             runner.use(None)
             try:
                 if repeats and (queued := repeats.queue(feeds)):
-                    self._sizes, results = queued[0].layout.sizes, queued[1]
+                    self._sizes, results = queued
                 else:
-                    results = self._queue(feeds, outputs, names, _WAITED)[0]
-                    if repeats:
+                    results, operands = self._queue(feeds, outputs, names, _WAITED)
+                    if repeats and operands and type(operands[0]) is TensorView:
                         repeats.remember(feeds)
             except BaseException:
                 runner.mark(self._sizes)  # Later work must follow whatever was queued.

@@ -11,7 +11,7 @@ from support.marks import on_gpus
 from tempra.backends.cuda import targets
 from tempra.backends.cuda.generation import Generator
 from tempra.backends.cuda.kernels.attention import Flash
-from tempra.backends.cuda.kernels.depthwise import Patches
+from tempra.backends.cuda.kernels.depthwise import GroupPatches, Patches
 from tempra.backends.cuda.kernels.loops import ByRows, Flat, Squares
 from tempra.backends.cuda.kernels.matmul import PackedMatmul, Tiled
 from tempra.backends.cuda.kernels.ping_pong import PingPong, PingPongConvolution
@@ -94,13 +94,20 @@ GATED = Case(
     sizes=ROWS,
 )
 DEEP = Case(
-    "a = Tanh(x); n = LayerNormalization(a, g); h = MatMul(n, w); r = Add(h, a); "
-    "m = LayerNormalization(r, g); o = MatMul(m, v); y = MatMul(o, w)",
+    "a = Tanh(x); h = MatMul(a, w); r = Add(h, a); o = MatMul(r, v); y = MatMul(o, w)",
     x=f32["S", 128],
-    g=f32[128].between(0.5, 1).weight,
     w=f32[128, 128].weight,
     v=f32[128, 128].weight,
     sizes=[{"S": 330}],
+)
+GROUPED = Case(
+    "a = Conv<group=4, pads=[1,1,1,1]>(x, w, b); r = Relu(a); "
+    "y = Conv<group=2, pads=[2,0,1,2], strides=[2,1], dilations=[1,2]>(r, v)",
+    x=f32["N", 8, "H", "W"],
+    sizes=IMAGES,
+    w=f32[16, 2, 3, 3].weight,
+    b=f32[16].weight,
+    v=f32[8, 8, 3, 2].weight,
 )
 
 IN_TURNS = {"warps": 4, "blocks_per_sm": 1}
@@ -109,12 +116,6 @@ TACTICS = [
     (LAYERS, PingPong(rows=64, columns=96, depth=16, stages=3, consumers=3, pieces=3, **IN_TURNS)),
     (GATED, PingPong(rows=128, columns=128, depth=64, stages=3, consumers=2, pieces=2, **IN_TURNS)),
     (DEEP, PingPong(rows=64, columns=64, depth=32, stages=3, consumers=1, pieces=1, **IN_TURNS)),
-    (
-        DEEP,
-        PingPong(
-            rows=64, columns=32, depth=32, stages=3, consumers=2, pieces=1, split=2, **IN_TURNS
-        ),
-    ),
     (DEEP, TmaMatmul(rows=64, columns=96, depth=32, stages=2, pieces=3, split=2, **IN_TURNS)),
     (LAYERS, ResidentWeights(rows=64, columns=16, depth=32, stages=1, **IN_TURNS)),
     (CONV, ResidentWeights(rows=128, columns=32, depth=16, stages=4, warps=8, blocks_per_sm=2)),
@@ -138,6 +139,7 @@ TACTICS = [
     (LAYERS, ByRows(rows=32, columns=32, warps=1)),
     (CONV, Tiled(rows=64, columns=32, depth=32, split=3, warps=4, stages=3)),
     (CONV, Tiled(rows=32, columns=64, depth=64, warps=4, stages=4)),
+    (GROUPED, GroupPatches(patch=(4, 2), vector=4, warps=4)),
     (DEPTHWISE, Flat(length=2048, warps=4)),
     (TURNED, Squares(rows=16, columns=64, warps=4)),
     (TURNED, Squares(rows=32, columns=16, warps=2)),
@@ -171,7 +173,6 @@ def forcing(tactic, used):
             fits = is_product and can_gather_with_tma(kernel)
         elif isinstance(tactic, TmaMatmul):
             fits = is_product and can_use_tma(kernel)
-            fits &= tactic.pieces == 1 or not (is_product and kernel.writes[1:])
         elif isinstance(tactic, ResidentWeights):
             fits = is_product and can_stay_resident(kernel)
         else:
@@ -236,9 +237,7 @@ NARROW_TACTICS = [
     ),
     (
         "fp16",
-        PingPongConvolution(
-            rows=64, columns=160, pieces=5, box=(4, 4, 4), consumers=1, split=2, **COPIED
-        ),
+        PingPongConvolution(rows=64, columns=160, pieces=5, box=(4, 4, 4), consumers=1, **COPIED),
     ),
     ("int8", ResidentWeights(rows=64, columns=64, **COPIED)),
     ("fp16", ResidentWeights(rows=64, columns=32, **COPIED)),

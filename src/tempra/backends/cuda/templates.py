@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tempra.backends.cuda.chains import chained
 from tempra.backends.cuda.images import VECTOR_BYTES, aligned_patches
-from tempra.backends.cuda.kernels.depthwise import MOST_TAPS
+from tempra.backends.cuda.kernels.depthwise import is_direct
 from tempra.backends.cuda.kernels.matmul import BAND, PackedMatmul, interleaved_column
 from tempra.backends.cuda.kernels.nms import add_tiled_nms
 from tempra.backends.cuda.kernels.scatter import add_sorted_scatter
@@ -170,7 +169,6 @@ def _convolution(conv: ConvKernel, builder: KernelBuilder) -> Kernel:
     x, rank = conv.x, len(conv.x.shape)
     is_ready = x.access and x.access.dtype == conv.precision and x.stride(rank - 1) == 1
     is_aligned = dims.multiple(x.shape[-1]) * conv.precision.itemsize % VECTOR_BYTES == 0
-    is_direct = conv.is_depthwise and math.prod(w.size for w in conv.windows) <= MOST_TAPS
     overlaps = any(window.stride < window.size for window in conv.windows)
     if conv.groups == 1 and not overlaps and not is_ready:  # Each input is in just one patch.
         matmul = as_matmul(conv)
@@ -179,9 +177,9 @@ def _convolution(conv: ConvKernel, builder: KernelBuilder) -> Kernel:
     if conv.groups == 1 and not is_aligned:
         matmul, image = aligned_patches(conv, builder)
         return _packed(matmul, builder, image)
-    if not is_ready and not (is_direct and is_dequantized(x)):
+    if not is_ready and not (is_direct(conv) and is_dequantized(x)):
         conv = with_stored_image(builder, conv, conv.precision)
-    if is_direct:
+    if is_direct(conv):
         weights = builder.store(conv.weights, [*range(1, rank), 0], conv.precision)
         return replace(conv, weights=weights)
     return _packed(as_matmul(conv), builder, conv)

@@ -309,8 +309,8 @@ def addresses_and_key(
     """
     try:
         found = [*map(tensors.get, names)]
-        addresses, layouts = zip(*map(_address_and_layout, found))  # noqa: B905 - for speed
-    except (AttributeError, RuntimeError, ValueError):
+        addresses, layouts = zip(*map(_address_and_layout, found)) if found else ((), ())  # noqa: B905
+    except (AttributeError, RuntimeError):
         return [], (), None
     return found, addresses, (layouts, len(tensors))
 

@@ -1,4 +1,4 @@
-"""Depthwise convolution: no sum over channels, so no tensor cores, and mostly memory traffic."""
+"""Convolutions in groups of one channel or a few, which are too narrow for tensor cores."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tempra.backends.cuda.kernels.matmul import column_slices
 from tempra.backends.cuda.kernels.tactic import Size, Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
@@ -17,7 +18,16 @@ from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.scalar import Scalar
 
-MOST_TAPS = 128  # they are written out
+MOST_TERMS = 128  # of a sum, since they are written out
+GROUP_WIDTHS: tuple[int, ...] = 1, 2, 4, 8  # in channels, and in filters
+
+
+def is_direct(conv: ConvKernel) -> bool:
+    """Whether a convolution is for this file's tactics."""
+    filters, *_, channels = conv.weights.shape
+    is_narrow = conv.groups > 1 and {filters // conv.groups, channels} <= {*GROUP_WIDTHS}
+    is_short = dims.at_most(dims.product(conv.weights.shape[1:]), MOST_TERMS)
+    return is_short and (conv.is_depthwise or (is_narrow and conv.precision.itemsize > 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,16 +71,18 @@ class Patches(Tactic):
         taps = [
             tap[::-1] for tap in itertools.product(*(range(w.size) for w in kernel.windows[::-1]))
         ]
-        if len(taps) * self.vector <= 64:
-            for tap in taps:
-                out.preload(kernel.weights[channel, *tap, 0], weights_only=True)
+        width = dims.typical(kernel.weights.shape[-1])
+        terms = [*itertools.product(taps, range(width))]
+        if len(terms) * self.vector <= 64:
+            for tap, n in terms:
+                out.preload(kernel.weights[channel, *tap, n], weights_only=True)
         out.wait_for_previous_kernel()
-        read = functools.cache(lambda *source: kernel.x.at_or([image, *source, channel], 0))
+        read = functools.cache(lambda *source: self._inputs(kernel, out, [image, *source], channel))
         sums, stored = [scalar.const(0, TOTAL.dtype)] * len(pixels), []
-        for tap in taps:
-            weight = kernel.weights[channel, *tap, 0]
+        for tap, n in terms:
+            weight = kernel.weights[channel, *tap, n]
             for number, pixel in enumerate(pixels):
-                sums[number] += read(*under_window(kernel.windows, pixel, tap)) * weight
+                sums[number] += read(*under_window(kernel.windows, pixel, tap))[n] * weight
                 out.value(sums[number])
         out.launch_dependents()
         for number, pixel in enumerate(pixels):
@@ -81,10 +93,50 @@ class Patches(Tactic):
             _, value = kernel.result.at(position)
             out.define(total := out.placeholder(TOTAL.dtype), out.value(sums[number]))
             value = scalar.replace(scalar.masked(value, inside), {TOTAL: total})
-            code = out.result(kernel.result, position, value, (self.length,))
+            code = out.result(kernel.result, position, value, self._shape)
             out.store(kernel.result, position, code, inside)
             stored.append((code, inside))
         return stored
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    def _inputs(
+        self, kernel: ConvKernel, out: Writer, pixel: list[Dim], channel: Dim
+    ) -> list[Scalar]:
+        """Those of a pixel that a filter sums."""
+        return [kernel.x.at_or([*pixel, channel], 0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupPatches(Patches):
+    """Each thread has a whole group, of `vector` filters, and loads its channels as one vector."""
+
+    def write(self, kernel: ConvKernel, out: Writer) -> Dim:
+        (images, *space, _), threads = kernel.result.shape, 32 * self.warps
+        grid = (images, *map(dims.ceildiv, space, self.patch), kernel.groups)
+        flat = out.tile("x", dims.product(grid), f"{out.program} * {threads}", threads, "rows")
+        *corner, group = out.split(flat, grid)
+        own = out.tile("own", self.vector, "0", self.vector, "columns")
+        self.write_patch(kernel, out, [*corner, group * self.vector + own])
+        return dims.ceildiv(dims.product(grid), threads)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return 32 * self.warps, self.vector
+
+    def _inputs(
+        self, kernel: ConvKernel, out: Writer, pixel: list[Dim], channel: Dim
+    ) -> list[Scalar]:
+        rows, width = self._shape[0], dims.typical(kernel.weights.shape[-1])
+        place = channel // self.vector * width + out.tile("c", width, "0", width, "columns")
+        value = kernel.x.at_or([*pixel, place], 0)
+        tile = out.let(f"tl.broadcast_to({out.value(value)}, ({rows}, {width}))")
+        inputs = [out.placeholder(value.dtype) for _ in range(width)]
+        for x, code in zip(inputs, column_slices(out, tile, rows, width, width), strict=True):
+            out.define(x, code)
+        return inputs
 
 
 def patch_instructions(kernel: ConvKernel, tactic: Patches) -> float:
@@ -94,24 +146,28 @@ def patch_instructions(kernel: ConvKernel, tactic: Patches) -> float:
         min((side - 1) * window.stride + window.size, side * window.size)
         for side, window in zip(tactic.patch, kernel.windows, strict=True)
     )
-    work = pixels * (taps + 6) * tactic.vector + (reads + taps) * (tactic.vector + 5) + 60
+    terms = taps * dims.typical(kernel.weights.shape[-1])
+    work = pixels * (terms + 6) * tactic.vector + (reads + terms) * (tactic.vector + 5) + 60
     return work * (1 + (pixels + reads / 2) * tactic.vector / 300)
 
 
 def depthwise_tactics(kernel: ConvKernel, size: Size, gpu: Architecture) -> Sequence[Patches]:
     images, *space, channels = map(size, kernel.result.shape)
-    taps = math.prod(window.size for window in kernel.windows)
+    terms = size(dims.product(kernel.weights.shape[1:]))
+    kind, vectors = Patches, GROUP_WIDTHS
+    if not kernel.is_depthwise:
+        kind, vectors = GroupPatches, (channels // kernel.groups,)
     patches = {
         ((1,) * len(space) + patch)[-len(space) :]
         for patch in [(1, 1), (2, 1), (2, 2), (4, 1), (4, 2), (7, 1), (7, 2), (4, 4)]
     }
     tactics = [
-        Patches(patch=patch, vector=vector, warps=4)
+        kind(patch=patch, vector=vector, warps=4)
         for patch in sorted(patches)
-        for vector in (1, 2, 4, 8)
+        for vector in vectors
         if channels % vector == 0
         and math.prod(patch) * vector <= 64
-        and math.prod(patch) * taps <= 400
+        and math.prod(patch) * terms <= 400
     ]
 
     def instructions(tactic: Patches) -> float:

@@ -9,7 +9,7 @@ from tempra.backends.cuda.kernels.row_statistics import (
     StatisticsOfTile,
     store_chunk_sums,
 )
-from tempra.backends.cuda.kernels.split_k import whole_sums
+from tempra.backends.cuda.kernels.split_k import take_part, whole_sums
 from tempra.backends.cuda.kernels.tactic import Tactic
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.spelling import type_name
@@ -117,17 +117,23 @@ def sums_in_pieces(
     out: Writer, kernel: PackedMatmul, sums: str, rows: int, columns: int, count: int
 ) -> list[str]:
     """The slices of a tile, with their columns in order. None of this moves a register."""
-    totals, width = [sums], columns
     if kernel.interleaved:
         bands = f"{sums}.reshape({rows}, {columns // BAND}, 8, 4, 2).permute(0, 1, 3, 2, 4)"
-        totals = [out.let(f"{bands}.reshape({rows}, {columns})")]
-    while len(totals) < count:
-        width //= 2
-        for total in totals:
-            halves = f"{total}.reshape({rows}, 2, {width}).permute(0, 2, 1)"
-            out.line(f"{total}a, {total}b = {halves}.split()")
-        totals = [total + half for total in totals for half in "ab"]
-    return [out.let(f"hopper.row_major({x})") for x in totals] if out.is_gluon else totals
+        sums = out.let(f"{bands}.reshape({rows}, {columns})")
+    pieces = column_slices(out, sums, rows, columns, count)
+    return [out.let(f"hopper.row_major({x})") for x in pieces] if out.is_gluon else pieces
+
+
+def column_slices(out: Writer, tile: str, rows: int, columns: int, count: int) -> list[str]:
+    """Equal ones, whose number is a power of two."""
+    slices = [tile]
+    while len(slices) < count:
+        columns //= 2
+        for whole in slices:
+            halves = f"{whole}.reshape({rows}, 2, {columns}).permute(0, 2, 1)"
+            out.line(f"{whole}a, {whole}b = {halves}.split()")
+        slices = [whole + half for whole in slices for half in "ab"]
+    return slices
 
 
 def finished(
@@ -196,7 +202,7 @@ class Tiled(Tactic):
         (batch, rows, _), columns = kernel.result.shape, kernel.b.shape[2]
         down, across = dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
         steps = dims.ceildiv(out.size(kernel.a.shape[2]), self.depth * self.split)
-        out.line(f"tile = {out.program} // {self.split}\npart = {out.program} % {self.split}")
+        take_part(out, out.program_id, batch * down * across, self.split)
         b: Dim = 0
         within = "tile"
         if batch != 1:
@@ -243,5 +249,5 @@ class Tiled(Tactic):
                     out.store(store, at, code)
             if kernel.chunk_sums:
                 store_chunk_sums(out, kernel.chunk_sums, code, m, columns, (self.rows, width))
-            statistics.store(sums[0])
+            statistics.store()
         return tiles * self.split

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.matmul import PackedMatmul, finished
-from tempra.backends.cuda.kernels.row_statistics import StatisticsOfTile, store_chunk_sums
 from tempra.backends.cuda.kernels.tma_convolution import TmaConvolution
 from tempra.backends.cuda.kernels.tma_matmul import (
     Tile,
@@ -51,6 +50,7 @@ class PingPong(TmaMatmul):
         return min(spare // self.consumers // 8 * 8, MOST_REGISTERS)
 
     def write(self, kernel: PackedMatmul, out: Writer) -> Dim:
+        assert self.split == 1
         rings = {"lefts": (self.left_map(kernel), self.stages)}
         rings |= {f"{x}_rights": (b, self.stages) for x, b in self.right_maps(kernel).items()}
         for view, ring in staging_rings(kernel):
@@ -76,7 +76,7 @@ class PingPong(TmaMatmul):
         return self.blocks(out, kernel)
 
     def _produce(self, out: Writer, kernel: PackedMatmul) -> None:
-        steps, count = self.steps(out, kernel), out.dim(self.tiles(kernel) * self.split)
+        steps, count = self.steps(out, kernel), out.dim(self.tiles(kernel))
         size = (self.rows + self.columns) * self.depth * kernel.precision.itemsize
 
         def claim_and_fetch_rights(tile: Tile, step: Dim, use: str) -> None:
@@ -89,13 +89,13 @@ class PingPong(TmaMatmul):
         early = out.dim(dims.minimum(steps, self.stages) * kernel.b.is_constant)
         first = self.tile_at(out, kernel, "tl.program_id(0)")
         with out.block(f"for step in range({early})"):
-            claim_and_fetch_rights(first, self.bind_step(out, steps), "step")
+            claim_and_fetch_rights(first, out.bind("step", steps), "step")
         out.wait_for_previous_kernel()
         out.line("use = 0")
         with out.block(f"for turn in range(tl.program_id(0), {count}, tl.num_programs(0))"):
             tile = self.tile_at(out, kernel, "turn")
             with out.block(f"for step in range({out.dim(steps)})"):
-                step = self.bind_step(out, steps)
+                step = out.bind("step", steps)
                 with out.block(f"if use >= {early}"):
                     claim_and_fetch_rights(tile, step, "use")
                 box, place = self.left_map(kernel), self.left(out, kernel, tile, step)
@@ -104,14 +104,12 @@ class PingPong(TmaMatmul):
 
     def _consume(self, out: Writer, kernel: PackedMatmul) -> None:
         """`number` counts the block's tiles."""
-        count, blocks = out.dim(self.tiles(kernel) * self.split), "tl.num_programs(0)"
+        count, blocks = out.dim(self.tiles(kernel)), "tl.num_programs(0)"
         out.line("number = consumer + 0")
         turns = f"tl.program_id(0) + consumer * {blocks}, {count}, {self.consumers} * {blocks}"
         with out.block(f"for turn in range({turns})"):
             tile = self.tile_at(out, kernel, "turn")
-            out.line(f"start = {tile.column}")
             positions = self.positions(out, kernel, tile)
-            statistics = StatisticsOfTile(out, kernel.statistics, positions[0][1], self.rows)
             for piece, at in enumerate(positions):
                 for n, addend in enumerate(tma_addends(kernel)):
                     out.define(addend[at].to(addend.dtype), f"addend{n}_{piece}")
@@ -122,20 +120,10 @@ class PingPong(TmaMatmul):
             self._fetch_addends(out, kernel, tile)
             for value in early:
                 out.preload(value, weights_only=False)
-            statistics.load()
             self._multiply(out, kernel)
             with out.block(f"if turn + {blocks} >= {count}"):
                 out.launch_dependents()
-            statistics.compute()
-            out.line(
-                "hopper.wait(fetched, number)"
-                if tma_addends(kernel)
-                else "hopper.wait_for_stores()"
-            )
-            with self.whole_sums(out, kernel):
-                sums = self.sums(out, kernel)
-                self._finish_through_rings(out, kernel, tile, positions, sums)
-                statistics.store(sums[0])
+            self._finish(out, kernel, tile, positions)
             out.line(f"number += {self.consumers}")
         out.line("hopper.wait_for_stores()")
 
@@ -184,17 +172,13 @@ class PingPong(TmaMatmul):
         out.line(f"{totals} = hopper.finished({sums}, 0)")
         out.line(f"hopper.signal(empty, (number + 1) * {steps} - 1, True)")
 
-    def _finish_through_rings(
-        self,
-        out: Writer,
-        kernel: PackedMatmul,
-        tile: Tile,
-        positions: list[list[Dim]],
-        pieces: list[str],
+    def _finish(
+        self, out: Writer, kernel: PackedMatmul, tile: Tile, positions: list[list[Dim]]
     ) -> None:
         columns, rings = self.columns // self.pieces, staging_rings(kernel)
         addends, results = rings[: len(tma_addends(kernel))], rings[len(tma_addends(kernel)) :]
-        for piece, (at, sums) in enumerate(zip(positions, pieces, strict=True)):
+        out.line("hopper.wait(fetched, number)" if addends else "hopper.wait_for_stores()")
+        for piece, (at, sums) in enumerate(zip(positions, self.sums(out, kernel), strict=True)):
             for n, (_, ring) in enumerate(addends):
                 slot = f"consumer * {self.pieces} + {piece}"
                 out.line(f"addend{n}_{piece} = hopper.read({ring}, {slot}, {sums})")
@@ -205,9 +189,6 @@ class PingPong(TmaMatmul):
                 )
             else:
                 out.store(store, at, code)
-        if kernel.chunk_sums:  # Its rows have another layout, and so an axis of their own.
-            row, shape = self.row_axis(out, kernel, tile, "row"), (self.rows, columns)
-            store_chunk_sums(out, kernel.chunk_sums, code, row, kernel.b.shape[2], shape)
 
     def _slot(
         self, out: Writer, kernel: PackedMatmul, view: Lazy, ring: str, tile: Tile, piece: int

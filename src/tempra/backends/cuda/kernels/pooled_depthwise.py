@@ -28,7 +28,9 @@ def with_pooling(conv: ConvKernel, loop: LoopKernel) -> PooledDepthwise | None:
     images, *space, channels = conv.result.shape
     if not isinstance(pixels := dims.product(space), int) or not 0 < pixels <= MOST_PIXELS:
         return None
-    if len(loop.results) > 1 or dims.product(loop.result.shape) != images * channels:
+    if not conv.is_depthwise or len(loop.results) > 1:
+        return None
+    if dims.product(loop.result.shape) != images * channels:
         return None
     pooled = loop.result.viewed(lambda lazy: lazy.reshaped(images, channels))
     image, channel = position_in(pooled.shape)

@@ -21,14 +21,17 @@ from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import U8
 
-MOST_DEPTH = 1280  # Its loop is unrolled.
+# Of one matrix. Wider ones would have each row loaded by many blocks, and deeper ones are unrolled.
+MOST_BYTES, MOST_DEPTH = 2**17, 1280
 
 
 def can_stay_resident(kernel: PackedMatmul) -> bool:
-    is_small = isinstance(kernel.b.shape[1], int) and 0 < kernel.b.shape[1] <= MOST_DEPTH
+    _, depth, columns = map(dims.typical, kernel.b.shape)
+    item = kernel.precision.itemsize
+    is_small = 0 < depth <= MOST_DEPTH and depth * columns * item <= MOST_BYTES
     is_plain = not (kernel.encoded or kernel.statistics or kernel.chunk_sums or kernel.runs_at_load)
     is_fixed = kernel.b.is_constant and all(isinstance(x, int) for x in kernel.b.shape)
-    return is_small and is_plain and is_fixed and kernel.precision.itemsize <= 2
+    return is_small and is_plain and is_fixed and item <= 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,9 +71,8 @@ class StatisticsOfTile:
         for store, name in self._names.items():
             out.line(f"{name} = {out.approximately(self._values[store])}")
 
-    def store(self, sums: str) -> None:
-        """For other kernels. The first column of tiles does that, in the layout of its sums."""
-        out = self._out
-        out.define(is_first := out.placeholder(BOOL), "(start == 0)")
+    def store(self) -> None:
+        """For other kernels. The first column of tiles does that."""
+        self._out.define(is_first := self._out.placeholder(BOOL), "(start == 0)")
         for store, name in self._names.items():
-            out.store(store, [self._row], out.like(name, sums), is_first)
+            self._out.store(store, [self._row], name, is_first)

@@ -19,7 +19,7 @@ from tempra.symbolic.dtypes import I32, I64, DType, is_float
 from tempra.symbolic.scalar import Scalar, apply
 
 BLOCK = 512  # elements
-SPAN_ELEMENTS, MOST_COLUMNS = 4096, 32  # of a block that combines updates
+SPAN_ELEMENTS, MOST_COLUMNS = 2048, 16  # of a block that combines updates
 _MOST_UPDATES = 2**32  # which the sort takes
 
 
@@ -155,4 +155,6 @@ def _store(
 
 
 def scatter_tactics(kernel: ScatterKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
-    return [SegmentedScan(warps=8) if isinstance(kernel, SortedScatter) else ScatterFlat(warps=4)]
+    if isinstance(kernel, SortedScatter):
+        return [SegmentedScan(warps=warps) for warps in (2, 4, 1)]
+    return [ScatterFlat(warps=4)]

@@ -23,7 +23,7 @@ from tempra.symbolic.scalar import Scalar, apply, select
 RANKED_RUN, BITONIC_RUN, SELECTION_RUN = 256, 512, 1024  # the first runs, by method
 MOST_SELECTED = 32
 FAN_IN = 16  # runs that one pass merges, unless there are many keys
-MANY_KEYS = 2**18
+MANY_KEYS = 2**15
 _LOW, LAST_WORD = 2**32 - 1, 2**63 - 1
 
 

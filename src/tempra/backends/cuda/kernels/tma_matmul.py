@@ -15,7 +15,7 @@ from tempra.backends.cuda.kernels.matmul import (
     tile_position,
     zero_sums,
 )
-from tempra.backends.cuda.kernels.split_k import whole_sums
+from tempra.backends.cuda.kernels.split_k import take_part, whole_sums
 from tempra.backends.cuda.kernels.tactic import Tactic, power_of_two_below
 from tempra.backends.cuda.triton import elements
 from tempra.backends.cuda.triton.writer import Writer
@@ -63,7 +63,8 @@ def matrix_map(matrices: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
 
 def can_use_tma(kernel: PackedMatmul) -> bool:
     a, b = matrix_map(kernel.a), matrix_map(kernel.b.transposed(0, 2, 1))
-    return bool(a and b and a.buffer.dtype == kernel.precision) and len(kernel.results) == 1
+    is_plain = len(kernel.writes) == len(kernel.results) == 1
+    return bool(a and b and a.buffer.dtype == kernel.precision) and is_plain
 
 
 def tma_addends(kernel: MatmulKernel) -> list[Lazy]:
@@ -183,14 +184,13 @@ class TmaMatmul(Tactic):
         return self.row_tiles(kernel) * dims.ceildiv(kernel.b.shape[2], self.columns)
 
     def blocks(self, out: Writer, kernel: PackedMatmul) -> Dim:
-        return dims.minimum(
-            self.tiles(kernel) * self.split, out.gpu.processors * self.blocks_per_sm
-        )
+        if self.split > 1:  # Each part has a block, since it might wait for one that has to start.
+            return self.tiles(kernel) * self.split
+        return dims.minimum(self.tiles(kernel), out.gpu.processors * self.blocks_per_sm)
 
     def tile_at(self, out: Writer, kernel: PackedMatmul, turn: str) -> Tile:
         """This also sets `tile` and `part`, for split-K."""
-        work = out.let(out.in_turn(turn, out.dim(self.tiles(kernel) * self.split)))
-        out.line(f"tile, part = {work} // {self.split}, {work} % {self.split}")
+        take_part(out, turn, self.tiles(kernel), self.split)
         across = dims.ceildiv(kernel.b.shape[2], self.columns)
         row, column = tile_position(out, kernel, "tile", self.row_tiles(kernel), across)
         return Tile(self.corner(out, kernel, row), out.let(f"{column} * {self.columns}"))

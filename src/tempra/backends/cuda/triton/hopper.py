@@ -5,7 +5,8 @@ a `use` counts from the first: it picks a slot, and for a barrier also the phase
 The interpreter cannot run Gluon, so the tests have a twin of each function.
 """
 
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, disable-error-code=annotation-unchecked
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+# mypy: disable-error-code=annotation-unchecked
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -116,11 +117,6 @@ def multiply(lefts, rights, use, sums):
 def finished(sums, PENDING: gl.constexpr):
     """Waits until no more than so many of the latest products are under way."""
     return hopper.warpgroup_mma_wait(PENDING, deps=sums)
-
-
-@gluon.jit
-def like(tile, other):
-    return gl.convert_layout(tile, other.type.layout)
 
 
 @gluon.jit

@@ -26,7 +26,6 @@ from tempra.symbolic.dtypes import BOOL, F32, DType, is_added, is_float
 from tempra.symbolic.scalar import Apply, Check, Const, Fault, Index, Indirect, Load, Scalar
 
 Parameter: TypeAlias = "Buffer | TensorMap | Dim"
-PREFETCH = True
 NARROW_LIMIT = 2**31 - 2**16  # of 32-bit indices, with room for a ragged tile
 _SAFE_AFTER_ROUGH = {"add", "sub", "mul", "min", "max", "neg", "select"}
 _SAFE_AFTER_ROUGH |= {*spelling.ROUGH, *scalar.CONVERSIONS}
@@ -68,7 +67,7 @@ class Writer:
 
     def source(self) -> str:
         names = [name for name, _ in self.parameters.values()]
-        body = [*self._descriptor_prefetches(), *self._lines] if PREFETCH else self._lines
+        body = [*self._descriptor_prefetches(), *self._lines]
         functions = [
             (name, [*self.everywhere, *own], lines) for name, own, lines in self._functions
         ]
@@ -117,10 +116,6 @@ class Writer:
         yield
         self._functions.append((name, parameters, self._lines))
         self._lines, self._known = outer
-
-    def like(self, code: str, tile: str) -> str:
-        """In the layout of another tile, which Gluon would not always work out by itself."""
-        return f"hopper.like({code}, {tile})" if self.is_gluon else code
 
     def wait_for_previous_kernel(self) -> None:
         if self.gpu.is_hopper_or_later:

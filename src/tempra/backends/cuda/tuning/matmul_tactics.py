@@ -33,6 +33,7 @@ from tempra.symbolic.dtypes import F32
 from tempra.symbolic.scalar import Apply
 
 MOST_UNROLLED, LEAST_SPLIT_STEPS = 4, 32
+LEAST_PING_PONG = 2**28  # multiplications
 RESIDENT_SCRATCH = 32  # registers
 L1_BYTES = 2**15
 
@@ -45,8 +46,8 @@ _TMA_TILES = (
     *((64, 192, 4, 2), (64, 160, 4, 2), (64, 96, 4, 3)),
 )
 _PING_PONG_TILES = (
-    *((128, columns) for columns in (128, 160, 96, 64, 32)),
-    *((64, columns) for columns in (256, 192, 160, 128, 96, 64, 48, 32, 16)),
+    *((128, columns) for columns in (128, 160, 96, 64)),
+    *((64, columns) for columns in (256, 192, 160, 128)),
     (256, 64),
 )
 _RESIDENT_TILES = (64, 4), (128, 4), (128, 8)  # rows and warps
@@ -66,9 +67,8 @@ def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Seque
     found: list[MatmulTactic] = list(_tiled(kernel, problem, gpu))
     if gpu.is_hopper_or_later and (can_use_tma(kernel) or can_gather_with_tma(kernel)):
         pixels = [] if can_use_tma(kernel) else problem.pixels
-        if len(kernel.writes) == 1:
-            found += _with_tma(kernel, problem, pixels, gpu)
-        if gpu.has_wgmma and isinstance(kernel.a.shape[2], int) and problem.depth >= 16:
+        found += _with_tma(kernel, problem, pixels, gpu)
+        if gpu.has_wgmma and isinstance(kernel.a.shape[2], int):
             found += _ping_pongs(kernel, problem, pixels, gpu)
     if gpu.has_wgmma and can_stay_resident(kernel):
         found += _with_resident_weights(kernel, problem, gpu)
@@ -149,7 +149,7 @@ def _with_tma(
     kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int], gpu: Architecture
 ) -> Iterator[TmaMatmul]:
     """With `pixels`, the left operand is the patches of that many images, rows and columns."""
-    depth = _tma_depth(kernel, problem, pixels, 128)
+    depth = _tma_depth(kernel, problem, pixels)
     steps = -(-problem.depth // depth)
     is_shallow = isinstance(kernel.a.shape[2], int) and steps <= MOST_UNROLLED
     addends = sum(x.dtype.itemsize for x in tma_addends(kernel))
@@ -189,48 +189,41 @@ def _suits(columns: int, problem: MatmulProblem) -> bool:
     return is_even and columns < 2 * problem.columns
 
 
-def _tma_depth(kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int], size: int) -> int:
-    """Of a step of up to `size` bytes, which stays within a tap."""
+def _tma_depth(kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int]) -> int:
+    """Of a step of up to 128 bytes, which stays within a tap."""
     run = dims.typical(kernel.image.x.shape[3]) if kernel.image and pixels else 0
-    return math.gcd(min(size // problem.item, max(power_of_two_above(problem.depth), 32)), run)
+    return math.gcd(min(128 // problem.item, max(power_of_two_above(problem.depth), 32)), run)
 
 
 def _ping_pongs(
     kernel: PackedMatmul, problem: MatmulProblem, pixels: list[int], gpu: Architecture
 ) -> Iterator[PingPong]:
-    rings = {ring: view.dtype.itemsize for view, ring in staging_rings(kernel)}
+    """Small or shallow products do not earn back the time that a producer takes to start."""
+    depth = _tma_depth(kernel, problem, pixels)
+    if problem.depth * problem.item < 64 or problem.multiplications < LEAST_PING_PONG:
+        return
+    staged = {ring: view.dtype.itemsize for view, ring in staging_rings(kernel)}
     for rows, columns in _PING_PONG_TILES:
         tiles, area = problem.tiles(rows, columns), rows * columns
-        counts = _piece_counts(kernel, columns)
-        if not counts or not _suits(columns, problem) or rows >= 2 * max(problem.rows, 64):
+        counts, turns = _piece_counts(kernel, columns), -(-tiles // gpu.processors)
+        if not counts or not _suits(columns, problem) or 2 * tiles < gpu.processors:
             continue
-        if (pieces := counts[0]) > 1 and kernel.chunk_sums:
-            continue
-        if columns // pieces < GATE_COLUMNS * kernel.gates:
-            continue
-        tile: dict[str, Any] = {"rows": rows, "columns": columns, "pieces": pieces, "warps": 4}
+        tile: dict[str, Any] = {"rows": rows, "columns": columns, "depth": depth, "warps": 4}
         tile |= {"box": best_box(pixels, rows)[0]} if pixels else {}
-        if tiles > gpu.processors:
-            teams = [(2, 1), *[(3, 1)] * (area <= 8192 and tiles > 2 * gpu.processors)]
-        else:
-            teams = [(1, 2 if area <= 8192 else 1)]
-        depth = _tma_depth(kernel, problem, pixels, 128)
-        steps = -(-problem.depth // depth)
-        for (consumers, blocks_per_sm), split in itertools.product(
-            teams, _splits(kernel, tiles, steps, gpu)
-        ):
+        is_small, uses = area <= 8192, turns * -(-problem.depth // depth)
+        for consumers in {min(turns, 2), min(turns, 2 + is_small)}:
+            # A block with one small tile leaves room for the next kernel's.
+            blocks_per_sm = 1 + (consumers == 1 and is_small)
             room = gpu.shared_bytes_each(blocks_per_sm)
-            room -= consumers * area // kernel.gates * sum(rings.values())
-            uses = steps // split * -(-tiles * split // gpu.processors)
+            room -= consumers * area // kernel.gates * sum(staged.values())
             stages = min(room // ((rows + columns) * depth * problem.item), max(uses, 2), 8)
-            if stages >= min(uses, 3) and (split == 1 or tiles * split <= gpu.processors):
+            if stages >= min(uses, 3):
                 yield (PingPongConvolution if pixels else PingPong)(
                     **tile,
-                    depth=depth,
+                    pieces=counts[0],
                     stages=stages,
                     consumers=consumers,
                     blocks_per_sm=blocks_per_sm,
-                    split=split,
                 )
 
 
@@ -244,7 +237,7 @@ def _with_resident_weights(
         if not narrowest <= columns <= max(power_of_two_above(problem.columns), narrowest):
             continue
         size, tiles = steps * depth * columns * problem.item, problem.tiles(rows, columns)
-        if rows > 64 and tiles < 2 * gpu.processors:
+        if tiles < rows // 64 * gpu.processors:
             continue
         share = rows // (16 * warps)  # A thread has twice so many rows.
         held = share * columns // 2 + columns // 2 + RESIDENT_SCRATCH
@@ -254,9 +247,8 @@ def _with_resident_weights(
                 rows=rows, columns=columns, depth=depth, warps=warps, blocks_per_sm=blocks_per_sm
             )
             stages = min((tactic.registers - held) // (share * depth * problem.item // 8), steps)
-            is_needed = warps_per_sm == 8 or tiles > gpu.processors
             fits = size * blocks_per_sm <= gpu.shared_bytes - L1_BYTES * (warps_per_sm > 8)
-            if is_needed and fits and stages >= min(steps, 2):
+            if fits and stages >= min(steps, 2):
                 yield replace(tactic, stages=stages)
 
 

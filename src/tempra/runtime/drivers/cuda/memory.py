@@ -79,15 +79,16 @@ class MemoryPool:
             keeps = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             call(cu.cuMemPoolSetAttribute, self._handle, keeps, cu.cuuint64_t(2**63))
 
-    def take_dropped(self, size: int) -> PoolBlock | None:
-        """A block of this size that nothing uses any more, which spares the driver three calls."""
-        for block in self._dropped.blocks[:MOST_SEARCHED]:
+    def take_dropped(self, size: int, dropped: FreeList | None = None) -> PoolBlock | None:
+        """A block of this size, with no call to the driver. By default, one that nothing uses."""
+        dropped = dropped or self._dropped
+        for block in dropped.blocks[:MOST_SEARCHED]:
             if block[1] == size and not block[2]:
                 try:
-                    self._dropped.blocks.remove(block)
+                    dropped.blocks.remove(block)
                 except ValueError:  # Another thread has it.
                     continue
-                return PoolBlock(block[0], size, self._dropped)
+                return PoolBlock(block[0], size, dropped)
         return None
 
     def take(self, size: int) -> PoolBlock:

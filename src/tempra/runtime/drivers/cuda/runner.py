@@ -241,7 +241,8 @@ class CudaRunner(Runner):
         if self.is_capturing:
             self._captured.append(memory := Allocation(self._gpu, size))
         else:
-            memory = pool_of(self._gpu.ordinal).take_on(self.stream, size, self._dropped)
+            pool, dropped = pool_of(self._gpu.ordinal), self._dropped
+            memory = pool.take_dropped(size, dropped) or pool.take_on(self.stream, size, dropped)
         return TensorHandle(memory.address, dtype, shape, memory)
 
     def upload(self, array: Array) -> TensorHandle:
