@@ -249,3 +249,13 @@ def test_a_layout_that_was_accepted_does_not_excuse_a_wrong_one(engine, torch):
             context.enqueue(inputs, outputs | {"y1": wrong}, stream=0)
     context.synchronize()
     assert_close(on_host(outputs), expected(CASE.feeds()))
+
+
+def test_a_script_runs_again_and_again_on_device_tensors(torch):
+    case = Case("y0 = NonZero(x); y1 = Identity(x)", x=i64[3, 500].between(0, 2))
+    engine, rng = tempra.build(case.model(), device="cuda"), np.random.default_rng(0)
+    inputs = [(rng.random((3, 500)) < share).astype(np.int64) for share in (0.5, 0.1, 0, 0.5, 0.5)]
+    results = [engine.run(on_gpu(torch, {"x": x})) for x in inputs]
+    for x, result in zip(inputs, results, strict=True):
+        np.testing.assert_array_equal(result["y0"].numpy(), np.nonzero(x))
+        np.testing.assert_array_equal(result["y1"].numpy(), x)
