@@ -79,7 +79,7 @@ def library(name, x):
     return _numpy(getattr(np, name))(x)
 
 
-exact_rate, send, receive = intrinsics.exact_rate, intrinsics.send, intrinsics.receive
+exact_rate = intrinsics.exact_rate.fn
 launch_dependents = wait_for_previous_kernel
 launch_dependents_if = prefetch_lines = prefetch_descriptor = prefetch
 tanh = rough_tanh = _numpy(np.tanh)

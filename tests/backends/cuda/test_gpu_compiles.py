@@ -63,6 +63,7 @@ def test_fp16_uses_tensor_cores_and_tma(monkeypatch):
     ptx = assembly("fp16", monkeypatch)
     assert "wgmma" in ptx["matmul"]
     assert "cp.async.bulk.tensor" in ptx["matmul"]
+    assert "setmaxnreg" in ptx["matmul"]  # of a warp-specialized product
     assert "mma" in ptx["attention"]
     assert "ld.global.v4" in ptx["reduction"]
     assert all("griddepcontrol.wait" in text for text in ptx.values())
@@ -146,3 +147,10 @@ def test_no_binary_has_the_packed_additions_that_ptxas_gets_wrong(tmp_path):
     for listing in listings(engine, tmp_path):
         assert "EXIT" in listing
         assert "16x2" not in listing
+
+
+def test_products_keep_their_tactic_under_64_bit_offsets():
+    case = Case("r = Relu(x); y = MatMul(r, w)", x=f32["N", 1024], w=f32[1024, 1024].weight)
+    options = {"precision": "fp16", "profiles": [{"N": (1, 8192, 2**23)}], "optimization_level": 0}
+    program = tempra.build(case.model(), target="sm_90", **options)._program
+    assert program.code.steps[-1].launches[0].tactic.startswith("PingPong")

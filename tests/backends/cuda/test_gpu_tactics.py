@@ -239,6 +239,8 @@ NARROW_TACTICS = [
         "fp16",
         PingPongConvolution(rows=64, columns=160, pieces=5, box=(4, 4, 4), consumers=1, **COPIED),
     ),
+    ("bf16", PingPong(rows=64, columns=128, pieces=2, consumers=1, **COPIED)),
+    ("bf16", ResidentWeights(rows=64, columns=64, **COPIED)),
     ("int8", ResidentWeights(rows=64, columns=64, **COPIED)),
     ("fp16", ResidentWeights(rows=64, columns=32, **COPIED)),
     ("fp16", TmaConvolution(rows=64, columns=160, pieces=5, box=(4, 4, 4), **COPIED)),
@@ -255,9 +257,7 @@ NARROW_TACTICS = [
 def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
     monkeypatch.setattr("tempra.backends.cuda.templates.LEAST_INTERLEAVED", 0)
     model, feeds, used = BOTTLENECK.model(symbolic=False), BOTTLENECK.feeds(), []
-    options = (
-        {} if precision == "fp16" else {"calibration": [feeds], "calibration_method": "minmax"}
-    )
+    options = {} if "16" in precision else {"calibration": [feeds], "calibration_method": "minmax"}
     ranked = Generator.tactics
 
     def tactics(self, kernel, point):
@@ -269,9 +269,9 @@ def test_narrow_tactic_is_right(precision, tactic, backend, monkeypatch):
     monkeypatch.setattr(Generator, "tactics", tactics)
     got = build(model, backend, precision=precision, **options).run(feeds)["y"]
     want = onnx_runtime(model, feeds)["y"]
-    tolerance = {"fp16": 2e-3, "int8": 4e-2, "fp8": 0.12}[precision]
+    tolerance = {"fp16": 2e-3, "bf16": 2e-2, "int8": 4e-2, "fp8": 0.12}[precision]
     assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)
-    assert any(kernel.interleaved for kernel in used) == (precision != "fp16")
+    assert any(kernel.interleaved for kernel in used) == ("8" in precision)
     assert len(used) >= 2
 
 

@@ -202,7 +202,7 @@ class Tiled(Tactic):
         (batch, rows, _), columns = kernel.result.shape, kernel.b.shape[2]
         down, across = dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
         steps = dims.ceildiv(out.size(kernel.a.shape[2]), self.depth * self.split)
-        take_part(out, out.program_id, batch * down * across, self.split)
+        take_part(out, out.program, self.split)
         b: Dim = 0
         within = "tile"
         if batch != 1:

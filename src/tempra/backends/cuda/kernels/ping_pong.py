@@ -195,7 +195,7 @@ class PingPong(TmaMatmul):
     ) -> str:
         """The two ends of a piece's copy: a descriptor and a place, and a ring and a slot."""
         box = descriptor(out, self.rows_map(kernel, view, self.width(kernel)))
-        place = self.place(kernel, tile, piece)
+        place = self.place(out, kernel, tile, piece)
         return f"{box}, {place}, {ring}, consumer * {self.pieces} + {piece}"
 
 

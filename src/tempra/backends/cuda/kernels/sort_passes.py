@@ -198,7 +198,8 @@ def sorting_tactics(kernel: SortPass, size: Size, gpu: Architecture) -> Sequence
     if kernel.is_bitonic and kernel.number:
         return [MergePath(keys=BITONIC_RUN // 2, warps=1)]
     if kernel.is_bitonic:
-        return [BitonicRuns(runs=BITONIC_RUN // kernel.first_run, warps=1)]
+        is_busy = size(dims.product(kernel.words.shape)) >= 4 * BITONIC_RUN * gpu.processors
+        return [BitonicRuns(runs=BITONIC_RUN // kernel.first_run, warps=1 if is_busy else 4)]
     if kernel.number:
         return [SearchRuns(keys=512 // kernel.fan_in, warps=4)]
     if kernel.selects:

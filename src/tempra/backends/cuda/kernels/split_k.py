@@ -1,7 +1,7 @@
 """Split-K: several blocks share a tile's depth.
 
 Each stores its partial sums and counts itself in. The last adds them up in a fixed order, and runs
-the epilogue. Templates put the tile's number in `tile`, and the block's share of it in `part`.
+the epilogue.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from tempra.backends.cuda.kernels.tactic import power_of_two_above
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.kernels import MatmulKernel
 from tempra.symbolic import dims
@@ -21,9 +20,9 @@ MOST_SPLIT_TILES = 512
 SPLIT_K_COUNTERS = Buffer(Role.STATE, "split-K counters", I32, MOST_SPLIT_TILES)
 
 
-def take_part(out: Writer, turn: str, tiles: Dim, split: int) -> None:
-    """Set `tile` and `part`. Even where tiles go backwards, each one's parts start in order."""
-    out.line(f"tile = {out.in_turn(f'{turn} // {split}', out.dim(tiles))}\npart = {turn} % {split}")
+def take_part(out: Writer, work: str, split: int) -> None:
+    """Set `tile`, and this block's `part` of it, for a piece of work."""
+    out.line(f"tile, part = {work} // {split}, {work} % {split}")
 
 
 @contextmanager
@@ -33,10 +32,6 @@ def whole_sums(
     """Inside, the variables of those shapes have the sums over the whole depth."""
     if split == 1:
         yield
-        return
-    if POLL:
-        with polled(out, kernel, shapes, tiles, split):
-            yield
         return
     area, tiles = sum(rows * columns for rows, columns in shapes.values()), out.size(tiles)
     most = min(MOST_SPLIT_TILES, 2 * dims.typical(tiles) + 16)
@@ -57,30 +52,4 @@ def whole_sums(
         for total, place in places.items():
             parts = (f'tl.load({place} + {n * area}, cache_modifier=".cg")' for n in range(split))
             out.line(f"{total} = {' + '.join(parts)}")
-        yield
-
-
-POLL = True
-
-
-@contextmanager
-def polled(
-    out: Writer, kernel: MatmulKernel, shapes: Mapping[str, tuple[int, int]], tiles: Dim, split: int
-) -> Iterator[None]:
-    area, tiles = sum(rows * columns for rows, columns in shapes.values()), out.size(tiles)
-    most = tiles if isinstance(tiles, int) else 2 * dims.typical(tiles) + 16
-    out.conditions.append(dims.is_at_most(tiles, most))
-    size = power_of_two_above(max(most * (split - 1) * area, 2**18))
-    memory = out.pointer(Buffer(Role.STATE, f"split-K sums {size}", I32, size))
-    places, offset = {}, 0
-    for total, (rows, columns) in shapes.items():
-        within = f"tl.arange(0, {rows})[:, None] * {columns} + tl.arange(0, {columns})[None, :]"
-        places[total] = out.let(f"{memory} + tile * {(split - 1) * area} + ({within} + {offset})")
-        offset += rows * columns
-    with out.block(f"if part < {split - 1}"):
-        for total, place in places.items():
-            out.line(f"intrinsics.send({place} + part * {area}, {total})")
-    with out.block("else"):
-        for total, place in places.items():
-            out.line(f"{total} = intrinsics.receive({place}, {area}, {split - 1}, {total})")
         yield

@@ -10,6 +10,7 @@ from tempra.backends.cuda.kernels.matmul import PackedMatmul
 from tempra.backends.cuda.kernels.tma_matmul import (
     Tile,
     TmaMatmul,
+    coordinates,
     matrix_map,
     tensor_map,
     tma_addends,
@@ -45,14 +46,14 @@ class TmaConvolution(TmaMatmul):
     def rows_map(self, kernel: PackedMatmul, matrices: Lazy, width: int) -> TensorMap | None:
         return tensor_map(matrices.reshaped(*_image(kernel).result.shape), (*self.box, width))
 
-    def row_axis(self, out: Writer, kernel: PackedMatmul, tile: Tile, name: str) -> Dim:
+    def row_axis(self, out: Writer, kernel: PackedMatmul, tile: Tile) -> Dim:
         """Pixels beyond the image repeat its last ones, so the epilogue's loads need no masks."""
         pixels = _image(kernel).result.shape[:-1]
         position, corner = [], tile.corner
         for n, (start, side, extent) in enumerate(zip(corner, self.box, pixels, strict=True)):
             step = f"tl.arange(0, {self.rows})[:, None] // {math.prod(self.box[n + 1 :])} % {side}"
             code = f"tl.minimum({start} + {step}, {out.dim(extent - 1)})" if side > 1 else start
-            position.append(0 if extent == 1 else out.bind(f"{name}{n}", extent, code))
+            position.append(0 if extent == 1 else out.bind(f"pixel{n}", extent, code))
         return flatten(position, pixels)
 
     def left_map(self, kernel: PackedMatmul) -> TensorMap | None:
@@ -74,7 +75,7 @@ class TmaConvolution(TmaMatmul):
             f"{corner[2]} + {out.dim(x // across.stride)}",
             out.dim(x % across.stride * pixel + part * self.depth),
         ]
-        return f"[{', '.join(place)}]"
+        return coordinates(out, *place)
 
     def _grid(self, kernel: PackedMatmul) -> Shape:
         return tuple(map(dims.ceildiv, _image(kernel).result.shape, self.box))

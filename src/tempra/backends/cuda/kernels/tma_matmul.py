@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from tempra.backends.cuda.kernels.matmul import (
 from tempra.backends.cuda.kernels.split_k import take_part, whole_sums
 from tempra.backends.cuda.kernels.tactic import Tactic, power_of_two_below
 from tempra.backends.cuda.triton import elements
-from tempra.backends.cuda.triton.writer import Writer
+from tempra.backends.cuda.triton.writer import NARROW_LIMIT, Writer
 from tempra.lowering.formulas.lazy import Lazy, pointwise
 from tempra.lowering.kernels import MatmulKernel
 from tempra.program.records import TensorMap
@@ -49,6 +49,7 @@ def tensor_map(view: Lazy, box: tuple[int, ...] = ()) -> TensorMap | None:
     if (
         item > 2
         or access.dtype == BOOL
+        or any(NARROW_LIMIT <= dims.bounds(size)[1] < math.inf for size in view.shape)
         or any(dims.multiple(x) * item % 16 for x in (start, *strides[:-1]))
     ):
         return None
@@ -139,17 +140,19 @@ class TmaMatmul(Tactic):
                 for piece, position in enumerate(positions):
                     self._fetch(out, kernel, tile, piece, position)
                 start_sums()
-                for step in range(steps):
-                    multiply(step)
+                for number in range(steps):
+                    multiply(number)
             else:
                 start_sums()
                 with out.block(f"for step in range({out.dim(steps)})"):
-                    multiply(self.bind_step(out, steps))
+                    step = f"part * {out.dim(steps)} + step"
+                    multiply(out.bind("place", steps * self.split, step))
                 if is_flat:
                     out.line("done += tl.num_programs(0)")
                     tile = self.tile_at(out, kernel, "done")
                 positions = self.positions(out, kernel, tile)
-            with self.whole_sums(out, kernel):
+            shapes = {total: (self.rows, width) for total, (_, width) in self.parts.items()}
+            with whole_sums(out, kernel, shapes, self.tiles(kernel), self.split):
                 self._finish(out, kernel, tile, positions)
         out.launch_dependents()
         return self.blocks(out, kernel)
@@ -157,7 +160,7 @@ class TmaMatmul(Tactic):
     def _fetch(
         self, out: Writer, kernel: PackedMatmul, tile: Tile, piece: int, at: list[Dim]
     ) -> None:
-        width, place = self.width(kernel), self.place(kernel, tile, piece)
+        width, place = self.width(kernel), self.place(out, kernel, tile, piece)
         for addend in tma_addends(kernel):
             box = descriptor(out, self.rows_map(kernel, addend, width))
             code = f"{box}.load({place}).reshape({self.rows}, {width})"
@@ -173,7 +176,7 @@ class TmaMatmul(Tactic):
                 self._fetch(out, kernel, tile, piece, position)
             ((_, code),) = finished(out, kernel, position, sums[piece], self.rows, columns)
             if written:
-                box, place = descriptor(out, written), self.place(kernel, tile, piece)
+                box, place = descriptor(out, written), self.place(out, kernel, tile, piece)
                 out.line(f"{box}.store({place}, {code}.reshape({box}.block_shape))")
             else:
                 out.store(kernel.result, position, code)
@@ -184,13 +187,11 @@ class TmaMatmul(Tactic):
         return self.row_tiles(kernel) * dims.ceildiv(kernel.b.shape[2], self.columns)
 
     def blocks(self, out: Writer, kernel: PackedMatmul) -> Dim:
-        if self.split > 1:  # Each part has a block, since it might wait for one that has to start.
-            return self.tiles(kernel) * self.split
-        return dims.minimum(self.tiles(kernel), out.gpu.processors * self.blocks_per_sm)
+        most = out.gpu.processors * self.blocks_per_sm
+        return dims.minimum(self.tiles(kernel) * self.split, most)
 
     def tile_at(self, out: Writer, kernel: PackedMatmul, turn: str) -> Tile:
-        """This also sets `tile` and `part`, for split-K."""
-        take_part(out, turn, self.tiles(kernel), self.split)
+        take_part(out, out.in_turn(turn, out.dim(self.tiles(kernel) * self.split)), self.split)
         across = dims.ceildiv(kernel.b.shape[2], self.columns)
         row, column = tile_position(out, kernel, "tile", self.row_tiles(kernel), across)
         return Tile(self.corner(out, kernel, row), out.let(f"{column} * {self.columns}"))
@@ -198,10 +199,6 @@ class TmaMatmul(Tactic):
     def steps(self, out: Writer, kernel: PackedMatmul) -> Dim:
         """Of one part. The split must divide those of a whole tile."""
         return out.size(dims.ceildiv(kernel.a.shape[2], self.depth * self.split))
-
-    def bind_step(self, out: Writer, steps: Dim) -> Dim:
-        """From the variable `step`, which counts within a part."""
-        return out.bind("place", steps * self.split, f"part * {out.dim(steps)} + step")
 
     # Operands
 
@@ -218,7 +215,8 @@ class TmaMatmul(Tactic):
 
     def right(self, out: Writer, tile: Tile, total: str, step: Dim) -> str:
         """Where a step's weights start, for one of the `parts`."""
-        return f"[{tile.column} + {self.parts[total][0]}, {out.dim(step * self.depth)}]"
+        column = f"{tile.column} + {self.parts[total][0]}"
+        return coordinates(out, column, out.dim(step * self.depth))
 
     # How rows are cut into tiles
 
@@ -231,21 +229,17 @@ class TmaMatmul(Tactic):
     def rows_map(self, kernel: PackedMatmul, matrices: Lazy, width: int) -> TensorMap | None:
         return matrix_map(matrices, (self.rows, width))
 
-    def row_axis(self, out: Writer, kernel: PackedMatmul, tile: Tile, name: str) -> Dim:
-        return out.tile(name, kernel.result.shape[1], tile.corner[0], self.rows, "rows")
+    def row_axis(self, out: Writer, kernel: PackedMatmul, tile: Tile) -> Dim:
+        return out.tile("m", kernel.result.shape[1], tile.corner[0], self.rows, "rows")
 
     def left_map(self, kernel: PackedMatmul) -> TensorMap | None:
         return self.rows_map(kernel, kernel.a, self.depth)
 
     def left(self, out: Writer, kernel: PackedMatmul, tile: Tile, step: Dim) -> str:
         """Where a step's left operand starts."""
-        return f"[{tile.corner[0]}, {out.dim(step * self.depth)}]"
+        return coordinates(out, *tile.corner, out.dim(step * self.depth))
 
     # The pieces of the epilogue
-
-    def whole_sums(self, out: Writer, kernel: PackedMatmul) -> AbstractContextManager[None]:
-        shapes = {total: (self.rows, width) for total, (_, width) in self.parts.items()}
-        return whole_sums(out, kernel, shapes, self.tiles(kernel), self.split)
 
     def sums(self, out: Writer, kernel: PackedMatmul) -> list[str]:
         columns = self.columns // self.pieces
@@ -256,7 +250,7 @@ class TmaMatmul(Tactic):
         ]
 
     def positions(self, out: Writer, kernel: PackedMatmul, tile: Tile) -> list[list[Dim]]:
-        m = self.row_axis(out, kernel, tile, "m")
+        m = self.row_axis(out, kernel, tile)
         columns = column_pieces(out, kernel, tile.column, self.columns, self.pieces)
         return [[0, m, n] for n in columns]
 
@@ -264,9 +258,14 @@ class TmaMatmul(Tactic):
         """The columns of the result in one piece."""
         return self.columns // self.pieces // kernel.gates
 
-    def place(self, kernel: PackedMatmul, tile: Tile, piece: int) -> str:
+    def place(self, out: Writer, kernel: PackedMatmul, tile: Tile, piece: int) -> str:
         first = f"{tile.column} // {kernel.gates}" if kernel.gates > 1 else tile.column
-        return f"[{', '.join(tile.corner)}, {first} + {piece * self.width(kernel)}]"
+        return coordinates(out, *tile.corner, f"{first} + {piece * self.width(kernel)}")
+
+
+def coordinates(out: Writer, *codes: str) -> str:
+    """Of a box. They have 32 bits even where offsets need 64."""
+    return f"[{', '.join(f'tl.cast({x}, tl.int32)' if out.wide else x for x in codes)}]"
 
 
 def descriptor(out: Writer, described: TensorMap | None) -> str:

@@ -174,33 +174,6 @@ def dot_3xtf32(a, b):
     return tl.dot(a_high, b_high, small, input_precision="tf32")
 
 
-_SIGN = tl.constexpr(-(2**31))
-
-
-@triton.jit
-def send(places, sums):
-    """To a block that will `receive` them. No word is 0, which means that it has yet to come."""
-    if sums.dtype.is_floating():
-        sums = sums.to(tl.int32, bitcast=True)
-    tl.store(places, tl.where(sums == _SIGN, 0, sums) ^ _SIGN, cache_modifier=".cg")
-
-
-@triton.jit
-def receive(places, STRIDE: tl.constexpr, COUNT: tl.constexpr, own):
-    """Wait for so many blocks' sums, add them and `own` in order, and leave zeros behind."""
-    total, missing = tl.zeros_like(own), 1
-    while missing > 0:
-        total, is_missing = tl.zeros_like(own), tl.zeros(own.shape, tl.int1)
-        for part in tl.static_range(COUNT):
-            words = tl.load(places + part * STRIDE, volatile=True)
-            total += (words ^ _SIGN).to(own.dtype, bitcast=True)
-            is_missing |= words == 0
-        missing = tl.max(is_missing.to(tl.int32))
-    for part in tl.static_range(COUNT):
-        tl.store(places + part * STRIDE, 0)
-    return total + own
-
-
 @triton.jit
 def exact_rate(peak, rate):
     """The rate to use in `score * rate - peak * rate`, which must be near 0 at the peak.

@@ -30,7 +30,7 @@ from tempra.backends.cuda.tuning.cost_model import CostModel, MatmulProblem, Mat
 from tempra.scheduling.gates import GATE_COLUMNS
 from tempra.symbolic import dims
 from tempra.symbolic.dtypes import F32
-from tempra.symbolic.scalar import Apply
+from tempra.symbolic.scalar import Apply, Check
 
 MOST_UNROLLED, LEAST_SPLIT_STEPS = 4, 32
 LEAST_PING_PONG = 2**28  # multiplications
@@ -65,12 +65,15 @@ def problem_of(kernel: PackedMatmul, size: Size, gpu: Architecture) -> MatmulPro
 def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     problem = problem_of(kernel, size, gpu)
     found: list[MatmulTactic] = list(_tiled(kernel, problem, gpu))
+    # Gluon finds no layout for the stores that report an index out of range.
+    checks = any(isinstance(x, Check) for formula in kernel.formulas for x in formula.parts)
+    can_use_gluon = gpu.has_wgmma and not checks and isinstance(kernel.a.shape[2], int)
     if gpu.is_hopper_or_later and (can_use_tma(kernel) or can_gather_with_tma(kernel)):
         pixels = [] if can_use_tma(kernel) else problem.pixels
         found += _with_tma(kernel, problem, pixels, gpu)
-        if gpu.has_wgmma and isinstance(kernel.a.shape[2], int):
+        if can_use_gluon:
             found += _ping_pongs(kernel, problem, pixels, gpu)
-    if gpu.has_wgmma and can_stay_resident(kernel):
+    if can_use_gluon and can_stay_resident(kernel):
         found += _with_resident_weights(kernel, problem, gpu)
     cycles = {tactic: CostModel().cycles(tactic, problem, gpu) for tactic in found}
     # Tactics of one tile tend to be good or bad together, so other tiles get their turn first.

@@ -77,6 +77,7 @@ class Tuner:
         # Those with no work at this point, such as the copy of a cache in place, are not timed.
         sizes = (size_at(dims.product([x.when, *x.result.shape]), point) for x in kernels)
         self._working = [number for number, size in enumerate(sizes) if size > 0]
+        self._rounds = itertools.count()
         self._placed: dict[tuple[int, Tactic], PendingLaunch] = {}
 
     def rank(self) -> list[Sequence[Tactic]]:
@@ -180,32 +181,35 @@ class Tuner:
     def _time_together(self, groups: list[_Group], noise: float) -> None:
         """Improve the network one choice at a time: all releases, then each group's tactic."""
         releases = [*Release] if self.generator.gpu.is_hopper_or_later else [Release.USUAL]
-        rounds = itertools.count()
-
-        def ranked(trials: Sequence[Mapping[int, Tactic]]) -> list[Mapping[int, Tactic]]:
-            """The first is the holder. It is timed each round, since clocks drift with heat."""
-            number = next(rounds)
-            times = [self._network_seconds(chosen | {**x}, number) for x in trials]
-            times[0] *= GAIN
-            return [trials[n] for n in np.argsort(times, kind="stable")]
-
         chosen = {member: group.best[0] for group in groups for member in group.members}
         if releases[1:]:
-            everywhere = ({n: replace(x, release=r) for n, x in chosen.items()} for r in releases)
-            chosen |= ranked([*everywhere])[0]
+            networks = [{n: replace(x, release=r) for n, x in chosen.items()} for r in releases]
+            chosen = networks[self._fastest_first(networks)[0]]
         for done, group in enumerate(groups, 1):
-            first = group.members[0]
-            group.best = [replace(x, release=chosen[first].release) for x in group.best]
-            others = [x for x in releases if x != chosen[first].release]
-            for tries_releases in (False, True):
-                holder, rest = group.best[0], group.best[1:]
-                rivals = [replace(holder, release=x) for x in others] if tries_releases else rest
-                at_stake = LAUNCH_SECONDS if tries_releases else (CLOSE - 1) * group.seconds
-                if rivals and at_stake * len(group.members) > noise:
-                    trials = ranked([dict.fromkeys(group.members, x) for x in (holder, *rivals)])
-                    group.best = [*dict.fromkeys([*(x[first] for x in trials), *rest])]
-                    chosen |= trials[0]
+            release, count = chosen[group.members[0]].release, len(group.members)
+            group.best = [replace(x, release=release) for x in group.best]
+            if (CLOSE - 1) * group.seconds * count > noise:
+                self._challenge(group, group.best[1:], chosen)
+            if LAUNCH_SECONDS * count > noise:
+                rivals = [replace(group.best[0], release=x) for x in releases if x != release]
+                self._challenge(group, rivals, chosen)
             self.request.progress("timing the network", done, len(groups))
+
+    def _challenge(self, group: _Group, rivals: list[Tactic], chosen: dict[int, Tactic]) -> None:
+        """Put whichever of a group's best and its rivals suits the network in `chosen`."""
+        if rivals:
+            entrants = [group.best[0], *rivals]
+            networks = [chosen | dict.fromkeys(group.members, x) for x in entrants]
+            ranked = [entrants[n] for n in self._fastest_first(networks)]
+            group.best = [*dict.fromkeys([*ranked, *group.best])]
+            chosen.update(dict.fromkeys(group.members, ranked[0]))
+
+    def _fastest_first(self, networks: Sequence[Mapping[int, Tactic]]) -> list[int]:
+        """The first is the holder. It is timed in each round, since clocks drift with heat."""
+        round_ = next(self._rounds)
+        times = [self._network_seconds(x, round_) for x in networks]
+        times[0] *= GAIN
+        return sorted(range(len(times)), key=times.__getitem__)
 
     def _network_seconds(self, tactics: Mapping[int, Tactic], round_: int) -> float:
         drafts = [self._in_place(number, tactics[number]) for number in self._working]
