@@ -185,8 +185,10 @@ class DeviceContext:
         return self._queue(feeds, outputs, None, mode)[1]
 
     def check(self) -> None:
-        with self._driver:
-            self.runner.check()
+        if self.runner.has_fault:  # The rest of that run may report more, so it is waited for.
+            with self._driver:
+                self.runner.use(None)
+                self.runner.wait()
 
     def synchronize(self) -> None:
         if self.runner.was_captured:

@@ -110,5 +110,8 @@ class Driver(ABC):
         """Whether the stream's work goes into a CUDA graph, and is not done now."""
         return False
 
+    def finish(self, stream: int) -> None:  # noqa: B027 - a default
+        """Wait for a stream's work. The device must be current."""
+
     def synchronize(self) -> None:  # noqa: B027 - a default
         """Wait for all the work on the device, whoever queued it."""

@@ -220,8 +220,10 @@ class Runner(ABC):
     def wait(self, sizes: Sizes | None = None) -> None:  # noqa: B027 - a default
         """Wait for what is queued, and raise the error of any check that failed in it."""
 
-    def check(self) -> None:  # noqa: B027 - a default
-        """Raise the error of any check that has failed by now, without waiting."""
+    @property
+    def has_fault(self) -> bool:
+        """Whether a check has failed by now, in work that nobody has waited for."""
+        return False
 
     def timed(self, start: Start, addresses: Sequence[int]) -> float:
         """Run some steps, and give their seconds on the device."""

@@ -187,11 +187,10 @@ def copy(target: Any, source: Any, *, stream: int | None = None) -> None:
         if stream is None and origin is not driver:  # Its producer has ordered that GPU's stream.
             origin.record(origin.copy_stream).precede(queue)
         driver.copy(to.address, come.address, to.nbytes, queue, origin)
-        done = None if is_capturing else driver.record(queue)
-    if done is None or stream is not None:
-        note_queued([come, to], 1, done)
-        return
-    done.synchronize()
+        if stream is not None:
+            note_queued([come, to], 1, None if is_capturing else driver.record(queue))
+            return
+        driver.finish(queue)
     if come.use:
         come.use.raise_fault()
 

@@ -106,5 +106,8 @@ class CudaDriver(Driver):
         with self.gpu:
             return events.is_capturing(stream)
 
+    def finish(self, stream: int) -> None:
+        call(cu.cuStreamSynchronize, stream)
+
     def synchronize(self) -> None:
         self.gpu.synchronize()

@@ -208,10 +208,9 @@ class CudaRunner(Runner):
         self._status.sizes = sizes or self._status.sizes
         self._status.check()
 
-    def check(self) -> None:
-        if self._status.words[0]:  # The rest of that run may report more.
-            self.use(None)
-            self.wait()
+    @property
+    def has_fault(self) -> bool:
+        return bool(self._status.words[0])
 
     def _refuse_capture(self) -> None:
         if self.is_capturing:
