@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from support.cases import Case, boolean, build, f32, onnx_runtime
+from support.cases import Case, assert_close, boolean, build, f32, onnx_runtime
 from support.marks import on_gpus
 from tempra.backends.cuda import targets
 from tempra.backends.cuda.generation import Generator
@@ -292,6 +292,24 @@ def test_a_tma_convolution_with_a_bias_for_each_image_inside_a_concat(box, backe
     with forcing(TmaConvolution(rows=64, columns=64, pieces=1, box=box, **COPIED), used):
         case.check(backend, precision="fp16")
     assert len(used) == 2
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    "tactic",
+    [
+        TmaMatmul(rows=64, columns=64, pieces=1, **COPIED),
+        PingPong(rows=64, columns=64, pieces=1, consumers=1, **COPIED),
+        ResidentWeights(rows=64, columns=64, **COPIED),
+    ],
+    ids=lambda tactic: type(tactic).__name__,
+)
+def test_a_product_whose_profile_needs_64_bit_offsets(tactic, backend):
+    model, feeds, used = DEEP.model(symbolic=True), DEEP.feeds(), []
+    with forcing(tactic, used):
+        engine = build(model, backend, precision="fp16", profiles=[{"S": (1, 330, 2**25)}])
+    assert_close(engine.run(feeds), onnx_runtime(model, feeds), is_rough=True)
+    assert len(used) == 3
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import U8
 
-# Of one matrix. Wider ones would have each row loaded by many blocks, and deeper ones are unrolled.
+# Of one matrix. With more bytes, many blocks would load each row. Its whole depth is written out.
 MOST_BYTES, MOST_DEPTH = 2**17, 1280
 
 
