@@ -32,7 +32,7 @@ def warp_specialize(partitions, warps, registers):
             pool.submit(contextvars.copy_context().run, run, number, *partition)
             for number, partition in enumerate(partitions)
         ]
-    for job in jobs:
+    for job in reversed(jobs):  # If the producer failed, the others have only waited in vain.
         job.result()
 
 

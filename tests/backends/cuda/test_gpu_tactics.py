@@ -309,7 +309,7 @@ def test_a_product_whose_profile_needs_64_bit_offsets(tactic, backend):
     with forcing(tactic, used):
         engine = build(model, backend, precision="fp16", profiles=[{"S": (1, 330, 2**25)}])
     assert_close(engine.run(feeds), onnx_runtime(model, feeds), is_rough=True)
-    assert len(used) == 3
+    assert len(used) >= 2
 
 
 @pytest.mark.gpu

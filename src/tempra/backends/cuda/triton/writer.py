@@ -172,7 +172,7 @@ class Writer:
         axis = Axis(name, extent)
         self._live.pop(axis, None)
         self._live[axis] = None
-        self._known[axis] = f"{name}.to(tl.int64)" if self.wide else name
+        self._known[axis] = f"tl.cast({name}, tl.int64)" if self.wide else name
         self.magnitudes[self.size(extent)] = None
         return axis.dim
 
