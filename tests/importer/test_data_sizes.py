@@ -92,7 +92,7 @@ CASES = {
 def test_matches_onnx_runtime(case, backend, monkeypatch):
     if backend == "interpreted":
         monkeypatch.setattr(case, "sizes", FEW)
-        monkeypatch.setattr(sorting, "FIRST_RUN", 32)  # Short rows then take several passes.
+        monkeypatch.setattr(sorting, "RANKED_RUN", 32)  # Short rows then take several passes.
         monkeypatch.setattr(sorting, "FAN_IN", 4)
     case.check(backend)
 
