@@ -25,13 +25,12 @@ _MOST_UPDATES = 2**32  # which the sort takes
 
 @dataclass(frozen=True)
 class SortedScatter(ScatterKernel):
-    """A scatter whose equal targets are neighbours. It takes a `span` of updates at a time.
+    """A scatter whose equal targets are neighbours. It takes a span of updates at a time.
 
     A span's first and last targets may go on in other spans. So its totals for those two are the
     updates of another, much shorter scatter, which it leaves in `end_targets` and `end_updates`.
     """
 
-    span: int
     end_targets: Buffer
     end_updates: Buffer
 
@@ -54,22 +53,24 @@ def add_sorted_scatter(kernel: ScatterKernel, builder: KernelBuilder) -> None:
     targets = builder.store(keys.view((count,), lambda at: [0, source(at[0])]), [0])
     targets = replace(targets, value=targets.value.to(I64))
     updates = kernel.updates.view((count, width), lambda at: [source(at[0]), at[1]])
-    span, most = SPAN_ELEMENTS // _columns(width), min(dims.bounds(count)[1], _MOST_UPDATES)
+    (span, _), most = _span_shape(width), min(dims.bounds(count)[1], _MOST_UPDATES)
     while most:
         ends = 2 * dims.ceildiv(count, span)
         end_targets, end_updates = (
             builder.buffer(dtype, size, constant=kernel.runs_at_load)
             for dtype, size in ((I64, ends), (updates.value.dtype, ends * width))
         )
-        ends_of = span, end_targets, end_updates
+        ends_of = end_targets, end_updates
         builder.add(SortedScatter(kernel.result, targets, updates, kernel.function, *ends_of))
         count = dims.sealed(ends * dims.is_at_most(span + 1, count))
         targets, updates = stored_in(end_targets, (count,)), stored_in(end_updates, (count, width))
         most = 2 * -(-most // span) * (most > span)
 
 
-def _columns(width: Dim) -> int:
-    return min(power_of_two_above(dims.typical(width)), MOST_COLUMNS)
+def _span_shape(width: Dim) -> tuple[int, int]:
+    """The updates of one block, and the columns of them that it takes."""
+    columns = min(power_of_two_above(dims.typical(width)), MOST_COLUMNS)
+    return SPAN_ELEMENTS // columns, columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,13 +94,13 @@ class SegmentedScan(Tactic):
     """Each block scans a span of some columns. The last of a target's updates gets their total."""
 
     def write(self, kernel: SortedScatter, out: Writer) -> Dim:
-        (count, width), span, function = kernel.updates.shape, kernel.span, kernel.function or ""
-        shape = span, _columns(width)
-        grid = dims.ceildiv(count, span), dims.ceildiv(width, shape[1])
+        (count, width), function = kernel.updates.shape, kernel.function or ""
+        span, columns = shape = _span_shape(width)
+        grid = dims.ceildiv(count, span), dims.ceildiv(width, columns)
         down, across = unflatten(out.bind("tile", dims.product(grid), out.program), grid)
         first, last = down * span, dims.minimum(down * span + span, count) - 1
         number = out.tile("x", count, out.dim(first), span, "rows")
-        column = out.tile("y", width, f"{out.dim(across)} * {shape[1]}", shape[1], "columns")
+        column = out.tile("y", width, f"{out.dim(across)} * {columns}", columns, "columns")
         out.wait_for_previous_kernel()
         out.launch_dependents()
 

@@ -128,11 +128,8 @@ def _sorted_words(words: Lazy, wanted: Dim, builder: KernelBuilder) -> Lazy:
     halves = replace(stored_in(buffer, shape), nodes=words.nodes)
     result = Store.strided(buffer, strides_of(shape), halves)
     first = SortPass(result, words, 0, wanted)
-    first = (
-        first
-        if first.selects or first.is_bitonic
-        else replace(first, words=builder.store(words, range(2)))
-    )
+    if not (first.selects or first.is_bitonic):  # Ranking reads each word many times.
+        first = replace(first, words=builder.store(words, range(2)))
     later = (replace(first, number=number) for number in itertools.count(1))
     passes = [first, *itertools.takewhile(lambda each: each.run <= _LOW, later)]
     for each in passes:

@@ -68,8 +68,9 @@ def matmul_tactics(kernel: PackedMatmul, size: Size, gpu: Architecture) -> Seque
     # Gluon finds no layout for the stores that report an index out of range.
     checks = any(isinstance(x, Check) for formula in kernel.formulas for x in formula.parts)
     can_use_gluon = gpu.has_wgmma and not checks and isinstance(kernel.a.shape[2], int)
-    if gpu.is_hopper_or_later and (can_use_tma(kernel) or can_gather_with_tma(kernel)):
-        pixels = [] if can_use_tma(kernel) else problem.pixels
+    is_matrix = gpu.is_hopper_or_later and can_use_tma(kernel)
+    if is_matrix or (gpu.is_hopper_or_later and can_gather_with_tma(kernel)):
+        pixels = [] if is_matrix else problem.pixels
         found += _with_tma(kernel, problem, pixels, gpu)
         if can_use_gluon:
             found += _ping_pongs(kernel, problem, pixels, gpu)
