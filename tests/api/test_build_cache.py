@@ -1,5 +1,6 @@
 """Builds that are kept by content."""
 
+import itertools
 import json
 import logging
 import subprocess
@@ -14,6 +15,7 @@ import tempra
 from support.cases import Case, assert_close, f32, onnx_runtime
 from tempra.api import build_cache
 from tempra.plugins import get_plugin_registry
+from tempra.program.cache import mark_used
 
 CASE = Case(
     "h = MatMul(x, w); s = Mul(h, gain); Softmax(s)",
@@ -113,6 +115,15 @@ def test_the_least_recently_used_build_goes_first(monkeypatch):
     monkeypatch.setattr(build_cache, "cache_limit", lambda: room)
     built(models[2])
     assert [built(models[n])[1] for n in (0, 2, 1)] == [False, False, True]
+
+
+def test_uses_in_quick_succession_keep_their_order():
+    for n in range(4):
+        built(with_weight("gain", lambda x, n=n: x + np.float32(n)))
+    for order in itertools.permutations(file.path for file in build_cache.cached_files()):
+        for path in order:
+            mark_used(path)
+        assert [file.path for file in build_cache.cached_files()] == [*reversed(order)]
 
 
 def test_a_damaged_entry_or_an_unusable_folder_only_costs_a_build(monkeypatch, caplog):

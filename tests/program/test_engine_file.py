@@ -15,6 +15,7 @@ import pytest
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime
 from tempra import plugins
+from tempra.api import build_cache
 from tempra.api.view import EngineView
 from tempra.program import container, files
 from tempra.program.engine_file import EngineFile
@@ -125,6 +126,14 @@ def test_a_program_that_does_not_fit_is_rebuilt_once(stale, saved, caplog, monke
     monkeypatch.setenv("TEMPRA_CACHE_DIR", str(tmp_path / "empty"))
     check(tempra.load(tmp_path / "both.engine"))
     assert len(caplog.records) == 1
+
+
+def test_a_rebuilt_program_that_is_loaded_again_counts_as_used(saved):
+    tempra.load(data := with_program(saved, abi=0))
+    (before,) = build_cache.cached_files()
+    tempra.load(data)
+    (after,) = build_cache.cached_files()
+    assert after.last_used > before.last_used
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_a_rebuild(saved, tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ import xxhash
 from tempra.errors import EngineFileError, InputError
 from tempra.precision.weights import narrowed
 from tempra.program import container
-from tempra.program.cache import cache_folder
+from tempra.program.cache import cache_folder, mark_used
 from tempra.program.engine_file import EngineFile
 from tempra.program.files import write_atomically
 from tempra.symbolic.dtypes import Array
@@ -79,8 +79,7 @@ class BuildCacheEntry:
         if _checksum(weights.values()) != header["weights"]:
             log.debug("building again, since the cached build's weights were not reproduced")
             return None
-        with suppress(OSError):  # A cache that is read-only still serves.
-            self._path.touch()
+        mark_used(self._path)
         log.info("the build was found in the cache, as %s", self._path)
         for message in header["warnings"]:
             log.warning("%s", message)
@@ -113,6 +112,7 @@ class BuildCacheEntry:
             cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             write_atomically(self._path, pieces)
+            mark_used(self._path)
             trim_cache(cache_limit())
         except (OSError, EngineFileError) as error:
             log.warning("the build was not cached: %s\n  set TEMPRA_CACHE_DIR elsewhere", error)

@@ -11,7 +11,7 @@ import xxhash
 
 from tempra._version import __version__
 from tempra.errors import EngineFileError, Error, install, located
-from tempra.program.cache import cache_folder
+from tempra.program.cache import cache_folder, mark_used
 from tempra.program.engine_file import EngineFile, StoredProgram
 from tempra.program.files import read_snapshot, write_atomically
 from tempra.program.records import ABI, Target
@@ -78,6 +78,7 @@ def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
         try:
             with located(str(path)):
                 if cached := fitting(EngineFile.read(read_snapshot(path)), device):
+                    mark_used(path)
                     return cached
         except EngineFileError as error:
             log.warning("ignoring a cached program: %s", error.message)
@@ -86,7 +87,8 @@ def rebuilt(file: EngineFile, device: Device) -> StoredProgram:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         alone = EngineFile(replace(file.durable, model=b"", weights={}), (stored,))
-        write_atomically(folder / f"{stored.target.name}.engine", alone.pieces())
+        write_atomically(path := folder / f"{stored.target.name}.engine", alone.pieces())
+        mark_used(path)
     except (OSError, EngineFileError) as error:
         log.warning("the rebuilt program was not cached: %s", error)
     return stored

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +17,15 @@ from tempra.errors import EngineFileError
 
 def cache_folder() -> Path:
     return Path(os.environ.get("TEMPRA_CACHE_DIR") or platformdirs.user_cache_dir("tempra"))
+
+
+def mark_used(path: Path) -> None:
+    """Date a cached file, since the least recently used ones are removed first.
+
+    The time is given, because the kernel's own advances in ticks, within which uses would tie.
+    """
+    with suppress(OSError):  # A cache that is read-only still serves.
+        os.utime(path, ns=(now := time.time_ns(), now))
 
 
 @contextmanager
