@@ -15,11 +15,12 @@ from tempra.symbolic.dtypes import F32
 NAMES = ("n", "'] + __import__('os').abort() + ['")  # A name is never part of the code.
 N, M = (dims.Symbol(name, 0, 1000, 8).dim for name in NAMES)
 ARENA = 2**40
+UNFOLDED = dims.Call("max", 2, 2).dim  # Triton's writer keeps such calls of constants.
 
 
 def random_size(rng, depth=3):
     if depth == 0:
-        return rng.choice([N, M, N, M, 1, 3, 64])
+        return rng.choice([N, M, N, M, 1, 3, 64, UNFOLDED])
     a, b = random_size(rng, depth - 1), random_size(rng, rng.randrange(depth))
     calls = [dims.Call(name, a, b).dim for name in dims.FUNCTIONS]
     return rng.choice([a + b, a * b, dims.maximum(a - b - 1, 0), a, *calls])

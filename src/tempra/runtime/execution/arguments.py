@@ -10,6 +10,7 @@ import functools
 import struct
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -95,8 +96,9 @@ class StageLayout:
 class ArgumentTable:
     """Gives each buffer and each size that some steps use the number of a 64-bit cell.
 
-    The ports come first, then the buffers that never move, then the activations, then the sizes.
-    Activations or sizes that are always equal share a cell. It never changes, so contexts share it.
+    The ports come first, then the buffers that never move, the constant sizes, the activations and
+    the other sizes. Activations or sizes that are always equal share a cell. The table never
+    changes, so contexts share it.
     """
 
     def __init__(
@@ -116,54 +118,65 @@ class ArgumentTable:
         self.activations = [placement.buffer for placement in placements]
         moving = {*self.ports, *self.activations}
         self.fixed = [buffer for buffer in buffers_of(steps) if buffer not in moving]
-        self.first_value = len(self.ports) + len(self.fixed)
-        self.cell_of: dict[Buffer | Dim, int] = {
-            buffer: number for number, buffer in enumerate(self.ports + self.fixed)
-        }
 
         code = FormulaCompiler()
-        cells: dict[Operand, int] = {}
+        sizes = {dim: code.value(dim) for launch in self.launches for dim in _sizes_in(launch)}
         offsets, arena = _stacked(code, placements)
-        for buffer, offset in zip(self.activations, offsets, strict=True):
-            self.cell_of[buffer] = cells.setdefault(offset, self.first_value + len(cells))
-        values, self.offset_count, cells = [*cells], len(cells), {}
-        first_size = self.first_value + self.offset_count
-        for dim in dict.fromkeys(dim for launch in self.launches for dim in _sizes_in(launch)):
-            self.cell_of[dim] = cells.setdefault(code.value(dim), first_size + len(cells))
-        values += cells
+        self._constants = [*dict.fromkeys(x for x in sizes.values() if _is_constant(x))]
+        variables = [*dict.fromkeys(x for x in sizes.values() if not _is_constant(x))]
+        distinct_offsets = [*dict.fromkeys(offsets)]
+        self._first_constant = len(self.ports) + len(self.fixed)
+        self.first_value = self._first_constant + len(self._constants)
+        self.offset_count = len(distinct_offsets)
+        offset_cells = _numbered(distinct_offsets, self.first_value)
+        size_cells = _numbered(self._constants, self._first_constant)
+        size_cells |= _numbered(variables, self.first_value + self.offset_count)
+        self.cell_of: dict[Buffer | Dim, int] = {
+            **{buffer: number for number, buffer in enumerate(self.ports + self.fixed)},
+            **{x: offset_cells[at] for x, at in zip(self.activations, offsets, strict=True)},
+            **{dim: size_cells[operand] for dim, operand in sizes.items()},
+        }
+        values = distinct_offsets + variables
         self._pack = struct.Struct(f"{len(values)}q").pack
 
         conditions: dict[Operand, int] = {}
+        workspaces: dict[Operand, int] = {}
 
         def condition(template: str, dim: Dim) -> int:
             return conditions.setdefault(code.apply(template, code.value(dim)), len(conditions))
 
-        tests = [
-            (step, condition("{} != 0", launch.when), condition("{} > 0", launch.blocks))
+        choices = [
+            _Choice(
+                step,
+                condition("{} != 0", launch.when),
+                condition("{} > 0", launch.blocks),
+                workspaces.setdefault(sizes[launch.workspace], len(workspaces)),
+            )
             for step, launch in zip(self.step_of, self.launches, strict=True)
         ]
-        self._chosen = functools.lru_cache(256)(functools.partial(_chosen, tests))
-        self._workspaces = [self.cell_of[x.workspace] - self.first_value for x in self.launches]
-        self._has_workspace = any(launch.workspace != 0 for launch in self.launches)
+        self._chosen = functools.lru_cache(256)(functools.partial(_chosen, choices))
         results = [
             tuple_of(code.value(guard.holds) for guard in guards),
             arena,
-            tuple_of(tuple_of(map(code.value, port.shape)) for port in outputs),
+            tuple_of(code.let(tuple_of(map(code.value, port.shape))) for port in outputs),
             tuple_of(_bytes(code, buffer) for buffer in self.ports),
             tuple_of(conditions),
+            tuple_of(workspaces),
             tuple_of(values),
         ]
         self._evaluate = code.function(tuple_of(results))
 
     def cells(self, address_of: Callable[[Buffer], int]) -> Array:
-        """A new table, with the addresses of the buffers that never move."""
+        """A new table, with the addresses and the sizes that never change."""
         cells = np.zeros(max(self.cell_of.values(), default=-1) + 1, np.int64)
-        cells[len(self.ports) : self.first_value] = [*map(address_of, self.fixed)]
+        cells[len(self.ports) : self._first_constant] = [*map(address_of, self.fixed)]
+        cells[self._first_constant : self.first_value] = self._constants
         return cells
 
     def layout(self, sizes: Sizes, explain: Callable[[], None] = lambda: None) -> StageLayout:
         """If a guard fails or something is too large, `explain` can raise a more exact error."""
-        guards, arena, shapes, port_bytes, conditions, values = self._evaluate(sizes.symbols)
+        results = self._evaluate(sizes.symbols)
+        guards, arena, shapes, port_bytes, conditions, workspaces, values = results
         if not all(guards) or max(port_bytes, default=0) > MOST_BYTES or arena > MOST_BYTES:
             explain()
             raise ShapeError(f"the activations are too large with {listed_sizes(sizes)}")
@@ -171,9 +184,8 @@ class ArgumentTable:
             packed = self._pack(*values)
         except struct.error as error:
             raise ShapeError(f"a size is too large with {listed_sizes(sizes)}") from error
-        launches, workspace = self._chosen(conditions), 0
-        if self._has_workspace:
-            workspace = max([values[self._workspaces[number]] for number in launches], default=0)
+        launches, needed = self._chosen(conditions)
+        workspace = max(map(workspaces.__getitem__, needed), default=0)
         return StageLayout(self, sizes, arena, workspace, shapes, port_bytes, launches, packed)
 
 
@@ -217,12 +229,32 @@ def _sizes_in(launch: Launch) -> Iterator[Dim]:
             yield argument
 
 
-def _chosen(tests: Sequence[tuple[int, int, int]], conditions: Sequence[int]) -> tuple[int, ...]:
-    """Of each step the first launch that applies, unless that one has no blocks."""
+def _is_constant(size: Operand) -> bool:
+    """One that no cell can hold is left to the run, which explains why it is too large."""
+    return isinstance(size, int) and size.bit_length() < 64
+
+
+def _numbered(operands: Sequence[Operand], first: int) -> dict[Operand, int]:
+    return {operand: number for number, operand in enumerate(operands, first)}
+
+
+class _Choice(NamedTuple):
+    """A launch's step, and its places among the table's conditions and sizes of workspace."""
+
+    step: int
+    applies: int
+    has_blocks: int
+    workspace: int
+
+
+def _chosen(
+    choices: Sequence[_Choice], conditions: Sequence[int]
+) -> tuple[tuple[int, ...], Collection[int]]:
+    """Of each step the first launch that applies, unless it has no blocks; and their workspaces."""
     chosen, decided = [], -1
-    for number, (step, applies, has_blocks) in enumerate(tests):
+    for number, (step, applies, has_blocks, _) in enumerate(choices):
         if step != decided and conditions[applies]:
             decided = step
             if conditions[has_blocks]:
                 chosen.append(number)
-    return tuple(chosen)
+    return tuple(chosen), {choices[number].workspace for number in chosen}

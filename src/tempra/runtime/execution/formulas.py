@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -25,7 +26,7 @@ class FormulaCompiler:
     def __init__(self) -> None:
         self._names: list[str] = []
         self._variables: dict[str, str] = {}  # by the expression that each holds
-        self._known: dict[Atom | Expr, str] = {}
+        self._known: dict[Atom | Expr, Operand] = {}
 
     def value(self, dim: Dim) -> Operand:
         if not isinstance(dim, Expr):
@@ -37,7 +38,7 @@ class FormulaCompiler:
             elif unknown := [x for x in _parts(waiting[-1]) if x not in self._known]:
                 waiting += unknown
             else:
-                self._known[waiting[-1]] = self.let(self._expression(waiting[-1]))
+                self._known[waiting[-1]] = self._operand(waiting[-1])
         return self._known[dim]
 
     def let(self, expression: str) -> str:
@@ -70,19 +71,27 @@ class FormulaCompiler:
         exec(f"def sizes(symbols):\n{body}    return {result}", scope)
         return scope.pop("sizes")
 
-    def _expression(self, item: Atom | Expr) -> str:
-        """In terms of the variables of its parts."""
+    def _operand(self, item: Atom | Expr) -> Operand:
+        """Its parts have theirs already."""
         if isinstance(item, Symbol):
             self._names.append(item.name)
-            return f"symbols[names[{len(self._names) - 1}]]"
+            return self.let(f"symbols[names[{len(self._names) - 1}]]")
         if isinstance(item, Call):
-            return _CALLS[item.function].format(self.value(item.left), self.value(item.right))
+            return self.apply(_CALLS[item.function], self.value(item.left), self.value(item.right))
         assert isinstance(item, Expr), item
+        if all(isinstance(self._known[atom], int) for atom in item.atoms):
+            return sum(
+                factor * math.prod(int(self._known[x]) for x in atoms)
+                for atoms, factor in item.terms
+            )
         terms = [
-            "*".join([*(self._known[x] for x in atoms), *[f"{factor:d}"] * (factor != 1)]) or "1"
+            "*".join([*(f"{self._known[x]}" for x in atoms), *[f"{factor:d}"] * (factor != 1)])
+            or "1"
             for atoms, factor in item.terms
         ]
-        return f"sum({tuple_of(terms)})" if len(terms) > _LONGEST_CHAIN else "+".join(terms)
+        return self.let(
+            f"sum({tuple_of(terms)})" if len(terms) > _LONGEST_CHAIN else "+".join(terms)
+        )
 
 
 def _parts(item: Atom | Expr) -> Iterable[Atom | Expr]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
 
 from tempra.runtime.drivers.cuda.direct import library, pointer
@@ -48,16 +49,21 @@ class Replay:
         self._graph: pointer | None = None
         self._addresses: tuple[int, ...] = ()  # those of the graph's latest start
         self._port_users: defaultdict[int, list[_Node]] = defaultdict(list)  # by place in those
-        self._value_users: defaultdict[int, list[_Node]] = defaultdict(list)
+        self._value_users: defaultdict[int, list[_Node]] = defaultdict(list)  # by cell
         self._stale: set[_Node] = set()  # whose parameters differ from the layout or the addresses
 
     def resize(self, layout: StageLayout) -> None:
         """Go on with the same launches at other sizes. A graph keeps its unchanged nodes."""
         if self._graph is not None:
-            old, new = (np.frombuffer(x.values, np.int64) for x in (self._layout, layout))
-            for value in np.flatnonzero(old != new).tolist():
-                for node in self._value_users[value]:
-                    node.parameters = None
+            old, new = (
+                memoryview(self._layout.values).cast("q"),
+                memoryview(layout.values).cast("q"),
+            )
+            cells = itertools.count(layout.table.first_value)
+            for cell in itertools.compress(cells, map(operator.ne, old, new)):
+                for node in self._value_users[cell]:
+                    if cell in node.launch.grid_cells:
+                        node.parameters = None
                     self._stale.add(node)
         self._layout = layout
 
@@ -135,7 +141,7 @@ class Replay:
             if cell < len(table.ports):
                 self._port_users[node.first_port + cell].append(node)
             elif cell >= table.first_value:
-                self._value_users[cell - table.first_value].append(node)
+                self._value_users[cell].append(node)
 
     def _patch(self) -> None:
         self._launcher.load(self._layout, self._arena)
