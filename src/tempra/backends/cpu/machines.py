@@ -22,8 +22,6 @@ class Machine:
     has_vnni: bool = False
     has_sdot: bool = False
     has_bfloat16: bool = False
-    # A target whose instructions have run on neither hardware nor an emulator must be asked for.
-    has_run: bool = True
 
     @property
     def fetch_cost(self) -> int:
@@ -62,12 +60,10 @@ _NEON_TILES = ((4, 4), (6, 3), (8, 2))
 
 # The best comes first.
 MACHINES = {
-    "avx512_bf16": Machine(
-        16, _AVX512_TILES, 2**20, _BF16, has_vnni=True, has_bfloat16=True, has_run=False
-    ),
+    "avx512_bf16": Machine(16, _AVX512_TILES, 2**20, _BF16, has_vnni=True, has_bfloat16=True),
     "avx512_vnni": Machine(16, _AVX512_TILES, 2**20, _VNNI, has_vnni=True),
     "avx512": Machine(16, _AVX512_TILES, 2**20, _AVX512),
-    "avx2_vnni": Machine(8, _AVX2_TILES, 2**19, (*_AVX2, "avxvnni"), has_vnni=True, has_run=False),
+    "avx2_vnni": Machine(8, _AVX2_TILES, 2**19, (*_AVX2, "avxvnni"), has_vnni=True),
     "avx2": Machine(8, _AVX2_TILES, 2**19, _AVX2),
     "sse4": Machine(4, ((4, 2),), 2**18, _SSE4),
     "neon_dot": Machine(4, _NEON_TILES, 2**19, ("neon", "dotprod"), has_sdot=True),
@@ -93,7 +89,7 @@ def machine_of(target: Target) -> Machine:
 
 def _best_here() -> str:
     for name, machine in MACHINES.items():
-        if machine.has_run and processor_features().issuperset(machine.features):
+        if processor_features().issuperset(machine.features):
             return name
     raise DeviceError(
         f"Tempra cannot generate code for this {platform.machine()} processor",
