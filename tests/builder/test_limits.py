@@ -75,6 +75,19 @@ def test_a_tensor_past_two_to_the_31_elements(device):
     ]
 
 
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+def test_transposes_that_no_reshape_lines_up_with(symbolic, backend):
+    rows = [3, 5, 5, 5, 5, 5, 3, 5, 3, 5, 2, 2]
+    steps = (f"t{n} = Reshape(x{n}, by{k}); x{n + 1} = Transpose(t{n})" for n, k in enumerate(rows))
+    case = Case(
+        f"{';'.join(steps)}; Neg(x{len(rows)})",
+        x0=f32["N", 30],
+        sizes=[{"N": 701 if backend == "interpreted" else 70_001}, {"N": 4}],
+        **{f"by{k}": [k, -1] for k in rows},
+    )
+    case.check(backend, symbolic)
+
+
 def test_ctrl_c_stops_a_build():
     model, _, _ = chain(STEPS, 3000)
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()

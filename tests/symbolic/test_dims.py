@@ -6,6 +6,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tempra.backends.cuda.triton.reach import reach_of
 from tempra.lowering.formulas.lazy import flatten, position_in, unflatten
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Axis, Symbol
@@ -56,6 +57,7 @@ def test_simplifying_keeps_the_value_within_its_bounds(tree, point):
     assert dims.substitute(dim, point) == value
     assert low <= value <= high
     assert value <= dims.substitute(dims.ceiling(dim), point)
+    assert abs(value) <= dims.evaluate(reach_of(dim), point.__getitem__)
     assert value % (dims.multiple(dim) or math.inf) == 0
 
 
@@ -78,6 +80,19 @@ def test_flattening_and_unflattening_cancel(sizes):
         again = flatten(unflatten(flat, shape), shape)
         for index in {0, size // 3, size - 1}:
             assert dims.substitute(again, point | dict.fromkeys(dims.atoms(flat), index)) == index
+
+
+@settings(seeded, max_examples=60)
+@given(st.lists(st.sampled_from([2, 3, 5, 6]), max_size=6), st.sampled_from([39, S.dim]))
+def test_no_part_of_a_transposed_index_outgrows_its_tensor(rows, length):
+    index = (flat := Axis("flat", 30 * length)).dim
+    for count in rows:
+        shape = (count, 30 * length // count)
+        index = flatten(unflatten(index, shape)[::-1], shape[::-1])
+    for start in (0, 611, 30 * 39 - 1):
+        parts = {flat: start, S: 39}
+        dims.evaluate(index, parts.__getitem__, parts)
+        assert all(0 <= value <= 30 * 39 for value in parts.values())
 
 
 def test_the_usual_views_simplify_completely():

@@ -708,9 +708,20 @@ def _rejoined(dim: Dim) -> Dim | None:
         ]
         for high, whole in pairs:
             joined = dim + factor * (whole - high * base - low.dim)
-            if sum(isinstance(atom, Call) for atom in atoms(joined)) < len(calls):
+            is_shorter = sum(isinstance(atom, Call) for atom in atoms(joined)) < len(calls)
+            if is_shorter and not _cancels(joined, high, factor):
                 return joined
     return None
+
+
+def _cancels(joined: Dim, high: Dim, factor: Dim) -> bool:
+    """Whether what is left of `high` may be taken away from the joined term.
+
+    A transposed index, x % r * c + x // r, would become x * c - x // r * (r * c - 1). Those terms
+    are far larger than their sum, and the next division parts them, so a kernel would overflow.
+    """
+    quotients = (x for x in atoms(high) if isinstance(x, Call) and not x.dim.is_size)
+    return not all(at_most(0, factor * _coefficient(joined, x)) for x in quotients)
 
 
 def _commuting(function: str, a: Dim, b: Dim) -> Dim:

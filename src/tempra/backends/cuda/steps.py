@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ from tempra.lowering.kernel_graph import KernelGraph
 from tempra.lowering.kernels import Kernel
 from tempra.program.records import CAPACITY, Code, Launch, Step
 from tempra.symbolic import dims
+from tempra.symbolic.dims import Expr
 from tempra.symbolic.types import Guard
 
 MOST_TRIES = 6  # tactics that may fail to compile before a kernel does
@@ -162,8 +164,10 @@ def _index_guards(plans: Sequence[_Plan]) -> Iterator[Guard]:
         for draft in plan.drafts
         for size in draft.magnitudes
     }
-    for size, label in labels.items():
-        if not dims.at_most(size, NARROW_LIMIT) and not any(
-            other != size and dims.at_most(size, other) for other in labels
-        ):
-            yield Guard(dims.is_at_most(size, NARROW_LIMIT), label, _TOO_LARGE, ())
+    unbounded = (x for x in labels if isinstance(x, Expr) and not dims.at_most(x, NARROW_LIMIT))
+    guarded: list[Expr] = []
+    for size in sorted(unbounded, key=lambda x: x.samples[::-1], reverse=True):
+        larger = (x for x in guarded if all(map(operator.le, size.samples[1:], x.samples[1:])))
+        if not any(dims.at_most(size, other) for other in larger):
+            guarded.append(size)
+            yield Guard(dims.is_at_most(size, NARROW_LIMIT), labels[size], _TOO_LARGE, ())

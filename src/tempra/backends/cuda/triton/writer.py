@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton import elements, overflow, spelling
+from tempra.backends.cuda.triton.reach import reach_of
 from tempra.lowering.formulas.encodings import bits_type, spelled_out
 from tempra.lowering.formulas.lazy import unflatten
 from tempra.lowering.kernel_graph import DeviceLengths
@@ -57,6 +58,7 @@ class Writer:
         self._lines: list[str] = []
         self._functions: list[tuple[str, Sequence[str], list[str]]] = []
         self._lengths: dict[Atom, str] = {}
+        self._outgrows: dict[Call, bool] = {}
         self._step: Axis | None = None
         self._depth = 1
         self._names = itertools.count()
@@ -367,17 +369,24 @@ class Writer:
         rest = f"({a} % {b} + {b}) % {b}"  # Triton rounds towards zero, and dimensions round down.
         return rest if call.function == "%" else f"({a} - {rest}) // {b}"
 
-    def _outgrows_offsets(self, call: Call) -> bool:
-        """Whether a dividend may overflow though all offsets fit, as in 441 * n // 160."""
-        reach = self.size(dims.ceiling(call.left))
-        if call.function in ("min", "max") or dims.bounds(reach)[1] < NARROW_LIMIT:
+    def _outgrows_offsets(self, atom: Atom) -> bool:
+        """Whether an operand may overflow though all offsets fit, as in 441 * n // 160."""
+        if not isinstance(atom, Call) or _is_from_raw_data(atom):
             return False
-        if not all(isinstance(variable, Symbol) for variable in dims.variables(reach)):
+        if atom not in self._outgrows:
+            self._outgrows[atom] = any(map(self._may_overflow, (atom.left, atom.right)))
+        return self._outgrows[atom]
+
+    def _may_overflow(self, operand: Dim) -> bool:
+        if (atom := dims.as_atom(operand)) and not self._outgrows_offsets(atom):
+            return False  # It has no arithmetic of its own.
+        reach = self.size(reach_of(operand))
+        if dims.bounds(reach)[1] < NARROW_LIMIT:
             return False
-        offsets = max(map(dims.typical, self.magnitudes), default=0)
-        if offsets < dims.typical(reach) <= 4 * offsets:  # A guard then refuses only huge sizes.
-            self.magnitudes[reach] = None
-        return dims.typical(reach) > 4 * offsets
+        if dims.typical(reach) > 4 * max(map(dims.typical, self.magnitudes), default=0):
+            return True
+        self.magnitudes[reach] = None  # Its guard refuses only huge sizes.
+        return False
 
     def _scalar(self, value: Scalar) -> str:
         if value not in self._known:
