@@ -105,6 +105,47 @@ def test_a_merged_decoder_keeps_the_encoders_cache_from_its_first_step(device):
         assert engine.run(feeds, state=state)["y"].tolist() == [[[21 * count] * 4]] * 2
     state.truncate(1)
     assert (state.length, state["past.encoder.key"].shape) == (1, (2, 20, 4))
+    for count in (2, 3):
+        assert engine.run(feeds, state=state)["y"].tolist() == [[[21 * count] * 4]] * 2
+    with pytest.raises(tempra.Error, match="capacity is 3"):
+        engine.run(feeds, state=state)
+    assert state.length == 3
+
+
+# Whichever branch runs, tensors of the state are also an input, an output or each other.
+SHARING = """<ir_version: 9, opset_import: ["": 21]>
+g (float[4] x, bool fresh, float[4] past_a, float[4] past_b, float[4] past_c)
+=> (float[4] y, float[4] present_a, float[4] present_b, float[4] present_c) {
+    y, present_a, present_b, present_c = If(fresh) <
+        then_branch = t () => (u, a, b, c) {
+            u = Add(x, past_a)
+            a = Identity(u)
+            b = Identity(x)
+            c = Identity(past_b)
+        },
+        else_branch = e () => (u, a, b, c) {
+            u = Identity(past_c)
+            a = Neg(past_a)
+            b = Identity(a)
+            c = Identity(past_c)
+        }>
+}"""
+
+
+def test_a_state_shares_no_memory_with_the_caller_or_its_copies(device):
+    model, rng = onnx.parser.parse_model(SHARING), np.random.default_rng(0)
+    engine = tempra.build(model, device=device, optimization_level=0)
+    state, pasts = engine.state(), {f"past_{name}": np.zeros(4, "f4") for name in "abc"}
+    for fresh in (True, True, False, False, True, False, True):
+        feeds = {"x": rng.standard_normal(4, "f4"), "fresh": np.array(fresh)}
+        expected = onnx_runtime(model, feeds | pasts)
+        pasts = {name: expected[name.replace("past", "present")].copy() for name in pasts}
+        twin = state.copy()
+        for each in (state, twin):
+            y = engine.run(own := {**feeds, "x": feeds["x"].copy()}, state=each)["y"]
+            np.testing.assert_array_equal(y, expected["y"])
+            y[...] = own["x"][...] = np.nan
+            assert_close({name: each[name] for name in pasts}, pasts)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tempra.errors import DeviceError, ShapeError
 from tempra.program.records import CAPACITY
 from tempra.runtime.context import DeviceContext, Shapes
-from tempra.runtime.execution.runner import Plan, TensorHandle
+from tempra.runtime.execution.runner import Plan
 from tempra.runtime.execution.shapes import Sizes, bind_inputs
-from tempra.runtime.scripts.interpreter import ScriptInterpreter
 from tempra.runtime.state.groups import Contents, Shape, Storage, TensorGroup
 from tempra.runtime.tensors.tensor import note_queued
 
@@ -90,7 +88,8 @@ class StateContext(DeviceContext):
         sizes = Sizes(symbols | {CAPACITY.name: self._capacity or 1})
         plan = self.runner.resized_plan(sizes, self._unwanted)
         outputs = plan.layout.output_shapes
-        self._advance([outputs[group.outputs[0]] for group in self._groups])
+        pairs = zip(self._groups, self.before, strict=True)
+        self.after = [self._next(group, old, outputs[group.outputs[0]]) for group, old in pairs]
         return plan, tuple([outputs[n] for n in self._own_outputs])
 
     def _launch(self, plan: Plan, operands: list[Any]) -> None:
@@ -106,32 +105,6 @@ class StateContext(DeviceContext):
             self._placed = starts, sizes
         self.runner.launch_among(plan, self._addresses, zip(self._own_ports, operands, strict=True))
 
-    def _interpret(
-        self, interpreter: ScriptInterpreter, inputs: list[TensorHandle]
-    ) -> list[TensorHandle]:
-        self._begin(tuple(x.shape for x in inputs))
-        tensors = dict(zip(self._own_inputs, inputs, strict=True))
-        for group, old in zip(self._groups, self.before, strict=True):
-            for number, place in enumerate(group.inputs):
-                tensors[place] = self._state_handle(old, number)
-        results = interpreter.run([tensors[n] for n in range(len(tensors))])
-        # A merged decoder gives an empty tensor for a cache that it leaves as it is.
-        found = ((group, results[group.outputs[0]].shape) for group in self._groups)
-        self._advance([shape if 0 not in shape or x.is_cache else None for x, shape in found])
-        for group, old, new in zip(self._groups, self.before, self.after, strict=True):
-            for place, handle in zip(group.outputs, new.current.handles, strict=True):
-                if new is not old:
-                    self.runner.copy(handle.address, results[place].address, results[place].nbytes)
-        kept = {x.address for x in tensors.values()} - {x.address for x in inputs}
-        own = (results[n] for n in self._own_outputs)
-        # With no array of its own, a result is copied for the caller.
-        return [replace(x, host=None) if x.address in kept else x for x in own]
-
-    def _state_handle(self, contents: Contents, number: int) -> TensorHandle:
-        if self._driver.shares_host_memory:
-            return self.runner.upload(contents.current.tensor(number, contents.shape).numpy())
-        return replace(contents.current.handles[number], shape=contents.shape)
-
     def _begin(self, shapes: Shapes) -> None:
         """The first run makes the contents, with the batch size and the like of its inputs."""
         if not self.before:
@@ -144,20 +117,22 @@ class StateContext(DeviceContext):
             self._capacity if dim is None else dim if isinstance(dim, int) else sizes[dim]
             for dim in group.first_shape
         )
-        return Contents(shape, Storage(group, group.room(shape, self._capacity), self.device))
+        return Contents(shape, self._zeros(group, shape))
 
-    def _advance(self, shapes: Sequence[Shape | None]) -> None:
-        """Find room for outputs of these shapes. With None, a group stays as it is."""
-        triples = zip(self._groups, self.before, shapes, strict=True)
-        self.after = [old if new is None else self._next(x, old, new) for x, old, new in triples]
+    def _zeros(self, group: TensorGroup, shape: Shape) -> Storage:
+        return Storage.zeros(group, group.room(shape, self._capacity), self.device)
 
-    def _next(self, group: TensorGroup, old: Contents, shape: Shape) -> Contents:
+    def _check_capacity(self, group: TensorGroup, shape: Shape) -> None:
         if group.is_cache and group.axis is not None and shape[group.axis] > self._capacity:
             raise ShapeError(
                 f"this run would take {group.name!r} to {shape[group.axis]} entries, "
                 f"and the state's capacity is {self._capacity}",
                 hint="the state is unchanged: truncate or reset it, or make a larger one",
             )
+
+    def _next(self, group: TensorGroup, old: Contents, shape: Shape) -> Contents:
+        """Room for an output of that shape."""
+        self._check_capacity(group, shape)
         room = group.room(shape, self._capacity)
         if group.updated_axis is not None:
             if room != old.current.handles[0].shape:
@@ -168,7 +143,7 @@ class StateContext(DeviceContext):
             return Contents(shape, old.current)
         spare = old.spare
         if spare is None or spare.each < math.prod(room) * group.past.buffer.dtype.itemsize:
-            spare = Storage(group, room, self.device)
+            spare = self._zeros(group, shape)
         return Contents(shape, spare, old.current)
 
 

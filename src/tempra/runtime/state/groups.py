@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 
 from tempra.errors import InputError, ShapeError
 from tempra.program.records import Port, Program
-from tempra.runtime.devices import Device
-from tempra.runtime.execution.runner import TensorHandle
+from tempra.runtime.devices import CPU, Device
+from tempra.runtime.execution.runner import TensorHandle, address_of
 from tempra.runtime.execution.shapes import aligned
 from tempra.runtime.tensors.dlpack import TensorView
 from tempra.runtime.tensors.ordering import MemoryUse
 from tempra.runtime.tensors.tensor import Tensor
 from tempra.symbolic.dims import Dim
+from tempra.symbolic.dtypes import Array
 from tempra.symbolic.types import declared_name
 
 _CROSS_ATTENTION = re.compile(r"[._](?:encoder|cross)[._]")  # written once, at the first step
@@ -46,19 +47,30 @@ class TensorGroup:
         return tuple(max(size, capacity) if n == axis else size for n, size in enumerate(shape))
 
 
+@dataclass(slots=True)
 class Storage:
-    """Zeroed memory for each tensor of a group."""
+    """Memory for each tensor of a group."""
 
-    def __init__(self, group: TensorGroup, room: Shape, device: Device) -> None:
-        self._dtype, count = group.past.buffer.dtype, len(group.inputs)
-        self.each = aligned(math.prod(room) * self._dtype.itemsize)  # in bytes
-        memory = device.driver.allocate_zeros(count * self.each)
-        shape = (count * self.each // self._dtype.itemsize,)
-        self.view = TensorView(memory.address, self._dtype, shape, device, memory, MemoryUse())
-        self.handles = [
-            TensorHandle(memory.address + n * self.each, self._dtype, room, memory)
-            for n in range(count)
-        ]
+    view: TensorView  # of all of it
+    handles: list[TensorHandle]
+    each: int  # in bytes
+
+    @staticmethod
+    def zeros(group: TensorGroup, room: Shape, device: Device) -> Storage:
+        dtype, count = group.past.buffer.dtype, len(group.inputs)
+        each = aligned(math.prod(room) * dtype.itemsize)
+        memory = device.driver.allocate_zeros(count * each)
+        shape = (count * each // dtype.itemsize,)
+        view = TensorView(memory.address, dtype, shape, device, memory, MemoryUse())
+        starts = (memory.address + n * each for n in range(count))
+        return Storage(view, [TensorHandle(x, dtype, room, memory) for x in starts], each)
+
+    @staticmethod
+    def around(array: Array) -> Storage:
+        """For a group of one tensor, on the host."""
+        handle = TensorHandle(address_of(array), array.dtype, array.shape, array, array)
+        view = TensorView(handle.address, array.dtype, (array.size,), CPU, array, MemoryUse())
+        return Storage(view, [handle], array.nbytes)
 
     def tensor(self, number: int, shape: Shape) -> Tensor:
         return Tensor._over(self.view._replace(address=self.handles[number].address, shape=shape))
@@ -66,8 +78,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class Contents:
-    """What a group holds. Unless it is updated in place, a run reads one storage and writes the
-    other, so a run that fails changes nothing.
+    """What a group holds. Unless it is updated in place, a run reads one storage and writes
+    another, so a run that fails changes nothing.
     """
 
     shape: Shape
@@ -90,7 +102,8 @@ def groups_of(program: Program, sizes: Collection[str]) -> list[TensorGroup]:
     for name, output in program.state.items():
         past, present = program.inputs[inputs[name]], program.outputs[outputs[output]]
         new = _empty_group(past, present, updated.get(name), known)
-        key = past.buffer.dtype, past.shape, present.shape, new.is_cache, new.updated_axis
+        kind = past.buffer.dtype, past.shape, present.shape, new.is_cache, new.updated_axis
+        key = name if program.script else kind  # Each result of a script has memory of its own.
         group = groups.get(key, new)
         members = (*group.inputs, inputs[name]), (*group.outputs, outputs[output])
         groups[key] = replace(group, inputs=members[0], outputs=members[1])

@@ -20,6 +20,7 @@ from tempra.runtime.forks import reset_after_fork
 from tempra.runtime.recorder import recorded
 from tempra.runtime.state.context import StateContext
 from tempra.runtime.state.groups import Contents, Storage, TensorGroup, groups_of
+from tempra.runtime.state.scripts import state_context_for
 from tempra.runtime.tensors import tensor as tensors
 from tempra.runtime.tensors.feeds import check_names
 from tempra.runtime.tensors.tensor import Tensor
@@ -158,7 +159,8 @@ class State:
                 "the state was made for an engine with other inputs, outputs or caches",
                 hint="get another from this engine's state()",
             )
-        inner = StateContext(context, self._groups, int(self._capacity or 0), self._sizes)
+        kind = state_context_for(context)
+        inner = kind(context, self._groups, int(self._capacity or 0), self._sizes)
         return self._contexts.setdefault(context, inner)
 
     def _check_callers(self, feeds: Any, outputs: Any, names: Collection[str]) -> None:
@@ -191,11 +193,12 @@ class State:
 
     def _copied(self, group: TensorGroup, old: Contents) -> Contents:
         storage = self._storage_like(group, old)
-        tensors.copy(Tensor._over(storage.view), Tensor._over(old.current.view))
+        whole = old.current.view
+        tensors.copy(Tensor._over(storage.view._replace(shape=whole.shape)), Tensor._over(whole))
         return Contents(old.shape, storage)
 
     def _storage_like(self, group: TensorGroup, contents: Contents) -> Storage:
-        return Storage(group, contents.current.handles[0].shape, self._device)
+        return Storage.zeros(group, contents.current.handles[0].shape, self._device)
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
