@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tempra.backends.cpu.llvm.ir import IrValue, constant
@@ -106,7 +107,7 @@ class RowSort(serial.SortKernel, Task):
         for n in f.loop(wanted // 2):
             top = f.index(wanted // 2 - 1 - n)
             self._sink(f, row, heap, size, top, f.read(f.advanced(heap, top, "i64"), "i64"))
-        for column in f.loop(columns, wanted):
+        for column in self._contenders(f, row, heap):
             with f.when(self._precedes(f, row, f.index(column), f.read(heap, "i64"))):
                 self._sink(f, row, heap, size, _ZERO, f.index(column))
         for n in f.loop(wanted - 1):
@@ -114,6 +115,19 @@ class RowSort(serial.SortKernel, Task):
             last = f.read(place := f.advanced(heap, end, "i64"), "i64")
             f.write(place, f.read(heap, "i64"))
             self._sink(f, row, heap, end, _ZERO, last)
+
+    def _contenders(self, f: Routine, row: Dim, heap: IrValue) -> Iterator[Dim]:
+        """The remaining columns. A vector of them is skipped if none beats the heap's worst."""
+        wanted, columns, lanes = self.result.shape[1], self.keys.shape[1], f.machine.lanes
+        for start in f.loop(columns, wanted, lanes):
+            count = f.let(dims.minimum(columns - start, lanes))
+            may_enter = f.variable(f.is_less(count, lanes))
+            for _ in f.if_less(lanes - 1, count):
+                worst = f.named(f.read(heap, "i64"))
+                is_better = f.value(self.precedes(row, start + f.lanes(), worst))
+                may_enter.set(f.any_lane(f.splat(is_better, lanes)))
+            with f.when(may_enter.get()):
+                yield from (start + n for n in f.loop(count))
 
     def _sink(
         self, f: Routine, row: Dim, heap: IrValue, size: IrValue, top: IrValue, item: IrValue
