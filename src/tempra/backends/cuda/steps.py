@@ -166,6 +166,7 @@ def _index_guards(plans: Sequence[_Plan]) -> Iterator[Guard]:
     }
     unbounded = (x for x in labels if isinstance(x, Expr) and not dims.at_most(x, NARROW_LIMIT))
     guarded: list[Expr] = []
+    # A size needs no guard if a larger one has one. Samples spare most of the attempts at a proof.
     for size in sorted(unbounded, key=lambda x: x.samples[::-1], reverse=True):
         larger = (x for x in guarded if all(map(operator.le, size.samples[1:], x.samples[1:])))
         if not any(dims.at_most(size, other) for other in larger):

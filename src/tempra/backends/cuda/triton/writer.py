@@ -58,7 +58,7 @@ class Writer:
         self._lines: list[str] = []
         self._functions: list[tuple[str, Sequence[str], list[str]]] = []
         self._lengths: dict[Atom, str] = {}
-        self._outgrows: dict[Call, bool] = {}
+        self._narrow_calls: set[Call] = set()
         self._step: Axis | None = None
         self._depth = 1
         self._names = itertools.count()
@@ -371,11 +371,12 @@ class Writer:
 
     def _outgrows_offsets(self, atom: Atom) -> bool:
         """Whether an operand may overflow though all offsets fit, as in 441 * n // 160."""
-        if not isinstance(atom, Call) or _is_from_raw_data(atom):
+        if not isinstance(atom, Call) or atom in self._narrow_calls or _is_from_raw_data(atom):
             return False
-        if atom not in self._outgrows:
-            self._outgrows[atom] = any(map(self._may_overflow, (atom.left, atom.right)))
-        return self._outgrows[atom]
+        if any(map(self._may_overflow, (atom.left, atom.right))):
+            return True
+        self._narrow_calls.add(atom)
+        return False
 
     def _may_overflow(self, operand: Dim) -> bool:
         if (atom := dims.as_atom(operand)) and not self._outgrows_offsets(atom):
