@@ -100,7 +100,7 @@ class RowSort(serial.SortKernel, Task):
 
     def _heap_sort(self, f: Routine, row: Dim) -> None:
         """The result's row is a heap of the best columns so far, with the worst on top."""
-        wanted, columns = self.result.shape[1], self.keys.shape[1]
+        wanted = self.result.shape[1]
         heap, size = f.address(self.result.buffer, row * wanted), f.index(wanted)
         for first in f.count(_ZERO, size):
             f.write(f.advanced(heap, first, "i64"), first)
