@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from tempra.symbolic.dims import Atom, Call, Dim, Expr, Symbol
+from tempra.symbolic.dims import Atom, Call, Dim, Expr, Symbol, typical
 
 Operand: TypeAlias = int | str  # a constant, or the name of a variable in the generated function
 
@@ -79,11 +78,8 @@ class FormulaCompiler:
         if isinstance(item, Call):
             return self.apply(_CALLS[item.function], self.value(item.left), self.value(item.right))
         assert isinstance(item, Expr), item
-        if all(isinstance(self._known[atom], int) for atom in item.atoms):
-            return sum(
-                factor * math.prod(int(self._known[x]) for x in atoms)
-                for atoms, factor in item.terms
-            )
+        if not item.variables:
+            return typical(item)  # It has that value at any sizes.
         terms = [
             "*".join([*(f"{self._known[x]}" for x in atoms), *[f"{factor:d}"] * (factor != 1)])
             or "1"

@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 from tempra.errors import InputError, ShapeError
 from tempra.program.records import Port, Program
 from tempra.runtime.devices import CPU, Device
-from tempra.runtime.execution.runner import TensorHandle, address_of
+from tempra.runtime.execution.runner import TensorHandle
 from tempra.runtime.execution.shapes import aligned
 from tempra.runtime.tensors.dlpack import TensorView
 from tempra.runtime.tensors.ordering import MemoryUse
 from tempra.runtime.tensors.tensor import Tensor
 from tempra.symbolic.dims import Dim
-from tempra.symbolic.dtypes import Array
 from tempra.symbolic.types import declared_name
 
 _CROSS_ATTENTION = re.compile(r"[._](?:encoder|cross)[._]")  # written once, at the first step
@@ -66,11 +65,11 @@ class Storage:
         return Storage(view, [TensorHandle(x, dtype, room, memory) for x in starts], each)
 
     @staticmethod
-    def around(array: Array) -> Storage:
+    def around(handle: TensorHandle) -> Storage:
         """For a group of one tensor, on the host."""
-        handle = TensorHandle(address_of(array), array.dtype, array.shape, array, array)
-        view = TensorView(handle.address, array.dtype, (array.size,), CPU, array, MemoryUse())
-        return Storage(view, [handle], array.nbytes)
+        shape = (math.prod(handle.shape),)
+        view = TensorView(handle.address, handle.dtype, shape, CPU, handle.owner, MemoryUse())
+        return Storage(view, [handle], handle.nbytes)
 
     def tensor(self, number: int, shape: Shape) -> Tensor:
         return Tensor._over(self.view._replace(address=self.handles[number].address, shape=shape))

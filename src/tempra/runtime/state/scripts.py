@@ -78,7 +78,7 @@ class AdoptingContext(ScriptContext):
     def _zeros(self, group: TensorGroup, shape: Shape) -> Storage:
         array = new_array(group.past.buffer.dtype, shape, "the state")
         array.fill(0)
-        return Storage.around(array)
+        return Storage.around(self.runner.upload(array))
 
     def _handle_of(self, contents: Contents) -> TensorHandle:
         (handle,) = contents.current.handles
@@ -95,7 +95,7 @@ class AdoptingContext(ScriptContext):
             self._check_capacity(group, result.shape)
             is_private = users[id(result.host)] == 1
             array = np.array(result.host, copy=None if is_private else True)
-            after[number] = Contents(result.shape, Storage.around(array))
+            after[number] = Contents(result.shape, Storage.around(self.runner.upload(array)))
         own = (results[n] for n in self._own_outputs)
         # With no array of its own, a result is copied for the caller.
         return [x if users[_memory_of(x)] == 1 else replace(x, host=None) for x in own]
