@@ -320,6 +320,8 @@ class DeviceContext:
         return view
 
     def _on_device(self, port: Port, tensor: Any, mode: _Mode) -> TensorView:
+        if type(tensor) is Tensor and tensor._view.device == self.device:
+            return tensor._view
         if (device := device_of(tensor)) != self.device:
             raise InputError(
                 f"{port.buffer.name!r} is not on the engine's device, {self.device}, "

@@ -91,7 +91,7 @@ class Driver(ABC):
     def trim(self) -> None:  # noqa: B027 - a default
         """Give back the memory that is kept for reuse."""
 
-    # Streams
+    # Streams. For `copy`, `is_capturing` and `finish`, the device must be current.
 
     @property
     def copy_stream(self) -> int:
@@ -111,7 +111,7 @@ class Driver(ABC):
         return False
 
     def finish(self, stream: int) -> None:  # noqa: B027 - a default
-        """Wait for a stream's work. The device must be current."""
+        """Wait for a stream's work."""
 
     def synchronize(self) -> None:  # noqa: B027 - a default
         """Wait for all the work on the device, whoever queued it."""

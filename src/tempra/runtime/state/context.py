@@ -67,13 +67,13 @@ class StateContext(DeviceContext):
     ) -> None:
         self._check_stream(stream)
         runner, views = self.runner, list[Any]()
-        if stream is not None and self._driver.is_capturing(stream):
-            raise DeviceError(
-                "a run with a state cannot be captured in a CUDA graph, since each is different",
-                hint="call enqueue outside the capture",
-            )
         runner.limit, self._unwanted = None, []
         with self._driver:
+            if stream is not None and self._driver.is_capturing(stream):
+                raise DeviceError(
+                    "a run with a state cannot be captured in a CUDA graph, since no two are alike",
+                    hint="call enqueue outside the capture",
+                )
             runner.use(stream)
             try:
                 views = self._queue_unwaited(feeds, outputs, stream)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,6 +24,8 @@ from tempra.runtime.tensors import tensor as tensors
 from tempra.runtime.tensors.feeds import check_names
 from tempra.runtime.tensors.tensor import Tensor
 from tempra.symbolic.dtypes import Array
+
+_Result = TypeVar("_Result")
 
 
 class State:
@@ -123,8 +124,8 @@ class State:
         names: Collection[str] | None,
         max_bytes: int | None,
     ) -> dict[str, Any]:
-        with self._updated_by(context, feeds, {} if outputs is None else outputs, names) as inner:
-            return inner.run(feeds, outputs, names, max_bytes)
+        self._check_callers(feeds, {} if outputs is None else outputs, names or ())
+        return self._updated(context, lambda inner: inner.run(feeds, outputs, names, max_bytes))
 
     def _enqueue(
         self,
@@ -133,21 +134,18 @@ class State:
         outputs: Mapping[str, Any],
         stream: int | None,
     ) -> None:
-        with self._updated_by(context, feeds, outputs, None) as inner:
-            inner.enqueue(feeds, outputs, stream)
+        self._check_callers(feeds, outputs, ())
+        self._updated(context, lambda inner: inner.enqueue(feeds, outputs, stream))
 
-    @contextmanager
-    def _updated_by(
-        self, context: DeviceContext, feeds: Any, outputs: Any, names: Collection[str] | None
-    ) -> Iterator[StateContext]:
+    def _updated(self, context: DeviceContext, run: Callable[[StateContext], _Result]) -> _Result:
         """The state takes the run's outputs all at once, and only if the run succeeds."""
-        self._check_callers(feeds, outputs, names or ())
         with self._lock:
             inner = self._contexts.get(context) or self._context_within(context)
             inner.before = self._contents
             try:
-                yield inner
+                result = run(inner)
                 self._contents = inner.after
+                return result
             finally:
                 inner.before = inner.after = ()
 

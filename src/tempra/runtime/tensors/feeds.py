@@ -55,6 +55,8 @@ def allocated(
 
 
 def host_input(port: Port, feed: Any) -> Array:
+    if type(feed) is np.ndarray and feed.dtype == port.buffer.dtype and feed.flags.carray:
+        return feed
     return converted(f"input {port.buffer.name!r}", feed, port.buffer.dtype)
 
 

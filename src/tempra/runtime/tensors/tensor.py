@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from tempra.errors import InputError, ShapeError
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.drivers.interface import DEFAULT_STREAM
-from tempra.runtime.execution.runner import Event
+from tempra.runtime.execution.runner import Event, address_of
 from tempra.runtime.execution.shapes import MOST_BYTES
 from tempra.runtime.recorder import recorded
 from tempra.runtime.tensors import dlpack
@@ -113,12 +113,18 @@ class Tensor:
     def address(self) -> int:
         return _exposed(self._view, Exposure.ADDRESS).address
 
+    @recorded
     def numpy(self) -> Array:
         """On the host, the same memory as an array. From a GPU, a copy."""
-        if self._view.device == CPU:
-            return _settled(self._view).array()
-        array = np.empty(self.shape, self.dtype)
-        copy(array, self)
+        if (view := self._view).device == CPU:
+            return _settled(view).array()
+        array, driver = np.empty(view.shape, view.dtype), view.device.driver
+        with driver:
+            order_after_earlier_uses([view], 1, queue := driver.copy_stream, follows_caller=True)
+            driver.copy(address_of(array), view.address, array.nbytes, queue, driver)
+            driver.finish(queue)
+        assert view.use
+        view.use.raise_fault()
         return array
 
     @recorded
@@ -158,8 +164,9 @@ class Tensor:
             _settled(view)
         elif stream != NO_ORDERING:
             check_stream(stream)
-            if not (driver := view.device.driver).is_capturing(stream := stream or DEFAULT_STREAM):
-                with driver:
+            driver, stream = view.device.driver, stream or DEFAULT_STREAM
+            with driver:
+                if not driver.is_capturing(stream):
                     order_after_earlier_uses([view], 0, stream, follows_caller=False)
         return view.capsule()
 
@@ -180,8 +187,8 @@ def copy(target: Any, source: Any, *, stream: int | None = None) -> None:
     driver = device.driver
     origin = driver if come.device == CPU else come.device.driver
     queue = driver.copy_stream if stream is None else stream
-    is_capturing = stream is not None and driver.is_capturing(stream)
     with driver:
+        is_capturing = stream is not None and driver.is_capturing(stream)
         if not is_capturing:
             order_after_earlier_uses([come, to], 1, queue, follows_caller=stream is None)
         if stream is None and origin is not driver:  # Its producer has ordered that GPU's stream.

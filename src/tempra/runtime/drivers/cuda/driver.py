@@ -90,21 +90,19 @@ class CudaDriver(Driver):
             return self.gpu.stream(self)
 
     def copy(self, target: int, source: int, size: int, stream: int, origin: Driver) -> None:
-        with self.gpu:
-            if not isinstance(origin, CudaDriver) or origin.gpu is self.gpu or not size:
-                memory.copy(target, source, size, stream)
-                return
-            # A plain copy cannot reach another GPU's pool without peer access, and this one can.
-            here, there = (cu.CUcontext(x.gpu.context.value) for x in (self, origin))
-            call(cu.cuMemcpyPeerAsync, target, here, source, there, size, stream)
+        if not isinstance(origin, CudaDriver) or origin.gpu is self.gpu or not size:
+            memory.copy(target, source, size, stream)
+            return
+        # A plain copy cannot reach another GPU's pool without peer access, and this one can.
+        here, there = (cu.CUcontext(x.gpu.context.value) for x in (self, origin))
+        call(cu.cuMemcpyPeerAsync, target, here, source, there, size, stream)
 
     def record(self, stream: int) -> events.CudaEvent:
         with self.gpu:
             return events.CudaEvent(self.gpu).record(stream)
 
     def is_capturing(self, stream: int) -> bool:
-        with self.gpu:
-            return events.is_capturing(stream)
+        return events.is_capturing(stream)
 
     def finish(self, stream: int) -> None:
         call(cu.cuStreamSynchronize, stream)
