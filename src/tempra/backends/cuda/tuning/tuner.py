@@ -27,6 +27,7 @@ from tempra.backends.cuda.generation import (
     size_at,
     weights_of,
 )
+from tempra.backends.cuda.kernels.split_keys import SplitKeys
 from tempra.backends.cuda.kernels.tactic import Release, Tactic
 from tempra.backends.cuda.triton.compiler import Compiler
 from tempra.backends.interface import Request
@@ -135,7 +136,10 @@ class Tuner:
         log.debug("%s: %s", kernel.nodes[:1], microseconds, extra=timed)
         best = sorted((t for t in seconds if seconds[t] < math.inf), key=seconds.__getitem__)
         group.seconds = min(seconds.values())
-        group.best = [t for t in best[:RIVALS] if seconds[t] <= CLOSE * group.seconds]
+        close = [t for t in best[:RIVALS] if seconds[t] <= CLOSE * group.seconds]
+        # A token's kernels share the processors with their neighbours, so a time alone says little.
+        is_of_token = kind_of(kernel) == "matvec" or any(isinstance(t, SplitKeys) for t in best)
+        group.best = best if is_of_token else close
 
     def _warn_if_slow(self, group: _Group, total: float) -> None:
         kernel, seconds = self.kernels[group.members[0]], group.seconds
