@@ -124,10 +124,10 @@ class InterpretedEngine(HostRunner):
 def _defined(text):
     import triton
 
-    from support import hopper_twins, twins
+    from support import hopper_twins, nibble_twins, twins
 
     modules = {"tl": triton.language, "intrinsics": twins, "hopper": hopper_twins}
-    return define(text, modules, triton.jit)
+    return define(text, modules | {"nibbles": nibble_twins}, triton.jit)
 
 
 def _poison(size):

@@ -55,6 +55,10 @@ def load_in_any_layout(addresses, assembly, constraints):
     return tl.load(addresses)
 
 
+def summed(x, axes):
+    return _numpy(lambda data: data.sum(axes))(x)
+
+
 def two_row_sums(x, y):
     return row_add(x), row_add(y)
 

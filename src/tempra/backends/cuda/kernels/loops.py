@@ -208,7 +208,7 @@ class ByRows(Tactic):
             out.define(x, out.let(code))
 
 
-def terms_of(out: Writer, reduction: Reduction, index: Dim, shape: tuple[int, int]) -> str:
+def terms_of(out: Writer, reduction: Reduction, index: Dim, shape: tuple[int, ...]) -> str:
     """A tile of a reduction's terms, with its identity wherever the index is past the end."""
     code = out.value(scalar.substitute(reduction.body, {reduction.axis: index}))
     nothing = out.value(scalar.identity(reduction.function, reduction.dtype))
@@ -233,7 +233,7 @@ def store_all(out: Writer, kernel: Kernel, position: list[Dim], shape: tuple[int
         out.store(store, position, code)
 
 
-def flat_tactics(kernel: LoopKernel, size: Size, gpu: Architecture) -> Sequence[Flat]:
+def flat_tactics(kernel: Kernel, size: Size, gpu: Architecture) -> Sequence[Flat]:
     """Threads move 16 bytes at a time, unless that would leave processors idle."""
     vector, threads = 16 // kernel.result.buffer.dtype.itemsize, 128
     if kernel.runs_at_load:

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.loops import LoopTactic, store_all, terms_of
+from tempra.backends.cuda.kernels.nibble_matvec import nibble_tactics
 from tempra.backends.cuda.kernels.tactic import Size, power_of_two_above
+from tempra.backends.cuda.kernels.word_sums import with_sums_over_words
 from tempra.backends.cuda.targets import Architecture
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.lowering.kernels import Kernel
-from tempra.lowering.matvec import MatvecKernel
+from tempra.scheduling.side_by_side import SideBySide
 from tempra.symbolic import dims, scalar
 from tempra.symbolic.dims import Dim
 from tempra.symbolic.dtypes import I32
@@ -33,7 +35,7 @@ class WholeColumns(LoopTactic):
     """
 
     def write(self, kernel: Kernel, out: Writer) -> Dim:
-        (count,) = kernel.result.shape
+        (count,), kernel = kernel.result.shape, with_sums_over_words(kernel)
         out.launch_dependents()
         result = out.tile("n", count, f"{out.program} * {self.length}", self.length, "rows")
         values = [out.specialized(formula[(result,)]) for formula in kernel.formulas]
@@ -104,8 +106,16 @@ def _weights(kernel: Kernel) -> dict[Load, int]:
     }
 
 
-def matvec_tactics(kernel: MatvecKernel, size: Size, gpu: Architecture) -> Sequence[WholeColumns]:
-    count, weights = size(kernel.result.shape[0]), _weights(kernel)
+def matvec_tactics(kernel: Kernel, size: Size, gpu: Architecture) -> Sequence[LoopTactic]:
+    """For a `MatvecKernel`, or for several side by side."""
+    parts = kernel.parts if isinstance(kernel, SideBySide) else (kernel,)
+    count = sum(size(x.result.shape[0]) for x in parts)
+    plain, on_tensor_cores = _plain_tactics(parts[0], count, gpu), nibble_tactics(parts, count, gpu)
+    return [*on_tensor_cores, *plain]
+
+
+def _plain_tactics(kernel: Kernel, count: int, gpu: Architecture) -> Sequence[WholeColumns]:
+    weights = _weights(with_sums_over_words(kernel))
     each = max(sum(span * load.dtype.itemsize for load, span in weights.items()), 1)
     widest = max((span * load.dtype.itemsize for load, span in weights.items()), default=1)
     usual = USUAL_CODE_BYTES if any(load.dtype == I32 for load in weights) else USUAL_BYTES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tempra.backends.cuda.kernels.loops import LoopTactic, flat_tactics
@@ -19,6 +19,10 @@ from tempra.symbolic.dims import Dim
 class InRanges(Tactic):
     each: LoopTactic
 
+    @property
+    def is_gluon(self) -> bool:
+        return self.each.is_gluon
+
     def write(self, kernel: SideBySide, out: Writer) -> Dim:
         first: Dim = 0
         for part in kernel.parts:
@@ -31,11 +35,12 @@ class InRanges(Tactic):
 
 
 def side_by_side_tactics(kernel: SideBySide, size: Size, gpu: Architecture) -> Sequence[Tactic]:
-    """Those of a loop that is like its first part, and as long as all of them."""
+    """Those of a loop that is like its parts, and as long as all of them."""
     part = kernel.parts[0]
-    family: Callable[..., Sequence[LoopTactic]] = flat_tactics
+    tactics: Sequence[LoopTactic]
     if isinstance(part, MatvecKernel):
-        family = matvec_tactics
-    length, total = part.result.shape[0], sum(size(x.result.shape[0]) for x in kernel.parts)
-    tactics = family(part, lambda dim: total if dim == length else size(dim), gpu)
+        tactics = matvec_tactics(kernel, size, gpu)
+    else:
+        length, total = part.result.shape[0], sum(size(x.result.shape[0]) for x in kernel.parts)
+        tactics = flat_tactics(part, lambda dim: total if dim == length else size(dim), gpu)
     return [InRanges(each=x, warps=x.warps) for x in tactics]

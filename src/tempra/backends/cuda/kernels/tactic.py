@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any
 
 from tempra.backends.cuda.triton.writer import Writer
 from tempra.symbolic.dims import Dim
@@ -35,7 +35,9 @@ class Tactic(ABC):
     stages: int = 1  # how many rounds of a loop's loads are in flight
     release: Release = Release.USUAL  # It is an argument, so it needs no binary of its own.
 
-    is_gluon: ClassVar[bool] = False
+    @property
+    def is_gluon(self) -> bool:
+        return False
 
     @property
     def registers(self) -> int | None:

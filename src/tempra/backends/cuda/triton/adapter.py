@@ -59,11 +59,11 @@ def _gluon() -> tuple[dict[str, ModuleType], Any]:
     import triton
     from triton.experimental import gluon
 
-    from tempra.backends.cuda.triton import hopper
+    from tempra.backends.cuda.triton import hopper, nibbles
 
     language = ModuleType("language")
     vars(language).update(vars(triton.language) | vars(gluon.language))
-    return {"tl": language, "hopper": hopper}, gluon.jit
+    return {"tl": language, "hopper": hopper, "nibbles": nibbles}, gluon.jit
 
 
 def compile_function(

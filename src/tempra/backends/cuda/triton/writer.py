@@ -192,14 +192,17 @@ class Writer:
         side: str = "",
         *,
         ragged: bool | None = None,
+        steps: str = "",
     ) -> Dim:
         """An axis over `length` indices from `start`, which is a multiple of `length`.
 
         `side` is "rows" or "columns" in a two-dimensional block. Indices past the end are masked
         if the tile is `ragged`, which by default it is unless `length` divides the extent.
+        `steps` is the code for the numbers below `length`, where they need a layout of their own.
         """
+        steps = steps or f"tl.arange(0, {length})"
         spread = {"": "", "rows": "[:, None]", "columns": "[None, :]"}[side]
-        axis = self.bind(name, extent, f"{start} + tl.arange(0, {length}){spread}")
+        axis = self.bind(name, extent, f"{start} + {steps}{spread}")
         if ragged is None:
             ragged = extent == 0 or dims.multiple(self.size(extent)) % length != 0
         if ragged:
