@@ -195,6 +195,12 @@ def test_a_float16_models_norm_keeps_squares_beyond_its_range(energy):
     np.testing.assert_allclose(y, wanted, rtol=2e-3)
 
 
+def test_an_operator_that_is_newer_than_the_opset_is_told_its_own():
+    case = Case("RMSNormalization(x, gain)", x=f32[2, 4], gain=f32[4], opset=21)
+    with pytest.raises(tempra.Error, match=r"RMSNormalization.*opset 21.*from opset 23 on"):
+        build(case.model(), "cpu")
+
+
 def test_an_operator_that_lacks_its_domain_is_told_which():
     with pytest.raises(tempra.Error, match=r"QuickGelu.*needs the domain 'com\.microsoft'"):
         build(Case("QuickGelu(x)", x=X).model(), "cpu")

@@ -22,7 +22,7 @@ from tempra.importer.flow.branches import as_output
 from tempra.importer.plugins.lookup import identity_of
 from tempra.importer.refusals import CLASSICAL_ML, NUMBERS_ONLY
 from tempra.importer.registry import OPERATORS, element_type
-from tempra.importer.walk import STANDARD, Walk, is_plugin, is_readable, label
+from tempra.importer.walk import STANDARD, Walk, is_plugin, is_readable, label, operator
 from tempra.plugins.registry import HOW_TO_REGISTER, Identity, absence
 from tempra.symbolic import dims
 from tempra.symbolic.dims import Dim
@@ -170,6 +170,8 @@ def _refuse_unsupported(model: ir.Model, opsets: Mapping[str, int]) -> None:
         reason = "Tempra leaves it out" if is_left_out else absence(identity)
         if domain in STANDARD and f"com.microsoft.{first.op_type}" in OPERATORS:
             reason = "it is one of ONNX Runtime's operators, and needs the domain 'com.microsoft'"
+        if later := OPERATORS.get(operator(first)):
+            reason = f"it exists only from opset {min(x.since for x in later)} on"
         lines.append(f"{nodes} (opset {opsets.get(domain, 1)}): {reason}")
     hint = (
         NUMBERS_ONLY
