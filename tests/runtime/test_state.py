@@ -10,6 +10,7 @@ from runtime_models import with_weights
 import tempra
 from support.cases import Case, assert_close, f32, i64, onnx_runtime, renamed
 from support.stateful import MERGED_DECODER, RECURRENT
+from tempra.runtime.state import scripts
 
 PAST, PRESENT = "past_key_values.0.key", "present.0.key"
 DECODER = Case(
@@ -96,6 +97,14 @@ def test_recurrent_state_starts_as_zeros(device):
         assert_close(engine.run({"x": x}, state=state), expected)
 
 
+@pytest.fixture(params=["adopting", "copying"])
+def either_way(request, monkeypatch):
+    """The CPU can also keep a script's results as a GPU does."""
+    if request.param == "copying":
+        monkeypatch.setattr(scripts, "AdoptingContext", scripts.CopyingContext)
+
+
+@pytest.mark.usefixtures("either_way")
 def test_a_merged_decoder_keeps_the_encoders_cache_from_its_first_step(device):
     model = onnx.parser.parse_model(MERGED_DECODER)
     engine = tempra.build(model, device=device, optimization_level=0)
@@ -132,6 +141,7 @@ g (float[4] x, bool fresh, float[4] past_a, float[4] past_b, float[4] past_c)
 }"""
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_state_shares_no_memory_with_the_caller_or_its_copies(device):
     model, rng = onnx.parser.parse_model(SHARING), np.random.default_rng(0)
     engine = tempra.build(model, device=device, optimization_level=0)
