@@ -9,6 +9,7 @@ import pytest
 
 import tempra
 from support.cases import Case, boolean, f32, i64
+from support.decoders import decoder
 from support.interpreter import InterpretedEngine
 from tempra.backends.cuda.targets import architecture_of
 from tempra.runtime.devices import FIRST_GPU
@@ -107,6 +108,15 @@ def test_narrow_types_reach_the_tensor_cores(target, precision, instruction, tmp
         model, target=target, precision=precision, optimization_level=0, **options
     )
     assert re.search(instruction, "".join(listings(engine, tmp_path)))
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90"])
+def test_a_token_multiplies_by_4_bit_weights_on_tensor_cores(target):
+    """A kernel in Gluon that does not compile is replaced without a word."""
+    engine = tempra.build(decoder("Concat"), target=target, precision="int4", optimization_level=0)
+    steps = [step for step in engine._program.code.steps if step.kind == "matvec"]
+    uses = {"NibbleColumns" in launch.tactic for step in steps for launch in step.launches}
+    assert uses == {target != "sm_75"}
 
 
 def listings(engine, folder):

@@ -34,6 +34,11 @@ class NibbleColumns(LoopTactic):
 
     is_gluon = True
 
+    @property
+    def registers(self) -> int:
+        """ptxas would take a few more, and leave room for one block fewer."""
+        return 2 * MOST_WORDS
+
     def write(self, kernel: Kernel, out: Writer) -> Dim:
         (count,) = kernel.result.shape
         out.launch_dependents()

@@ -23,6 +23,10 @@ class InRanges(Tactic):
     def is_gluon(self) -> bool:
         return self.each.is_gluon
 
+    @property
+    def registers(self) -> int | None:
+        return self.each.registers
+
     def write(self, kernel: SideBySide, out: Writer) -> Dim:
         first: Dim = 0
         for part in kernel.parts:

@@ -22,7 +22,8 @@ MOST_SPLITS = 32
 AT_ONCE = 8  # partial results that the last block loads together
 _LINE_BYTES = 128
 # Keys, warps and stages. The last ones are for wide heads.
-_TILINGS = ((128, 4, 2), (128, 8, 1), (64, 4, 1), (256, 8, 1), (128, 4, 1), (64, 8, 1), (32, 4, 2))
+_BRIEF = 64, 8, 1
+_TILINGS = ((128, 4, 2), _BRIEF, (128, 8, 1), (64, 4, 1), (256, 8, 1), (128, 4, 1), (32, 4, 2))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,9 +188,12 @@ def has_few_queries(kernel: AttentionKernel) -> Dim:
 def split_key_tactics(kernel: AttentionKernel, size: Size, gpu: Architecture) -> Sequence[Tactic]:
     columns = sum(length for x in (kernel.k, kernel.v) for _, length in pieces_of(x))
     key_bytes = columns * kernel.precision.itemsize
+    heads, _, length = _with_shared_heads_as_rows(kernel).scores.shape
+    # While each short tile can have a processor, all is latency, and no block has a loop.
+    is_brief = isinstance(heads, int) and heads * size(length) <= _BRIEF[0] * gpu.processors
     tactics = [
         SplitKeys(queries=ROWS, keys=keys, warps=warps, stages=stages)
-        for keys, warps, stages in _TILINGS
+        for keys, warps, stages in dict.fromkeys([_BRIEF] * is_brief + [*_TILINGS])
         if keys * key_bytes <= warps * 2**13 and keys * key_bytes * stages < gpu.shared_bytes
     ]
     return tactics or [SplitKeys(queries=ROWS, keys=16, warps=4)]

@@ -41,7 +41,7 @@ from tempra.symbolic.dtypes import Array
 log = logging.getLogger("tempra")
 
 CANDIDATES = (1, 3, 6, 10, 24, 48)  # by optimization level
-LARGE = 2**14  # results of a product that gets them all; any other kernel gets half
+LARGE = 2**14  # results of a product that gets them all, as a token's do; other kernels get half
 RIVALS, CLOSE = 4, 1.25  # how many, and how near the best, are tried in the network
 GAIN = 0.999  # a rival must beat the network's time by more than noise
 LAUNCH_SECONDS = 1e-6  # the most that an earlier release of a kernel's dependents saves
@@ -115,8 +115,8 @@ class Tuner:
             if not group.drafts:
                 count = CANDIDATES[self.request.optimization_level]
                 is_large = dims.typical(dims.product(kernel.result.shape)) >= LARGE
-                is_large &= kind_of(kernel) == "matmul"
-                chosen = tactics[: count if is_large else count // 2 + 1]
+                gets_all = {"matmul": is_large, "matvec": True}.get(kind_of(kernel))
+                chosen = tactics[: count if gets_all else count // 2 + 1]
                 group.drafts = {t: self.generator.draft(kernel, t, self.point) for t in chosen}
         return list(groups.values())
 
