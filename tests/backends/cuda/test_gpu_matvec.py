@@ -2,8 +2,11 @@
 
 from dataclasses import astuple
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import tempra
 from support.cases import build, f32, onnx_runtime
@@ -50,19 +53,24 @@ def layer(text, depth, columns, block, **inputs):
         weights[f"s{n}"] = rng.uniform(-0.02, 0.02, columns * blocks).astype("f2").astype("f4")
         weights[f"z{n}"] = rng.integers(0, 256, columns * -(-blocks // 2), "u1")
     product = f"ms.MatMulNBits<K={depth}, N={columns}, bits=4, block_size={block}>"
-    return Fused(
-        text.format(product) + "; y1 = Concat<axis=0>(past, tail)",
-        **{"x": f32[1, depth], **inputs},
-        past=f32["T", 4],
-        tail=f32[1, 4],
-        **{name: x for name, x in weights.items() if name in text},
-    )
+    used = {name: x for name, x in weights.items() if name in text}
+    return beside_a_cache(text.format(product), x=f32[1, depth], **inputs, **used)
 
 
-def error_of(case, backend, feeds=None):
+def beside_a_cache(text, **keywords):
+    """Only a model with one has kernels for a single token."""
+    text += "; y1 = Concat<axis=0>(past, tail)"
+    return Fused(text, past=f32["T", 4], tail=f32[1, 4], **keywords)
+
+
+def reference(model, feeds):
+    return {"y": ReferenceEvaluator(model).run(["y"], feeds)[0]}
+
+
+def error_of(case, backend, feeds=None, oracle=onnx_runtime):
     model, feeds = case.model(), case.feeds() | (feeds or {})
     got = build(model, backend, precision="fp16", state={"past": "y1"}).run(feeds)["y"]
-    want = onnx_runtime(model, feeds)["y"]
+    want = oracle(model, feeds)["y"]
     return np.abs(got - want).max() / np.abs(want).max()
 
 
@@ -73,6 +81,33 @@ def error_of(case, backend, feeds=None):
 def test_a_product_with_zero_points_and_a_residual(depth, columns, block, tactic, backend):
     text = "h = {0}(x, w0, s0, z0); y = Add(h, r)"
     assert error_of(layer(text, depth, columns, block, r=f32[1, columns]), backend) < 1e-3
+
+
+@on_gpus
+@pytest.mark.parametrize("scales", [(), (24,)], ids=["tensor", "column"])
+def test_one_scale_for_a_whole(scales, tactic, backend):
+    rng = np.random.default_rng(0)
+    case = beside_a_cache(
+        "w = DequantizeLinear<axis=1>(codes, scales); y = MatMul(x, w)",
+        x=f32[1, 150],
+        codes=rng.integers(-8, 8, (150, 24)).astype(ml_dtypes.int4),
+        scales=rng.uniform(0.01, 0.02, scales).astype("f4"),
+    )
+    assert error_of(case, backend, oracle=reference) < 1e-3
+
+
+@on_gpus
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="needs a newer onnx")
+def test_blocks_with_offsets(tactic, backend):
+    blocks = np.random.default_rng(0).integers(0, 256, (12 * 2, 144), np.uint8)
+    blocks[:, :4] = np.array([1e-3, 7e-3], "f2").view("u1")  # the factors of scales and offsets
+    case = beside_a_cache(
+        'w = DequantizePacked<format="gguf:q4_k", shape=[12,512]>(data); y = Gemm<transB=1>(x, w)',
+        x=f32[1, 512],
+        data=blocks.reshape(-1),
+        opset=29,
+    )
+    assert error_of(case, backend, oracle=reference) < 1e-3
 
 
 @on_gpus
