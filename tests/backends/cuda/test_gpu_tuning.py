@@ -50,6 +50,31 @@ def test_the_fastest_candidate_that_agrees_with_most_wins(wrong, winner, caplog)
     assert ("gave other results" in caplog.text) == bool(wrong)
 
 
+class Contrary(Bench):
+    """The slower that a candidate is alone, the faster it makes the network."""
+
+    def seconds(self, steps, placements, binaries, sizes):
+        ranks = [self.tried.index(binaries[x.launches[0].function.binary]) for x in steps]
+        return 1e-6 * (1 + ranks[0] if len(steps) == 1 else 1e3 - sum(ranks))
+
+
+def test_a_tokens_product_is_chosen_by_its_time_in_the_network():
+    case = Case(
+        "y = MatMul(x, w); y1 = Concat<axis=0>(past, z)",
+        x=f32[1, 512],
+        w=f32[512, 64].weight,
+        past=f32["T", 4],
+        z=f32[1, 4],
+    )
+    bench = Contrary()
+    with mock.patch("tempra.builder.pipeline.Request", lambda *given: Request(*given[:5], bench)):
+        code = InterpretedEngine(case.model(), state={"past": "y1"}).program.code
+    (product,) = (step.launches[0] for step in code.steps if step.kind == "matvec")
+    candidates = [x for x in bench.tried if b"evict_first" in x]
+    assert len(candidates) > 4
+    assert code.binaries[product.function.binary] == candidates[-1]
+
+
 def test_level_zero_times_nothing():
     bench = Bench()
     built(bench, optimization_level=0)

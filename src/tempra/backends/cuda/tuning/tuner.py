@@ -60,6 +60,9 @@ class _Group:
     drafts: dict[Tactic, PendingLaunch] = field(default_factory=dict)
     best: list[Tactic] = field(default_factory=list)  # those that are close to the best, in order
     seconds: float = math.inf  # of the best candidate, alone
+    # A decoder's kernels for one token share the processors with their neighbours. A time alone
+    # then says little, so all their candidates are rivals.
+    is_of_token: bool = False
 
 
 class Tuner:
@@ -137,9 +140,8 @@ class Tuner:
         best = sorted((t for t in seconds if seconds[t] < math.inf), key=seconds.__getitem__)
         group.seconds = min(seconds.values())
         close = [t for t in best[:RIVALS] if seconds[t] <= CLOSE * group.seconds]
-        # A token's kernels share the processors with their neighbours, so a time alone says little.
-        is_of_token = kind_of(kernel) == "matvec" or any(isinstance(t, SplitKeys) for t in best)
-        group.best = best if is_of_token else close
+        group.is_of_token = kind_of(kernel) == "matvec" or SplitKeys in map(type, best)
+        group.best = best if group.is_of_token else close
 
     def _warn_if_slow(self, group: _Group, total: float) -> None:
         kernel, seconds = self.kernels[group.members[0]], group.seconds
@@ -189,7 +191,9 @@ class Tuner:
         if releases[1:]:
             networks = [{n: replace(x, release=r) for n, x in chosen.items()} for r in releases]
             chosen = networks[self._fastest_first(networks)[0]]
-        for done, group in enumerate(groups, 1):
+        # The best tactic for one of a token's kernels depends on those of its neighbours.
+        turns = [*groups, *(group for group in groups if group.is_of_token)]
+        for done, group in enumerate(turns, 1):
             release, count = chosen[group.members[0]].release, len(group.members)
             group.best = [replace(x, release=release) for x in group.best]
             if (CLOSE - 1) * group.seconds * count > noise:
@@ -197,7 +201,7 @@ class Tuner:
             if LAUNCH_SECONDS * count > noise:
                 rivals = [replace(group.best[0], release=x) for x in releases if x != release]
                 self._challenge(group, rivals, chosen)
-            self.request.progress("timing the network", done, len(groups))
+            self.request.progress("timing the network", done, len(turns))
 
     def _challenge(self, group: _Group, rivals: list[Tactic], chosen: dict[int, Tactic]) -> None:
         """Put whichever of a group's best and its rivals suits the network in `chosen`."""
