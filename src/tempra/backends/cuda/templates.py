@@ -35,6 +35,7 @@ MOST_PROLOGUE_COLUMNS = 512
 MOST_DECODING_ROWS = 32
 LEAST_INTERLEAVED = 2**20  # results; fewer are better served by tiles narrower than a band
 # A thread loads four words at once, and each of their codes then meets four neighbouring operands.
+# `triton/nibbles.py` relies on this order.
 CODE_LAYOUT = CodeLayout(columns=1, words=4, depth=64)
 
 

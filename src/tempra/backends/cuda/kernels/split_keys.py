@@ -21,7 +21,7 @@ ROWS = 16  # the fewest that tensor cores take
 MOST_SPLITS = 32
 AT_ONCE = 8  # partial results that the last block loads together
 _LINE_BYTES = 128
-# Keys, warps and stages. The last ones are for wide heads.
+# Tilings are keys, warps and stages. The last ones are for wide heads.
 _BRIEF = 64, 8, 1
 _TILINGS = ((128, 4, 2), _BRIEF, (128, 8, 1), (64, 4, 1), (256, 8, 1), (128, 4, 1), (32, 4, 2))
 
