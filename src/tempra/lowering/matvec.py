@@ -34,7 +34,7 @@ class PackedWeight(Scalar):
 
     @property
     def run(self) -> int:
-        return self.layout.words * self.format.per_word
+        return self.layout.run(self.format.per_word)
 
     @property
     def operands(self) -> tuple[Scalar, ...]:
@@ -64,7 +64,7 @@ def _weight(product: MatmulKernel, k: Dim, column: Dim) -> Scalar:
     weight = product.encoded
     if weight and (panels := weight.panels) and (layout := panels.layout).columns == 1:
         format, is_one_block = weight.format, weight.scales.shape[0] == 1
-        run = layout.words * format.per_word
+        run = layout.run(format.per_word)
         if is_one_block or format.block % run == 0:
             word, block = k // run * layout.words, 0 if is_one_block else k // format.block
             parameters = tuple(x[column, block, 0].to(F32) for x in panels.parameters)

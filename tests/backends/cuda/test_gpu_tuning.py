@@ -32,8 +32,12 @@ class Bench:
         return 1 / (1 + self.tried.index(binaries[steps[0].launches[0].function.binary]))
 
 
+def tuning_on(bench):
+    return mock.patch("tempra.builder.pipeline.Request", lambda *given: Request(*given[:5], bench))
+
+
 def built(bench, **options):
-    with mock.patch("tempra.builder.pipeline.Request", lambda *given: Request(*given[:5], bench)):
+    with tuning_on(bench):
         return InterpretedEngine(CASE.model(), precision="fp16", profiles=PROFILES, **options)
 
 
@@ -67,7 +71,7 @@ def test_a_tokens_product_is_chosen_by_its_time_in_the_network():
         z=f32[1, 4],
     )
     bench = Contrary()
-    with mock.patch("tempra.builder.pipeline.Request", lambda *given: Request(*given[:5], bench)):
+    with tuning_on(bench):
         code = InterpretedEngine(case.model(), state={"past": "y1"}).program.code
     (product,) = (step.launches[0] for step in code.steps if step.kind == "matvec")
     candidates = [x for x in bench.tried if b"evict_first" in x]

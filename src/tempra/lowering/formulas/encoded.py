@@ -30,9 +30,13 @@ class CodeLayout:
     depth: int = 32  # The depth is padded with codes of 0 to a multiple of this.
     words: int = 1  # `depth` must be a multiple of the codes that they hold.
 
+    def run(self, per_word: int) -> int:
+        """How many consecutive codes share their words."""
+        return self.words * per_word
+
     def place_of(self, k: Dim, per_word: int) -> tuple[Dim, Dim]:
         """The word and the member that hold the code at a depth."""
-        run = self.words * per_word
+        run = self.run(per_word)
         return k // run * self.words + k % self.words, k % run // self.words
 
     def depth_of(self, word: Dim, member: Dim, per_word: int) -> Dim:

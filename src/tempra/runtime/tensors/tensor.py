@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from tempra.errors import InputError, ShapeError
 from tempra.runtime.devices import CPU, FIRST_GPU, Device
 from tempra.runtime.drivers.interface import DEFAULT_STREAM
-from tempra.runtime.execution.runner import Event, address_of
+from tempra.runtime.execution.runner import Event
 from tempra.runtime.execution.shapes import MOST_BYTES
 from tempra.runtime.recorder import recorded
 from tempra.runtime.tensors import dlpack
@@ -118,13 +118,8 @@ class Tensor:
         """On the host, the same memory as an array. From a GPU, a copy."""
         if (view := self._view).device == CPU:
             return _settled(view).array()
-        array, driver = np.empty(view.shape, view.dtype), view.device.driver
-        with driver:
-            order_after_earlier_uses([view], 1, queue := driver.copy_stream, follows_caller=True)
-            driver.copy(address_of(array), view.address, array.nbytes, queue, driver)
-            driver.finish(queue)
-        assert view.use
-        view.use.raise_fault()
+        array = np.empty(view.shape, view.dtype)
+        _transfer(TensorView.of(array), view, None)
         return array
 
     @recorded
@@ -182,7 +177,12 @@ def copy(target: Any, source: Any, *, stream: int | None = None) -> None:
     to, come = _copy_ends(target, source, stream)
     if stream is None and to.device == come.device == CPU:
         np.copyto(_settled(to).array(), _settled(come).array())
-        return
+    else:
+        _transfer(to, come, stream)
+
+
+def _transfer(to: TensorView, come: TensorView, stream: int | None) -> None:
+    """A GPU's copy between checked ends. With no stream, it waits."""
     device = next((x.device for x in (to, come) if x.device != CPU), FIRST_GPU)
     driver = device.driver
     origin = driver if come.device == CPU else come.device.driver

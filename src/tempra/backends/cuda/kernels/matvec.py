@@ -35,7 +35,8 @@ class WholeColumns(LoopTactic):
     """
 
     def write(self, kernel: Kernel, out: Writer) -> Dim:
-        (count,), kernel = kernel.result.shape, with_sums_over_words(kernel)
+        kernel = with_sums_over_words(kernel)
+        (count,) = kernel.result.shape
         out.launch_dependents()
         result = out.tile("n", count, f"{out.program} * {self.length}", self.length, "rows")
         values = [out.specialized(formula[(result,)]) for formula in kernel.formulas]
