@@ -96,6 +96,20 @@ def test_integers_give_what_two_kernels_do(interleaves_from, backend, monkeypatc
 
 
 @on_gpus
+def test_an_overflow_of_an_operand_that_is_computed_from_halves_is_reported(backend):
+    case = Case(
+        "h = MatMul(x, w); n = Mul(h, h); y0 = MatMul(n, v); y1 = MatMul(h, v)",
+        x=f32[4, 64].between(290, 300),
+        w=np.eye(64, dtype="f4"),
+        v=f32[64, 16].between(1e-3, 2e-3).weight,
+    )
+    engine, feeds = build(case.model(), backend, precision="fp16"), case.feeds()
+    assert np.isfinite(engine.run({"x": feeds["x"] / 2})["y0"]).all()
+    with pytest.raises(tempra.Error, match=r"MatMul.*beyond the range of float16"):
+        engine.run(feeds)
+
+
+@on_gpus
 def test_an_overflow_of_the_middle_is_reported(backend):
     case = Case(
         "n = MatMul(x, w); h = MatMul(n, u); r = Relu(h); y = MatMul(r, v)",

@@ -179,8 +179,7 @@ def operand_tile(
 
 def operand_check(kernel: ProductKernel, x: Lazy, dtype: DType) -> OverflowCheck | None:
     """For an operand that is rounded to a type as it is loaded."""
-    is_wide = any(load.dtype.itemsize > 2 and not load.buffer.is_constant for load in x.loads)
-    may_overflow = dtype == F16 and is_wide and can_overflow(x.value)
+    may_overflow = dtype == F16 and not x.is_constant and can_overflow(x.value)
     return OverflowCheck(overflow_fault(kernel.result.values.nodes[:1])) if may_overflow else None
 
 
